@@ -1,0 +1,44 @@
+// The builder's front door: from an op's name to a library that runs on this machine.
+//
+//   const Folders folders = find_folders();
+//   const Manifest op = find_op(folders, "transformer_inference");
+//   const Library library(provide(folders, op, {.backend = Backend::kCuda, .device = 0}).library);
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "build/folders.hpp"
+#include "build/manifest.hpp"
+#include "build/observer.hpp"
+#include "resolve/architecture.hpp"
+
+namespace opsmith {
+
+// Sorted by name.
+std::vector<std::string> bundled_ops(const Folders& folders);
+
+// A bundled op, or else the op in that folder (UTF-8). Throws Error, listing the bundled ops, if it is neither.
+Manifest find_op(const Folders& folders, const std::string& name_or_folder);
+
+struct Request {
+  Backend backend = Backend::kCpu;
+  // For CUDA, the first of these that is given says what the library must hold: `architectures`, code for `device`,
+  // code for every GPU here, TORCH_CUDA_ARCH_LIST.
+  std::optional<int> device{};
+  std::vector<Architecture> architectures{};
+};
+
+struct Provided {
+  std::filesystem::path library;
+  std::vector<Architecture> architectures;
+  bool built = false;  // by this call, rather than found in a cache
+};
+
+// Finds the library in the package or the user's cache, or builds it. Safe to call from many threads and processes.
+// Throws Error, with the compiler's own words if it was the compiler that failed.
+Provided provide(const Folders& folders, const Manifest& op, const Request& request, const Observer& observer = {});
+
+}  // namespace opsmith

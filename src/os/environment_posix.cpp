@@ -1,0 +1,68 @@
+#include <pwd.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+
+#include "os/environment.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+bool is_program(const fs::path& file) {
+  std::error_code ignored;
+  return fs::is_regular_file(file, ignored) && access(file.c_str(), X_OK) == 0;
+}
+
+fs::path home_folder() {
+  if (const std::string home = environment_variable("HOME"); !home.empty()) return home;
+  passwd user{};
+  passwd* found = nullptr;
+  std::array<char, 4096> buffer{};
+  getpwuid_r(getuid(), &user, buffer.data(), buffer.size(), &found);
+  return found == nullptr ? "" : user.pw_dir;
+}
+
+}  // namespace
+
+std::string environment_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+std::optional<fs::path> find_program(const std::string& name) {
+  if (name.find('/') != std::string::npos) {
+    return is_program(name) ? std::optional(fs::absolute(name)) : std::nullopt;
+  }
+  for (const std::string& folder : split(environment_variable("PATH"), ":")) {
+    if (const fs::path file = fs::path(folder) / name; is_program(file)) return fs::absolute(file);
+  }
+  return std::nullopt;
+}
+
+fs::path user_cache_folder() {
+  if (fs::path folder = environment_variable("XDG_CACHE_HOME"); folder.is_absolute()) return folder;
+  const fs::path home = home_folder();
+  return home.empty() ? home : home / ".cache";
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  const long online = sysconf(_SC_NPROCESSORS_ONLN);
+  return online > 0 ? static_cast<int>(online) : 1;
+}
+
+int glibc_minor() {
+  std::array<char, 64> version{};
+  confstr(_CS_GNU_LIBC_VERSION, version.data(), version.size());
+  const auto parts = split(version.data(), ".");
+  return parts.size() < 2 ? 0 : parse_count(parts[1]).value_or(0);
+}
+
+}  // namespace opsmith
