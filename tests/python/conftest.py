@@ -1,0 +1,23 @@
+"""Markers, devices and settings that every Python test shares."""
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "real_weights: downloads a pretrained model")
+    # A fallback gives the right answer, so it would otherwise hide a kernel that never ran.
+    config.addinivalue_line("filterwarnings", "error::opsmith.FallbackWarning")
+    # TF32 keeps 10 bits of mantissa, too few for an fp32 reference.
+    torch.set_float32_matmul_precision("highest")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
