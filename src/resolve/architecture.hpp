@@ -1,6 +1,7 @@
 // GPU architectures: how people spell them, and which GPUs their code runs on.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,9 @@ struct Architecture {
 
   friend bool operator==(const Architecture&, const Architecture&) = default;
 };
+
+// Reads "8.6" or "86" as 86.
+std::optional<int> parse_capability(std::string_view text);
 
 // Reads a list such as "7.5;9.0a", "8.6 9.0+PTX" or "sm_90,compute_75". The result is sorted and has no repeats.
 // Throws Error for an item that it cannot read.

@@ -1,0 +1,104 @@
+#include "build/content_key.hpp"
+
+#include <algorithm>
+#include <set>
+#include <string_view>
+
+#include "build/sha256.hpp"
+#include "opsmith/abi.h"
+#include "os/files.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr size_t kKeyDigits = 24;
+
+std::string_view after_blanks(std::string_view text) {
+  return text.substr(std::min(text.find_first_not_of(" \t"), text.size()));
+}
+
+// Follows #include lines with no preprocessor, since a lookup must need no compiler. It takes both sides of every #if,
+// which can cost a needless rebuild but never leaves a stale library.
+class Transcript {
+ public:
+  explicit Transcript(const Blueprint& blueprint) : include_path_(blueprint.include_path) {}
+
+  const std::string& text() const { return text_; }
+
+  void add(std::string_view field) { text_.append(std::to_string(field.size())).append(":").append(field); }
+
+  void add_list(const std::vector<std::string>& fields) {
+    add(std::to_string(fields.size()));
+    for (const std::string& field : fields) add(field);
+  }
+
+  void add_file(const fs::path& file) {
+    if (!seen_.insert(fs::canonical(file)).second) return;
+    const std::string content = read_file(file);
+    add(content);
+    for (size_t at = content.find('#'); at != std::string::npos; at = content.find('#', at + 1)) {
+      const std::string_view directive = after_blanks(std::string_view(content).substr(at + 1));
+      if (directive.starts_with(kInclude)) add_included(after_blanks(directive.substr(kInclude.size())), file);
+    }
+  }
+
+ private:
+  static constexpr std::string_view kInclude = "include";
+
+  void add_included(std::string_view operand, const fs::path& includer) {
+    const bool quoted = operand.starts_with('"');
+    if (!quoted && !operand.starts_with('<')) {
+      // A macro or a continued line could name any header.
+      for (const fs::path& folder : include_path_) add_headers_under(folder);
+      return;
+    }
+    const fs::path name = path_from_utf8(operand.substr(1, operand.find_first_of(quoted ? "\"\n" : ">\n", 1) - 1));
+    std::vector<fs::path> folders = include_path_;
+    if (quoted) folders.insert(folders.begin(), includer.parent_path());
+    const auto holder =
+        std::find_if(folders.begin(), folders.end(), [&](const fs::path& folder) { return is_file(folder / name); });
+    if (holder != folders.end()) add_file(*holder / name);
+  }
+
+  void add_headers_under(const fs::path& folder) {
+    constexpr std::string_view kExtensions[] = {".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".def"};
+    if (!seen_.insert(fs::canonical(folder)).second) return;
+    for (const fs::path& path : list_folder(folder)) {
+      const std::string name = to_utf8(path.filename());
+      const auto is_extension = [&](std::string_view extension) { return name.ends_with(extension); };
+      if (name.starts_with('.')) continue;
+      if (fs::is_directory(path)) {
+        add_headers_under(path);
+      } else if (is_file(path) && std::any_of(std::begin(kExtensions), std::end(kExtensions), is_extension)) {
+        add(name);
+        add_file(path);
+      }
+    }
+  }
+
+  std::vector<fs::path> include_path_;
+  std::set<fs::path> seen_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string content_key(const Blueprint& blueprint) {
+  Transcript transcript(blueprint);
+  transcript.add_list({std::to_string(OPSMITH_ABI_VERSION), name_of(blueprint.platform), name_of(blueprint.backend)});
+  transcript.add_list(blueprint.link_flags);
+  for (const Unit& unit : blueprint.units) {
+    const fs::path source = path_from_utf8(unit.source);
+    transcript.add(to_utf8(source.filename()));
+    transcript.add_list(unit.flags);
+    transcript.add_list(unit.defines);
+    transcript.add_file(blueprint.folder / source);
+  }
+  return sha256(transcript.text()).substr(0, kKeyDigits);
+}
+
+}  // namespace opsmith

@@ -1,0 +1,146 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "build/provide.hpp"
+#include "cli/commands.hpp"
+#include "cli/output.hpp"
+#include "os/console.hpp"
+#include "os/environment.hpp"
+#include "os/text.hpp"
+#include "probe/driver.hpp"
+
+namespace opsmith::cli {
+namespace {
+
+constexpr int kJsonFormat = 1;
+
+constexpr std::string_view kDetails =
+    R"(Builds ops ahead of their first use: those named, those in the folders given, or else all the bundled ones.
+
+  --backend cpu|cuda  only this back end. Without it: the CPU one, and the CUDA one if there is a GPU, --arch or
+                      TORCH_CUDA_ARCH_LIST
+  --arch LIST         GPU architectures, in place of this machine's: "7.5;9.0", 9.0a, 7.5+PTX, compute_75 (PTX only)
+  --json              print the results as JSON)";
+
+struct Choices {
+  std::optional<Backend> backend;
+  std::vector<Architecture> architectures;
+};
+
+struct Outcome {
+  std::string op;
+  Backend backend = Backend::kCpu;
+  std::string status{};  // built, cached, skipped or failed
+  std::string reason{};  // for the last two
+  Provided provided{};
+};
+
+Choices read_choices(const Arguments& arguments) {
+  Choices choices;
+  if (const auto name = arguments.value("--backend")) {
+    choices.backend = parse_backend(*name);
+    if (!choices.backend) throw UsageError("--backend is \"" + *name + "\", but must be cpu or cuda");
+  }
+  if (const auto list = arguments.value("--arch")) {
+    if (choices.backend == Backend::kCpu) throw UsageError("--arch names GPUs, so it does not go with --backend cpu");
+    try {
+      choices.architectures = parse_architectures(*list);
+    } catch (const Error& error) {
+      throw UsageError(std::string("--arch: ") + error.what());
+    }
+    if (choices.architectures.empty()) throw UsageError("--arch names no architecture");
+  }
+  return choices;
+}
+
+std::vector<Backend> backends_to_build(const Manifest& op, const Choices& choices, bool named) {
+  std::vector<Backend> backends;
+  for (const auto& [backend, recipe] : op.backends) {
+    if (choices.backend.value_or(backend) == backend) backends.push_back(backend);
+  }
+  // Asking for what a named op lacks is an error, which provide() words.
+  if (backends.empty() && named && choices.backend) backends.push_back(*choices.backend);
+  return backends;
+}
+
+// Empty unless it is a CUDA back end that nobody asked for, with no GPU to build it for.
+std::string reason_to_skip(Backend backend, const Choices& choices) {
+  const bool asked_for =
+      choices.backend || !choices.architectures.empty() || !environment_variable("TORCH_CUDA_ARCH_LIST").empty();
+  if (backend == Backend::kCpu || asked_for || !probe_driver().gpus.empty()) return {};
+  return "no GPU here; --arch builds for one elsewhere";
+}
+
+Outcome build_one(const Folders& folders, const Manifest& op, Backend backend, const Choices& choices) {
+  const DeferredInterrupt interrupt;
+  if (const std::string reason = reason_to_skip(backend, choices); !reason.empty()) {
+    return {op.name, backend, "skipped", reason};
+  }
+  const Observer observer{print_progress, [&] { return interrupt.requested(); }};
+  try {
+    const Provided provided =
+        provide(folders, op, {.backend = backend, .architectures = choices.architectures}, observer);
+    return {op.name, backend, provided.built ? "built" : "cached", "", provided};
+  } catch (const Error& error) {
+    print_error(error.what());
+    return {op.name, backend, "failed", error.what()};
+  }
+}
+
+void print_as_json(const std::vector<Outcome>& outcomes) {
+  using Json = nlohmann::json;
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  Json ops = Json::array();
+  for (const Outcome& outcome : outcomes) {
+    ops.push_back({{"name", outcome.op},
+                   {"backend", name_of(outcome.backend)},
+                   {"status", outcome.status},
+                   {"reason", or_null(outcome.reason)},
+                   {"library", or_null(to_utf8(outcome.provided.library))},
+                   {"architectures", names_of(outcome.provided.architectures)}});
+  }
+  print_result(Json{{"format", kJsonFormat}, {"ops", ops}}.dump(2, ' ', true, Json::error_handler_t::replace));
+}
+
+void print_as_table(const std::vector<Outcome>& outcomes) {
+  std::vector<std::vector<std::string>> rows;
+  for (const Outcome& outcome : outcomes) {
+    auto& row = rows.emplace_back(std::vector<std::string>{outcome.op, name_of(outcome.backend), outcome.status});
+    if (outcome.status == "failed") continue;
+    row.push_back(outcome.status == "skipped" ? outcome.reason : to_utf8(outcome.provided.library));
+  }
+  print_table(rows);
+}
+
+ExitStatus run(const Arguments& arguments) {
+  const Choices choices = read_choices(arguments);
+  const Folders folders = find_folders();
+  const bool named = !arguments.operands().empty();
+  std::vector<Manifest> ops;
+  for (const std::string& name : named ? arguments.operands() : bundled_ops(folders)) {
+    ops.push_back(find_op(folders, name));
+  }
+
+  std::vector<Outcome> outcomes;
+  for (const Manifest& op : ops) {
+    for (const Backend backend : backends_to_build(op, choices, named)) {
+      outcomes.push_back(build_one(folders, op, backend, choices));
+    }
+  }
+  (arguments.has("--json") ? print_as_json : print_as_table)(outcomes);
+  const auto failed = [](const Outcome& outcome) { return outcome.status == "failed"; };
+  return std::any_of(outcomes.begin(), outcomes.end(), failed) ? ExitStatus::kFailed : ExitStatus::kDone;
+}
+
+}  // namespace
+
+Subcommand build_command() {
+  return {.name = "build",
+          .synopsis = "[OP or DIR ...] [--backend cpu|cuda] [--arch LIST] [--json]",
+          .summary = "build ops ahead of their first use",
+          .details = kDetails,
+          .options = {{"--backend", true}, {"--arch", true}, {"--json"}},
+          .run = run};
+}
+
+}  // namespace opsmith::cli

@@ -1,0 +1,62 @@
+#include "build/cache.hpp"
+
+#include "build/folders.hpp"
+#include "cli/commands.hpp"
+#include "cli/output.hpp"
+#include "os/text.hpp"
+
+namespace opsmith::cli {
+namespace {
+
+constexpr std::string_view kDetails =
+    R"(  list   show the built libraries: those that came with the package, then those in your cache
+  clean  empty your cache, which is OPSMITH_CACHE or else ~/.cache/opsmith)";
+
+std::string size_name(uintmax_t bytes) { return std::to_string((bytes + 1023) / 1024) + " KiB"; }
+
+std::string libraries_name(size_t count) { return std::to_string(count) + (count == 1 ? " library" : " libraries"); }
+
+void list(const std::string& title, const std::filesystem::path& cache) {
+  std::vector<std::vector<std::string>> rows;
+  for (const Entry& entry : list_entries(cache)) {
+    const bool cuda = entry.backend == Backend::kCuda;
+    rows.push_back({"", entry.op, name_of(entry.backend), cuda ? join(names_of(entry.architectures), ",") : "-",
+                    size_name(entry.size),
+                    (cuda ? "CUDA " + cuda_version_name(entry.toolkit_version) + ", " : "") + entry.compiler});
+  }
+  print_result(title + " " + to_utf8(cache) + ": " + libraries_name(rows.size()));
+  print_table(rows);
+}
+
+void clean(const std::filesystem::path& cache) {
+  const Cleaned cleaned = clean_cache(cache);
+  print_result("removed " + libraries_name(cleaned.libraries) + " (" + size_name(cleaned.bytes) + ") from " +
+               to_utf8(cache));
+  if (cleaned.busy_slots > 0) print_result("left " + std::to_string(cleaned.busy_slots) + " being built now");
+}
+
+ExitStatus run(const Arguments& arguments) {
+  const std::string action = join(arguments.operands(), " ");
+  if (action != "list" && action != "clean") throw UsageError("cache takes one word, list or clean");
+  const Folders folders = find_folders();
+  if (action == "clean") {
+    clean(folders.cache);
+  } else {
+    list("package", folders.prebuilt);
+    list("cache", folders.cache);
+  }
+  return ExitStatus::kDone;
+}
+
+}  // namespace
+
+Subcommand cache_command() {
+  return {.name = "cache",
+          .synopsis = "list|clean",
+          .summary = "show or remove built ops",
+          .details = kDetails,
+          .options = {},
+          .run = run};
+}
+
+}  // namespace opsmith::cli

@@ -1,0 +1,47 @@
+#include "cli/output.hpp"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "os/console.hpp"
+#include "os/environment.hpp"
+#include "os/error.hpp"
+#include "os/text.hpp"
+
+namespace opsmith::cli {
+namespace {
+
+bool write_line(std::FILE* stream, const std::string& line) {
+  return std::fputs((line + "\n").c_str(), stream) >= 0 && std::fflush(stream) == 0;
+}
+
+bool wants_colour(std::FILE* stream) {
+  return is_terminal(stream) && environment_variable("NO_COLOR").empty() && environment_variable("TERM") != "dumb";
+}
+
+}  // namespace
+
+void print_result(std::string_view text) {
+  if (!write_line(stdout, printable(text))) throw Error("cannot write to standard output");
+}
+
+void print_table(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t column = 0; column < row.size(); ++column)
+      widths[column] = std::max(widths[column], row[column].size());
+  }
+  for (std::vector<std::string> row : rows) {
+    for (size_t column = 0; column + 1 < row.size(); ++column) row[column].resize(widths[column], ' ');
+    print_result(join(row, "  "));
+  }
+}
+
+void print_progress(std::string_view text) { write_line(stderr, printable(text)); }
+
+void print_error(std::string_view text) {
+  write_line(stderr, (wants_colour(stderr) ? "\x1b[1;31merror:\x1b[0m " : "error: ") + printable(text));
+}
+
+}  // namespace opsmith::cli

@@ -1,0 +1,16 @@
+// All that the program prints goes through here, so that control characters in names and logs stay text.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace opsmith::cli {
+
+// Results go to standard output, and the rest to standard error. Each adds a newline.
+void print_result(std::string_view text);
+void print_table(const std::vector<std::vector<std::string>>& rows);
+void print_progress(std::string_view text);
+void print_error(std::string_view text);
+
+}  // namespace opsmith::cli

@@ -1,0 +1,47 @@
+// Running other programs: from argument lists, never through a shell.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace opsmith {
+
+// The program's path, then its arguments.
+using Command = std::vector<std::string>;
+
+struct Finished {
+  size_t id = 0;
+  int status = 0;      // 128 + N if signal N ended it
+  std::string output;  // standard output and error together
+};
+
+// Programs that cannot outlive their owner. They and their children are killed when the group is destroyed, and when
+// this process dies by any means.
+class ProcessGroup {
+ public:
+  // The programs keep their temporary files in `temporary`, if it is given.
+  explicit ProcessGroup(const std::filesystem::path& temporary = {});
+  ProcessGroup(const ProcessGroup&) = delete;
+  ProcessGroup& operator=(const ProcessGroup&) = delete;
+  ~ProcessGroup();
+
+  // Throws Error if the program cannot be started.
+  void start(size_t id, const Command& command);
+  size_t running() const;
+  // A program that has ended, or nothing if none did in time.
+  std::optional<Finished> wait_for_any(std::chrono::milliseconds timeout);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Returns the program's output. Throws Error if it fails or takes too long.
+std::string output_of(const Command& command, std::chrono::milliseconds timeout);
+
+}  // namespace opsmith

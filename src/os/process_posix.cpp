@@ -1,0 +1,154 @@
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <string_view>
+
+#include "os/descriptor_posix.hpp"
+#include "os/process.hpp"
+
+namespace opsmith {
+namespace {
+
+struct Pipe {
+  Descriptor read_end;
+  Descriptor write_end;
+};
+
+Pipe make_pipe() {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) throw_system_error("cannot make a pipe");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+std::vector<char*> null_terminated(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1, nullptr);
+  std::transform(strings.begin(), strings.end(), pointers.begin(),
+                 [](const std::string& text) { return const_cast<char*>(text.c_str()); });
+  return pointers;
+}
+
+std::vector<std::string> environment_with(const std::filesystem::path& temporary) {
+  std::vector<std::string> variables;
+  if (!temporary.empty()) variables.push_back("TMPDIR=" + temporary.string());
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    if (temporary.empty() || !std::string_view(*variable).starts_with("TMPDIR=")) variables.emplace_back(*variable);
+  }
+  return variables;
+}
+
+// A stream with no descriptor is /dev/null. Group 0 is a new one.
+struct Placement {
+  pid_t group = 0;
+  int input = -1;
+  int output = -1;
+};
+
+pid_t spawn(const Command& command, const std::vector<std::string>& environment, const Placement& placement) {
+  const std::vector<char*> arguments = null_terminated(command);
+  const std::vector<char*> variables = null_terminated(environment);
+
+  posix_spawn_file_actions_t streams;
+  posix_spawn_file_actions_init(&streams);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO, STDIN_FILENO}) {
+    const int source = stream == STDIN_FILENO ? placement.input : placement.output;
+    if (source >= 0) {
+      posix_spawn_file_actions_adddup2(&streams, source, stream);
+    } else {
+      posix_spawn_file_actions_addopen(&streams, stream, "/dev/null", O_RDWR, 0);
+    }
+  }
+
+  // Python ignores some signals, and its children would inherit that.
+  sigset_t signals;
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigfillset(&signals);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  sigemptyset(&signals);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  posix_spawnattr_setpgroup(&attributes, placement.group);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK);
+
+  pid_t child = 0;
+  const int code = posix_spawn(&child, arguments[0], &streams, &attributes, arguments.data(), variables.data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&streams);
+  if (code != 0) throw_system_error("cannot run " + command[0], code);
+  return child;
+}
+
+// Gives -1, with errno set, if the status is lost, as it is in a process that ignores SIGCHLD.
+int reap(pid_t child) {
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0) {
+    if (errno != EINTR) return -1;
+  }
+  return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+struct Child {
+  size_t id;
+  pid_t pid;
+  Descriptor stream;
+  std::string output;
+};
+
+}  // namespace
+
+struct ProcessGroup::State {
+  std::vector<std::string> environment;
+  Descriptor lifeline;
+  pid_t leader = 0;
+  std::vector<Child> children;
+};
+
+// The group's leader waits for the end of a pipe that only this process writes to, then kills the group. That covers
+// SIGKILL and grandchildren, which neither a signal handler nor PR_SET_PDEATHSIG does.
+ProcessGroup::ProcessGroup(const std::filesystem::path& temporary) : state_(std::make_unique<State>()) {
+  state_->environment = environment_with(temporary);
+  Pipe lifeline = make_pipe();
+  state_->leader = spawn({"/bin/sh", "-c", "read line; kill -s KILL 0"}, {}, {.input = lifeline.read_end.number()});
+  state_->lifeline = std::move(lifeline.write_end);
+}
+
+ProcessGroup::~ProcessGroup() {
+  kill(-state_->leader, SIGKILL);
+  for (const Child& child : state_->children) reap(child.pid);
+  reap(state_->leader);
+}
+
+void ProcessGroup::start(size_t id, const Command& command) {
+  Pipe output = make_pipe();
+  const pid_t pid = spawn(command, state_->environment, {.group = state_->leader, .output = output.write_end.number()});
+  state_->children.push_back({id, pid, std::move(output.read_end), {}});
+}
+
+size_t ProcessGroup::running() const { return state_->children.size(); }
+
+std::optional<Finished> ProcessGroup::wait_for_any(std::chrono::milliseconds timeout) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<Child>& children = state_->children;
+  std::vector<pollfd> streams;
+  streams.reserve(children.size());
+  for (const Child& child : children) streams.push_back({child.stream.number(), POLLIN, 0});
+
+  const Clock::time_point deadline = Clock::now() + timeout;
+  for (auto left = timeout; left.count() > 0; left = std::chrono::ceil<decltype(left)>(deadline - Clock::now())) {
+    if (poll(streams.data(), streams.size(), static_cast<int>(left.count())) <= 0) continue;
+    for (size_t index = 0; index < streams.size(); ++index) {
+      if (streams[index].revents == 0 || children[index].stream.read_into(children[index].output) > 0) continue;
+      Child child = std::move(children[index]);
+      children.erase(children.begin() + static_cast<std::ptrdiff_t>(index));
+      const int status = reap(child.pid);
+      if (status < 0) throw Error("cannot learn how a program ended, because this process ignores SIGCHLD");
+      return Finished{child.id, status, std::move(child.output)};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace opsmith
