@@ -1,0 +1,83 @@
+// opsmith._bridge. _bridge.pyi describes its functions.
+#include <array>
+#include <memory>
+
+#include "bridge/loaded_op.hpp"
+#include "bridge/module_state.hpp"
+#include "bridge/op_function.hpp"
+#include "bridge/python.hpp"
+#include "runtime/device.hpp"
+
+namespace opsmith::bridge {
+namespace {
+
+// Shared with every function, since those may outlive the module.
+using SharedState = std::shared_ptr<ModuleState>;
+
+// Null until the module has been executed.
+SharedState*& state_of(PyObject* module) { return *static_cast<SharedState**>(PyModule_GetState(module)); }
+
+Ref open_op(PyObject* /*module*/, PyObject* arguments) {
+  const char* name_or_folder = nullptr;
+  PyObject* progress = nullptr;
+  if (PyArg_ParseTuple(arguments, "yO", &name_or_folder, &progress) == 0) throw PythonError();
+  return make_capsule(std::make_unique<LoadedOp>(name_or_folder, Ref::share(progress)));
+}
+
+Ref prepare(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* op = nullptr;
+  const char* device = nullptr;
+  if (PyArg_ParseTuple(arguments, "Os", &op, &device) == 0) throw PythonError();
+  open_capsule<LoadedOp>(op).library_for(runtime::parse_device(device));
+  return Ref::share(Py_None);
+}
+
+Ref function(PyObject* module, PyObject* arguments) {
+  PyObject* op = nullptr;
+  const char* name = nullptr;
+  if (PyArg_ParseTuple(arguments, "Os", &op, &name) == 0) throw PythonError();
+  return make_op_function(*state_of(module), op, name);
+}
+
+template <Ref (*Body)(PyObject*, PyObject*)>
+PyObject* guarded(PyObject* module, PyObject* arguments) {
+  try {
+    return Body(module, arguments).release();
+  } catch (const std::exception&) {
+    set_python_error({});
+    return nullptr;
+  }
+}
+
+int execute(PyObject* module) {
+  try {
+    const auto state = std::make_shared<ModuleState>();
+    state_of(module) = new SharedState(state);
+    if (PyModule_AddObjectRef(module, "Handle", state->handle_type()) != 0) return -1;
+    return PyModule_AddStringConstant(module, "VERSION", OPSMITH_VERSION);
+  } catch (const std::exception&) {
+    set_python_error({});
+    return -1;
+  }
+}
+
+void free_module(void* module) { delete state_of(static_cast<PyObject*>(module)); }
+
+}  // namespace
+}  // namespace opsmith::bridge
+
+// CPython fixes this name, and needs the tables to be static and writable.
+PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugprone-reserved-identifier)
+  using namespace opsmith::bridge;
+  static auto methods = std::to_array<PyMethodDef>({
+      {"open_op", guarded<open_op>, METH_VARARGS, nullptr},
+      {"prepare", guarded<prepare>, METH_VARARGS, nullptr},
+      {"function", guarded<function>, METH_VARARGS, nullptr},
+      {},
+  });
+  static auto slots = std::to_array<PyModuleDef_Slot>({{Py_mod_exec, reinterpret_cast<void*>(execute)}, {}});
+  static PyModuleDef definition = {
+      PyModuleDef_HEAD_INIT, "opsmith._bridge", nullptr, sizeof(SharedState*), methods.data(),
+      slots.data(),          nullptr,           nullptr, free_module};
+  return PyModuleDef_Init(&definition);
+}

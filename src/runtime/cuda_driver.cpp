@@ -1,0 +1,62 @@
+#include "runtime/cuda_driver.hpp"
+
+#include <string>
+
+#include "os/error.hpp"
+
+namespace opsmith::runtime {
+namespace {
+
+constexpr int kSuccess = 0;
+
+template <class Function>
+void find(const Library& library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(library.symbol(name));
+  if (function == nullptr) {
+    throw Error(std::string("the NVIDIA driver has no ") + name + "; install a driver for CUDA 11 or newer");
+  }
+}
+
+void check(int status, int ordinal) {
+  if (status == kSuccess) return;
+  throw Error("cannot use cuda:" + std::to_string(ordinal) + ": the NVIDIA driver gave error " +
+              std::to_string(status) + "; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+}
+
+}  // namespace
+
+CudaDriver::CudaDriver(const std::filesystem::path& file) : library_(file) {
+  library_.keep_loaded();
+  find(library_, "cuInit", init_);
+  find(library_, "cuDeviceGet", get_device_);
+  find(library_, "cuCtxGetDevice", get_current_device_);
+  find(library_, "cuDevicePrimaryCtxRetain", retain_primary_context_);
+  find(library_, "cuDevicePrimaryCtxRelease_v2", release_primary_context_);
+  find(library_, "cuCtxPushCurrent_v2", push_context_);
+  find(library_, "cuCtxPopCurrent_v2", pop_context_);
+}
+
+CurrentGpu::CurrentGpu(const CudaDriver& driver, int ordinal) : driver_(driver) {
+  if (driver.get_device_(&device_, ordinal) != kSuccess) {
+    check(driver.init_(0), ordinal);
+    check(driver.get_device_(&device_, ordinal), ordinal);
+  }
+  int current = 0;
+  if (driver.get_current_device_(&current) == kSuccess && current == device_) return;
+
+  void* context = nullptr;
+  check(driver.retain_primary_context_(&context, device_), ordinal);
+  const int status = driver.push_context_(context);
+  if (status != kSuccess) driver.release_primary_context_(device_);
+  check(status, ordinal);
+  switched_ = true;
+}
+
+CurrentGpu::~CurrentGpu() {
+  if (!switched_) return;
+  void* context = nullptr;
+  driver_.pop_context_(&context);
+  driver_.release_primary_context_(device_);
+}
+
+}  // namespace opsmith::runtime

@@ -1,0 +1,50 @@
+// The little of NVIDIA's driver that a call needs.
+#pragma once
+
+#include <filesystem>
+
+#include "os/library.hpp"
+
+namespace opsmith::runtime {
+
+#ifdef _WIN32
+inline constexpr const char* kCudaDriverFile = "nvcuda.dll";
+#else
+inline constexpr const char* kCudaDriverFile = "libcuda.so.1";
+#endif
+
+class CudaDriver {
+ public:
+  // Throws Error if the driver is absent.
+  explicit CudaDriver(const std::filesystem::path& file = kCudaDriverFile);
+
+ private:
+  friend class CurrentGpu;
+
+  Library library_;
+  int (*init_)(unsigned flags) = nullptr;
+  int (*get_device_)(int* device, int ordinal) = nullptr;
+  int (*get_current_device_)(int* device) = nullptr;
+  int (*retain_primary_context_)(void** context, int device) = nullptr;
+  int (*release_primary_context_)(int device) = nullptr;
+  int (*push_context_)(void* context) = nullptr;
+  int (*pop_context_)(void** context) = nullptr;
+};
+
+// Makes a GPU the calling thread's current one for a scope. An op's own copy of cudart follows the driver's choice, and
+// would otherwise launch on whichever GPU the thread last used, or on the first.
+class CurrentGpu {
+ public:
+  // Throws Error if the driver refuses.
+  CurrentGpu(const CudaDriver& driver, int ordinal);
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+  ~CurrentGpu();
+
+ private:
+  const CudaDriver& driver_;
+  int device_ = 0;
+  bool switched_ = false;
+};
+
+}  // namespace opsmith::runtime
