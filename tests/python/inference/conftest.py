@@ -1,0 +1,33 @@
+import pytest
+import torch
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+pytest.register_assert_rewrite(f"{__package__}.helpers")
+
+from . import helpers  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def only_references_run_stock_blocks(monkeypatch):
+    """Without this, an `init_inference` that did nothing would agree with every reference."""
+    monkeypatch.setattr(GPT2Block, "forward", helpers.reference_only_block_forward)
+
+
+@pytest.fixture(autouse=True)
+def autograd_off():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def pair(device):
+    return helpers.accelerate(helpers.tiny_model(device))
+
+
+@pytest.fixture(params=[torch.float32, torch.float16], ids=["fp32", "fp16-rounded"])
+def used_pair(request, device):
+    """A pair that has run, so that whatever the engine derives from the weights exists."""
+    pair = helpers.accelerate(helpers.round_weights(helpers.tiny_model(device), request.param))
+    pair.assert_decodes_like_stock()
+    pair.engine.generate(helpers.tokens(1, 3, device), max_new_tokens=3)
+    return pair

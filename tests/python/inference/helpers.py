@@ -1,0 +1,215 @@
+"""Tiny models, their stock references, and the comparisons that the inference tests share."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import warnings
+import weakref
+from typing import Any
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+from torch.overrides import TorchFunctionMode
+from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+import opsmith
+
+VOCABULARY = 211
+POSITIONS = 128
+TRANSFORMERS = Version(transformers.__version__)
+FORWARD_PARAMETERS = inspect.signature(GPT2Model.forward).parameters
+CACHE = "cache" if "cache" in FORWARD_PARAMETERS else "past_key_values"
+STOCK_BLOCK_FORWARD = GPT2Block.forward
+REFERENCE_BLOCKS = weakref.WeakSet()
+
+
+def needs_transformers(version, feature):
+    return pytest.mark.skipif(Version(version) > TRANSFORMERS, reason=f"needs transformers {version} for {feature}")
+
+
+def skip_unless_stock_computes_in(dtype, device):
+    if device == "cpu" and dtype == torch.float16 and Version(torch.__version__) < Version("2.2"):
+        pytest.skip("needs torch 2.2 for the reference's fp16 products on the CPU")
+
+
+def tiny_config(**options):
+    sizes = {"vocab_size": VOCABULARY, "n_positions": POSITIONS, "n_embd": 64, "n_layer": 3, "n_head": 4}
+    return GPT2Config(**{**sizes, "bos_token_id": None, "eos_token_id": None, **options})
+
+
+@torch.no_grad()
+def randomize(model, seed=0):
+    """Makes every parameter matter: transformers' zero biases and unit norms would hide a kernel that drops them."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def fill(parameter, mean, deviation):
+        parameter.copy_(mean + deviation * torch.randn(parameter.shape, generator=generator))
+
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if name == "bias":
+                fill(parameter, 0, 0.1)
+            elif isinstance(module, torch.nn.LayerNorm):
+                fill(parameter, 1, 0.2)
+            elif isinstance(module, (torch.nn.Embedding, torch.nn.Linear)):
+                fill(parameter, 0, 2.5 * parameter.shape[1] ** -0.5)
+            else:
+                # The blocks must outweigh the embedding, or a tied head just repeats the last token.
+                fill(parameter, 0, 1.5 * parameter.shape[0] ** -0.5)
+    return model.eval()
+
+
+def tiny_model(device, architecture=GPT2LMHeadModel, seed=0, **options):
+    return randomize(architecture(tiny_config(**options)), seed).to(device)
+
+
+def round_weights(model, dtype):
+    """Leaves fp32 weights that fit `dtype` exactly, as XTTS's do."""
+    return model.to(dtype).float()
+
+
+def as_reference(model):
+    REFERENCE_BLOCKS.update(module for module in model.modules() if isinstance(module, GPT2Block))
+    return model
+
+
+def reference_copy(model):
+    return as_reference(copy.deepcopy(model))
+
+
+@functools.wraps(STOCK_BLOCK_FORWARD)
+def reference_only_block_forward(block, *args, **kwargs):
+    if block not in REFERENCE_BLOCKS:
+        pytest.fail("an accelerated model ran the stock GPT2Block")
+    return STOCK_BLOCK_FORWARD(block, *args, **kwargs)
+
+
+def stock_blocks_allowed():
+    return mock.patch.object(GPT2Block, "forward", STOCK_BLOCK_FORWARD)
+
+
+@contextlib.contextmanager
+def recorded_fallbacks():
+    """Lets models fall back. Yields a list that holds the warnings' messages once the block ends."""
+    messages = []
+    with stock_blocks_allowed(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages.extend(str(warning.message) for warning in caught if issubclass(warning.category, opsmith.FallbackWarning))
+
+
+class MatrixProducts(TorchFunctionMode):
+    """Records the matrix products that torch is asked for."""
+
+    NAMES = ("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm", "scaled_dot_product_attention")
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "").strip("_")
+        if name in self.NAMES:
+            self.seen.append(name)
+        return function(*args, **(kwargs or {}))
+
+
+def tokens(rows, length, device, seed=0):
+    """Never draws 0, which the tests use for padding."""
+    return torch.randint(1, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def left_padded(pads, length, device):
+    """Returns token ids and their mask, with `pads[row]` pads at the start of each row."""
+    mask = (torch.arange(length) >= torch.tensor(pads)[:, None]).long().to(device)
+    return tokens(len(pads), length, device) * mask, mask
+
+
+def positions_of(mask):
+    return (mask.long().cumsum(-1) - 1).clamp(min=0)
+
+
+@torch.no_grad()
+def step(model, ids, cache=None, **options):
+    """Returns one call's logits and the cache after it."""
+    output = model(ids, use_cache=True, **{CACHE: cache}, **options)
+    return output.logits, output[CACHE]
+
+
+def decode(model, ids, prefill=5, mask=None, cache=None, stride=1):
+    """Feeds `prefill` tokens at once and the rest `stride` at a time, and returns every position's logits."""
+    starts = [0, *range(prefill, ids.shape[1], stride)]
+    pieces = []
+    for start, end in zip(starts, [*starts[1:], ids.shape[1]], strict=True):
+        options = {}
+        if mask is not None:
+            options = {"attention_mask": mask[:, :end], "position_ids": positions_of(mask)[:, start:end]}
+        logits, cache = step(model, ids[:, start:end], cache, **options)
+        pieces.append(logits)
+    return torch.cat(pieces, dim=1)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_close(actual, expected):
+    """Holds each vector to 1e-4 in relative norm, so that one wrong position cannot hide among many right ones."""
+    if isinstance(expected, (tuple, list)):
+        assert len(actual) == len(expected) > 0
+        for actual_part, expected_part in zip(actual, expected, strict=True):
+            assert_close(actual_part, expected_part)
+        return
+    assert (actual.shape, actual.dtype, actual.device) == (expected.shape, expected.dtype, expected.device)
+    if expected.is_floating_point():
+        errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+        assert errors.max().item() <= 1e-4
+    else:
+        assert actual.tolist() == expected.tolist()
+
+
+def assert_as_accurate_as_stock(actual, stock, exact):
+    assert (actual.shape, actual.dtype) == (stock.shape, stock.dtype)
+    assert relative_error(actual, exact) <= 1.5 * relative_error(stock, exact)
+
+
+@dataclasses.dataclass
+class Pair:
+    """An accelerated model and the stock copy that was taken of it beforehand."""
+
+    stock: torch.nn.Module
+    fast: torch.nn.Module
+    engine: Any
+
+    def assert_agree(self, run):
+        """Compares `run(model)`, a tensor or nested sequences of them, and returns the accelerated model's."""
+        expected = run(self.stock)
+        actual = run(self.fast)
+        assert_close(actual, expected)
+        return actual
+
+    def assert_decodes_like_stock(self):
+        ids = tokens(2, 9, next(self.stock.parameters()).device)
+        return self.assert_agree(lambda model: decode(model, ids))
+
+    def change_both(self, change):
+        for model in (self.stock, self.fast):
+            torch.manual_seed(0)
+            change(model)
+
+
+def accelerate(model):
+    stock = reference_copy(model)
+    return Pair(stock, model, opsmith.init_inference(model))
+
+
+def generate(generator, *inputs, **options):
+    """Calls a model's or an engine's `generate` from a fixed seed."""
+    torch.manual_seed(0)
+    return generator.generate(*inputs, **options)

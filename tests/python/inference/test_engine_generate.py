@@ -1,0 +1,277 @@
+"""`engine.generate` takes and returns what `model.generate` does."""
+
+from unittest import mock
+
+import pytest
+import torch
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+
+from .helpers import (
+    POSITIONS,
+    VOCABULARY,
+    accelerate,
+    assert_close,
+    generate,
+    left_padded,
+    skip_unless_stock_computes_in,
+    tiny_model,
+    tokens,
+)
+
+XTTS_SAMPLING = {"do_sample": True, "temperature": 0.75, "top_k": 50, "top_p": 0.85, "repetition_penalty": 10.0}
+
+
+def describe(options):
+    return ",".join(f"{name}={value}" for name, value in options.items()) or "defaults"
+
+
+def without_the_models_loop():
+    return mock.patch.object(GenerationMixin, "generate", side_effect=AssertionError("handed over to model.generate"))
+
+
+def assert_own_loop_agrees(pair, *inputs, **options):
+    expected = generate(pair.stock, *inputs, **options)
+    with without_the_models_loop():
+        actual = generate(pair.engine, *inputs, **options)
+    assert_close(actual, expected)
+    return actual
+
+
+def greedy_continuation(pair, ids):
+    return pair.stock.generate(ids, max_new_tokens=12)[:, ids.shape[1] :].tolist()
+
+
+def set_generation_defaults(pair, **options):
+    pair.change_both(lambda model: setattr(model, "generation_config", GenerationConfig(**options)))
+
+
+class RecordingStreamer:
+    def __init__(self):
+        self.events = []
+
+    def put(self, ids):
+        self.events.append(ids)
+
+    def end(self):
+        self.events.append(None)
+
+    def transcript(self):
+        """Reads the tensors only now, which shows up a buffer that the loop reused."""
+        return ["end" if ids is None else (ids.device.type, ids.tolist()) for ids in self.events]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_new_tokens": 1}, {"max_new_tokens": 70}, {"max_length": 11}], ids=describe
+)
+def test_lengths(pair, device, options):
+    assert_own_loop_agrees(pair, tokens(2, 5, device), **options)
+
+
+def test_max_new_tokens_wins_over_max_length(pair, device):
+    assert assert_own_loop_agrees(pair, tokens(1, 5, device), max_length=7, max_new_tokens=6).shape == (1, 11)
+
+
+def test_prompts_and_batches_of_changing_size(pair, device):
+    for rows, length in [(1, 1), (70, 3), (2, 40), (17, 2), (1, 1)]:
+        assert_own_loop_agrees(pair, tokens(rows, length, device), max_new_tokens=5)
+
+
+def test_a_tokenizers_output_as_keywords_is_left_unchanged(pair, device):
+    ids, mask = left_padded([0, 4, 2], 6, device)
+    assert_own_loop_agrees(pair, input_ids=ids, attention_mask=mask, max_new_tokens=10)
+    assert_close((ids, mask), left_padded([0, 4, 2], 6, device))
+
+
+def test_a_right_padded_prompt(pair, device):
+    ids, mask = left_padded([0, 2], 6, device)
+    assert_own_loop_agrees(pair, ids.flip(1), attention_mask=mask.flip(1), max_new_tokens=6)
+
+
+@pytest.mark.parametrize("eos", [0, 1], ids=["pad-is-eos", "pad-is-not-eos"])
+def test_padding_without_a_mask(pair, device, eos):
+    ids, _ = left_padded([0, 3], 6, device)
+    assert_own_loop_agrees(pair, ids, pad_token_id=0, eos_token_id=eos, max_new_tokens=6)
+
+
+def test_it_stops_at_the_eos_token(pair, device):
+    ids = tokens(1, 5, device)
+    eos = greedy_continuation(pair, ids)[0][3]
+    assert assert_own_loop_agrees(pair, ids, eos_token_id=eos, max_new_tokens=40).shape[1] <= 9
+
+
+@pytest.mark.parametrize("pad", [{"pad_token_id": 0}, {}], ids=["pad-given", "pad-defaults-to-eos"])
+def test_rows_that_end_at_different_eos_tokens_are_padded(pair, device, pad):
+    ids = tokens(2, 5, device)
+    first, second = greedy_continuation(pair, ids)
+    options = {"attention_mask": torch.ones_like(ids), "eos_token_id": [first[1], second[6]], **pad}
+    sequences = assert_own_loop_agrees(pair, ids, max_new_tokens=40, **options)
+    assert sequences.shape[1] <= 12
+    assert sequences[0, -1] == pad.get("pad_token_id", first[1])
+
+
+@pytest.mark.parametrize("minimum", [2, 3, 4, 12])
+def test_min_new_tokens_holds_back_eos(pair, device, minimum):
+    ids = tokens(1, 5, device)
+    options = {"eos_token_id": greedy_continuation(pair, ids)[0][3], "pad_token_id": 0, "max_new_tokens": 12}
+    assert assert_own_loop_agrees(pair, ids, min_new_tokens=minimum, **options).shape[1] >= 5 + minimum
+
+
+def test_a_limit_beyond_the_models_positions_is_fine_if_eos_comes_first(pair, device):
+    ids = tokens(1, 5, device)
+    assert_own_loop_agrees(pair, ids, eos_token_id=greedy_continuation(pair, ids)[0][3], max_new_tokens=10 * POSITIONS)
+
+
+@pytest.mark.parametrize("penalty", [0.6, 1.5])
+def test_greedy_with_a_repetition_penalty(pair, device, penalty):
+    ids, mask = left_padded([0, 3], 20, device)
+    assert_own_loop_agrees(pair, ids, attention_mask=mask, repetition_penalty=penalty, max_new_tokens=20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"top_k": 0},
+        {"top_k": 1},
+        {"top_k": 5},
+        {"top_k": 2 * VOCABULARY},
+        {"temperature": 0.3},
+        {"temperature": 2.5, "top_k": 0},
+        {"top_p": 0.7, "top_k": 0},
+        {"top_p": 1e-6},
+        {"repetition_penalty": 1.8},
+        XTTS_SAMPLING,
+    ],
+    ids=describe,
+)
+def test_sampling_draws_the_stock_tokens_from_the_same_seed(pair, device, options):
+    assert_own_loop_agrees(pair, tokens(3, 5, device), max_new_tokens=16, **{"do_sample": True, **options})
+
+
+def test_sampling_from_gpt2s_vocabulary(device):
+    pair = accelerate(tiny_model(device, vocab_size=50257, n_layer=1))
+    assert_own_loop_agrees(pair, tokens(2, 5, device), max_new_tokens=8, **XTTS_SAMPLING)
+
+
+def test_each_call_draws_new_samples(pair, device):
+    ids = tokens(1, 5, device)
+    first = generate(pair.engine, ids, do_sample=True, max_new_tokens=16)
+    assert not torch.equal(pair.engine.generate(ids, do_sample=True, max_new_tokens=16), first)
+
+
+def test_options_do_not_carry_over_to_the_next_call(pair, device):
+    for options in [XTTS_SAMPLING, {}, {"do_sample": True, "temperature": 2.0}, {"repetition_penalty": 2.0}, {}]:
+        assert_own_loop_agrees(pair, tokens(2, 5, device), max_new_tokens=8, **options)
+
+
+def test_a_result_survives_the_next_call_and_can_be_edited(pair, device):
+    first = pair.engine.generate(tokens(1, 5, device), max_new_tokens=6)
+    pair.engine.generate(tokens(1, 5, device, seed=1), max_new_tokens=6)
+    assert_close(first.add_(1), pair.stock.generate(tokens(1, 5, device), max_new_tokens=6) + 1)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_streamer_sees_what_it_sees_from_stock(pair, device, rows):
+    ids = tokens(rows, 5, device)
+    options = {"eos_token_id": greedy_continuation(pair, ids)[0][3], "pad_token_id": 0, "max_new_tokens": 8}
+    actual, expected = RecordingStreamer(), RecordingStreamer()
+    pair.stock.generate(ids, streamer=expected, **options)
+    with without_the_models_loop():
+        pair.engine.generate(ids, streamer=actual, **options)
+    assert actual.transcript() == expected.transcript()
+
+
+def test_an_error_in_the_streamer_leaves_the_engine_usable(pair, device):
+    streamer = mock.Mock(**{"put.side_effect": [None, None, BrokenPipeError]})
+    with pytest.raises(BrokenPipeError):
+        pair.engine.generate(tokens(1, 5, device), streamer=streamer, max_new_tokens=8)
+    assert_own_loop_agrees(pair, tokens(1, 5, device), max_new_tokens=8)
+
+
+def test_keywords_override_a_generation_config_without_changing_it(pair, device):
+    config = GenerationConfig(max_new_tokens=9, **XTTS_SAMPLING)
+    original = config.to_dict()
+    assert_own_loop_agrees(pair, tokens(2, 5, device), generation_config=config, temperature=2.0)
+    assert config.to_dict() == original
+
+
+def test_the_models_generation_config_gives_the_defaults(pair, device):
+    set_generation_defaults(pair, max_new_tokens=7, **XTTS_SAMPLING)
+    assert assert_own_loop_agrees(pair, tokens(2, 5, device)).shape == (2, 12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.0},
+        {"temperature": -1.0},
+        {"top_k": -1},
+        {"top_p": -0.5},
+        {"repetition_penalty": -1.0},
+        {"max_new_tokns": 3},
+    ],
+    ids=describe,
+)
+def test_bad_values_are_refused_by_name(pair, device, options):
+    [name] = options
+    for generator in (pair.stock, pair.engine):
+        with pytest.raises(ValueError, match=name.removeprefix("repetition_")):
+            generator.generate(tokens(1, 5, device), do_sample=True, max_new_tokens=3, **options)
+    assert_own_loop_agrees(pair, tokens(1, 5, device), max_new_tokens=3)
+
+
+class StopAtNineTokens(StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return torch.tensor([input_ids.shape[1] >= 9], device=input_ids.device)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 3},
+        {"do_sample": True, "num_return_sequences": 3},
+        {"do_sample": True, "typical_p": 0.3},
+        {"no_repeat_ngram_size": 1},
+        {"suppress_tokens": list(range(150))},
+        {"forced_eos_token_id": 3},
+        {"use_cache": False},
+        {"logits_processor": LogitsProcessorList([lambda ids, scores: -scores])},
+        {"stopping_criteria": StoppingCriteriaList([StopAtNineTokens()])},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [4, 5, 6]},
+    ],
+    ids="-".join,
+)
+def test_other_options_give_the_models_result(pair, device, options):
+    ids = tokens(1, 5, device)
+    options = {"max_new_tokens": 20, "pad_token_id": 0, **options}
+    assert_close(generate(pair.engine, ids, **options), generate(pair.stock, ids, **options))
+
+
+def test_other_options_in_the_models_generation_config_count_too(pair, device):
+    set_generation_defaults(pair, suppress_tokens=list(range(150)))
+    ids = tokens(1, 5, device)
+    assert_close(pair.engine.generate(ids, max_new_tokens=8), pair.stock.generate(ids, max_new_tokens=8))
+
+
+def test_return_dict_in_generate(pair, device):
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_scores": True}
+    actual, expected = (generator.generate(tokens(2, 5, device), **options) for generator in (pair.engine, pair.stock))
+    assert type(actual) is type(expected)
+    assert_close((actual.sequences, actual.scores), (expected.sequences, expected.scores))
+
+
+def test_no_prompt_starts_from_the_bos_token(pair):
+    options = {"bos_token_id": 7, "max_new_tokens": 6}
+    assert_close(pair.engine.generate(**options), pair.stock.generate(**options))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_in_16_bits_each_greedy_token_is_among_the_exact_best(device, dtype):
+    """Rounding may swap near ties, so the tokens are scored rather than compared."""
+    skip_unless_stock_computes_in(dtype, device)
+    pair = accelerate(tiny_model(device).to(dtype))
+    with without_the_models_loop():
+        sequences = pair.engine.generate(tokens(3, 5, device), max_new_tokens=20)
+    logits = pair.stock.double()(sequences).logits[:, 4:-1]
+    shortfall = logits.amax(-1) - logits.gather(-1, sequences[:, 5:, None])[..., 0]
+    assert shortfall.max() <= 8 * torch.finfo(dtype).eps * logits.abs().max()

@@ -1,0 +1,188 @@
+"""What the kernels leave to the stock code gives the stock answer, with one warning that says why."""
+
+import contextlib
+import re
+
+import pytest
+import torch
+
+from .helpers import (
+    CACHE,
+    accelerate,
+    assert_close,
+    recorded_fallbacks,
+    relative_error,
+    step,
+    tiny_model,
+    tokens,
+)
+
+
+@contextlib.contextmanager
+def falls_back_once(reason):
+    with recorded_fallbacks() as messages:
+        yield
+    assert len(messages) == 1
+    assert re.search(reason, messages[0], re.IGNORECASE)
+
+
+def double_the_output(module, inputs, output):
+    return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
+
+
+def assert_same_gradients(pair):
+    for (name, actual), expected in zip(pair.fast.named_parameters(), pair.stock.parameters(), strict=True):
+        assert relative_error(actual.grad, expected.grad) <= 1e-4, name
+
+
+@pytest.fixture
+def eager_pair(device):
+    """Only eager attention can return its weights."""
+    return accelerate(tiny_model(device, attn_implementation="eager"))
+
+
+def test_attention_outputs(eager_pair, device):
+    with falls_back_once("attention"):
+        for length in (4, 6):
+            ids = tokens(2, length, device)
+            eager_pair.assert_agree(lambda model, ids=ids: model(ids, output_attentions=True).attentions)
+    eager_pair.assert_decodes_like_stock()
+
+
+def test_one_step_of_a_generation_falls_back(eager_pair, device):
+    ids = tokens(2, 7, device)
+    _, cache = step(eager_pair.fast, ids[:, :5])
+    with falls_back_once("attention"):
+        slow, cache = step(eager_pair.fast, ids[:, 5:6], cache, output_attentions=True)
+    fast, _ = step(eager_pair.fast, ids[:, 6:], cache)
+    assert_close(torch.cat([slow, fast], dim=1), eager_pair.stock(ids).logits[:, 5:])
+
+
+def test_cross_attention(device):
+    pair = accelerate(tiny_model(device, add_cross_attention=True))
+    torch.manual_seed(0)
+    encoded = torch.randn(2, 3, 64, device=device)
+
+    def prefill_and_step(model):
+        first, cache = step(model, tokens(2, 4, device), encoder_hidden_states=encoded)
+        return first, step(model, tokens(2, 1, device), cache, encoder_hidden_states=encoded)[0]
+
+    with falls_back_once("cross"):
+        pair.assert_agree(prefill_and_step)
+    pair.assert_decodes_like_stock()
+
+
+def test_training_and_then_decoding_with_the_new_weights(used_pair, device):
+    ids = tokens(2, 8, device)
+
+    def train(model):
+        optimizer = torch.optim.SGD(model.train().parameters(), lr=0.01)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+
+    with falls_back_once("train"), torch.enable_grad():
+        used_pair.change_both(train)
+    assert_same_gradients(used_pair)
+    used_pair.change_both(lambda model: model.eval())
+    used_pair.assert_decodes_like_stock()
+
+
+def test_a_call_with_autograd_on_runs_the_kernels(pair, device):
+    def prefill_and_step(model):
+        first = model(tokens(2, 4, device))
+        return first.logits, model(tokens(2, 1, device), **{CACHE: first[CACHE]}).logits
+
+    with torch.enable_grad():
+        pair.assert_agree(prefill_and_step)
+
+
+@pytest.mark.parametrize("length", [5, 30])
+def test_backward_in_eval_mode_gives_the_stock_gradients(pair, device, length):
+    ids = tokens(2, length, device)
+    with torch.enable_grad():
+        losses = [model(ids, labels=ids).loss for model in (pair.stock, pair.fast)]
+        with falls_back_once("backward|grad"):
+            for loss in losses:
+                loss.backward()
+    assert_same_gradients(pair)
+    pair.assert_decodes_like_stock()
+
+
+def test_gradients_reach_inputs_embeds_through_frozen_weights(pair, device):
+    pair.change_both(lambda model: model.requires_grad_(False))
+    embeds = pair.stock.transformer.wte(tokens(2, 5, device)).requires_grad_()
+    with torch.enable_grad():
+        scores = [model(inputs_embeds=embeds).logits[:, -1, 3].sum() for model in (pair.fast, pair.stock)]
+        with falls_back_once("backward|grad"):
+            actual, expected = (torch.autograd.grad(score, embeds) for score in scores)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("part", ["h.1", "h.0.ln_1", "h.2.attn", "h.1.attn.c_attn", "h.2.mlp", "h.0.mlp.c_proj"])
+def test_a_forward_hook(pair, part):
+    pair.assert_decodes_like_stock()
+    modules = [model.transformer.get_submodule(part) for model in (pair.stock, pair.fast)]
+    hooks = [module.register_forward_hook(double_the_output) for module in modules]
+    with falls_back_once("hook"):
+        pair.assert_decodes_like_stock()
+    for hook in hooks:
+        hook.remove()
+    pair.assert_decodes_like_stock()
+
+
+def test_a_forward_pre_hook(pair):
+    pair.change_both(lambda model: model.transformer.h[1].mlp.register_forward_pre_hook(lambda _, args: -args[0]))
+    with falls_back_once("hook"):
+        pair.assert_decodes_like_stock()
+
+
+def test_a_hook_on_the_final_norm_takes_effect(pair):
+    pair.change_both(lambda model: model.transformer.ln_f.register_forward_hook(double_the_output))
+    with recorded_fallbacks() as messages:
+        pair.assert_decodes_like_stock()
+    assert len(messages) <= 1
+
+
+@pytest.mark.parametrize("part", ["ln_2", "mlp", "mlp.c_fc", "mlp.act", "attn.c_proj"])
+def test_a_replaced_part(pair, part):
+    pair.assert_decodes_like_stock()
+    parent, _, name = f"h.1.{part}".rpartition(".")
+    owners = [model.transformer.get_submodule(parent) for model in (pair.stock, pair.fast)]
+    originals = [getattr(owner, name) for owner in owners]
+    for owner, original in zip(owners, originals, strict=True):
+        setattr(owner, name, torch.nn.Sequential(original, torch.nn.Tanh()).eval())
+    with falls_back_once("replace|activation|Sequential"):
+        pair.assert_decodes_like_stock()
+    for owner, original in zip(owners, originals, strict=True):
+        setattr(owner, name, original)
+    pair.assert_decodes_like_stock()
+
+
+def test_a_replaced_forward_method(pair):
+    pair.assert_decodes_like_stock()
+    pair.change_both(lambda model: setattr(model.transformer.h[0].mlp, "forward", torch.tanh))
+    with falls_back_once("replace|forward"):
+        pair.assert_decodes_like_stock()
+    pair.change_both(lambda model: delattr(model.transformer.h[0].mlp, "forward"))
+    pair.assert_decodes_like_stock()
+
+
+def test_a_rare_activation_in_both_loops(device):
+    ids = tokens(1, 5, device)
+    with falls_back_once("activation|mish"):
+        pair = accelerate(tiny_model(device, activation_function="mish"))
+        pair.assert_decodes_like_stock()
+        assert_close(pair.engine.generate(ids, max_new_tokens=6), pair.stock.generate(ids, max_new_tokens=6))
+
+
+def test_each_reason_and_each_model_gets_its_own_warning(device):
+    ids = tokens(1, 4, device)
+    for _ in range(2):
+        model = accelerate(tiny_model(device, attn_implementation="eager")).fast
+        with recorded_fallbacks() as messages:
+            for _ in range(2):
+                model.eval()(ids, output_attentions=True)
+                model.train()(ids)
+        assert len(set(messages)) == len(messages) == 2
