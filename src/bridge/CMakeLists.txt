@@ -3,6 +3,10 @@ Python_add_library(opsmith_bridge MODULE
   op_function.cpp python.cpp torch.cpp torch_pool.cpp torch_tensors.cpp)
 target_compile_definitions(opsmith_bridge PRIVATE Py_LIMITED_API=0x030A0000 OPSMITH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(opsmith_bridge PRIVATE opsmith_build opsmith_runtime opsmith_static_runtime)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Python ends daemon threads with pthread_exit. That unwinds with the system's libgcc, which a private copy aborts on.
+  target_link_libraries(opsmith_bridge PRIVATE gcc_s)
+endif()
 set_target_properties(opsmith_bridge PROPERTIES OUTPUT_NAME _bridge)
 if(NOT WIN32)
   set_target_properties(opsmith_bridge PROPERTIES SUFFIX .abi3.so)
