@@ -133,7 +133,7 @@ def main() -> int:
         else:
             workload = pretrained_workload(arguments.model, arguments.prompt)
         compare(workload, arguments.prompt)
-    except (DemoError, torch.cuda.OutOfMemoryError) as error:
+    except (DemoError, opsmith.BuildError, torch.cuda.OutOfMemoryError) as error:
         print(without_control_codes(f"error: {error}"), file=sys.stderr)
         return 1
     return 0
