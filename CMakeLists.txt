@@ -32,6 +32,12 @@ file(CONFIGURE OUTPUT "${OPSMITH_PACKAGE_DIR}/checkout.txt" CONTENT "@PROJECT_SO
 foreach(part os probe resolve build runtime cli)
   add_subdirectory(src/${part})
 endforeach()
+if(NOT MSVC)
+  # These parts wait on files and compilers, so optimising them further would only make the install slower.
+  foreach(part os probe resolve build cli)
+    target_compile_options(opsmith_${part} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endforeach()
+endif()
 if(OPSMITH_BRIDGE)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   add_subdirectory(src/bridge)

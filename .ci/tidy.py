@@ -1,0 +1,59 @@
+"""Runs clang-tidy, from beside this Python, on every C++ and CUDA source. Usage: tidy.py CMAKE_BUILD_FOLDER"""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WIDER_SETS = {"x86_64": {"avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}, "aarch64": {"neon": []}}
+
+
+def cuda_flags():
+    nvcc = shutil.which(Path(os.environ.get("CUDA_HOME", ""), "bin", "nvcc")) or shutil.which("nvcc")
+    toolkit = Path(nvcc).resolve().parent.parent
+    return [
+        *["-xcuda", "--cuda-host-only", "--cuda-gpu-arch=sm_75", "-nocudalib", "-Wno-unknown-cuda-version"],
+        *[f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl", "-DOPSMITH_BACKEND_CUDA"],
+    ]
+
+
+def op_jobs(folder):
+    """The builder compiles ops, so CMake does not know their flags."""
+    manifest = json.loads((folder / "op.json").read_text())
+    flags = ["--", "-std=c++20", "-Wall", "-Wextra", f"-I{folder}", f"-I{ROOT}/include", f"-I{ROOT}/ops"]
+    cpu = manifest.get("cpu", {})
+    for source in cpu.get("sources", []):
+        yield [folder / source, *flags]
+    for source in cpu.get("simd_sources", []):
+        for isa, features in {"baseline": [], **WIDER_SETS.get(platform.machine(), {})}.items():
+            yield [folder / source, *flags, *features, f"-DOPSMITH_ISA={isa}", f"-DOPSMITH_SIMD_{isa.upper()}"]
+    for source in manifest.get("cuda", {}).get("sources", []):
+        if source not in cpu.get("sources", []):
+            yield [folder / source, *flags, *cuda_flags()]
+
+
+def all_jobs(build_folder):
+    for manifest in [*ROOT.glob("ops/*/op.json"), *ROOT.glob("tests/ops/*/op.json")]:
+        yield from op_jobs(manifest.parent)
+    for source in sorted([*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp")]):
+        yield [source, "-p", build_folder]
+
+
+def passes(job):
+    program = Path(sys.executable).with_name("clang-tidy")
+    result = subprocess.run([program, "--quiet", *job], capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, flush=True)
+    return result.returncode == 0
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(passes, all_jobs(sys.argv[1])))
+    print(f"{sum(results)} of {len(results)} compilations are clean")
+    sys.exit(not all(results))

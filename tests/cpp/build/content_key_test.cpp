@@ -1,0 +1,70 @@
+#include "build/content_key.hpp"
+
+#include "build/sha256.hpp"
+#include "support.hpp"
+
+namespace opsmith {
+namespace {
+
+TEST(Sha256, MatchesTheStandardsExamples) {
+  EXPECT_EQ(sha256(""), "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
+  EXPECT_EQ(sha256("abc"), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+  EXPECT_EQ(sha256("abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq"),
+            "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
+}
+
+struct Sources {
+  Sources() {
+    tree.write("op/cpu/a.cpp", "#include <vector>\n#include \"near.hpp\"\n #  include <common/far.hpp>\n");
+    tree.write("op/cpu/near.hpp", "#include \"cpu/near.hpp\"\n#include \"opsmith/op.hpp\"");
+    tree.write("op/cuda/unused.cuh", "");
+    tree.write("ops/common/far.hpp", "");
+    tree.write("include/opsmith/op.hpp", "");
+    recipe.sources = {"cpu/a.cpp"};
+  }
+
+  std::string key(const std::string& processor = "x86_64") const {
+    const Manifest op{"x", tree / "op", {{Backend::kCpu, recipe}}};
+    return content_key(
+        make_blueprint({tree / "include", tree / "ops", "", ""}, op, Backend::kCpu, {"linux", processor}));
+  }
+
+  bool depends_on(const std::string& file) const {
+    const std::string before = key();
+    tree.write(file, read_file(tree / file) + "\n// edited");
+    return key() != before;
+  }
+
+  Tree tree;
+  Recipe recipe;
+};
+
+TEST(ContentKey, IsTheSameInAnotherFolder) { EXPECT_EQ(Sources().key(), Sources().key()); }
+
+TEST(ContentKey, FollowsIncludesAndNothingElse) {
+  const Sources sources;
+  for (const char* file : {"op/cpu/a.cpp", "op/cpu/near.hpp", "ops/common/far.hpp", "include/opsmith/op.hpp"}) {
+    EXPECT_TRUE(sources.depends_on(file)) << file;
+  }
+  EXPECT_FALSE(sources.depends_on("op/cuda/unused.cuh"));
+}
+
+TEST(ContentKey, TakesEveryHeaderWhenAMacroNamesOne) {
+  const Sources sources;
+  sources.tree.write("op/cpu/a.cpp", "#include CHOSEN\n");
+  EXPECT_TRUE(sources.depends_on("op/cuda/unused.cuh"));
+}
+
+TEST(ContentKey, ChangesWithFlagsMacrosAndPlatform) {
+  Sources sources;
+  const std::string plain = sources.key();
+  EXPECT_NE(sources.key("aarch64"), plain);
+  sources.recipe.flags = {"-g"};
+  const std::string with_flag = sources.key();
+  EXPECT_NE(with_flag, plain);
+  sources.recipe.defines = {"A"};
+  EXPECT_NE(sources.key(), with_flag);
+}
+
+}  // namespace
+}  // namespace opsmith
