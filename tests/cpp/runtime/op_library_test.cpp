@@ -66,9 +66,8 @@ TEST(OpLibrary, RefusesBadArguments) {
   const auto library = OpLibrary::load(EXERCISER_OP, kCpu);
   float number = 1;
   const OpsmithTensor expanded = vector_of(&number, kTwo, kZero);
-  EXPECT_TRUE(fails_saying("out is written, but has elements that share memory", [&] {
-    call(*library, "scale", {value_of(expanded), value_of(expanded), value_of(3.0)});
-  }));
+  EXPECT_TRUE(fails_saying("out is written, but has elements that share memory",
+                           [&] { call(*library, "scale", {value_of(expanded), value_of(expanded), value_of(3.0)}); }));
   EXPECT_TRUE(fails_saying("the call has 0 arguments", [&] { call(*library, "scale", {}); }));
 }
 
