@@ -11,6 +11,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WIDER_SETS = {"x86_64": {"avx2": ["-march=x86-64-v3"], "avx512": ["-march=x86-64-v4"]}, "aarch64": {"neon": []}}
+# threadIdx and its kin are unsigned, dynamic shared memory is declared as a global, and launches take void pointers.
+CUDA_EXEMPTIONS = [
+    "bugprone-multi-level-implicit-pointer-conversion",
+    "bugprone-narrowing-conversions",
+    "clang-diagnostic-sign-compare",
+    "cppcoreguidelines-avoid-non-const-global-variables",
+]
 
 
 def cuda_flags():
@@ -34,7 +41,7 @@ def op_jobs(folder):
             yield [folder / source, *flags, *features, f"-DOPSMITH_ISA={isa}", f"-DOPSMITH_SIMD_{isa.upper()}"]
     for source in manifest.get("cuda", {}).get("sources", []):
         if source not in cpu.get("sources", []):
-            yield [folder / source, *flags, *cuda_flags()]
+            yield [folder / source, "--checks=-" + ",-".join(CUDA_EXEMPTIONS), *flags, *cuda_flags()]
 
 
 def all_jobs(build_folder):

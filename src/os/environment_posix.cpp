@@ -20,7 +20,7 @@ bool is_program(const fs::path& file) {
 }
 
 fs::path home_folder() {
-  if (const std::string home = environment_variable("HOME"); !home.empty()) return home;
+  if (std::string home = environment_variable("HOME"); !home.empty()) return home;
   passwd user{};
   passwd* found = nullptr;
   std::array<char, 4096> buffer{};

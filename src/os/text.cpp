@@ -33,9 +33,8 @@ std::string join(const std::vector<std::string>& pieces, std::string_view separa
 
 std::optional<int> parse_count(std::string_view text) {
   int value = 0;
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, value);
-  if (result.ec != std::errc() || result.ptr != end || text.starts_with('-')) return std::nullopt;
+  const auto result = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (result.ec != std::errc() || result.ptr != text.data() + text.size() || text.starts_with('-')) return std::nullopt;
   return value;
 }
 
