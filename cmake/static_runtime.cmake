@@ -3,7 +3,8 @@
 include(CheckCXXSourceCompiles)
 include(CMakePushCheckState)
 
-set(static_runtime_options -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL)
+# Unused parts of the runtime would otherwise raise the glibc version that is needed.
+set(static_runtime_options -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections)
 add_library(opsmith_static_runtime INTERFACE)
 if(NOT MSVC)
   cmake_push_check_state(RESET)
