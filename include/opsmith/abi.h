@@ -83,7 +83,7 @@ typedef struct OpsmithValue {
 typedef void (*OpsmithTask)(int64_t begin, int64_t end, void* closure);
 
 typedef struct OpsmithContext {
-  OpsmithDevice device; /* where the call runs; ops check their tensors against it */
+  OpsmithDevice device; /* where the call runs; the caller makes a GPU current, and ops check their tensors */
   void* stream;         /* a cudaStream_t, or null on the CPU */
   int32_t isa;          /* the best instruction set that the op may use */
   int32_t threads;      /* the most tasks that parallel_for runs at once */

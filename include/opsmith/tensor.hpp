@@ -73,7 +73,7 @@ class Tensor {
   template <class Element = void>
   Element* data() const {
     if (raw_ == nullptr) return nullptr;
-    return static_cast<Element*>(static_cast<void*>(static_cast<char*>(raw_->data) + raw_->byte_offset));
+    return reinterpret_cast<Element*>(static_cast<char*>(raw_->data) + raw_->byte_offset);
   }
 
   bool contiguous() const {

@@ -1,0 +1,88 @@
+// Launching kernels on a stream or into a graph, with overlap between one kernel and the next where the GPU allows.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/check.cuh"
+#include "common/graph.cuh"
+#include "opsmith/op.hpp"
+
+namespace opsmith {
+
+// A kernel launched with Launcher::overlapped may start while earlier ones still run. Until this returns it may read
+// only what none of them writes, and may write nothing. Every thread of such a kernel must call it.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <class Unused = void>
+__global__ void architecture_probe() {}
+
+struct Grid {
+  dim3 blocks;
+  unsigned threads;
+  unsigned shared_bytes = 0;
+};
+
+// Where kernels go, and what they may assume there.
+struct Launcher {
+  cudaStream_t stream;
+  int multiprocessors = 0;
+  // What the running code was compiled for: 75 when a newer GPU runs compute_75 PTX.
+  int architecture = 0;
+  // Whether the kernels before the next one are known to leave its constants, such as weights, alone.
+  bool may_overlap = false;
+  // When set, kernels are added to it and not run.
+  KernelChain* graph = nullptr;
+
+  explicit Launcher(const Context& context) : stream(static_cast<cudaStream_t>(context.stream())) {
+    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, context.device().index),
+          "querying the GPU");
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, architecture_probe<>), "loading the kernels");
+    architecture = attributes.ptxVersion;
+  }
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), const Grid& grid, std::type_identity_t<Parameters>... arguments) const {
+    void* pointers[] = {&arguments...};
+    submit(reinterpret_cast<void*>(kernel), grid, pointers, false);
+  }
+
+  // For kernels that call wait_for_earlier_kernels.
+  template <class... Parameters>
+  void overlapped(void (*kernel)(Parameters...), const Grid& grid,
+                  std::type_identity_t<Parameters>... arguments) const {
+    void* pointers[] = {&arguments...};
+    submit(reinterpret_cast<void*>(kernel), grid, pointers, may_overlap && architecture >= 90);
+  }
+
+ private:
+  void submit(void* kernel, const Grid& grid, void** arguments, bool overlap) const {
+    if (overlap) {
+      // Two kernels share a multiprocessor only if they split its cache and shared memory alike.
+      constexpr int kSharedPercent = 25;
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
+            "configuring a kernel");
+    }
+    if (graph != nullptr) {
+      return graph->append({kernel, grid.blocks, dim3(grid.threads), grid.shared_bytes, arguments, nullptr}, overlap);
+    }
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes,
+                                    stream,      &attribute,         overlap ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  }
+};
+
+}  // namespace opsmith

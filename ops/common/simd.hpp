@@ -1,0 +1,125 @@
+// A vector of floats as wide as the instruction set that this source is being compiled for.
+// For `simd_sources` only: everything here and in them lives in the namespace OPSMITH_ISA.
+#pragma once
+
+#include <cstdint>
+
+#include "common/floats.hpp"
+
+#if defined(OPSMITH_SIMD_AVX2) || defined(OPSMITH_SIMD_AVX512)
+#include <immintrin.h>
+#elif defined(OPSMITH_SIMD_NEON)
+#include <arm_neon.h>
+#endif
+
+namespace opsmith::OPSMITH_ISA {
+
+#if defined(OPSMITH_SIMD_AVX512)
+
+using Vector = __m512;
+inline constexpr int kLanes = 16;
+inline constexpr int kRegisters = 32;
+
+OPSMITH_INLINE __m256i load_codes(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+OPSMITH_INLINE Vector splat(float value) { return _mm512_set1_ps(value); }
+OPSMITH_INLINE Vector load(const float* from) { return _mm512_loadu_ps(from); }
+OPSMITH_INLINE Vector load(const Float16* from) { return _mm512_cvtph_ps(load_codes(from)); }
+OPSMITH_INLINE Vector load(const Bfloat16* from) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_codes(from)), 16));
+}
+OPSMITH_INLINE void store(float* to, Vector value) { _mm512_storeu_ps(to, value); }
+OPSMITH_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
+OPSMITH_INLINE float sum(Vector value) { return _mm512_reduce_add_ps(value); }
+
+#elif defined(OPSMITH_SIMD_AVX2)
+
+using Vector = __m256;
+inline constexpr int kLanes = 8;
+inline constexpr int kRegisters = 16;
+
+OPSMITH_INLINE __m128i load_codes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+OPSMITH_INLINE Vector splat(float value) { return _mm256_set1_ps(value); }
+OPSMITH_INLINE Vector load(const float* from) { return _mm256_loadu_ps(from); }
+OPSMITH_INLINE Vector load(const Float16* from) { return _mm256_cvtph_ps(load_codes(from)); }
+OPSMITH_INLINE Vector load(const Bfloat16* from) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_codes(from)), 16));
+}
+OPSMITH_INLINE void store(float* to, Vector value) { _mm256_storeu_ps(to, value); }
+OPSMITH_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
+OPSMITH_INLINE float sum(Vector value) {
+  const __m128 four = _mm_add_ps(_mm256_castps256_ps128(value), _mm256_extractf128_ps(value, 1));
+  const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+#elif defined(OPSMITH_SIMD_NEON)
+
+using Vector = float32x4_t;
+inline constexpr int kLanes = 4;
+inline constexpr int kRegisters = 32;
+
+OPSMITH_INLINE Vector splat(float value) { return vdupq_n_f32(value); }
+OPSMITH_INLINE Vector load(const float* from) { return vld1q_f32(from); }
+OPSMITH_INLINE Vector load(const Float16* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))); }
+OPSMITH_INLINE Vector load(const Bfloat16* from) {
+  return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16));
+}
+OPSMITH_INLINE void store(float* to, Vector value) { vst1q_f32(to, value); }
+OPSMITH_INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
+OPSMITH_INLINE float sum(Vector value) { return vaddvq_f32(value); }
+
+#else
+
+inline constexpr int kLanes = 4;
+inline constexpr int kRegisters = 16;
+
+struct Vector {
+  float lanes[kLanes];
+};
+
+OPSMITH_INLINE Vector splat(float value) { return {{value, value, value, value}}; }
+template <class Element>
+OPSMITH_INLINE Vector load(const Element* from) {
+  Vector value;
+  for (int lane = 0; lane < kLanes; ++lane) value.lanes[lane] = widen(from[lane]);
+  return value;
+}
+OPSMITH_INLINE void store(float* to, Vector value) { memcpy(to, value.lanes, sizeof value); }
+OPSMITH_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+  for (int lane = 0; lane < kLanes; ++lane) c.lanes[lane] += a.lanes[lane] * b.lanes[lane];
+  return c;
+}
+OPSMITH_INLINE float sum(Vector value) { return (value.lanes[0] + value.lanes[2]) + (value.lanes[1] + value.lanes[3]); }
+
+#endif
+
+// Stores kLanes elements, rounded.
+template <class Element>
+OPSMITH_INLINE void store(Element* to, Vector value) {
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = round_to<Element>(lanes[lane]);
+}
+
+#if defined(OPSMITH_SIMD_AVX512)
+OPSMITH_INLINE void store(Float16* to, Vector value) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(OPSMITH_SIMD_AVX2)
+OPSMITH_INLINE void store(Float16* to, Vector value) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(OPSMITH_SIMD_NEON)
+OPSMITH_INLINE void store(Float16* to, Vector value) { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
+#endif
+
+// A hint: the address need not be valid.
+OPSMITH_INLINE void prefetch([[maybe_unused]] const void* address) {
+#if defined(__GNUC__)
+  __builtin_prefetch(address, 0, 2);
+#elif defined(OPSMITH_SIMD_AVX2) || defined(OPSMITH_SIMD_AVX512)
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
+#endif
+}
+
+}  // namespace opsmith::OPSMITH_ISA

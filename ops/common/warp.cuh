@@ -1,0 +1,48 @@
+// Reductions over the lanes of a warp and the threads of a block. Every thread gets the result, and the order of
+// operations is fixed, so that results repeat bit for bit.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace opsmith {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+struct Sum {
+  template <class Value>
+  __device__ Value operator()(Value a, Value b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class Value>
+  __device__ Value operator()(Value a, Value b) const {
+    return max(a, b);
+  }
+};
+
+// Combines the lanes whose indices differ only in the bits from `first` up to, but without, `last` (powers of two).
+template <class Value, class Combine>
+__device__ __forceinline__ Value reduce_lanes(Value value, Combine combine, int first = 1, int last = kWarpSize) {
+#pragma unroll
+  for (int offset = first; offset < last; offset *= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, offset));
+  return value;
+}
+
+// Also a barrier. `identity` is the value that `combine` ignores.
+template <class Value, class Combine>
+__device__ Value reduce_block(Value value, Combine combine, Value identity = Value{}) {
+  __shared__ Value of_warp[kWarpSize];
+  const unsigned lane = threadIdx.x % kWarpSize;
+  value = reduce_lanes(value, combine);
+  if (lane == 0) of_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  value = lane < blockDim.x / kWarpSize ? of_warp[lane] : identity;
+  __syncthreads();
+  return reduce_lanes(value, combine);
+}
+
+}  // namespace opsmith

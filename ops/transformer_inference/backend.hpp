@@ -1,0 +1,33 @@
+// What each back end provides. Jobs are never empty.
+#pragma once
+
+#include <memory>
+
+#include "opsmith/op.hpp"
+#include "stack.hpp"
+
+namespace opsmith::inference {
+
+// Runs one stack's steps, and holds whatever the back end keeps between them. Safe from several threads, so long as
+// steps that may run at the same time have different workspaces.
+class Stepper {
+ public:
+  Stepper() = default;
+  Stepper(const Stepper&) = delete;
+  Stepper& operator=(const Stepper&) = delete;
+  virtual ~Stepper() = default;
+
+  virtual void run(const Context& context, const Stack& stack, const Step& step) = 0;
+};
+
+std::unique_ptr<Stepper> make_stepper();
+
+// The floats that a step needs from WorkspaceLayout::backend on.
+int64_t backend_workspace(const Stack& stack, int64_t tokens);
+
+void run(const Context& context, const Product& job);
+void run(const Context& context, const Normalization& job);
+void run(const Context& context, const Narrowing& job);
+void run(const Context& context, const Sampling& job);
+
+}  // namespace opsmith::inference

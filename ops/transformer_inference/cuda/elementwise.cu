@@ -1,0 +1,113 @@
+// The kernels around the blocks: conversions and the stand-alone norm.
+#include <algorithm>
+
+#include "common/packets.cuh"
+#include "common/warp.cuh"
+#include "cuda/kernels.cuh"
+
+namespace opsmith::inference {
+namespace {
+
+constexpr int kThreads = 256;
+
+// For a kernel that strides over its items.
+Grid grid_for(const Launcher& launcher, int64_t items) {
+  return {static_cast<unsigned>(std::min<int64_t>(ceil_div<int64_t>(items, kThreads), 16 * launcher.multiprocessors)),
+          kThreads};
+}
+
+template <class Body>
+__device__ __forceinline__ void for_each_item(int64_t items, Body body) {
+  for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x; item < items; item += int64_t{gridDim.x} * kThreads)
+    body(item);
+}
+
+__global__ void start_step(Floats x, float* residual, int64_t count, History history, AttentionState state,
+                           int64_t heads) {
+  for_each_item(count, [&](int64_t index) { residual[index] = x.get(index); });
+  for_each_item(heads, [&](int64_t index) { state.arrivals[index] = 0; });
+  if (blockIdx.x == 0 && threadIdx.x == 0) *state.history = history;
+}
+
+__global__ void convert(const float* from, Floats to, int64_t count) {
+  for_each_item(count, [&](int64_t index) { to.set(index, from[index]); });
+}
+
+// A thread reads back only what it wrote itself.
+template <bool Aligned>
+__global__ void normalize(Normalization job) {
+  const int width = static_cast<int>(job.norm.width);
+  const int64_t start = int64_t{blockIdx.x} * width;
+  const Floats row{job.residual + start};
+  const auto for_each_quad = [&](auto body) {
+    for (int column = threadIdx.x * 4; column < width; column += kThreads * 4) {
+      body(load_quad<Aligned>(row, column, width - column), column, width - column);
+    }
+  };
+
+  float sum = 0;
+  for_each_quad([&](Quad x, int column, int valid) {
+    if (job.delta) {
+      const Quad delta = load_quad<Aligned>(job.delta, start + column, valid);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) x.at[index] += delta.at[index];
+      store_quad<Aligned>(row, column, valid, x);
+    }
+    sum += x.sum();
+  });
+  const float mean = reduce_block(sum, Sum{}) / width;
+  float squares = 0;
+  for_each_quad([&](const Quad& x, int, int valid) { squares += x.squares_about(mean, valid); });
+  const float scale = job.norm.scale(reduce_block(squares, Sum{}));
+  for_each_quad([&](Quad x, int column, int valid) {
+    const Quad weight = load_quad<Aligned>(job.norm.weight, column, valid);
+    const Quad bias = load_quad<Aligned>(job.norm.bias, column, valid);
+#pragma unroll
+    for (int index = 0; index < 4; ++index)
+      x.at[index] = (x.at[index] - mean) * scale * weight.at[index] + bias.at[index];
+    store_quad<Aligned>(job.out, start + column, valid, x);
+  });
+}
+
+template <bool Aligned>
+__global__ void narrow(Narrowing job) {
+  for_each_item(ceil_div<int64_t>(job.count, 4), [&](int64_t quad) {
+    const int valid = static_cast<int>(min(job.count - quad * 4, int64_t{4}));
+    const Quad wide = load_quad<Aligned>(job.from + quad * 4, valid);
+    const auto matches = [&] {
+      const Quad restored = load_quad<Aligned>(job.to, quad * 4, valid);
+      bool same = true;
+#pragma unroll
+      for (int index = 0; index < 4; ++index)
+        same &= __float_as_uint(restored.at[index]) == __float_as_uint(wide.at[index]);
+      return same;
+    };
+    if (matches()) return;
+    store_quad<Aligned>(job.to, quad * 4, valid, wide);
+    if (!matches()) *job.inexact = 1;
+  });
+}
+
+}  // namespace
+
+void launch_step_start(const Launcher& launcher, Floats x, float* residual, int64_t count, const History& history,
+                       const AttentionState& state, int64_t heads) {
+  launcher.launch(start_step, grid_for(launcher, count), x, residual, count, history, state, heads);
+}
+
+void launch_conversion(const Launcher& launcher, const float* from, Floats to, int64_t count) {
+  launcher.launch(convert, grid_for(launcher, count), from, to, count);
+}
+
+void launch_normalization(const Launcher& launcher, const Normalization& job) {
+  const bool aligned = job.norm.width % 4 == 0 && Floats{job.residual}.aligned_to(4) && job.delta.aligned_to(4) &&
+                       job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4) && job.out.aligned_to(4);
+  launcher.launch(aligned ? normalize<true> : normalize<false>, {static_cast<unsigned>(job.tokens), kThreads}, job);
+}
+
+void launch_narrowing(const Launcher& launcher, const Narrowing& job) {
+  const bool aligned = job.count % 4 == 0 && reinterpret_cast<uintptr_t>(job.from) % 16 == 0 && job.to.aligned_to(4);
+  launcher.launch(aligned ? narrow<true> : narrow<false>, grid_for(launcher, ceil_div<int64_t>(job.count, 4)), job);
+}
+
+}  // namespace opsmith::inference

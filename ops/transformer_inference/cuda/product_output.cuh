@@ -1,0 +1,33 @@
+// The end of a product: bias, activation and residual, for the one output element that a thread owns.
+#pragma once
+
+#include "jobs.hpp"
+
+namespace opsmith::inference {
+
+// Each value is fetched as early as it may be, so that its latency is hidden.
+class ProductOutput {
+ public:
+  // Reads constants only. A row at or past the matrix's end means that the thread owns nothing.
+  __device__ __forceinline__ ProductOutput(const Product& job, int64_t row)
+      : row_(row), bias_(row < job.linear.rows && job.linear.bias ? job.linear.bias.get(row) : 0.0F) {}
+
+  __device__ __forceinline__ void select_token(const Product& job, int64_t token) {
+    index_ = row_ < job.linear.rows && token < job.tokens ? token * job.linear.rows + row_ : -1;
+    residual_ = owned() && job.residual != nullptr ? job.residual[index_] : 0.0F;
+  }
+
+  __device__ __forceinline__ bool owned() const { return index_ >= 0; }
+
+  __device__ __forceinline__ void store(const Product& job, float sum) const {
+    job.out.set(index_, activate(job.activation, sum + bias_) + residual_);
+  }
+
+ private:
+  int64_t row_;
+  int64_t index_ = -1;
+  float bias_;
+  float residual_ = 0;
+};
+
+}  // namespace opsmith::inference

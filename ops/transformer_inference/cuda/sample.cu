@@ -1,0 +1,174 @@
+// Sampling, one block a sequence, with no sort. Top-k and top-p both keep a score if what lies strictly above it weighs
+// less than a budget, so each comes down to finding the lowest score that is kept.
+#include "common/warp.cuh"
+#include "cuda/kernels.cuh"
+
+namespace opsmith::inference {
+namespace {
+
+constexpr int kThreads = 1024;
+
+// Unsigned integers that compare as the floats do. Both zeros give the same one.
+__device__ __forceinline__ uint32_t to_ordered(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+}
+
+__device__ __forceinline__ float from_ordered(uint32_t key) {
+  return __uint_as_float(key >> 31 != 0 ? key & 0x7fffffffU : ~key);
+}
+
+// The largest value that the block is shown, and its token: the first, among equals.
+struct Best {
+  float value = -INFINITY;
+  uint32_t token = 0;
+
+  __device__ __forceinline__ void see(float candidate, uint32_t at) {
+    if (candidate > value) *this = {candidate, at};
+  }
+
+  __device__ Best of_block() const {
+    const auto packed = reduce_block(static_cast<unsigned long long>(to_ordered(value)) << 32 | ~token, Max{});
+    return {from_ordered(static_cast<uint32_t>(packed >> 32)), ~static_cast<uint32_t>(packed)};
+  }
+};
+
+// The largest key for which `enough(key)` holds, given that it holds for all below and for 0.
+template <class Enough>
+__device__ uint32_t bisect(int bits, Enough enough) {
+  uint32_t key = 0;
+  for (int bit = 31; bit >= 32 - bits; --bit) {
+    if (enough(key | 1U << bit)) key |= 1U << bit;
+  }
+  return key;
+}
+
+// The lowest of `scores` that has less than `budget` of weight strictly above it. The budget is above 0.
+template <class Weight>
+__device__ float lowest_kept(const float* scores, int count, float budget, Weight weight) {
+  constexpr int kFewEnoughForPairs = 256;
+  if (count <= kFewEnoughForPairs) {
+    __shared__ float2 entries[kFewEnoughForPairs];
+    const float own = threadIdx.x < count ? scores[threadIdx.x] : INFINITY;
+    if (threadIdx.x < count) entries[threadIdx.x] = {own, weight(own)};
+    __syncthreads();
+    float above = 0;
+    for (int other = 0; threadIdx.x < count && other < count; ++other)
+      above += entries[other].x > own ? entries[other].y : 0.0F;
+    return -reduce_block(above < budget ? -own : -INFINITY, Max{}, -INFINITY);
+  }
+  const uint32_t key = bisect(32, [&](uint32_t candidate) {
+    float from_here_up = 0;
+#pragma unroll 8
+    for (int index = threadIdx.x; index < count; index += kThreads) {
+      const float score = scores[index];
+      from_here_up += to_ordered(score) >= candidate ? weight(score) : 0.0F;
+    }
+    return reduce_block(from_here_up, Sum{}) >= budget;
+  });
+  return from_ordered(max(key, to_ordered(-INFINITY)));
+}
+
+// Copies the scores from `floor` up into `kept`, in an order that is always the same, and returns how many there are.
+__device__ int keep_from(uint32_t floor, const float* scores, int count, float* kept) {
+  __shared__ int of_warp[kWarpSize];
+  int own = 0;
+#pragma unroll 8
+  for (int token = threadIdx.x; token < count; token += kThreads) own += to_ordered(scores[token]) >= floor;
+  const int lane = threadIdx.x % kWarpSize;
+  int through_own = own;
+  for (int offset = 1; offset < kWarpSize; offset *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, through_own, offset);
+    if (lane >= offset) through_own += earlier;
+  }
+  if (lane == kWarpSize - 1) of_warp[threadIdx.x / kWarpSize] = through_own;
+  __syncthreads();
+  int next = through_own - own + reduce_lanes(lane < threadIdx.x / kWarpSize ? of_warp[lane] : 0, Sum{});
+#pragma unroll 8
+  for (int token = threadIdx.x; own > 0 && token < count; token += kThreads) {
+    const float score = scores[token];
+    if (to_ordered(score) >= floor) kept[next++] = score;
+  }
+  __syncthreads();
+  return reduce_lanes(of_warp[lane], Sum{});
+}
+
+// The lowest score that top-k and then top-p keep.
+__device__ float cutoff(const Sampling& job, const float* scores, float* scratch, float thread_best, float best) {
+  int count = static_cast<int>(job.vocabulary);
+  float lowest = -INFINITY;
+  if (job.top_k < job.vocabulary) {
+    // If k threads each hold a score above some floor, the top k are all above it. Few others are.
+    constexpr int kFloorBits = 20;
+    const uint32_t floor = bisect(
+        kFloorBits, [&](uint32_t key) { return __syncthreads_count(to_ordered(thread_best) >= key) >= job.top_k; });
+    count = keep_from(floor, scores, count, scratch);
+    scores = scratch;
+    lowest = lowest_kept(scores, count, job.top_k, [](float) { return 1.0F; });
+  }
+  if (job.top_p == 1.0F) return lowest;
+  const auto weight = [=](float score) { return score >= lowest ? expf(score - best) : 0.0F; };
+  float total = 0;
+#pragma unroll 8
+  for (int index = threadIdx.x; index < count; index += kThreads) total += weight(scores[index]);
+  const float budget = fmaxf(job.top_p * reduce_block(total, Sum{}), FLT_MIN);
+  return fmaxf(lowest, lowest_kept(scores, count, budget, weight));
+}
+
+__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampling job) {
+  const int64_t sequence = blockIdx.x;
+  const int vocabulary = static_cast<int>(job.vocabulary);
+  const int64_t row = sequence * vocabulary;
+  if (threadIdx.x == 0) job.tokens[sequence] = job.pad_token;
+  if (job.status[sequence] != kRunning) return;
+
+  float* scores = job.scratch + 2 * row;
+  Best own;
+  with_element(job.logits.type, [&](auto element) {
+    const auto* logits = job.logits.as<decltype(element)>() + row;
+    constexpr int kTogether = 8;
+    for (int first = threadIdx.x; first < vocabulary; first += kTogether * kThreads) {
+      float logit[kTogether];
+      bool repeated[kTogether];
+#pragma unroll
+      for (int index = 0; index < kTogether; ++index) {
+        const int token = min(first + index * kThreads, vocabulary - 1);
+        logit[index] = widen(logits[token]);
+        repeated[index] = job.seen[row + token] != 0;
+      }
+#pragma unroll
+      for (int index = 0; index < kTogether; ++index) {
+        const int token = first + index * kThreads;
+        if (token >= vocabulary) break;
+        const float score = job.forbid_stop && job.stops(token) ? -INFINITY : job.score(logit[index], repeated[index]);
+        scores[token] = score;
+        own.see(score, token);
+      }
+    }
+  });
+  Best choice = own.of_block();
+
+  if (job.noise != nullptr) {
+    const float best = choice.value;
+    if (!Sampling::can_draw(best)) {
+      if (threadIdx.x == 0) job.status[sequence] = kInvalidScores;
+      return;
+    }
+    const float lowest = cutoff(job, scores, scores + vocabulary, own.value, best);
+    Best drawn;
+#pragma unroll 8
+    for (int token = threadIdx.x; own.value >= lowest && token < vocabulary; token += kThreads) {
+      if (scores[token] >= lowest) drawn.see(Sampling::draw(scores[token] - best, job.noise[row + token]), token);
+    }
+    choice = drawn.of_block();
+  }
+  if (threadIdx.x == 0) job.record(sequence, choice.token);
+}
+
+}  // namespace
+
+void launch_sampling(const Launcher& launcher, const Sampling& job) {
+  launcher.launch(sample, {static_cast<unsigned>(job.sequences), kThreads}, job);
+}
+
+}  // namespace opsmith::inference

@@ -1,0 +1,155 @@
+// The pieces of work that a back end carries out. By the time one is made, its arguments have been checked.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#include "model.hpp"
+
+namespace opsmith::inference {
+
+// out = activation(linear(norm(x))) + residual, for each of `tokens` rows. The residual is optional and may be `out`.
+// With a norm, x is float32.
+struct Product {
+  Linear linear;
+  Norm norm;
+  Floats x;
+  int64_t tokens = 0;
+  Activation activation = Activation::kIdentity;
+  const float* residual = nullptr;
+  Floats out;
+};
+
+// residual += delta (optional); out = norm(residual).
+struct Normalization {
+  Norm norm;
+  float* residual = nullptr;
+  Floats delta;
+  int64_t tokens = 0;
+  Floats out;
+};
+
+// Which keys a query sees. Without data, or with bool or int64 flags for the keys to keep, attention is causal.
+// Float32 data is added to the scores, and takes the place of causality.
+struct Mask {
+  const void* data = nullptr;
+  Type type = Type::kBool;
+  int64_t sequence_stride = 0;
+  int64_t head_stride = 0;
+  int64_t query_stride = 0;
+  int64_t key_stride = 0;
+
+  OPSMITH_INLINE bool causal() const { return type != Type::kFloat32; }
+
+  OPSMITH_INLINE int64_t row(int64_t sequence, int64_t head, int64_t query) const {
+    return sequence * sequence_stride + head * head_stride + query * query_stride;
+  }
+
+  OPSMITH_INLINE float bias(int64_t row, int64_t key) const {
+    if (data == nullptr) return 0.0F;
+    const int64_t index = row + key * key_stride;
+    if (type == Type::kFloat32) return static_cast<const float*>(data)[index];
+    const bool keep = type == Type::kInt64 ? static_cast<const int64_t*>(data)[index] != 0
+                                           : static_cast<const uint8_t*>(data)[index] != 0;
+    return keep ? 0.0F : -INFINITY;
+  }
+};
+
+// Where a running maximum of scores starts. It is finite, so that masked scores give weights of 0 and not NaN.
+inline constexpr float kLowestScore = -FLT_MAX;
+
+OPSMITH_INLINE float weighted_mean(float weighted_sum, float total_weight) {
+  return total_weight == 0.0F ? 0.0F : weighted_sum / total_weight;
+}
+
+// All that changes from one step to the next.
+struct History {
+  Floats cache;  // [layers, 2, sequences, heads, capacity, head_size]
+  int64_t capacity = 0;
+  int64_t past = 0;
+  Mask mask;
+};
+
+// Appends each new token's key and value to the cache, and attends. A query that sees no key gives zeros.
+struct Attention {
+  const float* qkv = nullptr;  // [sequences, queries, 3, heads, head_size]
+  float* out = nullptr;        // [sequences, queries, heads, head_size]
+  int64_t layer = 0;
+  int64_t sequences = 0;
+  int64_t queries = 0;
+  int64_t heads = 0;
+  int64_t head_size = 0;
+  float scale = 1;
+
+  OPSMITH_INLINE int64_t width() const { return heads * head_size; }
+
+  // Where a head's keys (half 0) or values (half 1) start in the cache.
+  OPSMITH_INLINE int64_t cache_offset(int64_t capacity, int half, int64_t sequence, int64_t head) const {
+    return (((layer * 2 + half) * sequences + sequence) * heads + head) * capacity * head_size;
+  }
+
+  // A new token's query. Its key and its value follow, width() apart.
+  OPSMITH_INLINE const float* query_of(int64_t sequence, int64_t query, int64_t head) const {
+    return qkv + (sequence * queries + query) * 3 * width() + head * head_size;
+  }
+};
+
+// Rounds `from` into `to`, and sets *inexact if that loses anything.
+struct Narrowing {
+  const float* from = nullptr;
+  Floats to;
+  int64_t count = 0;
+  int32_t* inexact = nullptr;
+};
+
+enum SequenceStatus : int64_t { kRunning = 0, kFinished = 1, kInvalidScores = 2 };
+
+// Picks each sequence's next token: the best one, or with `noise` (standard exponential draws) the one with the
+// largest probability over its noise, which is a draw from the distribution.
+struct Sampling {
+  Floats logits;  // [sequences, vocabulary], as are noise and seen
+  const float* noise = nullptr;
+  uint8_t* seen = nullptr;
+  float* scratch = nullptr;  // [sequences, 2, vocabulary]
+  const int64_t* stop_tokens = nullptr;
+  int64_t stop_count = 0;
+  int64_t* status = nullptr;
+  int64_t* tokens = nullptr;
+  int64_t sequences = 0;
+  int64_t vocabulary = 0;
+  int64_t pad_token = 0;
+  int64_t top_k = 0;  // the vocabulary's size when there is no limit
+  float top_p = 1;
+  float temperature = 1;
+  float repetition_penalty = 1;
+  bool forbid_stop = false;
+
+  OPSMITH_INLINE bool stops(int64_t token) const {
+    for (int64_t index = 0; index < stop_count; ++index) {
+      if (stop_tokens[index] == token) return true;
+    }
+    return false;
+  }
+
+  // NaN counts as infinity, so that scores are ordered.
+  OPSMITH_INLINE float score(float logit, bool repeated) const {
+    if (!(logit <= INFINITY)) return INFINITY;
+    if (repeated) logit = logit < 0.0F ? logit * repetition_penalty : logit / repetition_penalty;
+    return logit / temperature;
+  }
+
+  OPSMITH_INLINE static bool can_draw(float best_score) { return best_score > -INFINITY && best_score < INFINITY; }
+
+  OPSMITH_INLINE static float draw(float below_best, float noise) {
+    return expf(below_best) / (noise > FLT_MIN ? noise : FLT_MIN);
+  }
+
+  OPSMITH_INLINE void record(int64_t sequence, int64_t token) const {
+    tokens[sequence] = token;
+    seen[sequence * vocabulary + token] = 1;
+    if (stops(token)) status[sequence] = kFinished;
+  }
+};
+
+}  // namespace opsmith::inference

@@ -1,0 +1,58 @@
+#include "stack.hpp"
+
+#include <algorithm>
+
+namespace opsmith::inference {
+namespace {
+
+// Keeps every buffer on its own cache lines, and fit for vector loads.
+int64_t padded(int64_t floats) {
+  constexpr int64_t kAlignment = 32;
+  return ceil_div(floats, kAlignment) * kAlignment;
+}
+
+int64_t widest_mlp(const Stack& stack) {
+  int64_t widest = 0;
+  for (const Block& block : stack.blocks) widest = std::max(widest, block.mlp.up.rows);
+  return widest;
+}
+
+}  // namespace
+
+WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
+    : qkv(padded((stack.layers() + 1) * tokens * stack.width())),
+      attended(qkv + padded(tokens * 3 * stack.heads() * stack.head_size())),
+      inner(attended + padded(tokens * stack.heads() * stack.head_size())),
+      backend(inner + padded(tokens * widest_mlp(stack))) {}
+
+float* residual_of(const Stack& stack, const Step& step, int64_t layer) {
+  return step.workspace + layer * step.tokens() * stack.width();
+}
+
+std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step) {
+  const int64_t tokens = step.tokens();
+  const WorkspaceLayout layout(stack, tokens);
+  float* qkv = step.workspace + layout.qkv;
+  float* attended = step.workspace + layout.attended;
+  float* inner = step.workspace + layout.inner;
+
+  std::vector<BlockJob> jobs;
+  for (int64_t layer = 0; layer < stack.layers(); ++layer) {
+    const auto& [attention, mlp] = stack.blocks[static_cast<size_t>(layer)];
+    float* before = residual_of(stack, step, layer);
+    float* after = residual_of(stack, step, layer + 1);
+    jobs.emplace_back(Product{attention.qkv, attention.norm, {before}, tokens, Activation::kIdentity, nullptr, {qkv}});
+    jobs.emplace_back(Attention{qkv, attended, layer, step.sequences, step.queries, attention.heads,
+                                attention.head_size, attention.scale});
+    jobs.emplace_back(Product{attention.output, {}, {attended}, tokens, Activation::kIdentity, before, {after}});
+    jobs.emplace_back(Product{mlp.up, mlp.norm, {after}, tokens, mlp.activation, nullptr, {inner}});
+    jobs.emplace_back(Product{mlp.down, {}, {inner}, tokens, Activation::kIdentity, after, {after}});
+  }
+  return jobs;
+}
+
+Normalization final_job(const Stack& stack, const Step& step) {
+  return {stack.final_norm, residual_of(stack, step, stack.layers()), {}, step.tokens(), step.out};
+}
+
+}  // namespace opsmith::inference

@@ -1,0 +1,66 @@
+"""`init_inference`, and the engine that it returns."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GPT2Model
+
+from opsmith.inference import generation, generation_options, native
+from opsmith.inference.forward import StackForward, accelerate_stack
+from opsmith.inference.head import accelerate_head
+
+
+class Engine(nn.Module):
+    """Stands for the accelerated model, which is `module`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.train(module.training)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes and returns what the model's `generate` does. Plain greedy search and sampling run in a faster loop."""
+        model: Any = self.module
+        runner = generation.runner_for(model)
+        options = runner and generation_options.resolve(model, args, kwargs)
+        if runner is None or options is None:
+            return model.generate(*args, **kwargs)
+        # Resizing the vocabulary makes a new head.
+        accelerate_head(model.lm_head, runner.sequences)
+        return generation.generate(model, runner, options)
+
+
+def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: str | None = None) -> Engine:
+    """Speeds up, in place, every `GPT2Model` inside `model`, and the `lm_head` beside each.
+
+    The model is put in evaluation mode, and cast to `dtype` if one is given. It stays on its device.
+    `weights` names a storage format for the weights; the only one is None, which keeps their type.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"init_inference needs a torch.nn.Module, but got a {type(model).__name__}")
+    if dtype is not None and dtype not in native.FLOAT_TYPES:
+        raise ValueError(f"dtype must be torch.float32, torch.float16, torch.bfloat16 or None, but is {dtype!r}")
+    if weights is not None:
+        raise ValueError(f"weights must be None, which keeps the model's own type, but is {weights!r}")
+    stacks = [module for module in model.modules() if isinstance(module, GPT2Model)]
+    if not stacks:
+        raise ValueError(f"{type(model).__name__} holds no transformers GPT2Model, the one kind that opsmith can run")
+
+    # A build error should come now, before the model has changed.
+    for device in {next(stack.parameters()).device for stack in stacks}:
+        native.prepare(device)
+    if dtype is not None:
+        model.to(dtype)
+    model.eval()
+    for stack in stacks:
+        accelerate_stack(stack)
+    for parent in model.modules():
+        head = getattr(parent, "lm_head", None)
+        for child in parent.children():
+            if isinstance(head, nn.Module) and isinstance(child.forward, StackForward):
+                accelerate_head(head, child.forward.sequences)
+    return Engine(model)

@@ -1,0 +1,135 @@
+"""The `forward` that an accelerated `GPT2Model` gets."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GPT2Model
+
+from opsmith.errors import FallbackWarning
+from opsmith.inference import caches, gpt2, gradients, versions
+from opsmith.inference.family import UnsupportedError
+from opsmith.inference.gpt2_call import Call
+from opsmith.inference.override import ForwardOverride, has_own_forward
+from opsmith.inference.runner import Request, Runner
+from opsmith.inference.watch import Watch
+from opsmith.inference.weights import SequenceCount
+
+
+def _warn_of_fallback(reason: str) -> None:
+    message = f"opsmith leaves this GPT2Model to the stock code, which is slower, because {reason}"
+    warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+class StackForward(ForwardOverride):
+    def __init__(self, module: nn.Module, sequences: SequenceCount) -> None:
+        super().__init__(module, sequences)
+        # The runner, or the reason why there is none, for as long as the watch sees no change.
+        self._binding: tuple[Watch, Runner | str] | None = None
+        self._binding_lock = threading.Lock()
+        self._reasons_given: set[str] = set()
+
+    def release(self) -> None:
+        self._binding = None
+
+    def bind(self) -> tuple[Watch, Runner]:
+        """Raises UnsupportedError if the model, as it is now, needs the stock code."""
+        model = self.__self__
+        if model.training:
+            raise UnsupportedError("it is in training mode")
+        with self._binding_lock:
+            binding = self._binding
+            if binding is None or not binding[0].unchanged():
+                binding = self._binding = None
+                try:
+                    runner: Runner | str = Runner(gpt2.describe(model), self.sequences)
+                except UnsupportedError as reason:
+                    runner = str(reason)
+                binding = self._binding = (Watch(model, gpt2.SETTINGS), runner)
+        watch, runner = binding
+        if isinstance(runner, str):
+            raise UnsupportedError(runner)
+        return watch, runner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A compiler or an exporter wants torch's own operations.
+        if not (versions.is_compiling() or torch.jit.is_tracing()):
+            try:
+                return self._run(Call(self.__self__, args, kwargs))
+            except UnsupportedError as error:
+                reason = str(error)
+            self._warn_once(reason)
+        return self.stock(*args, **kwargs)
+
+    def _warn_once(self, reason: str) -> None:
+        if reason not in self._reasons_given:
+            _warn_of_fallback(reason)
+            self._reasons_given.add(reason)
+
+    def _run(self, call: Call) -> Any:
+        """UnsupportedError is raised before the cache changes."""
+        watch, runner = self.bind()
+        shape = runner.cache_shape(call.sequences)
+        head_weights = call.head_weights(shape.layers, shape.device)
+        own_cache = getattr(call.cache, "self_attention_cache", call.cache)
+        form = caches.form_of(own_cache)
+        past = None if form is None else form.read(shape)
+        length = _foreign_length(own_cache, call.queries) if form is None else 0 if past is None else past.length
+        updates_cache = call.use_cache or hasattr(own_cache, "update")
+
+        tokens = call.token_embeddings(length)
+        with torch.no_grad():
+            result = runner.run(
+                Request(
+                    x=call.with_positions(tokens, length),
+                    mask=call.mask(length, shape.device),
+                    past=past,
+                    foreign_cache=own_cache if form is None else None,
+                    foreign_length=length,
+                    head_weights=head_weights,
+                    wants_cache=updates_cache,
+                    wants_block_inputs=call.wants_hidden_states,
+                )
+            )
+        cache = call.cache
+        if form is not None and updates_cache and result.key_values is not None:
+            written = form.write(result.key_values)
+            cache = written if own_cache is cache else cache
+
+        def recompute(tokens: Tensor) -> Sequence[Tensor]:
+            if length > 0:
+                raise RuntimeError("opsmith keeps no gradients through a filled cache: call model.train() first")
+            self._warn_once("gradients were asked for, as in training")
+            output = self.stock(**call.stock_arguments(tokens))
+            return output.hidden_states or [output.last_hidden_state]
+
+        states = [result.hidden] if result.block_inputs is None else [*result.block_inputs.unbind(), result.hidden]
+        return call.output(gradients.attach(states, tokens, watch.parameters, recompute), cache if call.use_cache else None)
+
+
+def _foreign_length(cache: Any, queries: int) -> int:
+    length = int(cache.get_seq_length())
+    limit = cache.get_max_length() if hasattr(cache, "get_max_length") else cache.get_max_cache_shape()
+    if limit is not None and 0 < limit < length + queries:
+        raise ValueError(f"the sequence is too long: it needs {length + queries} positions, but the cache has {limit}")
+    return length
+
+
+def _before_state_dict(model: nn.Module, *_: object) -> None:
+    """Savers want contiguous tensors and editors want the parameters' own memory, so the stock layout comes back."""
+    if isinstance(model.forward, StackForward):
+        model.forward.release()
+    gpt2.restore_layout(model)
+
+
+def accelerate_stack(model: GPT2Model) -> None:
+    if isinstance(model.forward, StackForward):
+        return
+    if type(model).forward is not GPT2Model.forward or has_own_forward(model):
+        _warn_of_fallback("its forward was replaced")
+        return
+    StackForward(model, SequenceCount()).install()
+    model.register_state_dict_pre_hook(_before_state_dict)

@@ -1,0 +1,124 @@
+"""Reads the arguments of `generate` as transformers would, and says whether our loop can serve them."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+_HANDLED = frozenset(
+    {
+        "max_length",
+        "max_new_tokens",
+        "min_length",
+        "min_new_tokens",
+        "do_sample",
+        "temperature",
+        "top_k",
+        "top_p",
+        "repetition_penalty",
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+        "use_cache",
+        "transformers_version",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    prompt: Tensor
+    mask: Tensor | None  # bool; None if nothing is padded
+    streamer: Any
+    most_tokens: int
+    fewest_tokens: int
+    stop_tokens: list[int]
+    pad_token: int
+    do_sample: bool
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+
+
+def _merged_config(model: Any, config: Any, kwargs: dict[str, Any]) -> Any:
+    """The settings in force, or None if some argument is not a setting."""
+    if hasattr(model, "_prepare_generation_config"):
+        config, others = model._prepare_generation_config(config, **kwargs)
+        return None if others else config
+    if config is None:
+        config = model.generation_config
+        # Versions this old let edits of the model's config through.
+        if config._from_model_config and GenerationConfig.from_model_config(model.config) != config:
+            return None
+    config = copy.deepcopy(config)
+    return None if config.update(**kwargs) else config
+
+
+def _only_handled_settings(config: Any) -> bool:
+    defaults = vars(GenerationConfig()) | getattr(config, "_get_default_generation_params", dict)()
+    return all(
+        name in _HANDLED
+        or name.startswith("_")
+        or value is None
+        or (value is False and not defaults.get(name))
+        or (isinstance(value, int | float | str | dict) and value == defaults.get(name))
+        for name, value in vars(config).items()
+    )
+
+
+def _tokens(value: Any) -> list[int]:
+    return [] if value is None else torch.as_tensor(value, device="cpu").flatten().tolist()
+
+
+def _or(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options | None:
+    """None if the model's own `generate` has to run. It also gets most mistakes, which it explains."""
+    kwargs = dict(kwargs)
+    prompts = [*args, *(kwargs.pop(name) for name in ("inputs", "input_ids") if name in kwargs)]
+    mask, streamer = kwargs.pop("attention_mask", None), kwargs.pop("streamer", None)
+    given_config = kwargs.pop("generation_config", None)
+    prompt = prompts[0] if len(prompts) == 1 else None
+    if not isinstance(prompt, Tensor) or prompt.dim() != 2 or prompt.numel() == 0 or prompt.dtype != torch.int64:
+        return None
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == prompt.shape):
+        return None
+    config = _merged_config(model, given_config, kwargs)
+    if config is None or not _only_handled_settings(config):
+        return None
+
+    # The default length, and two minimum lengths at once, mean different things in different versions.
+    length = prompt.shape[1]
+    most_tokens = _or(config.max_new_tokens, _or(kwargs.get("max_length"), length) - length)
+    if not isinstance(most_tokens, int) or most_tokens < 1 or (config.min_length and config.min_new_tokens is not None):
+        return None
+
+    stop_tokens = _tokens(config.eos_token_id)
+    pad_tokens = _tokens(config.pad_token_id)
+    if mask is None and pad_tokens and pad_tokens[0] not in stop_tokens:
+        mask = prompt != pad_tokens[0]
+    if mask is not None:
+        mask = None if mask.all() else mask != 0
+
+    sampling = bool(config.do_sample)
+    return Options(
+        prompt=prompt,
+        mask=mask,
+        streamer=streamer,
+        most_tokens=most_tokens,
+        fewest_tokens=_or(config.min_new_tokens, _or(config.min_length, 0) - length),
+        stop_tokens=stop_tokens,
+        pad_token=(pad_tokens or stop_tokens or [0])[0],
+        do_sample=sampling,
+        temperature=_or(config.temperature, 1.0) if sampling else 1.0,
+        top_k=_or(config.top_k, 0) if sampling else 0,
+        top_p=_or(config.top_p, 1.0) if sampling else 1.0,
+        repetition_penalty=_or(config.repetition_penalty, 1.0),
+    )

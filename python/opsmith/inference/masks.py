@@ -1,0 +1,72 @@
+"""Attention masks, from the forms that transformers takes to the forms that the kernels and torch take.
+
+In between, a mask is None (causal), [sequences, keys] (causal, with zero for padding) or four-dimensional (not causal;
+bool for the keys to keep, or else added to the scores).
+"""
+
+import torch
+from torch import Tensor
+
+from opsmith.inference import native
+
+
+def checked(mask: Tensor | None, sequences: int, keys: int, device: torch.device) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.dim() not in (2, 4):
+        mask = mask.reshape(sequences, -1)
+    if mask.shape[-1] == 1:
+        mask = mask.expand(*mask.shape[:-1], keys)
+    if mask.shape[-1] < keys or (mask.shape[0] != sequences and (mask.dim() == 2 or mask.shape[0] != 1)):
+        raise ValueError(
+            f"attention_mask has shape {tuple(mask.shape)}, but must cover {sequences} sequences of {keys} positions, "
+            "cached ones included"
+        )
+    return mask if mask.device == device else mask.to(device)
+
+
+def bidirectional(mask: Tensor | None, keys: int, device: torch.device) -> Tensor:
+    if mask is None:
+        return torch.ones((1, 1, 1, keys), dtype=torch.bool, device=device)
+    return mask if mask.dim() == 4 else (mask != 0)[:, None, None]
+
+
+def of_packed_sequences(positions: Tensor) -> Tensor | None:
+    """Keeps apart the runs of consecutive positions in each row. None if every row is one run."""
+    breaks = positions.diff(dim=-1, prepend=positions[:, :1] - 1) != 1
+    if native.may_synchronize(breaks) and not breaks.any():
+        return None
+    runs = breaks.cumsum(-1)
+    return (runs[:, None, :, None] == runs[:, None, None, :]).tril()
+
+
+def for_kernels(mask: Tensor | None, sequences: int, heads: int, queries: int) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.dim() == 2:
+        return mask if mask.dtype in (torch.int64, torch.bool) else mask != 0
+    bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+    return bias.float().expand(sequences, heads, queries, -1)
+
+
+def for_torch(mask: Tensor | None, past: int, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The bias to add to the scores of the queries `like`, and the queries that see no key, if there may be any.
+
+    No bias means plain causal attention.
+    """
+    queries = like.shape[1]
+    keys = past + queries
+    if mask is not None:
+        mask = mask[..., :keys]
+        if mask.dim() == 4 and mask.dtype != torch.bool:
+            return mask.to(like.dtype), None
+        if mask.dim() == 2 and native.may_synchronize(mask) and mask.all():
+            mask = None
+    if mask is None and (past == 0 or queries == 1):
+        return None, None
+    if mask is None or mask.dim() == 2:
+        causal = torch.ones((1, 1, queries, keys), dtype=torch.bool, device=like.device).tril(past)
+        mask = causal if mask is None else causal & (mask != 0)[:, None, None]
+    # Such queries would give NaN in some versions of torch, so they see everything and are zeroed afterwards.
+    blind = ~mask.any(-1, keepdim=True)
+    return torch.zeros_like(mask, dtype=like.dtype).masked_fill_(~(mask | blind), -torch.inf), blind

@@ -1,0 +1,38 @@
+"""The op, and what it can take."""
+
+from typing import Any
+
+import torch
+
+from opsmith.loader import load
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# Past this many tokens in a call, a product is bound by arithmetic and torch's is the faster.
+MOST_TOKENS = {"cpu": 32, "cuda": 64}
+
+
+def load_op() -> Any:
+    return load("transformer_inference")
+
+
+def prepare(device: torch.device) -> None:
+    """Builds the back end for `device`, if there is one."""
+    if device.type in MOST_TOKENS:
+        load_op().prepare(str(device))
+
+
+def can_read(parameter: object) -> bool:
+    """Whether the kernels can read this parameter where it lies. Subclasses may hold anything."""
+    return (
+        type(parameter) is torch.nn.Parameter
+        and parameter.dtype in FLOAT_TYPES
+        and parameter.device.type in MOST_TOKENS
+        and parameter.layout == torch.strided
+        and parameter.numel() > 0
+    )
+
+
+def may_synchronize(tensor: torch.Tensor) -> bool:
+    """Reading a value back is an error while the caller records a CUDA graph."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

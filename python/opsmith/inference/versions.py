@@ -1,0 +1,36 @@
+"""Where the versions of transformers and torch differ."""
+
+import inspect
+from collections.abc import Callable
+
+import torch
+import transformers
+from transformers import GPT2Model
+
+_TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+
+FORWARD_SIGNATURE = inspect.signature(GPT2Model.forward)
+CACHE_NAME = "cache" if "cache" in FORWARD_SIGNATURE.parameters else "past_key_values"
+TAKES_CACHE_POSITION = "cache_position" in FORWARD_SIGNATURE.parameters
+TAKES_HEAD_MASK = "head_mask" in FORWARD_SIGNATURE.parameters
+
+# Unless the model was given a Cache object.
+RETURNS_TUPLE_CACHE = _TRANSFORMERS < (4, 56)
+# With neither mask nor cache, a break in position_ids starts another sequence.
+SPLITS_PACKED_SEQUENCES = _TRANSFORMERS >= (4, 54)
+HONOURS_IS_CAUSAL = hasattr(transformers.utils.generic, "merge_with_config_defaults")
+# Generation gives padding position 0 and counts on from the last position. Before, padding had position 1 and
+# generation counted the real tokens. The two differ only after padding on the right.
+COUNTS_FROM_LAST_POSITION = hasattr(transformers.GenerationMixin, "_prepare_position_ids_for_generation")
+PENALTY_SKIPS_PADDING = _TRANSFORMERS >= (5, 23)
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The type that autocast gives to products, or None where it is off."""
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    if device_type == "cuda":
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
