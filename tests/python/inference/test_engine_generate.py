@@ -60,9 +60,13 @@ class RecordingStreamer:
         return ["end" if ids is None else (ids.device.type, ids.tolist()) for ids in self.events]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"max_new_tokens": 1}, {"max_new_tokens": 70}, {"max_length": 11}], ids=describe
-)
+def test_the_default_length(pair, device):
+    """It differs between versions, so the model's own loop decides."""
+    ids = tokens(2, 5, device)
+    assert_close(generate(pair.engine, ids), generate(pair.stock, ids))
+
+
+@pytest.mark.parametrize("options", [{"max_new_tokens": 1}, {"max_new_tokens": 70}, {"max_length": 11}], ids=describe)
 def test_lengths(pair, device, options):
     assert_own_loop_agrees(pair, tokens(2, 5, device), **options)
 
