@@ -102,6 +102,10 @@ OPSMITH_INLINE decltype(auto) with_element(Type type, Body body) {
   return body(Bfloat16{});
 }
 
+inline bool is_aligned(const void* address, int64_t bytes) {
+  return reinterpret_cast<uintptr_t>(address) % static_cast<uintptr_t>(bytes) == 0;
+}
+
 // An array of floats whose storage type is known at run time only.
 struct Floats {
   void* data = nullptr;
@@ -124,10 +128,8 @@ struct Floats {
     with_element(type, [&](auto element) { as<decltype(element)>()[index] = round_to<decltype(element)>(value); });
   }
 
-  // Whether every run of `count` elements that starts at a multiple of `count` can be moved as one vector.
-  bool aligned_to(int64_t count) const {
-    return reinterpret_cast<uintptr_t>(data) % static_cast<uintptr_t>(count * size_of(type)) == 0;
-  }
+  // Whether `count` elements can be moved as one vector.
+  bool aligned_to(int64_t count) const { return is_aligned(data, count * size_of(type)); }
 };
 
 // A contiguous tensor of floats, or an absent one.

@@ -44,12 +44,8 @@ struct Quad {
 
   __device__ __forceinline__ float sum() const { return (at[0] + at[1]) + (at[2] + at[3]); }
 
-  // The squared distances from `mean` of the first `valid` elements.
-  __device__ __forceinline__ float squares_about(float mean, int valid) const {
-    float squares = 0;
-#pragma unroll
-    for (int index = 0; index < 4; ++index) squares += index < valid ? (at[index] - mean) * (at[index] - mean) : 0.0F;
-    return squares;
+  __device__ __forceinline__ float dot(const Quad& other) const {
+    return at[0] * other.at[0] + at[1] * other.at[1] + at[2] * other.at[2] + at[3] * other.at[3];
   }
 };
 
@@ -88,6 +84,16 @@ __device__ __forceinline__ void store_quad(Floats to, int64_t offset, int valid,
       }
     }
   });
+}
+
+// Zero unless `valid`. It takes no branch, so any number of these are in flight together.
+__device__ __forceinline__ Quad load_quad_if(bool valid, const float* from) {
+  Quad quad{};
+  asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %5, 0; @valid ld.global.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+               : "+f"(quad.at[0]), "+f"(quad.at[1]), "+f"(quad.at[2]), "+f"(quad.at[3])
+               : "l"(from), "r"(uint32_t{valid})
+               : "memory");
+  return quad;
 }
 
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {

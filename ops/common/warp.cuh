@@ -32,6 +32,25 @@ __device__ __forceinline__ Value reduce_lanes(Value value, Combine combine, int 
   return value;
 }
 
+// Sums each of `values` over the lanes that reduce_lanes(first, last) combines, which are at least as many. The lanes
+// share out the results in order. Each exchange halves the values that a lane carries, so there are few shuffles.
+template <int Count>
+__device__ __forceinline__ float sum_one_each(const float (&values)[Count], int first = 1, int last = kWarpSize) {
+  if constexpr (Count == 1) {
+    return reduce_lanes(values[0], Sum{}, first, last);
+  } else {
+    const bool upper = (threadIdx.x & last / 2) != 0;
+    float kept[Count / 2];
+#pragma unroll
+    for (int index = 0; index < Count / 2; ++index) {
+      const float low = values[index];
+      const float high = values[index + Count / 2];
+      kept[index] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, last / 2);
+    }
+    return sum_one_each(kept, first, last / 2);
+  }
+}
+
 // Also a barrier. `identity` is the value that `combine` ignores.
 template <class Value, class Combine>
 __device__ Value reduce_block(Value value, Combine combine, Value identity = Value{}) {

@@ -10,11 +10,10 @@
 namespace opsmith::inference {
 
 // out = activation(linear(norm(x))) + residual, for each of `tokens` rows. The residual is optional and may be `out`.
-// With a norm, x is float32.
 struct Product {
   Linear linear;
   Norm norm;
-  Floats x;
+  const float* x = nullptr;
   int64_t tokens = 0;
   Activation activation = Activation::kIdentity;
   const float* residual = nullptr;
@@ -60,7 +59,7 @@ struct Mask {
 inline constexpr float kLowestScore = -FLT_MAX;
 
 OPSMITH_INLINE float weighted_mean(float weighted_sum, float total_weight) {
-  return total_weight == 0.0F ? 0.0F : weighted_sum / total_weight;
+  return total_weight == 0.0F ? 0.0F : quick::divide(weighted_sum, total_weight);
 }
 
 // All that changes from one step to the next.

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "common/floats.hpp"
+#include "common/quick_math.hpp"
 
 namespace opsmith::inference {
 
@@ -16,8 +17,9 @@ struct Norm {
   float epsilon = 0;
 
   // What a centred row is multiplied by, given the sum of its squares.
-  OPSMITH_INLINE float scale(float squares) const {
-    return 1.0F / sqrtf(squares / static_cast<float>(width) + epsilon);
+  OPSMITH_INLINE float scale(float squares) const { return quick::inverse_root(mean_of(squares) + epsilon); }
+  OPSMITH_INLINE float mean_of(float sum) const {
+    return quick::divide(sum, static_cast<float>(static_cast<int32_t>(width)));
   }
 };
 
@@ -32,16 +34,14 @@ struct Linear {
 enum class Activation : int32_t { kIdentity, kGeluTanh, kGelu, kQuickGelu, kRelu, kSilu };
 
 OPSMITH_INLINE float activate(Activation activation, float x) {
-  switch (activation) {
-    // (1 + tanh(u)) / 2 is the logistic function of 2u, which is cheaper and does not cancel.
-    case Activation::kGeluTanh: return x / (1.0F + expf(-1.5957691216F * x * (1.0F + 0.044715F * x * x)));
-    case Activation::kGelu: return 0.5F * x * (1.0F + erff(0.7071067812F * x));
-    case Activation::kQuickGelu: return x / (1.0F + expf(-1.702F * x));
-    case Activation::kRelu: return x < 0.0F ? 0.0F : x;
-    case Activation::kSilu: return x / (1.0F + expf(-x));
-    case Activation::kIdentity: break;
-  }
-  return x;
+  if (activation == Activation::kIdentity) return x;
+  if (activation == Activation::kRelu) return x < 0.0F ? 0.0F : x;
+  if (activation == Activation::kGelu) return 0.5F * x * (1.0F + erff(0.7071067812F * x));
+  // The others are x times a logistic function, since (1 + tanh(u)) / 2 is that of 2u.
+  const float slope = activation == Activation::kGeluTanh    ? 1.5957691216F * (1.0F + 0.044715F * x * x)
+                      : activation == Activation::kQuickGelu ? 1.702F
+                                                             : 1.0F;
+  return quick::divide(x, 1.0F + quick::exp(-slope * x));
 }
 
 // A block is an attention layer and an MLP layer. Each reads the residual stream through its norm and adds to it.

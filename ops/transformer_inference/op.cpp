@@ -161,7 +161,7 @@ void step(const Context& context, const StackHandle& handle, const Tensor& x, co
 void linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& out) {
   Product job;
   job.linear = linear_of(weight, bias, out.size(-1), x.size(-1));
-  job.x = floats_of(x);
+  job.x = x.has_type(Type::kFloat32).is_contiguous().data<float>();
   job.out = floats_of(out);
   job.tokens = x.count() / job.linear.columns;
   require(out.count() == job.tokens * job.linear.rows, "out must have as many rows as x");

@@ -41,12 +41,12 @@ std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step) {
     const auto& [attention, mlp] = stack.blocks[static_cast<size_t>(layer)];
     float* before = residual_of(stack, step, layer);
     float* after = residual_of(stack, step, layer + 1);
-    jobs.emplace_back(Product{attention.qkv, attention.norm, {before}, tokens, Activation::kIdentity, nullptr, {qkv}});
+    jobs.emplace_back(Product{attention.qkv, attention.norm, before, tokens, Activation::kIdentity, nullptr, {qkv}});
     jobs.emplace_back(Attention{qkv, attended, layer, step.sequences, step.queries, attention.heads,
                                 attention.head_size, attention.scale});
-    jobs.emplace_back(Product{attention.output, {}, {attended}, tokens, Activation::kIdentity, before, {after}});
-    jobs.emplace_back(Product{mlp.up, mlp.norm, {after}, tokens, mlp.activation, nullptr, {inner}});
-    jobs.emplace_back(Product{mlp.down, {}, {inner}, tokens, Activation::kIdentity, after, {after}});
+    jobs.emplace_back(Product{attention.output, {}, attended, tokens, Activation::kIdentity, before, {after}});
+    jobs.emplace_back(Product{mlp.up, mlp.norm, after, tokens, mlp.activation, nullptr, {inner}});
+    jobs.emplace_back(Product{mlp.down, {}, inner, tokens, Activation::kIdentity, after, {after}});
   }
   return jobs;
 }

@@ -58,15 +58,11 @@ void run(const Context& context, const Product& job) {
     float values[16];
   };
   std::vector<CacheLine> inputs;
-  if (job.norm.weight || job.x.type != Type::kFloat32) {
-    const int64_t count = job.tokens * job.linear.columns;
-    inputs.resize(static_cast<size_t>(ceil_div<int64_t>(count, 16)));
-    plain.x = {inputs.data()};
-    if (job.norm.weight) {
-      run(context, Normalization{job.norm, job.x.as<float>(), {}, job.tokens, plain.x});
-    } else {
-      kernels.convert(job.x, plain.x, count);
-    }
+  if (job.norm.weight) {
+    inputs.resize(static_cast<size_t>(ceil_div<int64_t>(job.tokens * job.linear.columns, 16)));
+    plain.x = inputs.front().values;
+    // Without a delta, the residual is only read.
+    run(context, Normalization{job.norm, const_cast<float*>(job.x), {}, job.tokens, {inputs.data()}});
   }
   // Ranges of whole cache lines of output, which also keeps each row's sum the same for any number of threads.
   constexpr int64_t kRows = 16;

@@ -42,7 +42,7 @@ void multiply_tile(const Product& job, int64_t row, int64_t spacing, int64_t tok
   const int64_t columns = job.linear.columns;
   const int64_t stride = spacing * columns;
   const Weight* weights = job.linear.weight.as<Weight>() + row * columns;
-  const float* x = job.x.as<float>() + token * columns;
+  const float* x = job.x + token * columns;
 
   Vector sums[Rows][Tokens];
   for (auto& of_row : sums) {
@@ -209,7 +209,7 @@ void normalize(const Normalization& job, int64_t token) {
   for (int64_t index = 0; index < whole; index += kLanes) sums = multiply_add(load(row + index), splat(1), sums);
   float total = sum(sums);
   for (int64_t index = whole; index < width; ++index) total += row[index];
-  const float mean = total / static_cast<float>(width);
+  const float mean = job.norm.mean_of(total);
 
   sums = splat(0);
   for (int64_t index = 0; index < whole; index += kLanes) {

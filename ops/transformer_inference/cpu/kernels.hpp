@@ -8,7 +8,7 @@ namespace opsmith {
 namespace inference {
 
 struct CpuKernels {
-  // Rows [begin, end) of a product whose x is float32 and already normalised.
+  // Rows [begin, end) of a product whose x is already normalised.
   void (*multiply)(const Product& job, int64_t begin, int64_t end);
   // All the queries of one head of one sequence.
   void (*attend)(const Attention& job, const History& history, int64_t sequence, int64_t head);

@@ -141,66 +141,68 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int group = threadIdx.x / lanes;
   const int member = threadIdx.x % lanes;
   const int element = member * kLaneElements;
-  const int share = ceil_div<int>(past, gridDim.x);
+  const int visible = past + place.visible_new;
+  const int share = ceil_div<int>(visible, gridDim.x);
   const int begin = blockIdx.x * share;
-  const int end = min(past, begin + share);
+  const int end = min(visible, begin + share);
 
+  // Keys are taken from the last one back, a round at a time, so that the new ones fall in the first places.
+  const auto key_at = [&](int top, int held) { return top - 1 - held * groups - group; };
   Stored keys[kHeld];
   Stored values[kHeld];
   float bias;  // of the group's key number `member`
-  const auto load_past = [&](int first) {
+  const auto load_past = [&](int top) {
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
-      const int key = first + held * groups + group;
-      const bool valid = key < end && element < size;
+      const int key = key_at(top, held);
+      const bool valid = key >= begin && key < past && element < size;
       keys[held] = valid ? Stored::load(place.keys + int64_t{key} * size + element) : Stored{};
       values[held] = valid ? Stored::load(place.values + int64_t{key} * size + element) : Stored{};
     }
-    const int64_t ahead = int64_t{first + kHeld * groups} * size + threadIdx.x * (128 / sizeof(Element));
-    if (ahead < int64_t{end} * size) {
-      prefetch_to_l2(place.keys + ahead);
-      prefetch_to_l2(place.values + ahead);
+    const int64_t next =
+        int64_t{top - kHeld * groups} * size - (threadIdx.x + 1) * static_cast<int>(128 / sizeof(Element));
+    if (next >= int64_t{begin} * size) {
+      prefetch_to_l2(place.keys + next);
+      prefetch_to_l2(place.values + next);
     }
-    const int key = first + member * groups + group;
-    bias = member < kHeld && key < end ? history.mask.bias(place.mask_row, key) : -INFINITY;
+    const int key = key_at(top, member);
+    bias = member < kHeld && key >= begin ? history.mask.bias(place.mask_row, key) : -INFINITY;
   };
-  load_past(begin);
-  const auto bias_of_new = [&](int key) {
-    return key < place.visible_new ? history.mask.bias(place.mask_row, past + key) : -INFINITY;
+  const float* first_new = job.query_of(place.sequence, 0, place.head) + min(element, size - kLaneElements);
+  const int64_t width = job.width();
+  const auto load_new = [&](int top) {
+#pragma unroll
+    for (int held = 0; held < kHeld; ++held) {
+      if (top - held * groups <= past) break;
+      const int key = key_at(top, held);
+      if (key < max(begin, past) || element >= size) continue;
+      const float* from = first_new + (key - past) * 3 * width;
+      const Stored new_key = keys[held] = Stored::rounded(Wide::load(from + width));
+      const Stored new_value = values[held] = Stored::rounded(Wide::load(from + 2 * width));
+      if (key != past + place.query) continue;
+      new_key.store(place.keys + int64_t{key} * size + element);
+      new_value.store(place.values + int64_t{key} * size + element);
+    }
   };
-  float new_bias = bias_of_new(group);
+  load_past(end);
   wait_for_earlier_kernels();
 
-  const auto load_new = [&](int token, int part, bool wanted) {
-    const float* from = job.query_of(place.sequence, token, place.head) + part * job.width() + element;
-    return wanted && element < size ? Wide::load(from) : Wide{};
-  };
-  const Wide query = load_new(place.query, 0, true);
+  // Lanes past the head's end read its last packet, against keys of zero.
+  const Wide query = Wide::load(first_new + place.query * 3 * width);
   Softmax softmax;
-  const int groups_before_warp = group - threadIdx.x % kWarpSize / lanes;
-  for (int first = 0; blockIdx.x == 0 && first + groups_before_warp < place.visible_new; first += groups) {
-    const int token = first + group;
-    const Stored key = Stored::rounded(load_new(token, 1, token < place.visible_new));
-    const Stored value[] = {Stored::rounded(load_new(token, 2, token < place.visible_new))};
-    if (token == place.query && element < size) {
-      key.store(place.keys + int64_t{past + token} * size + element);
-      value[0].store(place.values + int64_t{past + token} * size + element);
-    }
-    if (first > 0) new_bias = bias_of_new(token);
-    float score[] = {dot(query, key) * job.scale + (member == 0 ? new_bias : 0.0F)};
-    softmax.absorb(score, value, lanes);
-  }
-  for (int first = begin; first < end; first += kHeld * groups) {
-    if (first > begin) load_past(first);
+  for (int top = end; top > begin;) {
+    load_new(top);
     float scores[kHeld];
 #pragma unroll
     for (int held = 0; held < kHeld; ++held)
       scores[held] = dot(query, keys[held]) * job.scale + (member == held ? bias : 0.0F);
     softmax.absorb(scores, values, lanes);
+    top -= kHeld * groups;
+    if (top > begin) load_past(top);
   }
 
   softmax.gather(lanes);
-  if (group == groups_before_warp && element < size) {
+  if (threadIdx.x % kWarpSize < lanes && element < size) {
     float* record = of_warps + threadIdx.x / kWarpSize * (size + 2);
 #pragma unroll
     for (int index = 0; index < kLaneElements; ++index) record[element + index] = softmax.sums[index];
@@ -290,7 +292,7 @@ AttentionPlan plan_attention(const Launcher& launcher, const History& history, i
   if (head_size % kLaneElements != 0 || head_size > kWidestHead || !history.cache.aligned_to(16 / size_of(type)))
     return {type, 0, 1};
   const int lanes = std::max<int>(kFewestLanes, std::bit_ceil(static_cast<unsigned>(head_size / kLaneElements)));
-  const int64_t rounds = ceil_div<int64_t>(history.past, keys_held(size_of(type)) * kThreads / lanes);
+  const int64_t rounds = ceil_div<int64_t>(history.past + 1, keys_held(size_of(type)) * kThreads / lanes);
   // Joining the shares costs about as much as a second round. Powers of two keep the number of graphs small.
   const int64_t wanted = rounds <= 2 ? 1 : std::bit_ceil(static_cast<uint64_t>(rounds));
   const int64_t room = std::min<int64_t>(2 * launcher.multiprocessors, kMostSplitBlocks) / (tokens * heads);

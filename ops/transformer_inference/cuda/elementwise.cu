@@ -55,9 +55,13 @@ __global__ void normalize(Normalization job) {
     }
     sum += x.sum();
   });
-  const float mean = reduce_block(sum, Sum{}) / width;
+  const float mean = job.norm.mean_of(reduce_block(sum, Sum{}));
   float squares = 0;
-  for_each_quad([&](const Quad& x, int, int valid) { squares += x.squares_about(mean, valid); });
+  for_each_quad([&](const Quad& x, int, int valid) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index)
+      squares += index < valid ? (x.at[index] - mean) * (x.at[index] - mean) : 0.0F;
+  });
   const float scale = job.norm.scale(reduce_block(squares, Sum{}));
   for_each_quad([&](Quad x, int column, int valid) {
     const Quad weight = load_quad<Aligned>(job.norm.weight, column, valid);
@@ -100,13 +104,13 @@ void launch_conversion(const Launcher& launcher, const float* from, Floats to, i
 }
 
 void launch_normalization(const Launcher& launcher, const Normalization& job) {
-  const bool aligned = job.norm.width % 4 == 0 && Floats{job.residual}.aligned_to(4) && job.delta.aligned_to(4) &&
+  const bool aligned = job.norm.width % 4 == 0 && is_aligned(job.residual, 16) && job.delta.aligned_to(4) &&
                        job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4) && job.out.aligned_to(4);
   launcher.launch(aligned ? normalize<true> : normalize<false>, {static_cast<unsigned>(job.tokens), kThreads}, job);
 }
 
 void launch_narrowing(const Launcher& launcher, const Narrowing& job) {
-  const bool aligned = job.count % 4 == 0 && reinterpret_cast<uintptr_t>(job.from) % 16 == 0 && job.to.aligned_to(4);
+  const bool aligned = job.count % 4 == 0 && is_aligned(job.from, 16) && job.to.aligned_to(4);
   launcher.launch(aligned ? narrow<true> : narrow<false>, grid_for(launcher, ceil_div<int64_t>(job.count, 4)), job);
 }
 

@@ -6,6 +6,7 @@
 #include "common/warp.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/product_output.cuh"
+#include "cuda/row_moments.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -14,47 +15,59 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kSpan = 4 * kThreads;
 
-// The sum over the warp of values[lane / (32 / Count)]. Each exchange halves the values that a lane carries.
-template <int Count>
-__device__ __forceinline__ float sum_one_each(const float (&values)[Count], int offset = kWarpSize / 2) {
-  if constexpr (Count == 1) {
-    return reduce_lanes(values[0], Sum{}, 1, 2 * offset);
-  } else {
-    const bool upper = (threadIdx.x & offset) != 0;
-    float kept[Count / 2];
-#pragma unroll
-    for (int index = 0; index < Count / 2; ++index) {
-      const float low = values[index];
-      const float high = values[index + Count / 2];
-      kept[index] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, offset);
-    }
-    return sum_one_each(kept, offset / 2);
-  }
-}
+// The columns that a thread takes: four from each of `Spans` spans.
+template <int Spans, bool Aligned>
+struct Columns {
+  int first;
+  int count;
 
-// The mean and the scale of one row, found by one warp.
-template <bool Aligned>
-__device__ __forceinline__ float2 row_moments(const Norm& norm, const float* row) {
-  const int width = static_cast<int>(norm.width);
-  const auto over_row = [&](auto term) {
-    constexpr int kStride = 4 * kWarpSize;
-    float total = 0;
-    for (int start = threadIdx.x % kWarpSize * 4; start < width; start += 4 * kStride) {
+  __device__ __forceinline__ int at(int span) const { return first + span * kSpan; }
+  __device__ __forceinline__ int valid(int span) const { return count - at(span); }
+
+  // From each of `Rows` rows, into quads[row * Spans + span]. Rows past `last_row` repeat it, and what lies past a
+  // row's end is zero or repeats the row.
+  template <class Element, int Quads>
+  __device__ __forceinline__ void load(const Element* matrix, int64_t first_row, int64_t last_row,
+                                       Quad (&quads)[Quads]) const {
 #pragma unroll
-      for (int column = start; column < start + 4 * kStride; column += kStride) {
-        total += term(load_quad<Aligned>(row + column, width - column), width - column);
-      }
+    for (int quad = 0; quad < Quads; ++quad) {
+      const Element* row = matrix + min(first_row + quad / Spans, last_row) * count;
+      const int span = quad % Spans;
+      quads[quad] =
+          Aligned ? load_quad<true>(row + min(at(span), count - 4), 4) : load_quad<false>(row + at(span), valid(span));
     }
-    return reduce_lanes(total, Sum{});
-  };
-  const float mean = over_row([](const Quad& x, int) { return x.sum(); }) / width;
-  return {mean, norm.scale(over_row([&](const Quad& x, int valid) { return x.squares_about(mean, valid); }))};
+  }
+
+  template <int Quads>
+  __device__ __forceinline__ void load(Floats matrix, int64_t first_row, int64_t last_row, Quad (&quads)[Quads]) const {
+    with_element(matrix.type, [&](auto element) { load(matrix.as<decltype(element)>(), first_row, last_row, quads); });
+  }
+};
+
+template <bool Aligned, int Tokens>
+__device__ __forceinline__ void find_moments(const Product& job, int64_t first_token, Moments (&moments)[Tokens]) {
+  __shared__ __align__(16) float2 parts[Tokens][kWarps];
+  const int width = static_cast<int>(job.norm.width);
+  const auto row_of = [&](int token) { return job.x + min(first_token + token, job.tokens - 1) * width; };
+  MomentSums sums[Tokens];
+#pragma unroll
+  for (int token = 0; token < Tokens; ++token) sums[token] = MomentSums(row_of(token), width);
+  for (int column = threadIdx.x * 4; column < width; column += kSpan) {
+    const int valid = Aligned ? 4 : width - column;
+#pragma unroll
+    for (int token = 0; token < Tokens; ++token)
+      sums[token].add(load_quad<Aligned>(row_of(token) + column, valid), valid);
+  }
+#pragma unroll
+  for (int token = 0; token < Tokens; ++token) sums[token].share(parts[token][threadIdx.x / kWarpSize], kWarpSize);
+  __syncthreads();
+#pragma unroll
+  for (int token = 0; token < Tokens; ++token) moments[token] = sums[token].join(parts[token], job.norm);
 }
 
 // Holds `Rows` rows by `Spans` spans of weights at once, and takes `Tokens` tokens at a time.
 template <int Tokens, int Rows, int Spans, bool Aligned>
 __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_constant__ Product job) {
-  __shared__ float2 moments[Tokens];
   __shared__ float partial[kWarps][Tokens][Rows];
   let_next_kernel_start();
 
@@ -63,20 +76,12 @@ __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_consta
   const int columns = static_cast<int>(job.linear.columns);
   const int64_t first_row = int64_t{blockIdx.x} * Rows;
 
-  Quad weights[Spans][Rows];
+  const auto columns_from = [&](int start) {
+    return Columns<Spans, Aligned>{start + static_cast<int>(threadIdx.x) * 4, columns};
+  };
+  Quad weights[Rows * Spans];
   const auto load_weights = [&](int start) {
-    with_element(job.linear.weight.type, [&](auto element) {
-#pragma unroll
-      for (int span = 0; span < Spans; ++span) {
-        const int column = start + span * kSpan + threadIdx.x * 4;
-#pragma unroll
-        for (int row = 0; row < Rows; ++row) {
-          weights[span][row] =
-              load_quad<Aligned>(job.linear.weight.as<decltype(element)>() + (first_row + row) * columns + column,
-                                 first_row + row < job.linear.rows ? columns - column : 0);
-        }
-      }
-    });
+    columns_from(start).load(job.linear.weight, first_row, job.linear.rows - 1, weights);
   };
   if (job.norm.weight && threadIdx.x * 4 < columns) {
     prefetch_to_l2((job.norm.weight + threadIdx.x * 4).data);
@@ -88,55 +93,33 @@ __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_consta
 
   for (int64_t first_token = 0; first_token < job.tokens; first_token += Tokens) {
     output.select_token(job, first_token + warp);
-    if (job.norm.weight) {
-      if (warp < Tokens && first_token + warp < job.tokens) {
-        const float2 found = row_moments<Aligned>(job.norm, job.x.as<float>() + (first_token + warp) * columns);
-        if (lane == 0) moments[warp] = found;
-      }
-      __syncthreads();
-    }
+    Moments moments[Tokens] = {};
+    if (job.norm.weight) find_moments<Aligned>(job, first_token, moments);
 
     float sums[Tokens][Rows] = {};
     for (int start = 0; start < columns; start += Spans * kSpan) {
       if (start > 0 || (first_token > 0 && columns > Spans * kSpan)) load_weights(start);
-      const int first_column = start + threadIdx.x * 4;
-      Quad inputs[Spans][Tokens];
-      with_element(job.x.type, [&](auto element) {
-#pragma unroll
-        for (int span = 0; span < Spans; ++span) {
-          const int column = first_column + span * kSpan;
-#pragma unroll
-          for (int token = 0; token < Tokens; ++token) {
-            inputs[span][token] =
-                load_quad<Aligned>(job.x.as<decltype(element)>() + (first_token + token) * columns + column,
-                                   first_token + token < job.tokens ? columns - column : 0);
-          }
-        }
-      });
+      const auto own = columns_from(start);
+      Quad inputs[Tokens * Spans];
+      own.load(job.x, first_token, job.tokens - 1, inputs);
 #pragma unroll
       for (int span = 0; span < Spans; ++span) {
+        if (own.valid(span) <= 0) break;
         if (job.norm.weight) {
-          const int column = first_column + span * kSpan;
-          const Quad weight = load_quad<Aligned>(job.norm.weight, column, columns - column);
-          const Quad bias = load_quad<Aligned>(job.norm.bias, column, columns - column);
+          const Columns<1, Aligned> one{own.at(span), columns};
+          Quad weight[1];
+          Quad bias[1];
+          one.load(job.norm.weight, 0, 0, weight);
+          one.load(job.norm.bias, 0, 0, bias);
 #pragma unroll
-          for (int token = 0; token < Tokens; ++token) {
-            const float2 found = first_token + token < job.tokens ? moments[token] : float2{};
-#pragma unroll
-            for (int index = 0; index < 4; ++index) {
-              float& x = inputs[span][token].at[index];
-              x = (x - found.x) * found.y * weight.at[index] + bias.at[index];
-            }
-          }
+          for (int token = 0; token < Tokens; ++token)
+            moments[token].normalize(inputs[token * Spans + span], weight[0], bias[0]);
         }
 #pragma unroll
         for (int token = 0; token < Tokens; ++token) {
 #pragma unroll
-          for (int row = 0; row < Rows; ++row) {
-#pragma unroll
-            for (int index = 0; index < 4; ++index)
-              sums[token][row] += weights[span][row].at[index] * inputs[span][token].at[index];
-          }
+          for (int row = 0; row < Rows; ++row)
+            sums[token][row] += weights[row * Spans + span].dot(inputs[token * Spans + span]);
         }
       }
     }
@@ -166,7 +149,7 @@ void launch_shape(const Launcher& launcher, const Product& job) {
 }  // namespace
 
 void launch_plain_product(const Launcher& launcher, const Product& job) {
-  const bool aligned = job.linear.columns % 4 == 0 && job.linear.weight.aligned_to(4) && job.x.aligned_to(4) &&
+  const bool aligned = job.linear.columns % 4 == 0 && job.linear.weight.aligned_to(4) && is_aligned(job.x, 16) &&
                        job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
   if (!aligned) return launch_shape<4, 4, 1, false>(launcher, job);
   if (job.tokens > 1) return launch_shape<4, 8, 1>(launcher, job);

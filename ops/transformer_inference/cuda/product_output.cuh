@@ -14,7 +14,10 @@ class ProductOutput {
 
   __device__ __forceinline__ void select_token(const Product& job, int64_t token) {
     index_ = row_ < job.linear.rows && token < job.tokens ? token * job.linear.rows + row_ : -1;
-    residual_ = owned() && job.residual != nullptr ? job.residual[index_] : 0.0F;
+    residual_ = 0;
+    // A plain load would be moved down to its use.
+    if (owned() && job.residual != nullptr)
+      asm volatile("ld.global.f32 %0, [%1];" : "=f"(residual_) : "l"(job.residual + index_) : "memory");
   }
 
   __device__ __forceinline__ bool owned() const { return index_ >= 0; }

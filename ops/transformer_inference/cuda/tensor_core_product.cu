@@ -10,6 +10,7 @@
 #include "common/warp.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/product_output.cuh"
+#include "cuda/row_moments.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -18,11 +19,11 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTileRows = 8;
 constexpr int kSlice = 128;
-constexpr int kSpan = kWarps * kSlice;  // the columns that a block covers with one slice a warp
-constexpr int kLoads = 4;               // of 16 bytes a lane, for one slice of one tile
-constexpr int kProducts = 2 * kLoads;   // tensor core instructions for the same
-constexpr int kMostSpans = 4;           // held at once; only a kernel that holds this many is given more
-constexpr int kWidestNorm = 4096;       // its weights must fit the shared memory that every GPU has
+constexpr int kSpan = kWarps * kSlice;           // the columns that a block covers with one slice a warp
+constexpr int kLoads = 4;                        // of 16 bytes a lane, for one slice of one tile
+constexpr int kProducts = 2 * kLoads;            // tensor core instructions for the same
+constexpr int kMostSpans = 4;                    // held at once
+constexpr int kWidestNorm = kMostSpans * kSpan;  // its weights also fit the shared memory that every GPU has
 
 __device__ __forceinline__ uint4 load_streaming(const void* address, bool valid) {
   uint4 value{};
@@ -102,104 +103,60 @@ struct InputLayout {
   int token = lane / kLanesPerToken;
   int turn = lane / 4 % kRowsPerToken;  // quad q feeds instruction q * kRowsPerToken + turn
 
-  __device__ __forceinline__ int column(int span_start, int quad) const {
-    const int product = quad * kRowsPerToken + turn;
-    return span_start + warp * kSlice + product / 2 * 32 + lane % 4 * 8 + product % 2 * 4;
+  int first_column = warp * kSlice + lane % 4 * 8 + columns_before(turn);
+
+  // Where an instruction's four columns lie among the lane's weights, which are 8 of every 32.
+  __device__ __forceinline__ static constexpr int columns_before(int product) {
+    return product / 2 * 32 + product % 2 * 4;
   }
+  __device__ __forceinline__ static constexpr int offset(int quad) { return columns_before(quad * kRowsPerToken); }
 };
 
-template <int Tokens>
+// A lane's inputs for `Spans` spans from `start` on. Past the row's end they are zero.
+template <int Tokens, int Spans>
 struct Inputs {
-  Quad quads[Tokens];
-};
+  static constexpr int kQuads = Spans * Tokens;
+  int first;  // column
+  int rest;   // of the row, from there
+  Quad quads[kQuads];
 
-// `columns` is 0 for a token past the last.
-template <int Tokens, class Element>
-__device__ __forceinline__ Inputs<Tokens> load_inputs(const InputLayout<Tokens>& layout, const Element* row,
-                                                      int span_start, int columns) {
-  Inputs<Tokens> inputs;
-#pragma unroll
-  for (int quad = 0; quad < Tokens; ++quad) {
-    const int column = layout.column(span_start, quad);
-    inputs.quads[quad] = load_quad<true>(row + column, columns - column);
+  __device__ __forceinline__ static constexpr int offset(int quad) {
+    return quad / Tokens * kSpan + InputLayout<Tokens>::offset(quad % Tokens);
   }
-  return inputs;
-}
 
-struct Moments {
-  float mean;
-  float scale;
-};
+  __device__ __forceinline__ Inputs(const InputLayout<Tokens>& layout, const float* row, int start, int columns)
+      : first(start + layout.first_column), rest(columns - first) {
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad)
+      quads[quad] = load_quad_if(offset(quad) < rest, row + first + offset(quad));
+  }
 
-// Each warp finds the mean of its own columns and their squares about it; one barrier then joins them without
-// cancellation. `first` is the first span, which is the only one up to a width of 1,024.
-template <int Spans, int Tokens>
-__device__ __forceinline__ Moments row_moments(const InputLayout<Tokens>& layout, const Norm& norm,
-                                               const Inputs<Tokens>& first, const float* row, int columns) {
-  __shared__ float4 of_warp[Tokens][kWarps];
-  constexpr int kLanes = InputLayout<Tokens>::kLanesPerToken;
-  const int width = static_cast<int>(norm.width);
-  const auto over_spans = [&](auto term) {
-    float total = 0;
+  __device__ __forceinline__ void add_to(MomentSums& sums) const {
 #pragma unroll
-    for (int quad = 0; quad < Tokens; ++quad) total += term(first.quads[quad], layout.column(0, quad));
-#pragma unroll 1
-    for (int start = kSpan; Spans > 1 && start < width; start += kSpan) {
-#pragma unroll 2
-      for (int quad = 0; quad < Tokens; ++quad) {
-        const int column = layout.column(start, quad);
-        total += term(load_quad<true>(row + column, columns - column), column);
-      }
-    }
-    return reduce_lanes(total, Sum{}, 1, kLanes);
-  };
-  const float count = width / kSpan * kSlice + min(max(width % kSpan - layout.warp * kSlice, 0), kSlice);
-  const float sum = over_spans([](const Quad& x, int) { return x.sum(); });
-  const float mean = __fdividef(sum, fmaxf(count, 1.0F));
-  const float squares =
-      over_spans([&](const Quad& x, int column) { return column < width ? x.squares_about(mean, 4) : 0.0F; });
-  if (layout.lane % kLanes == 0) of_warp[layout.token][layout.warp] = {sum, mean, squares, count};
-  __syncthreads();
+    for (int quad = 0; quad < kQuads; ++quad) sums.add(quads[quad], offset(quad) < rest ? 4 : 0);
+  }
 
-  float row_sum = 0;
+  __device__ __forceinline__ void normalize(const Moments& moments, const float* weights, const float* biases) {
 #pragma unroll
-  for (const float4& part : of_warp[layout.token]) row_sum += part.x;
-  const float row_mean = __fdividef(row_sum, width);
-  float row_squares = 0;
-#pragma unroll
-  for (const float4& part : of_warp[layout.token])
-    row_squares += part.z + part.w * (part.y - row_mean) * (part.y - row_mean);
-  return {row_mean, norm.scale(row_squares)};
-}
-
-// `affine` holds the norm's weights, then its biases.
-template <int Tokens>
-__device__ __forceinline__ void normalize(Inputs<Tokens>& inputs, const InputLayout<Tokens>& layout, int span_start,
-                                          const Moments& moments, const float* affine, int width) {
-#pragma unroll
-  for (int quad = 0; quad < Tokens; ++quad) {
-    const int column = layout.column(span_start, quad);
-    const Quad weight = load_quad<true>(affine + column, width - column);
-    const Quad bias = load_quad<true>(affine + width + column, width - column);
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      float& x = inputs.quads[quad].at[index];
-      x = (x - moments.mean) * moments.scale * weight.at[index] + bias.at[index];
+    for (int quad = 0; quad < kQuads; ++quad) {
+      moments.normalize(quads[quad], load_quad<true>(weights + first + offset(quad), 4),
+                        load_quad<true>(biases + first + offset(quad), 4));
     }
   }
-}
+};
 
 // Adds one slice's products to `sums`: two neighbouring rows of each tile, for the lane's row of A.
 template <class Weight, int Tokens, int Tiles>
-__device__ __forceinline__ void multiply_slice(float2 (&sums)[Tiles], const uint4 (&weights)[Tiles][kLoads],
-                                               const Inputs<Tokens>& inputs, const InputLayout<Tokens>& layout) {
+__device__ __forceinline__ void multiply_slice(float (&sums)[2 * Tiles], const uint4 (&weights)[Tiles][kLoads],
+                                               const Quad* inputs, const InputLayout<Tokens>& layout) {
   // A power of two brings the row's largest input just under float16's limit, so none overflows or fades.
   float scale = 1;
   float unscale = 1;
   if constexpr (std::is_same_v<Weight, Float16>) {
     float largest = 0;
 #pragma unroll
-    for (const Quad& x : inputs.quads) {
+    for (int quad = 0; quad < Tokens; ++quad) {
+      const Quad& x = inputs[quad];
       largest = fmaxf(largest, fmaxf(fmaxf(fabsf(x.at[0]), fabsf(x.at[1])), fmaxf(fabsf(x.at[2]), fabsf(x.at[3]))));
     }
     const int exponent = max(__float_as_int(reduce_lanes(largest, Max{}, 1, 4)) >> 23, 15) - 14;
@@ -211,7 +168,7 @@ __device__ __forceinline__ void multiply_slice(float2 (&sums)[Tiles], const uint
   float4 products[Tiles] = {};
 #pragma unroll
   for (int quad = 0; quad < Tokens; ++quad) {
-    const uint4 operand = split<Weight>(inputs.quads[quad], scale);
+    const uint4 operand = split<Weight>(inputs[quad], scale);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const uint4 a = turn == layout.turn ? operand : uint4{};
@@ -226,23 +183,49 @@ __device__ __forceinline__ void multiply_slice(float2 (&sums)[Tiles], const uint
   }
 #pragma unroll
   for (int tile = 0; tile < Tiles; ++tile) {
-    sums[tile].x += (products[tile].x + products[tile].z) * unscale;
-    sums[tile].y += (products[tile].y + products[tile].w) * unscale;
+    sums[2 * tile] += (products[tile].x + products[tile].z) * unscale;
+    sums[2 * tile + 1] += (products[tile].y + products[tile].w) * unscale;
   }
 }
 
-// Holds `Tiles` tiles by `Spans` spans of weights at once, and takes `Tokens` tokens at a time. Two blocks fit a
+// Adds up the rows of A that belong to the lane's token, and stores one sum for each weight row.
+template <int Tokens, int Count>
+__device__ __forceinline__ void store_sums(const float (&sums)[Count], const InputLayout<Tokens>& layout, float* to) {
+  constexpr int kTurns = InputLayout<Tokens>::kRowsPerToken;
+  constexpr int kTogether = std::min(Count, kTurns);
+#pragma unroll
+  for (int first = 0; first < Count; first += kTogether) {
+    float some[kTogether];
+#pragma unroll
+    for (int index = 0; index < kTogether; ++index) some[index] = sums[first + index];
+    const float sum = sum_one_each(some, 4, 4 * kTurns);
+    const int which = first + layout.turn / (kTurns / kTogether);
+    if (layout.turn % (kTurns / kTogether) == 0) to[which / 2 * kTileRows + layout.lane % 4 * 2 + which % 2] = sum;
+  }
+}
+
+enum class Kind {
+  kPlain,
+  kNormed,
+  kLong,  // rows of more columns than a block holds at once
+};
+
+// Holds `Tiles` tiles by `Spans` spans of weights at once, for up to `Tokens` tokens. Two blocks fit a
 // multiprocessor: one that computes, and the next kernel's, which loads.
-template <class Weight, int Tokens, int Tiles, int Spans>
+template <class Weight, int Tokens, int Tiles, int Spans, Kind Does>
 __global__ void __launch_bounds__(kThreads, 2)
     tensor_core_product(const __grid_constant__ Product job, int block_rows) {
-  extern __shared__ __align__(16) float affine[];
-  __shared__ __align__(8) float partial[kWarps][Tokens][Tiles * kTileRows];
+  extern __shared__ __align__(16) float affine[];  // the norm's weights, then its biases, each padded with zeros
+  __shared__ float partial[kWarps][Tokens][Tiles * kTileRows + 1];  // padded against bank conflicts
+  __shared__ __align__(16) float2 moment_parts[Tokens][kWarps];
   let_next_kernel_start();
 
   const InputLayout<Tokens> layout;
   const int columns = static_cast<int>(job.linear.columns);
-  const int first_row = blockIdx.x * block_rows;
+  // Neighbouring blocks take the same rows for other tokens, and so find them in the cache.
+  const int token_groups = Tokens == kTileRows ? ceil_div<int>(job.tokens, Tokens) : 1;
+  const int first_token = blockIdx.x % token_groups * Tokens;
+  const int first_row = blockIdx.x / token_groups * block_rows;
   const int rows = min(block_rows, static_cast<int>(job.linear.rows) - first_row);
 
   uint4 weights[Spans][Tiles][kLoads];
@@ -264,84 +247,89 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   };
   load_weights(0);
-  if (job.norm.weight) {
-    for (int column = threadIdx.x * 4; column < columns; column += kThreads * 4) {
-      const Quad weight = load_quad<true>(job.norm.weight, column, 4);
-      const Quad bias = load_quad<true>(job.norm.bias, column, 4);
+  if constexpr (Does == Kind::kNormed) {
+    for (int column = threadIdx.x * 4; column < Spans * kSpan; column += kThreads * 4) {
+      const Quad weight = load_quad<true>(job.norm.weight, column, columns - column);
+      const Quad bias = load_quad<true>(job.norm.bias, column, columns - column);
       store_quad<true>({affine}, column, 4, weight);
-      store_quad<true>({affine}, columns + column, 4, bias);
+      store_quad<true>({affine}, Spans * kSpan + column, 4, bias);
     }
   }
   ProductOutput output(job, layout.lane < rows && layout.warp < Tokens ? first_row + layout.lane : job.linear.rows);
+  const float* row = job.x + int64_t{min(first_token + layout.token, static_cast<int>(job.tokens) - 1)} * columns;
   wait_for_earlier_kernels();
 
-  // Only the widest kernel is given more tokens than it takes at a time.
-  const int tokens = Tokens == kTileRows ? static_cast<int>(job.tokens) : 1;
-  for (int first_token = 0; first_token < tokens; first_token += Tokens) {
-    const int token = first_token + layout.token;
-    const int readable = token < job.tokens ? columns : 0;
-    const Floats row = job.x + int64_t{token} * columns;
-    // As many spans of input as registers allow are fetched together.
-    constexpr int kFetched = Tokens * Spans <= kTileRows ? Spans : kTileRows / Tokens;
-    Inputs<Tokens> inputs[kFetched];
-    const auto fetch = [&](int start) {
-      with_element(row.type, [&](auto element) {
-#pragma unroll
-        for (int span = 0; span < kFetched; ++span)
-          inputs[span] = load_inputs(layout, row.as<decltype(element)>(), start + span * kSpan, readable);
-      });
-    };
-    fetch(0);
-    output.select_token(job, first_token + layout.warp);
-    Moments moments{};
-    if (job.norm.weight) moments = row_moments<Spans>(layout, job.norm, inputs[0], row.as<float>(), readable);
-
-    float2 sums[Tiles] = {};
-    const bool all_held = Spans < kMostSpans || columns <= Spans * kSpan;
-    for (int start = 0; start < (all_held ? 1 : columns); start += Spans * kSpan) {
-      if (!all_held && (start > 0 || first_token > 0)) load_weights(start);
-#pragma unroll
-      for (int span = 0; span < Spans; ++span) {
-        const int span_start = start + span * kSpan;
-        if (span % kFetched == 0 && span_start > 0) fetch(span_start);
-        if (job.norm.weight) normalize(inputs[span % kFetched], layout, span_start, moments, affine, columns);
-        multiply_slice<Weight>(sums, weights[span], inputs[span % kFetched], layout);
+  // As many spans of input as registers allow are fetched together.
+  constexpr int kFetched = std::min(Spans, kTileRows / Tokens);
+  using Fetched = Inputs<Tokens, kFetched>;
+  Fetched inputs(layout, row, 0, columns);
+  output.select_token(job, first_token + layout.warp);
+  Moments moments{};
+  if constexpr (Does == Kind::kNormed) {
+    MomentSums moment_sums(row, columns);
+    inputs.add_to(moment_sums);
+#pragma unroll 1
+    for (int span = kFetched; span < Spans; ++span) {
+#pragma unroll 2
+      for (int quad = 0; quad < Tokens; ++quad) {
+        const int column = span * kSpan + layout.first_column + layout.offset(quad);
+        moment_sums.add(load_quad_if(column < columns, row + column), columns - column);
       }
     }
-
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) {
-      const float2 sum{reduce_lanes(sums[tile].x, Sum{}, 4, layout.kLanesPerToken),
-                       reduce_lanes(sums[tile].y, Sum{}, 4, layout.kLanesPerToken)};
-      float* to = &partial[layout.warp][layout.token][tile * kTileRows + layout.lane % 4 * 2];
-      if (layout.turn == 0) *reinterpret_cast<float2*>(to) = sum;
-    }
+    moment_sums.share(moment_parts[layout.token][layout.warp], layout.kLanesPerToken);
     __syncthreads();
-    if (output.owned()) {
-      float sum = 0;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) sum += partial[warp][layout.warp][layout.lane];
-      output.store(job, sum);
-    }
-    if (first_token + Tokens < tokens) __syncthreads();
+    moments = moment_sums.join(moment_parts[layout.token], job.norm);
   }
+
+  float sums[2 * Tiles] = {};
+  for (int start = 0;;) {
+#pragma unroll
+    for (int span = 0; span < Spans; span += kFetched) {
+      if (span > 0) inputs = Fetched(layout, row, start + span * kSpan, columns);
+      if constexpr (Does == Kind::kNormed) inputs.normalize(moments, affine, affine + Spans * kSpan);
+#pragma unroll
+      for (int part = 0; part < kFetched; ++part)
+        multiply_slice<Weight, Tokens, Tiles>(sums, weights[span + part], inputs.quads + part * Tokens, layout);
+    }
+    start += Spans * kSpan;
+    if (Does != Kind::kLong || start >= columns) break;
+    load_weights(start);
+    inputs = Fetched(layout, row, start, columns);
+  }
+
+  store_sums(sums, layout, partial[layout.warp][layout.token]);
+  __syncthreads();
+  if (!output.owned()) return;
+  float sum = 0;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) sum += partial[warp][layout.warp][layout.lane];
+  output.store(job, sum);
 }
 
 // The fewest rows a block that still give each multiprocessor at most one block.
-template <class Weight, int Tokens, int Tiles, int Spans>
+template <class Weight, int Tokens, int Tiles, int Spans, Kind Does>
 void launch_shape(const Launcher& launcher, const Product& job) {
   const int64_t tiles = ceil_div<int64_t>(job.linear.rows, int64_t{kTileRows} * launcher.multiprocessors);
   const int64_t block_rows = kTileRows * std::min<int64_t>(tiles, Tiles);
-  const Grid grid{static_cast<unsigned>(ceil_div(job.linear.rows, block_rows)), kThreads,
-                  static_cast<unsigned>(2 * job.norm.width * sizeof(float))};
-  launcher.overlapped(tensor_core_product<Weight, Tokens, Tiles, Spans>, grid, job, static_cast<int>(block_rows));
+  const Grid grid{static_cast<unsigned>(ceil_div(job.linear.rows, block_rows) * ceil_div<int64_t>(job.tokens, Tokens)),
+                  kThreads, Does == Kind::kNormed ? 2 * Spans * kSpan * sizeof(float) : 0};
+  launcher.overlapped(tensor_core_product<Weight, Tokens, Tiles, Spans, Does>, grid, job, static_cast<int>(block_rows));
 }
 
 template <class Weight, int Tokens>
 void launch_tokens(const Launcher& launcher, const Product& job) {
-  if (job.linear.columns <= kSpan) return launch_shape<Weight, Tokens, 4, 1>(launcher, job);
-  if (job.linear.columns <= 2 * kSpan) return launch_shape<Weight, Tokens, 2, 2>(launcher, job);
-  launch_shape<Weight, Tokens, 1, kMostSpans>(launcher, job);
+  const int64_t spans = ceil_div<int64_t>(job.linear.columns, kSpan);
+  if (job.norm.weight) {
+    if (spans == 1) return launch_shape<Weight, Tokens, 4, 1, Kind::kNormed>(launcher, job);
+    if (spans == 2) return launch_shape<Weight, Tokens, 2, 2, Kind::kNormed>(launcher, job);
+    return launch_shape<Weight, Tokens, 1, kMostSpans, Kind::kNormed>(launcher, job);
+  }
+  const bool few_rows = job.linear.rows <= int64_t{kTileRows} * launcher.multiprocessors;
+  if (spans == 1 && few_rows) return launch_shape<Weight, Tokens, 1, 1, Kind::kPlain>(launcher, job);
+  if (spans == 1) return launch_shape<Weight, Tokens, 4, 1, Kind::kPlain>(launcher, job);
+  if (spans == 2) return launch_shape<Weight, Tokens, 2, 2, Kind::kPlain>(launcher, job);
+  if (spans <= kMostSpans) return launch_shape<Weight, Tokens, 1, kMostSpans, Kind::kPlain>(launcher, job);
+  launch_shape<Weight, Tokens, 1, kMostSpans, Kind::kLong>(launcher, job);
 }
 
 template <class Weight>
@@ -356,8 +344,8 @@ void launch_typed(const Launcher& launcher, const Product& job) {
 bool suits_tensor_cores(const Launcher& launcher, const Product& job) {
   const Floats weight = job.linear.weight;
   return (weight.type == Type::kFloat16 || (weight.type == Type::kBfloat16 && launcher.architecture >= 80)) &&
-         job.linear.columns % 8 == 0 && weight.aligned_to(8) && job.x.aligned_to(4) && job.norm.width <= kWidestNorm &&
-         job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
+         job.linear.columns % 8 == 0 && weight.aligned_to(8) && is_aligned(job.x, 16) &&
+         job.norm.width <= kWidestNorm && job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
 }
 
 void launch_tensor_core_product(const Launcher& launcher, const Product& job) {

@@ -35,14 +35,17 @@ class StackForward(ForwardOverride):
     def release(self) -> None:
         self._binding = None
 
-    def bind(self) -> tuple[Watch, Runner]:
-        """Raises UnsupportedError if the model, as it is now, needs the stock code."""
+    def bind(self, *, continuing: bool = False) -> tuple[Watch, Runner]:
+        """Raises UnsupportedError if the model, as it is now, needs the stock code.
+
+        A call that is `continuing` a sequence that we ran looks less closely for changes.
+        """
         model = self.__self__
         if model.training:
             raise UnsupportedError("it is in training mode")
         with self._binding_lock:
             binding = self._binding
-            if binding is None or not binding[0].unchanged():
+            if binding is None or not binding[0].unchanged(thorough=not continuing or isinstance(binding[1], str)):
                 binding = self._binding = None
                 try:
                     runner: Runner | str = Runner(gpt2.describe(model), self.sequences)
@@ -71,11 +74,11 @@ class StackForward(ForwardOverride):
 
     def _run(self, call: Call) -> Any:
         """UnsupportedError is raised before the cache changes."""
-        watch, runner = self.bind()
-        shape = runner.cache_shape(call.sequences)
-        head_weights = call.head_weights(shape.layers, shape.device)
         own_cache = getattr(call.cache, "self_attention_cache", call.cache)
         form = caches.form_of(own_cache)
+        watch, runner = self.bind(continuing=form is not None and form.known is not None)
+        shape = runner.cache_shape(call.sequences)
+        head_weights = call.head_weights(shape.layers, shape.device)
         past = None if form is None else form.read(shape)
         length = _foreign_length(own_cache, call.queries) if form is None else 0 if past is None else past.length
         updates_cache = call.use_cache or hasattr(own_cache, "update")

@@ -139,6 +139,6 @@ class Call:
         if hidden_states is not None and isinstance(self._hidden_states, Sequence):
             kept = {index + len(states) * (index < 0) for index in self._hidden_states}
             hidden_states = tuple(state if index in kept else None for index, state in enumerate(hidden_states))
-        fields = {"last_hidden_state": last, "hidden_states": hidden_states}
-        output = BaseModelOutputWithPastAndCrossAttentions(**fields, **{versions.CACHE_NAME: cache})
+        # By position, as the cache's name varies.
+        output = BaseModelOutputWithPastAndCrossAttentions(last, cache, hidden_states)
         return output.to_tuple() if self._option("return_dict") is False else output

@@ -15,6 +15,17 @@ class _BoundHead:
         self.matrix = Matrix(self.op, linear.weight, linear.bias, transposed=False)
         self.copies = CompactCopies(self.op, [self.matrix], sequences)
         self.watch = Watch(linear)
+        self._device = linear.weight.device
+        self._device_type = self._device.type
+
+    def output_dtype(self, x: Tensor) -> torch.dtype | None:
+        """None for a large product or a mistake, which torch is better at."""
+        weight = self.matrix.weight
+        if type(x) is not Tensor or x.device != self._device or x.shape[-1:] != weight.shape[1:]:
+            return None
+        if x.numel() > native.MOST_TOKENS[self._device_type] * x.shape[-1] or x.dtype not in native.FLOAT_TYPES:
+            return None
+        return versions.autocast_dtype(self._device_type) or (x.dtype if x.dtype == weight.dtype else None)
 
 
 class HeadForward(ForwardOverride):
@@ -23,36 +34,29 @@ class HeadForward(ForwardOverride):
     def release(self) -> None:
         self._bound = None
 
-    def __call__(self, input: Tensor) -> Tensor:  # noqa: A002 - the name is nn.Linear's
+    def __call__(self, input: Tensor) -> Tensor:  # the argument's name is nn.Linear's
         linear = self.__self__
-        if versions.is_compiling() or torch.jit.is_tracing() or not _suits_kernels(linear, input):
+        wants_torch_ops = linear.training or versions.is_compiling() or torch.jit.is_tracing()
+        bound = None if wants_torch_ops else self._bind(linear)
+        dtype = bound and bound.output_dtype(input)
+        if bound is None or dtype is None:
             stock: Tensor = self.stock(input)
             return stock
-        bound = self._bound
-        if bound is None or not (bound.watch.unchanged() and bound.copies.refresh()):
-            bound = self._bound = None
-            bound = self._bound = _BoundHead(linear, self.sequences)
+        if not bound.copies.refresh():
+            self.release()
+            return self(input)
         matrix = bound.matrix
-        dtype = versions.autocast_dtype(input.device.type) or input.dtype
         out = input.new_empty((*input.shape[:-1], matrix.weight.shape[0]), dtype=dtype)
-        bound.op.linear(input.contiguous(), matrix.compact, matrix.bias, out)
-        weight, bias = linear.weight, linear.bias
-        return gradients.attach([out], input, bound.watch.parameters, lambda x: [nn.functional.linear(x, weight, bias)])[0]
+        bound.op.linear(input.float().contiguous(), matrix.compact, matrix.bias, out)
+        return gradients.attach([out], input, bound.watch.parameters, lambda x: [nn.Linear.forward(linear, x)])[0]
 
-
-def _suits_kernels(linear: nn.Linear, x: Tensor) -> bool:
-    """Anything else is either a large product or an error, and torch is better at both."""
-    weight, bias = linear.weight, linear.bias
-    return (
-        not linear.training
-        and type(x) is Tensor
-        and native.can_read(weight)
-        and (bias is None or native.can_read(bias))
-        and x.device == weight.device
-        and x.shape[-1:] == weight.shape[1:]
-        and x.numel() <= native.MOST_TOKENS[x.device.type] * x.shape[-1]
-        and (x.dtype == weight.dtype or (x.dtype in native.FLOAT_TYPES and bool(versions.autocast_dtype(x.device.type))))
-    )
+    def _bind(self, linear: nn.Linear) -> _BoundHead | None:
+        bound = self._bound
+        if bound is None or not bound.watch.unchanged(thorough=False):
+            bound = self._bound = None
+            if native.can_read(linear.weight) and (linear.bias is None or native.can_read(linear.bias)):
+                bound = self._bound = _BoundHead(linear, self.sequences)
+        return bound
 
 
 def accelerate_head(head: nn.Module, sequences: SequenceCount) -> None:

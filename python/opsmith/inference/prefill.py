@@ -36,7 +36,7 @@ def _project(stack: Stack, x: Tensor, matrix: Matrix) -> Tensor:
     if x.shape[0] * x.shape[1] > stack.most_tokens:
         return functional.linear(x, matrix.weight, matrix.bias)
     out = x.new_empty((*x.shape[:2], matrix.weight.shape[0]))
-    stack.op.linear(x.contiguous(), matrix.compact, matrix.bias, out)
+    stack.op.linear(x.float().contiguous(), matrix.compact, matrix.bias, out)
     return out
 
 

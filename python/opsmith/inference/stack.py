@@ -75,7 +75,7 @@ class Stack:
         size = self.op.workspace_size(self._handle, x.shape[0] * x.shape[1])
         if not x.is_cuda or torch.cuda.is_current_stream_capturing():
             return torch.empty(size, dtype=torch.float32, device=self.device)
-        stream = torch.cuda.current_stream(self.device).cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         workspace = self._workspaces.get(stream)
         if workspace is None or workspace.numel() < size:
             with torch.inference_mode(False):

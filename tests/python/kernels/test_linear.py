@@ -64,9 +64,9 @@ def test_a_bad_token_does_not_spoil_the_others(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_odd_offsets_and_16_bit_inputs_and_outputs(backend, dtype):
+def test_odd_offsets_and_16_bit_outputs(backend, dtype):
     for offset in (0, 1, 4):
-        x = torch.randn(3 * 64 + offset, device=backend.device).to(dtype)[offset:].view(3, 64)
+        x = torch.randn(3 * 64 + offset, device=backend.device)[offset:].view(3, 64)
         weight = torch.randn(10 * 64 + offset, device=backend.device).to(dtype)[offset:].view(10, 64)
         out = run_linear(backend, x, weight, None, dtype)
         assert_product(out, x, weight, None, max(torch.finfo(dtype).eps, 1e-5))
@@ -130,7 +130,7 @@ def test_linear_refuses_bad_arguments(backend):
         ((ones(2, 4), ones(3, 4), ones(2), out), "axis 0 of bias must have size 3"),
         ((ones(5, 4), ones(3, 4), None, out), "as many rows"),
         ((ones(2, 4), ones(4, 3).t(), None, out), "weight must be contiguous"),
-        ((ones(2, 4, dtype=torch.float64), ones(3, 4), None, out), "x must be float32, float16 or bfloat16"),
+        ((ones(2, 4, dtype=torch.float64), ones(3, 4), None, out), "x must be float32, but is float64"),
         ((square, ones(4, 4), None, square), "out must not overlap x"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,0 +1,64 @@
+// A row's mean and variance in one pass, for a product that normalises its own input.
+#pragma once
+
+#include "common/packets.cuh"
+#include "common/warp.cuh"
+#include "model.hpp"
+
+namespace opsmith::inference {
+
+struct Moments {
+  float mean;
+  float scale;
+
+  __device__ __forceinline__ void normalize(Quad& x, const Quad& weight, const Quad& bias) const {
+#pragma unroll
+    for (int index = 0; index < 4; ++index)
+      x.at[index] = (x.at[index] - mean) * scale * weight.at[index] + bias.at[index];
+  }
+};
+
+// Sums and squares are taken about a pivot near the mean, so that the variance does not cancel. The median of the
+// row's first three values serves: every thread can read it, and one outlier does not move it.
+class MomentSums {
+ public:
+  MomentSums() = default;
+  __device__ __forceinline__ MomentSums(const float* row, int width) {
+    const float a = row[0];
+    const float b = row[min(1, width - 1)];
+    pivot_ = fmaxf(fminf(a, b), fminf(fmaxf(a, b), row[min(2, width - 1)]));
+  }
+
+  // Takes in the first `valid` elements.
+  __device__ __forceinline__ void add(const Quad& x, int valid) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const float offset = index < valid ? x.at[index] - pivot_ : 0.0F;
+      sums_.x += offset;
+      sums_.y += offset * offset;
+    }
+  }
+
+  // Leaves the sums of `lanes` neighbouring lanes in `part`.
+  __device__ __forceinline__ void share(float2& part, int lanes) const {
+    const float2 sums{reduce_lanes(sums_.x, Sum{}, 1, lanes), reduce_lanes(sums_.y, Sum{}, 1, lanes)};
+    if (threadIdx.x % lanes == 0) part = sums;
+  }
+
+  // Call it after a barrier that follows every `share`.
+  template <int Parts>
+  __device__ __forceinline__ Moments join(const float2 (&parts)[Parts], const Norm& norm) const {
+    float2 sums{};
+#pragma unroll
+    for (const float2& part : parts) sums = {sums.x + part.x, sums.y + part.y};
+    const float offset = norm.mean_of(sums.x);
+    const float squares = sums.y - offset * sums.x;
+    return {pivot_ + offset, norm.scale(squares < 0.0F ? 0.0F : squares)};
+  }
+
+ private:
+  float pivot_ = 0;
+  float2 sums_{};
+};
+
+}  // namespace opsmith::inference
