@@ -18,10 +18,14 @@ def compare(stock: Any, name: str, tokens: int, repeats: int) -> None:
     model = opsmith.init_inference(copy.deepcopy(stock)).module
     prompt = make_prompt(stock, 1, PROMPT)
     # A token's time is what `tokens` more of them add to a call of `generate`.
-    calls = [lambda m=each, n=count: m.generate(**prompt, **exactly(n)) for each in (stock, model) for count in (1, tokens + 1)]
+    calls = [
+        lambda m=each, n=count: m.generate(**prompt, **exactly(n))
+        for each in (stock, model)
+        for count in (1, tokens + 1)
+    ]
     stock_one, stock_all, our_one, our_all = wall_ms(*calls, repeats=repeats)
     print_row(f"Decoding, {name}, a token", "stock", (stock_all - stock_one) / tokens, (our_all - our_one) / tokens)
-    for length in (4, 32, 40, PROMPT):
+    for length in (4, 32, PROMPT, 512):
         prompt = make_prompt(stock, 1, length)
         times = wall_ms(lambda p=prompt: stock(**p), lambda p=prompt: model(**p), repeats=repeats)
         print_row(f"Prefill, {name}, {length} tokens", "stock", *times)
@@ -38,14 +42,16 @@ def main() -> None:
     bandwidth = data.nbytes / wall_ms(data.sum)[0] / 1e6
     del data
     print_heading(
-        f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, torch.sum at {bandwidth:.0f} GB/s, "
-        f"torch {torch.__version__}, transformers {transformers.__version__}"
+        f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, "
+        f"torch.sum at {bandwidth:.0f} GB/s, torch {torch.__version__}, transformers {transformers.__version__}"
     )
     for shape in arguments.shapes:
         stock = make_model(shape, "cpu")
         compare(stock, f"{shape}, fp32", arguments.tokens, arguments.repeats)
         if shape == "xtts":
-            compare(stock.half().float(), f"{shape}, fp32 over fp16-rounded weights", arguments.tokens, arguments.repeats)
+            compare(
+                stock.half().float(), f"{shape}, fp32 over fp16-rounded weights", arguments.tokens, arguments.repeats
+            )
 
 
 if __name__ == "__main__":

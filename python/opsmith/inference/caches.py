@@ -122,7 +122,11 @@ def form_of(cache: Any) -> CacheForm | None:
     """None for a cache that manages its own memory (static, quantized, offloaded), which must be fed layer by layer."""
     if cache is None or isinstance(cache, tuple | list):
         return _TupleForm(cache or ())
-    if type(cache) is not _DynamicCache or getattr(cache, "offloading", False) or getattr(cache, "cache_processor", None):
+    if (
+        type(cache) is not _DynamicCache
+        or getattr(cache, "offloading", False)
+        or getattr(cache, "cache_processor", None)
+    ):
         return None
     if not _HAS_LAYERS:
         return _ListsForm(cache)

@@ -26,7 +26,7 @@ class Engine(nn.Module):
         """Takes and returns what the model's `generate` does. Plain greedy search and sampling run in a faster loop."""
         model: Any = self.module
         runner = generation.runner_for(model)
-        options = runner and generation_options.resolve(model, args, kwargs)
+        options = None if runner is None else generation_options.resolve(model, args, kwargs)
         if runner is None or options is None:
             return model.generate(*args, **kwargs)
         # Resizing the vocabulary makes a new head.

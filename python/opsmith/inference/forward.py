@@ -110,7 +110,9 @@ class StackForward(ForwardOverride):
             return output.hidden_states or [output.last_hidden_state]
 
         states = [result.hidden] if result.block_inputs is None else [*result.block_inputs.unbind(), result.hidden]
-        return call.output(gradients.attach(states, tokens, watch.parameters, recompute), cache if call.use_cache else None)
+        return call.output(
+            gradients.attach(states, tokens, watch.parameters, recompute), cache if call.use_cache else None
+        )
 
 
 def _foreign_length(cache: Any, queries: int) -> int:

@@ -53,7 +53,8 @@ class Call:
         self._hidden_states = self._option("output_hidden_states")
         self.wants_hidden_states = bool(self._hidden_states)
 
-        self._ids, self._embeds = given.get("input_ids"), given.get("inputs_embeds")
+        self._ids: Any = given.get("input_ids")
+        self._embeds: Any = given.get("inputs_embeds")
         if (self._ids is None) == (self._embeds is None):
             raise ValueError("give either input_ids or inputs_embeds, and not both")
         self._shape = self._embeds.shape[:-1] if self._ids is None else self._ids.shape
@@ -135,7 +136,7 @@ class Call:
     def output(self, states: Sequence[Tensor], cache: Any) -> Any:
         """`states` is each block's input, if they were asked for, and then the result."""
         last = states[-1] if len(self._shape) == 2 else states[-1].view(-1, *self._shape[1:], states[-1].shape[-1])
-        hidden_states: tuple[Tensor | None, ...] | None = (*states[:-1], last) if self.wants_hidden_states else None
+        hidden_states: tuple[Any, ...] | None = (*states[:-1], last) if self.wants_hidden_states else None
         if hidden_states is not None and isinstance(self._hidden_states, Sequence):
             kept = {index + len(states) * (index < 0) for index in self._hidden_states}
             hidden_states = tuple(state if index in kept else None for index, state in enumerate(hidden_states))

@@ -31,7 +31,11 @@ class _Recomputed(torch.autograd.Function):
         autocast = torch.autocast(x.device.type, ctx.autocast_dtype, enabled=ctx.autocast_dtype is not None)
         with torch.enable_grad(), autocast:
             outputs = ctx.recompute(x)
-        used = [(output, gradient) for output, gradient in zip(outputs, output_gradients, strict=True) if gradient is not None]
+        used = [
+            (output, gradient)
+            for output, gradient in zip(outputs, output_gradients, strict=True)
+            if gradient is not None
+        ]
         gradients = torch.autograd.grad(
             [output for output, _ in used],
             [x, *parameters],
@@ -42,7 +46,9 @@ class _Recomputed(torch.autograd.Function):
         return None, None, *gradients
 
 
-def attach(outputs: Sequence[Tensor], x: Tensor, parameters: Sequence[Tensor], recompute: Recompute) -> Sequence[Tensor]:
+def attach(
+    outputs: Sequence[Tensor], x: Tensor, parameters: Sequence[Tensor], recompute: Recompute
+) -> Sequence[Tensor]:
     """The outputs, with a backward pass that recomputes them. It costs nothing unless that pass is run."""
     if not torch.is_grad_enabled():
         return outputs

@@ -1,5 +1,7 @@
 """The output head on our kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -10,7 +12,7 @@ from opsmith.inference.weights import CompactCopies, Matrix, SequenceCount
 
 
 class _BoundHead:
-    def __init__(self, linear: nn.Linear, sequences: SequenceCount) -> None:
+    def __init__(self, linear: Any, sequences: SequenceCount) -> None:
         self.op = native.load_op()
         self.matrix = Matrix(self.op, linear.weight, linear.bias, transposed=False)
         self.copies = CompactCopies(self.op, [self.matrix], sequences)
@@ -38,7 +40,7 @@ class HeadForward(ForwardOverride):
         linear = self.__self__
         wants_torch_ops = linear.training or versions.is_compiling() or torch.jit.is_tracing()
         bound = None if wants_torch_ops else self._bind(linear)
-        dtype = bound and bound.output_dtype(input)
+        dtype = None if bound is None else bound.output_dtype(input)
         if bound is None or dtype is None:
             stock: Tensor = self.stock(input)
             return stock

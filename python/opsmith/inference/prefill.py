@@ -14,6 +14,9 @@ from opsmith.inference.weights import Matrix
 # Takes a layer's index and its new keys and values, [2, sequences, heads, queries, head_size]; returns all of them.
 Remember = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
+# Up to here, torch's float32 product on the CPU is faster with the weights on the left.
+_MOST_TRANSPOSED_TOKENS = 256
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
@@ -33,11 +36,15 @@ class Attending:
 
 
 def _project(stack: Stack, x: Tensor, matrix: Matrix) -> Tensor:
-    if x.shape[0] * x.shape[1] > stack.most_tokens:
-        return functional.linear(x, matrix.weight, matrix.bias)
-    out = x.new_empty((*x.shape[:2], matrix.weight.shape[0]))
-    stack.op.linear(x.float().contiguous(), matrix.compact, matrix.bias, out)
-    return out
+    """The result may have any dense layout."""
+    tokens = x.shape[0] * x.shape[1]
+    if tokens <= stack.most_tokens:
+        out = x.new_empty((*x.shape[:2], matrix.weight.shape[0]))
+        stack.op.linear(x.float().contiguous(), matrix.compact, matrix.bias, out)
+        return out
+    if tokens <= _MOST_TRANSPOSED_TOKENS and x.is_cpu and x.dtype == torch.float32 and matrix.bias is not None:
+        return torch.addmm(matrix.bias[:, None], matrix.weight, x.flatten(0, 1).t()).t().view(*x.shape[:2], -1)
+    return functional.linear(x, matrix.weight, matrix.bias)
 
 
 def run_layers(stack: Stack, x: Tensor, attending: Attending, out: Tensor, inputs: Tensor | None) -> None:
@@ -52,14 +59,16 @@ def run_layers(stack: Stack, x: Tensor, attending: Attending, out: Tensor, input
         stack.op.add_norm(block.attention_norm, residual, delta, normed)
         if inputs is not None:
             inputs[layer] = residual
-        qkv = _project(stack, normed, block.qkv).view(sequences, queries, 3, stack.heads, -1).permute(2, 0, 3, 1, 4)
+        qkv = _project(stack, normed, block.qkv).contiguous()
+        qkv = qkv.view(sequences, queries, 3, stack.heads, -1).permute(2, 0, 3, 1, 4)
         keys, values = attending.remember(layer, qkv[1:])
         heads = functional.scaled_dot_product_attention(qkv[0], keys, values, bias, is_causal=causal, scale=block.scale)
         if blind is not None:
             heads.masked_fill_(blind, 0)
         if attending.head_weights is not None:
             heads *= attending.head_weights[layer, :, None, None]
-        delta = _project(stack, heads.transpose(1, 2).flatten(2), block.output)
+        delta = _project(stack, heads.transpose(1, 2).flatten(2), block.output).contiguous()
         stack.op.add_norm(block.mlp_norm, residual, delta, normed)
-        delta = _project(stack, _ACTIVATIONS[block.activation](_project(stack, normed, block.up)), block.down)
+        inner = _ACTIVATIONS[block.activation](_project(stack, normed, block.up))
+        delta = _project(stack, inner, block.down).contiguous()
     stack.op.add_norm(stack.final_norm, residual, delta, out)

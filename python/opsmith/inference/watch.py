@@ -26,7 +26,10 @@ class Watch:
 
         # Nothing here may refer to the root, which owns the watch.
         inner = modules[1:]
-        self._hook_tables: list[Any] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        self._hook_tables: list[Any] = [
+            nn.modules.module._global_forward_hooks,
+            nn.modules.module._global_forward_pre_hooks,
+        ]
         self._hook_tables += chain.from_iterable((module._forward_hooks, module._forward_pre_hooks) for module in inner)
         self._attribute_tables = list(map(vars, inner))
         present = [(table, name) for table in self._attribute_tables for name in settings if name in table]

@@ -37,7 +37,9 @@ def test_every_tail_length(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize(("rows", "columns"), [(4500, 768), (2200, 1024), (1100, 1600), (70, 4096), (33, 6408), (9, 2051)])
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(4500, 768), (2200, 1024), (1100, 1600), (70, 4096), (33, 6408), (9, 2051)]
+)
 def test_model_sized_products(backend, dtype, rows, columns):
     weight = torch.randn(rows, columns, device=backend.device).to(dtype)
     for tokens in (1, 2, 4, 5, 8, 19):

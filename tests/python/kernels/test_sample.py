@@ -26,7 +26,9 @@ class Sampler:
         """Minus infinity for the tokens that cannot be drawn. Equal scores are kept or dropped together."""
         temperature, top_k, top_p, penalty = self.rules
         scores = logits.double()
-        scores = torch.where(self.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores) / temperature
+        scores = (
+            torch.where(self.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores) / temperature
+        )
         if top_k:
             scores = scores.where(scores >= scores.topk(min(top_k, scores.shape[1])).values[:, -1:], -torch.inf)
         if top_p < 1:
@@ -100,7 +102,9 @@ def test_scores_that_are_no_distribution(backend):
     assert sampler.status.tolist() == [INVALID, INVALID, INVALID, RUNNING]
 
 
-@pytest.mark.parametrize("rules", [{"temperature": 0.0}, {"top_k": -1}, {"top_p": 1.5}, {"penalty": float("nan")}], ids=str)
+@pytest.mark.parametrize(
+    "rules", [{"temperature": 0.0}, {"top_k": -1}, {"top_p": 1.5}, {"penalty": float("nan")}], ids=str
+)
 def test_bad_rules_are_refused(backend, rules):
     with pytest.raises(ValueError, match=next(iter(rules))):
         Sampler(backend, (1, 4), **rules)

@@ -42,7 +42,10 @@ class Model:
         self.mlps = [(norm(), linear(self.inner, width), linear(width, self.inner)) for _ in range(self.layers)]
         self.final = norm()
         self.handle = op.stack(
-            [op.attention_layer(op.layer_norm(*n, 1e-5), *a, *b, self.heads, self.scale) for n, a, b in self.attentions],
+            [
+                op.attention_layer(op.layer_norm(*n, 1e-5), *a, *b, self.heads, self.scale)
+                for n, a, b in self.attentions
+            ],
             [op.mlp_layer(op.layer_norm(*n, 1e-5), *a, *b, self.activation) for n, a, b in self.mlps],
             op.layer_norm(*self.final, 1e-5),
         )
@@ -112,7 +115,15 @@ class Model:
 @pytest.mark.parametrize(("heads", "head_size"), [(3, 7), (5, 8), (2, 36), (2, 64), (1, 80), (1, 160), (1, 264)])
 def test_head_sizes_and_context_lengths(backend, dtype, heads, head_size):
     model = Model(backend, heads, head_size, dtype)
-    for sequences, queries, past in [(1, 1, 0), (1, 1, 1), (2, 1, 255), (1, 1, 300), (3, 3, 70), (1, 37, 5), (2, 2, 1500)]:
+    for sequences, queries, past in [
+        (1, 1, 0),
+        (1, 1, 1),
+        (2, 1, 255),
+        (1, 1, 300),
+        (3, 3, 70),
+        (1, 37, 5),
+        (2, 2, 1500),
+    ]:
         model.check_random(sequences, queries, past, cache_type=dtype)
 
 
@@ -167,6 +178,17 @@ def test_steps_repeat_bit_for_bit(backend):
     x, cache = model.random(2, 1, model.width, dtype=torch.float32), model.cache(2, 1200, 1)
     workspace = model.workspace(2)
     outputs = [model.step(x, cache, 1200, workspace=workspace)[0] for _ in range(20)]
+    assert all(torch.equal(output, outputs[0]) for output in outputs)
+
+
+@pytest.mark.parametrize("backend", ["baseline", "avx512"], indirect=True)
+def test_the_number_of_threads_changes_nothing(backend):
+    model = Model(backend, 5, 50, inner=1003)
+    x, cache = model.random(2, 3, model.width), model.cache(2, 90, 3)
+    usual, outputs = torch.get_num_threads(), []
+    for threads in (1, 3, usual):
+        torch.set_num_threads(threads)
+        outputs.append(model.step(x, cache, 90)[0])
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
 
