@@ -85,14 +85,8 @@ constexpr bool is_float(Type type) {
   return type == Type::kFloat32 || type == Type::kFloat16 || type == Type::kBfloat16;
 }
 
-inline const Tensor& require_floats(const Tensor& tensor) {
-  require(is_float(tensor.type()), tensor.name(), " must be float32, float16 or bfloat16, but is ",
-          name_of(tensor.type()));
-  return tensor;
-}
-
 // Calls body(Element{}) for a type that passed is_float.
-#ifdef __CUDACC__
+#ifdef __NVCC__
 #pragma nv_exec_check_disable
 #endif
 template <class Body>
@@ -135,7 +129,9 @@ struct Floats {
 // A contiguous tensor of floats, or an absent one.
 inline Floats floats_of(const Tensor& tensor) {
   if (!tensor) return {};
-  return {require_floats(tensor).is_contiguous().data(), tensor.type()};
+  require(is_float(tensor.type()), tensor.name(), " must be float32, float16 or bfloat16, but is ",
+          name_of(tensor.type()));
+  return {tensor.is_contiguous().data(), tensor.type()};
 }
 
 }  // namespace opsmith

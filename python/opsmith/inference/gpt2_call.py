@@ -57,7 +57,7 @@ class Call:
         self._embeds: Any = given.get("inputs_embeds")
         if (self._ids is None) == (self._embeds is None):
             raise ValueError("give either input_ids or inputs_embeds, and not both")
-        self._shape = self._embeds.shape[:-1] if self._ids is None else self._ids.shape
+        self._shape = given["inputs_embeds"].shape[:-1] if self._ids is None else self._ids.shape
         if not self._shape or 0 in self._shape:
             raise ValueError(f"the input must hold at least one token, but has shape {tuple(self._shape)}")
         self.queries: int = self._shape[-1]
