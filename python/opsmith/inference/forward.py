@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from transformers import GPT2Model
 
 from opsmith.errors import FallbackWarning
-from opsmith.inference import caches, gpt2, gradients, versions
+from opsmith.inference import caches, gpt2, gradients, native, versions
 from opsmith.inference.family import UnsupportedError
 from opsmith.inference.gpt2_call import Call
 from opsmith.inference.override import ForwardOverride, has_own_forward
 from opsmith.inference.runner import Request, Runner
 from opsmith.inference.watch import Watch
 from opsmith.inference.weights import SequenceCount
+
+_GRADIENTS = "gradients were asked for, as in training"
 
 
 def _warn_of_fallback(reason: str) -> None:
@@ -25,6 +27,8 @@ def _warn_of_fallback(reason: str) -> None:
 
 
 class StackForward(ForwardOverride):
+    intercepted = (*ForwardOverride.intercepted, "train")
+
     def __init__(self, module: nn.Module, sequences: SequenceCount) -> None:
         super().__init__(module, sequences)
         # The runner, or the reason why there is none, for as long as the watch sees no change.
@@ -34,6 +38,18 @@ class StackForward(ForwardOverride):
 
     def release(self) -> None:
         self._binding = None
+
+    def restore(self) -> None:
+        """Brings the stock layout back, so that gradients are made in it too."""
+        with self._binding_lock:
+            if self._binding is not None and not isinstance(self._binding[1], str):
+                self._binding = None
+            gpt2.restore_layout(self.__self__)
+
+    def train(self, mode: bool = True) -> Any:
+        if mode:
+            self.restore()
+        return type(self.__self__).train(self.__self__, mode)
 
     def bind(self, *, continuing: bool = False) -> tuple[Watch, Runner]:
         """Raises UnsupportedError if the model, as it is now, needs the stock code.
@@ -47,24 +63,33 @@ class StackForward(ForwardOverride):
             binding = self._binding
             if binding is None or not binding[0].unchanged(thorough=not continuing or isinstance(binding[1], str)):
                 binding = self._binding = None
-                try:
-                    runner: Runner | str = Runner(gpt2.describe(model), self.sequences)
-                except UnsupportedError as reason:
-                    runner = str(reason)
-                binding = self._binding = (Watch(model, gpt2.SETTINGS), runner)
+                binding = self._binding = self._bind_afresh(model)
         watch, runner = binding
         if isinstance(runner, str):
             raise UnsupportedError(runner)
         return watch, runner
 
+    def _bind_afresh(self, model: Any) -> tuple[Watch, Runner | str]:
+        # Not kept as the binding, since this cause goes away without the watch seeing it.
+        if not all(map(native.may_synchronize, model.ln_f.parameters())):
+            raise UnsupportedError("its first call came while a CUDA graph was being captured")
+        self.sequences.begun += 1
+        try:
+            runner: Runner | str = Runner(gpt2.describe(model), self.sequences)
+        except UnsupportedError as reason:
+            runner = str(reason)
+        return Watch(model, gpt2.SETTINGS, model.config), runner
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A compiler or an exporter wants torch's own operations.
-        if not (versions.is_compiling() or torch.jit.is_tracing()):
+        if not versions.is_transforming():
             try:
                 return self._run(Call(self.__self__, args, kwargs))
             except UnsupportedError as error:
                 reason = str(error)
             self._warn_once(reason)
+            self.sequences.begun += 1
+            if torch.is_grad_enabled():
+                self.restore()
         return self.stock(*args, **kwargs)
 
     def _warn_once(self, reason: str) -> None:
@@ -77,10 +102,15 @@ class StackForward(ForwardOverride):
         own_cache = getattr(call.cache, "self_attention_cache", call.cache)
         form = caches.form_of(own_cache)
         watch, runner = self.bind(continuing=form is not None and form.known is not None)
+        if torch.is_grad_enabled() and (call.needs_real_gradients() or gradients.are_hooked(watch.parameters)):
+            raise UnsupportedError(_GRADIENTS)
+        if call.queries > 1 and (form is None or form.known is None):
+            # A new request on a copy of a prompt's cache.
+            self.sequences.begun += 1
         shape = runner.cache_shape(call.sequences)
         head_weights = call.head_weights(shape.layers, shape.device)
         past = None if form is None else form.read(shape)
-        length = _foreign_length(own_cache, call.queries) if form is None else 0 if past is None else past.length
+        length = call.foreign_length(own_cache) if form is None else 0 if past is None else past.length
         updates_cache = call.use_cache or hasattr(own_cache, "update")
 
         tokens = call.token_embeddings(length)
@@ -105,7 +135,10 @@ class StackForward(ForwardOverride):
         def recompute(tokens: Tensor) -> Sequence[Tensor]:
             if length > 0:
                 raise RuntimeError("opsmith keeps no gradients through a filled cache: call model.train() first")
-            self._warn_once("gradients were asked for, as in training")
+            if self.__self__.training:
+                raise RuntimeError("the model was put in training mode between a call and its backward pass")
+            self._warn_once(_GRADIENTS)
+            self.restore()
             output = self.stock(**call.stock_arguments(tokens))
             return output.hidden_states or [output.last_hidden_state]
 
@@ -115,19 +148,12 @@ class StackForward(ForwardOverride):
         )
 
 
-def _foreign_length(cache: Any, queries: int) -> int:
-    length = int(cache.get_seq_length())
-    limit = cache.get_max_length() if hasattr(cache, "get_max_length") else cache.get_max_cache_shape()
-    if limit is not None and 0 < limit < length + queries:
-        raise ValueError(f"the sequence is too long: it needs {length + queries} positions, but the cache has {limit}")
-    return length
-
-
 def _before_state_dict(model: nn.Module, *_: object) -> None:
     """Savers want contiguous tensors and editors want the parameters' own memory, so the stock layout comes back."""
     if isinstance(model.forward, StackForward):
-        model.forward.release()
-    gpt2.restore_layout(model)
+        model.forward.restore()
+    else:
+        gpt2.restore_layout(model)
 
 
 def accelerate_stack(model: GPT2Model) -> None:

@@ -16,7 +16,15 @@ from opsmith.inference.runner import Request, Runner
 from opsmith.inference.sampling import Progress, Sampler
 
 # What the loop does in the model's place.
-_REPLACED_METHODS = ("forward", "generate", "prepare_inputs_for_generation")
+_REPLACED_METHODS = (
+    "forward",
+    "generate",
+    "prepare_inputs_for_generation",
+    "_get_logits_processor",
+    "_get_stopping_criteria",
+    "_update_model_kwargs_for_generation",
+    "_sample",
+)
 
 
 def runner_for(model: Any) -> Runner | None:
@@ -25,12 +33,14 @@ def runner_for(model: Any) -> Runner | None:
         return None
     stack: Any = model.transformer
     customised = any(
-        name in vars(model) or getattr(type(model), name) is not getattr(GPT2LMHeadModel, name)
+        name in vars(model) or getattr(type(model), name, None) is not getattr(GPT2LMHeadModel, name, None)
         for name in _REPLACED_METHODS
     )
     if customised or is_hooked(model) or is_hooked(stack) or getattr(model.config, "is_causal", None) is False:
         return None
-    if not isinstance(stack.forward, StackForward) or not isinstance(stack.wpe, nn.Embedding):
+    if not isinstance(stack.forward, StackForward) or not all(
+        isinstance(each, nn.Embedding) for each in (stack.wte, stack.wpe)
+    ):
         return None
     try:
         return stack.forward.bind()[1]
@@ -67,6 +77,7 @@ def generate(model: Any, runner: Runner, options: Options) -> Tensor:
 
     logits, key_values = advance(prompt, prompt_positions, None)
     sampler = Sampler(runner.stack.op, options, prompt, logits.shape[-1])
+    pad_is_a_token = 0 <= options.pad_token < stack.wte.num_embeddings
     progress = Progress(options.streamer)
     for step in range(steps):
         picked = tokens[step]
@@ -74,7 +85,8 @@ def generate(model: Any, runner: Runner, options: Options) -> Tensor:
         progress.add(picked, sampler.status)
         if progress.finished or step + 1 == steps:
             break
-        logits, key_values = advance(picked[:, None], positions[step, :, None], key_values)
+        fed = picked if pad_is_a_token else picked.masked_fill(picked == options.pad_token, 0)
+        logits, key_values = advance(fed[:, None], positions[step, :, None], key_values)
     progress.catch_up()
 
     if options.streamer is not None:

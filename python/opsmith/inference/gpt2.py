@@ -11,8 +11,18 @@ from opsmith.inference.family import BlockDescription, Projection, StackDescript
 from opsmith.inference.override import has_own_forward, is_hooked
 from opsmith.inference.weights import lay_out
 
-# The attributes of parts that `describe` reads.
-SETTINGS = ("eps", "p", "training", "scaling", "scale_attn_weights", "scale_attn_by_inverse_layer_idx", "layer_idx")
+# The attributes, of parts and of the config, that `describe` reads.
+SETTINGS = (
+    "eps",
+    "p",
+    "training",
+    "scaling",
+    "scale_attn_weights",
+    "scale_attn_by_inverse_layer_idx",
+    "layer_idx",
+    "is_causal",
+    "_attn_implementation_internal",
+)
 
 # By class name, as the classes come and go between versions.
 _ACTIVATIONS = {
@@ -29,6 +39,9 @@ _ACTIVATIONS = {
     "LinearActivation": "identity",
 }
 _ATTENTION_CLASSES = ("GPT2Attention", "GPT2SdpaAttention", "GPT2FlashAttention2")
+
+
+_IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention", "flex_attention")
 
 
 def _require_class(part: Any, expected: type) -> Any:
@@ -63,9 +76,12 @@ def _activation(part: Any) -> str:
     return _ACTIVATIONS[kind.__name__]
 
 
-def _scale(attention: Any) -> float:
+def _scale(attention: Any, implementation: str) -> float:
     if hasattr(attention, "scaling"):
         return float(attention.scaling)
+    # The versions without that attribute apply the two scaling options in eager attention only.
+    if implementation != "eager":
+        return float(attention.head_dim**-0.5)
     scale: float = attention.head_dim**-0.5 if attention.scale_attn_weights else 1.0
     return scale / (attention.layer_idx + 1) if attention.scale_attn_by_inverse_layer_idx else scale
 
@@ -76,17 +92,19 @@ def _require_no_dropout(*parts: Any) -> None:
             raise UnsupportedError("it is in training mode")
 
 
-def _block(block: Any) -> BlockDescription:
+def _block(block: Any, implementation: str) -> BlockDescription:
     attention = _require_class(block, GPT2Block).attn
     if type(attention).__module__ != GPT2Attention.__module__ or type(attention).__name__ not in _ATTENTION_CLASSES:
         _require_class(attention, GPT2Attention)
+    if not implementation.startswith(_IMPLEMENTATIONS) or not getattr(attention, "is_causal", True):
+        raise UnsupportedError("its attention function was replaced")
     mlp = _require_class(block.mlp, GPT2MLP)
     _require_no_dropout(attention.attn_dropout, attention.resid_dropout, mlp.dropout)
     return BlockDescription(
         attention_norm=_norm(block.ln_1),
         qkv=_projection(attention.c_attn),
         output=_projection(attention.c_proj),
-        scale=_scale(attention),
+        scale=_scale(attention, implementation),
         mlp_norm=_norm(block.ln_2),
         up=_projection(mlp.c_fc),
         down=_projection(mlp.c_proj),
@@ -102,7 +120,8 @@ def describe(model: Any) -> StackDescription:
         raise UnsupportedError("a part of a block is hooked")
     if any(map(has_own_forward, parts)):
         raise UnsupportedError("the forward method of a part of a block was replaced")
-    blocks = [_block(block) for block in model.h]
+    implementation = getattr(model.config, "_attn_implementation", None) or "eager"
+    blocks = [_block(block, implementation) for block in model.h]
     final_norm = _norm(model.ln_f)
     shapes = {(block.attn.num_heads, block.attn.head_dim) for block in model.h}
     if len(shapes) != 1:

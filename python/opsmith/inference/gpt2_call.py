@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from opsmith.inference import masks, native, versions
 from opsmith.inference.family import UnsupportedError
+from opsmith.inference.override import is_hooked
 
 _PARAMETERS = list(versions.FORWARD_SIGNATURE.parameters.values())[1:]
 _POSITIONAL = tuple(each.name for each in _PARAMETERS if each.kind is each.POSITIONAL_OR_KEYWORD)
@@ -25,8 +26,8 @@ def check_indices(table: Any, indices: Tensor, what: str) -> None:
         raise ValueError(f"the input holds {what} {found}, but the model has only 0 to {table.num_embeddings - 1}")
 
 
-def too_long(length: int, limit: int) -> ValueError:
-    return ValueError(f"the sequence is too long: it needs {length} positions, but the model has {limit}")
+def too_long(length: int, limit: int, holder: str = "model") -> ValueError:
+    return ValueError(f"the sequence is too long: it needs {length} positions, but the {holder} has {limit}")
 
 
 class Call:
@@ -66,6 +67,24 @@ class Call:
     def _option(self, name: str) -> Any:
         value = self._given.get(name)
         return getattr(self._config, name, None) if value is None else value
+
+    def needs_real_gradients(self) -> bool:
+        """Whether autograd is following something that a recomputation from the token embeddings would miss."""
+        mask = self._given.get("attention_mask")
+        return (
+            (self._embeds is not None and self._embeds.is_leaf and self._embeds.requires_grad)
+            or (mask is not None and mask.requires_grad)
+            or any(isinstance(part, nn.Module) and is_hooked(part) for part in (self._model.wpe, self._model.drop))
+        )
+
+    def foreign_length(self, cache: Any) -> int:
+        """Where the new tokens go in a cache that manages its own memory."""
+        places = self._given.get("cache_position") if versions.TAKES_CACHE_POSITION else None
+        length = int(cache.get_seq_length() if places is None else places[0])
+        limit = cache.get_max_length() if hasattr(cache, "get_max_length") else cache.get_max_cache_shape()
+        if limit is not None and 0 < limit < length + self.queries:
+            raise too_long(length + self.queries, limit, "cache")
+        return length
 
     def token_embeddings(self, past: int) -> Any:
         if self._ids is None:

@@ -46,6 +46,11 @@ class _Recomputed(torch.autograd.Function):
         return None, None, *gradients
 
 
+def are_hooked(parameters: Sequence[Tensor]) -> bool:
+    """A hook on a parameter's gradient would run twice, once inside the recomputation."""
+    return any(parameter._backward_hooks for parameter in parameters)
+
+
 def attach(
     outputs: Sequence[Tensor], x: Tensor, parameters: Sequence[Tensor], recompute: Recompute
 ) -> Sequence[Tensor]:

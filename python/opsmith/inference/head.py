@@ -38,12 +38,14 @@ class HeadForward(ForwardOverride):
 
     def __call__(self, input: Tensor) -> Tensor:  # the argument's name is nn.Linear's
         linear = self.__self__
-        wants_torch_ops = linear.training or versions.is_compiling() or torch.jit.is_tracing()
+        wants_torch_ops = linear.training or versions.is_transforming()
         bound = None if wants_torch_ops else self._bind(linear)
         dtype = None if bound is None else bound.output_dtype(input)
         if bound is None or dtype is None:
             stock: Tensor = self.stock(input)
             return stock
+        if torch.is_grad_enabled() and gradients.are_hooked(bound.watch.parameters):
+            return nn.Linear.forward(linear, input)
         if not bound.copies.refresh():
             self.release()
             return self(input)
@@ -56,7 +58,8 @@ class HeadForward(ForwardOverride):
         bound = self._bound
         if bound is None or not bound.watch.unchanged(thorough=False):
             bound = self._bound = None
-            if native.can_read(linear.weight) and (linear.bias is None or native.can_read(linear.bias)):
+            readable = native.can_read(linear.weight) and (linear.bias is None or native.can_read(linear.bias))
+            if readable and native.may_synchronize(linear.weight):
                 bound = self._bound = _BoundHead(linear, self.sequences)
         return bound
 

@@ -17,7 +17,9 @@ def checked(mask: Tensor | None, sequences: int, keys: int, device: torch.device
         mask = mask.reshape(sequences, -1)
     if mask.shape[-1] == 1:
         mask = mask.expand(*mask.shape[:-1], keys)
-    if mask.shape[-1] < keys or (mask.shape[0] != sequences and (mask.dim() == 2 or mask.shape[0] != 1)):
+    if mask.shape[0] == 1 and sequences > 1:
+        mask = mask.expand(sequences, *mask.shape[1:])
+    if mask.shape[-1] < keys or mask.shape[0] != sequences:
         raise ValueError(
             f"attention_mask has shape {tuple(mask.shape)}, but must cover {sequences} sequences of {keys} positions, "
             "cached ones included"

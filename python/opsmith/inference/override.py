@@ -9,11 +9,18 @@ from torch import nn
 from opsmith.inference.weights import SequenceCount
 
 
-class _BoundWeakly:
-    """An attribute of a module that refers back to it. The reference is weak, so that `del model` frees memory."""
+class ForwardOverride:
+    """It refers to its module weakly, so that `del model` frees memory at once.
 
-    def __init__(self, module: nn.Module) -> None:
+    A deep copy or a pickle of the module gets an override of its own, which derives everything afresh.
+    """
+
+    # The module's other methods that this takes over.
+    intercepted: tuple[str, ...] = ("_apply", "_replicate_for_data_parallel")
+
+    def __init__(self, module: nn.Module, sequences: SequenceCount) -> None:
         self._module = weakref.ref(module)
+        self.sequences = sequences
 
     @property
     def __self__(self) -> Any:
@@ -22,14 +29,6 @@ class _BoundWeakly:
             raise ReferenceError("the accelerated module that this method belongs to has been deleted")
         return module
 
-
-class ForwardOverride(_BoundWeakly):
-    """A copy or a pickle of the module gets an override of its own, which derives everything afresh."""
-
-    def __init__(self, module: nn.Module, sequences: SequenceCount) -> None:
-        super().__init__(module)
-        self.sequences = sequences
-
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.__self__, self.sequences)
 
@@ -37,10 +36,16 @@ class ForwardOverride(_BoundWeakly):
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(type(self.__self__).forward.__get__(self.__self__))
 
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it."""
+        return type(self.__self__).forward.__code__
+
     def install(self) -> None:
         module = self.__self__
         module.forward = self
-        module._apply = _ReleasingApply(module, self)
+        for name in self.intercepted:
+            setattr(module, name, getattr(self, name))
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__
@@ -50,21 +55,19 @@ class ForwardOverride(_BoundWeakly):
         """Drops whatever was derived from the weights."""
         raise NotImplementedError
 
-
-class _ReleasingApply(_BoundWeakly):
-    """`.to()`, `.half()` and the like go through `_apply`. The old weights must not outlive it."""
-
-    def __init__(self, module: nn.Module, override: ForwardOverride) -> None:
-        super().__init__(module)
-        self._override = override
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.__self__, self._override)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._override.release()
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """`.to()`, `.half()` and the like come through here. The old weights must not outlive them."""
+        self.release()
         module = self.__self__
         return type(module)._apply(module, *args, **kwargs)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """A replica lasts for one call and has other weights, so it is a stock module."""
+        module = self.__self__
+        replica = type(module)._replicate_for_data_parallel(module)
+        for name in ("forward", *self.intercepted):
+            delattr(replica, name)
+        return replica
 
 
 def has_own_forward(module: nn.Module) -> bool:

@@ -42,7 +42,6 @@ class Runner:
         self._description = description
         self.sequences = sequences
         self.stack = Stack(description, sequences)
-        self._unused = True
 
     def cache_shape(self, sequences: int) -> CacheShape:
         stack = self.stack
@@ -52,9 +51,8 @@ class Runner:
         """Call it without autograd."""
         x = request.x
         sequences, queries, _ = x.shape
-        if request.past_length == 0 and not self._unused:
+        if request.past_length == 0:
             self.sequences.begun += 1
-        self._unused = False
         few = sequences * queries <= self.stack.most_tokens
         if few and not self.stack.copies.refresh():
             self.stack = Stack(self._description, self.sequences)

@@ -16,12 +16,6 @@ _RUNNING, _INVALID_SCORES = 0, 2
 class Sampler:
     def __init__(self, op: Any, options: Options, prompt: Tensor, vocabulary: int) -> None:
         sequences, device = prompt.shape[0], prompt.device
-        pad_token = options.pad_token
-        if not 0 <= pad_token < vocabulary:
-            if sequences > 1 and options.stop_tokens:
-                raise ValueError(f"pad_token_id is {pad_token}, but the model has only tokens 0 to {vocabulary - 1}")
-            pad_token = 0
-
         # The extra column takes the tokens that earn no penalty.
         penalised = prompt.clamp(max=vocabulary)
         if options.mask is not None and versions.PENALTY_SKIPS_PADDING:
@@ -38,7 +32,7 @@ class Sampler:
             torch.empty((sequences, 2, vocabulary), dtype=torch.float32, device=device),
             self.status,
             torch.tensor(options.stop_tokens, dtype=torch.int64, device=device),
-            pad_token,
+            options.pad_token,
             options.temperature,
             options.top_k,
             options.top_p,

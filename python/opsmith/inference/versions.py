@@ -24,7 +24,17 @@ HONOURS_IS_CAUSAL = hasattr(transformers.utils.generic, "merge_with_config_defau
 COUNTS_FROM_LAST_POSITION = hasattr(transformers.GenerationMixin, "_prepare_position_ids_for_generation")
 PENALTY_SKIPS_PADDING = _TRANSFORMERS >= (5, 23)
 
-is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+_is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+def is_transforming() -> bool:
+    """Whether a compiler, an exporter or a function transform is at work. They need torch's own operations."""
+    return (
+        _is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

@@ -18,7 +18,7 @@ class Watch:
     In-place writes are covered for float32 matrices, the only parameters that may have been copied.
     """
 
-    def __init__(self, root: nn.Module, settings: Iterable[str] = ()) -> None:
+    def __init__(self, root: nn.Module, settings: Iterable[str] = (), config: object = None) -> None:
         modules = list(root.modules())
         members = chain.from_iterable((module._modules, module._parameters) for module in modules)
         self._member_tables: list[Any] = [table for table in members if table]
@@ -32,7 +32,8 @@ class Watch:
         ]
         self._hook_tables += chain.from_iterable((module._forward_hooks, module._forward_pre_hooks) for module in inner)
         self._attribute_tables = list(map(vars, inner))
-        present = [(table, name) for table in self._attribute_tables for name in settings if name in table]
+        holders = self._attribute_tables if config is None else [*self._attribute_tables, vars(config)]
+        present = [(table, name) for table in holders for name in settings if name in table]
         self._setting_tables = [table for table, _ in present]
         self._setting_names = [name for _, name in present]
         self._last_hook = RemovableHandle.next_id
@@ -62,7 +63,7 @@ class Watch:
         ]
 
     def unchanged(self, *, thorough: bool = True) -> bool:
-        """Only a thorough look, which takes twice as long, covers added attributes, removed hooks and `settings`."""
+        """Only a thorough look, which takes twice as long, covers added attributes, removed hooks and settings."""
         last_hook = RemovableHandle.next_id
         if (thorough or last_hook != self._last_hook) and self._current_details() != self._details:
             return False

@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opsmith.inference import native
+
+_TRANSPOSED = "_opsmith_transposed"
 
 
 def lay_out(parameter: nn.Parameter, *, transposed: bool = False) -> Tensor:
@@ -20,8 +23,23 @@ def lay_out(parameter: nn.Parameter, *, transposed: bool = False) -> Tensor:
         if view.is_contiguous() and view.data_ptr() % 16 == 0:
             return view
         copy = view.clone(memory_format=torch.contiguous_format)
+        if copy.is_cuda:
+            # Other streams may be reading the old memory, or be about to read the new.
+            torch.cuda.synchronize(copy.device)
         parameter.data = copy.t() if transposed else copy
+        vars(parameter)[_TRANSPOSED] = transposed
         return parameter.detach().t() if transposed else parameter.detach()
+
+
+def _restore_before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimizers pair a weight with its gradient and moments by memory order, and those have the stock layout."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if getattr(parameter, _TRANSPOSED, False):
+                lay_out(parameter)
+
+
+register_optimizer_step_pre_hook(_restore_before_step)
 
 
 class SequenceCount:

@@ -279,3 +279,17 @@ def test_in_16_bits_each_greedy_token_is_among_the_exact_best(device, dtype):
     logits = pair.stock.double()(sequences).logits[:, 4:-1]
     shortfall = logits.amax(-1) - logits.gather(-1, sequences[:, 5:, None])[..., 0]
     assert shortfall.max() <= 8 * torch.finfo(dtype).eps * logits.abs().max()
+
+
+def test_a_pad_that_is_no_token(pair, device):
+    ids = tokens(2, 5, device)
+    options = {
+        "attention_mask": torch.ones_like(ids),
+        "max_new_tokens": 8,
+        "eos_token_id": greedy_continuation(pair, ids)[0][1],
+    }
+    expected = generate(pair.stock, ids, pad_token_id=0, **options)
+    with without_the_models_loop():
+        actual = generate(pair.engine, ids, pad_token_id=-1, **options)
+    assert actual[0, -1] == -1
+    assert_close(actual.clamp(min=0), expected)

@@ -113,10 +113,9 @@ def test_backward_in_eval_mode_gives_the_stock_gradients(pair, device, length):
 def test_gradients_reach_inputs_embeds_through_frozen_weights(pair, device):
     pair.change_both(lambda model: model.requires_grad_(False))
     embeds = pair.stock.transformer.wte(tokens(2, 5, device)).requires_grad_()
-    with torch.enable_grad():
+    with torch.enable_grad(), falls_back_once("backward|grad"):
         scores = [model(inputs_embeds=embeds).logits[:, -1, 3].sum() for model in (pair.fast, pair.stock)]
-        with falls_back_once("backward|grad"):
-            actual, expected = (torch.autograd.grad(score, embeds) for score in scores)
+        actual, expected = (torch.autograd.grad(score, embeds) for score in scores)
     assert_close(actual, expected)
 
 

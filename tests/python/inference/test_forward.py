@@ -250,3 +250,9 @@ def test_weights_made_inside_inference_mode(device):
     """Such tensors have no version counter."""
     with torch.inference_mode():
         accelerate(tiny_model(device)).assert_decodes_like_stock()
+
+
+def test_one_mask_row_for_the_whole_batch(pair, device):
+    ids, mask = tokens(2, 5, device), torch.tensor([[1, 0, 1, 1, 1]], device=device)
+    expected = step(pair.stock, ids, attention_mask=mask.repeat(2, 1))[0]
+    assert_close(step(pair.fast, ids, attention_mask=mask)[0], expected)
