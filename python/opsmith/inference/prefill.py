@@ -15,7 +15,7 @@ from opsmith.inference.weights import Matrix
 Remember = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 # Up to here, torch's float32 product on the CPU is faster with the weights on the left.
-_MOST_TRANSPOSED_TOKENS = 256
+_MOST_TRANSPOSED_TOKENS = 512
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
