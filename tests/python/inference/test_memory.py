@@ -14,7 +14,8 @@ from .helpers import POSITIONS, as_reference, decode, round_weights, tiny_model,
 def bytes_in_use(device):
     gc.collect()
     if device == "cuda":
-        return torch.cuda.memory_allocated()
+        # memory_allocated() adds the unused ends of recycled blocks, which depend on the tests that ran before.
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
     # torch keeps no count for the CPU. type() rather than isinstance(), which wakes lazy modules.
     tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, torch.nn.Parameter)]
     storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout == torch.strided]
