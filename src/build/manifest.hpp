@@ -29,6 +29,7 @@ struct Recipe {
   std::vector<std::string> include_dirs;
   std::vector<std::string> defines;
   std::vector<std::string> flags;
+  std::vector<std::string> libraries;  // by the linker's name: "curand"
   int min_capability = 0;
 };
 

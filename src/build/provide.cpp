@@ -37,8 +37,9 @@ GpuTarget choose_target(const Request& request, int min_capability) {
 }
 
 Toolchain choose_toolchain(Backend backend, const GpuTarget& target) {
-  if (backend == Backend::kCpu) return resolve_cpu(probe_compilers({"CXX"}));
-  return resolve_cuda(probe_compilers({"CUDAHOSTCXX", "CXX"}), probe_toolkits(), target);
+  if (backend == Backend::kCpu) return resolve_cpu(probe_tools(Search::kCompilers).compilers);
+  const Tools tools = probe_tools(Search::kCompilersAndToolkits);
+  return resolve_cuda(tools.compilers, tools.toolkits, target);
 }
 
 // In the slot where possible, because the next build clears away there what a killed one left.

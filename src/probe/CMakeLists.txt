@@ -1,2 +1,3 @@
-add_library(opsmith_probe STATIC driver.cpp tools.cpp)
-target_link_libraries(opsmith_probe PUBLIC opsmith_os)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(opsmith_probe STATIC ${sources})
+target_link_libraries(opsmith_probe PUBLIC opsmith_os nlohmann_json::nlohmann_json)

@@ -98,13 +98,12 @@ bool same_file(const fs::path& one, const fs::path& other) {
   return fs::equivalent(one, other, ignored);
 }
 
-}  // namespace
-
-std::vector<Compiler> probe_compilers(const std::vector<const char*>& variables) {
+std::vector<Compiler> probe_compilers() {
   std::vector<Compiler> compilers;
-  for (const char* variable : variables) {
+  for (const char* variable : {"CUDAHOSTCXX", "CXX"}) {
     const std::string setting = environment_variable(variable);
-    if (!setting.empty()) compilers.push_back(probe_compiler(variable + ("=" + setting), setting));
+    if (setting.empty()) continue;
+    compilers.emplace_back(probe_compiler(variable + ("=" + setting), setting)).variable = variable;
   }
   for (const char* name : {"g++", "c++", "clang++"}) {
     const auto program = find_program(name);
@@ -133,6 +132,12 @@ std::vector<Toolkit> probe_toolkits() {
     if (const auto nvcc = find_program(name)) add(to_utf8(*nvcc), *nvcc);
   }
   return toolkits;
+}
+
+}  // namespace
+
+Tools probe_tools(Search search, const std::vector<fs::path>& /*site_folders*/) {
+  return {probe_compilers(), search == Search::kCompilers ? std::vector<Toolkit>() : probe_toolkits()};
 }
 
 }  // namespace opsmith

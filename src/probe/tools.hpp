@@ -1,35 +1,55 @@
-// The compilers and CUDA toolkits that the environment points to, broken ones included, in the order of preference.
+// Every compiler and CUDA toolkit on the machine, broken ones included.
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "os/process.hpp"
+#include "probe/version.hpp"
 
 namespace opsmith {
 
 struct Compiler {
-  std::string origin{};   // "CXX=clang++" or "/usr/bin/g++"
-  std::string problem{};  // why it does not run; if so, the fields below mean nothing
-  Command command{};      // more than one word for "ccache g++"
-  std::string version{};
+  std::string origin{};    // "CXX=clang++" or "/usr/bin/g++"
+  std::string variable{};  // the one that names it, if any: "CXX" or "CUDAHOSTCXX"
+  std::string problem{};   // why it does not run; if so, the fields below mean nothing
+  Command command{};       // more than one word for "ccache g++"
+  std::string version{};   // the first line of --version
+  std::string family{};    // "gcc", "clang", or empty for any other
+  Version number{};
+  std::string processor{};  // that it makes code for, spelt as in Platform
+  int glibc_minor = 0;      // of the headers that it reads, which need not be the running glibc's; 0 under another libc
+  int libstdcxx = 0;        // the gcc release whose C++ headers it reads; 0 under another library
   bool has_static_runtime = false;
 };
 
 struct Toolkit {
   std::string origin{};
-  std::string problem{};
+  std::string variable{};  // "CUDA_HOME" or "CUDA_PATH"
+  std::string problem{};   // why it cannot compile, such as a missing part
   std::filesystem::path nvcc{};
-  int version = 0;  // as Driver::cuda_version
+  std::string kind{};  // "installer", "debian", "conda" or "pypi"
+  int version = 0;     // as Driver::cuda_version
   std::vector<int> capabilities{};
+  int max_gcc = 0;  // the newest major versions that its crt/host_config.h accepts; 0 if it does not say
+  int max_clang = 0;
   std::filesystem::path static_runtime{};  // empty if the toolkit has none
+  // Its shared libraries, by the linker's name: "curand" gives ".../libcurand.so.10", with or without a libcurand.so.
+  std::map<std::string, std::filesystem::path> libraries{};
 };
 
-// Those that the variables name, then those on PATH.
-std::vector<Compiler> probe_compilers(const std::vector<const char*>& variables);
+struct Tools {
+  std::vector<Compiler> compilers{};
+  std::vector<Toolkit> toolkits{};
+};
 
-// From CUDA_HOME, CUDA_PATH, PATH and the installer's default folder.
-std::vector<Toolkit> probe_toolkits();
+enum class Search { kCompilers, kCompilersAndToolkits };
+
+// Those that variables name come first, then those on PATH, then the rest. A compiler that both variables name is
+// listed for each; otherwise nothing is listed twice. Toolkits are also sought in `site_folders`, Python's folders of
+// packages, and in the one that holds opsmith. The tools are asked side by side, and one that hangs costs a time-out.
+Tools probe_tools(Search search, const std::vector<std::filesystem::path>& site_folders = {});
 
 }  // namespace opsmith

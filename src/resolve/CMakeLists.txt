@@ -1,2 +1,3 @@
-add_library(opsmith_resolve STATIC architecture.cpp gpu_target.cpp toolchain.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(opsmith_resolve STATIC ${sources})
 target_link_libraries(opsmith_resolve PUBLIC opsmith_probe)

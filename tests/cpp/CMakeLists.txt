@@ -1,14 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(
-  builder_test
-  build/cache_test.cpp
-  build/content_key_test.cpp
-  build/manifest_test.cpp
-  build/plan_test.cpp
-  os/os_test.cpp
-  resolve/resolve_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS build/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp)
+add_executable(builder_test ${sources})
 target_include_directories(builder_test PRIVATE .)
 target_link_libraries(builder_test PRIVATE opsmith_build GTest::gtest_main)
 if(NOT MSVC)

@@ -16,7 +16,11 @@ Compiler gcc() { return {.origin = "g++", .command = {"/usr/bin/g++"}}; }
 
 Toolkit toolkit(int version, const std::vector<int>& capabilities) {
   const std::string root = "/cuda-" + cuda_version_name(version);
-  return {root, "", root + "/bin/nvcc", version, capabilities, root + "/lib/libcudart_static.a"};
+  return {.origin = root,
+          .nvcc = root + "/bin/nvcc",
+          .version = version,
+          .capabilities = capabilities,
+          .static_runtime = root + "/lib/libcudart_static.a"};
 }
 
 TEST(Architecture, ReadsListsAsPeopleTypeThem) {
