@@ -29,9 +29,9 @@ def cuda_flags():
     ]
 
 
-def op_jobs(folder):
+def op_jobs(manifest_file):
     """The builder compiles ops, so CMake does not know their flags."""
-    manifest = json.loads((folder / "op.json").read_text())
+    folder, manifest = manifest_file.parent, json.loads(manifest_file.read_text())
     flags = ["--", "-std=c++20", "-Wall", "-Wextra", f"-I{folder}", f"-I{ROOT}/include", f"-I{ROOT}/ops"]
     cpu = manifest.get("cpu", {})
     for source in cpu.get("sources", []):
@@ -45,8 +45,8 @@ def op_jobs(folder):
 
 
 def all_jobs(build_folder):
-    for manifest in [*ROOT.glob("ops/*/op.json"), *ROOT.glob("tests/ops/*/op.json")]:
-        yield from op_jobs(manifest.parent)
+    for manifest in [*ROOT.glob("ops/*/op.json*"), *ROOT.glob("tests/ops/*/op.json")]:
+        yield from op_jobs(manifest)
     for source in sorted([*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp")]):
         yield [source, "-p", build_folder]
 

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cli/commands.hpp"
+
+namespace opsmith::cli {
+
+Subcommand new_command();
+
+}  // namespace opsmith::cli
