@@ -1,10 +1,13 @@
 #include <pwd.h>
 #include <sched.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 
+#include "os/cgroup.hpp"
 #include "os/environment.hpp"
 #include "os/text.hpp"
 
@@ -28,6 +31,13 @@ fs::path home_folder() {
   return found == nullptr ? "" : user.pw_dir;
 }
 
+int cores_in_affinity() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  const long online = sysconf(_SC_NPROCESSORS_ONLN);
+  return online > 0 ? static_cast<int>(online) : 1;
+}
+
 }  // namespace
 
 std::string environment_variable(const char* name) {
@@ -35,12 +45,17 @@ std::string environment_variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+std::vector<fs::path> search_path() {
+  const std::vector<std::string> folders = split(environment_variable("PATH"), ":");
+  return {folders.begin(), folders.end()};
+}
+
 std::optional<fs::path> find_program(const std::string& name) {
   if (name.find('/') != std::string::npos) {
     return is_program(name) ? std::optional(fs::absolute(name)) : std::nullopt;
   }
-  for (const std::string& folder : split(environment_variable("PATH"), ":")) {
-    if (const fs::path file = fs::path(folder) / name; is_program(file)) return fs::absolute(file);
+  for (const fs::path& folder : search_path()) {
+    if (const fs::path file = folder / name; is_program(file)) return fs::absolute(file);
   }
   return std::nullopt;
 }
@@ -52,10 +67,17 @@ fs::path user_cache_folder() {
 }
 
 int usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-  const long online = sysconf(_SC_NPROCESSORS_ONLN);
-  return online > 0 ? static_cast<int>(online) : 1;
+  const int cores = cores_in_affinity();
+  return std::min(cores, quota_in_cores("/").value_or(cores));
+}
+
+std::optional<uint64_t> total_memory() { return capped_memory("/").total; }
+
+std::optional<uint64_t> free_memory() { return capped_memory("/").free; }
+
+std::string kernel_release() {
+  utsname names{};
+  return uname(&names) == 0 ? names.release : "";
 }
 
 int glibc_minor() {

@@ -1,21 +1,57 @@
 #include "os/process.hpp"
 
+#include <utility>
+
 #include "os/error.hpp"
+#include "os/fields.hpp"
 #include "os/text.hpp"
 
 namespace opsmith {
+namespace {
+
+std::string failure_of(const Finished& finished) {
+  constexpr int kSignalled = 128;
+  constexpr int kLastSignal = 64;
+  constexpr size_t kLongestQuote = 300;
+  if (finished.status == 0) return {};
+  const int signal = finished.status - kSignalled;
+  if (signal > 0 && signal <= kLastSignal) return "crashed with signal " + std::to_string(signal);
+  const std::string line = first_line_of(finished.output).substr(0, kLongestQuote);
+  return "failed with status " + std::to_string(finished.status) + (line.empty() ? "" : ": " + line);
+}
+
+}  // namespace
+
+std::vector<Answer> ask_all(const std::vector<Command>& commands, std::chrono::milliseconds timeout,
+                            const std::filesystem::path& temporary) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point deadline = Clock::now() + timeout;
+  if (commands.empty()) return {};
+  std::vector<Answer> answers(commands.size(), {.failure = "did not answer in time"});
+  try {
+    ProcessGroup group(temporary);
+    for (size_t id = 0; id < commands.size(); ++id) {
+      try {
+        group.start(id, commands[id]);
+      } catch (const Error& error) {
+        answers[id].failure = std::string("did not start: ") + error.what();
+      }
+    }
+    while (group.running() > 0) {
+      auto finished = group.wait_for_any(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()));
+      if (!finished) break;
+      answers[finished->id] = {failure_of(*finished), std::move(finished->output)};
+    }
+  } catch (const Error& error) {
+    answers.assign(commands.size(), {.failure = std::string("could not be asked: ") + error.what()});
+  }
+  return answers;
+}
 
 std::string output_of(const Command& command, std::chrono::milliseconds timeout) {
-  ProcessGroup group;
-  group.start(0, command);
-  const std::optional<Finished> finished = group.wait_for_any(timeout);
-  if (!finished) throw Error(join(command, " ") + " did not answer in time");
-  if (finished->status != 0) {
-    const std::string first_line = finished->output.substr(0, finished->output.find('\n'));
-    throw Error(join(command, " ") + " failed with status " + std::to_string(finished->status) +
-                (first_line.empty() ? "" : ": " + first_line));
-  }
-  return finished->output;
+  const Answer answer = ask_all({command}, timeout)[0];
+  if (!answer.failure.empty()) throw Error(join(command, " ") + " " + answer.failure);
+  return answer.output;
 }
 
 }  // namespace opsmith

@@ -14,6 +14,9 @@ namespace opsmith {
 // The program's path, then its arguments.
 using Command = std::vector<std::string>;
 
+// What a program prints beyond this is dropped.
+inline constexpr size_t kMostOutput = size_t{4} << 20;
+
 struct Finished {
   size_t id = 0;
   int status = 0;      // 128 + N if signal N ended it
@@ -40,6 +43,15 @@ class ProcessGroup {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+struct Answer {
+  std::string failure{};  // empty if the program ended with status 0, else as in "crashed with signal 11"
+  std::string output{};
+};
+
+// Runs the programs side by side, for `timeout` in all. Never throws for their faults.
+std::vector<Answer> ask_all(const std::vector<Command>& commands, std::chrono::milliseconds timeout,
+                            const std::filesystem::path& temporary = {});
 
 // Returns the program's output. Throws Error if it fails or takes too long.
 std::string output_of(const Command& command, std::chrono::milliseconds timeout);

@@ -6,12 +6,16 @@
 #include <algorithm>
 #include <csignal>
 #include <string_view>
+#include <thread>
 
 #include "os/descriptor_posix.hpp"
 #include "os/process.hpp"
 
 namespace opsmith {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
 
 struct Pipe {
   Descriptor read_end;
@@ -81,21 +85,50 @@ pid_t spawn(const Command& command, const std::vector<std::string>& environment,
   return child;
 }
 
-// Gives -1, with errno set, if the status is lost, as it is in a process that ignores SIGCHLD.
-int reap(pid_t child) {
+constexpr int kLostStatus = -1;
+
+// Nothing while it runs. The status is lost in a process that ignores SIGCHLD.
+std::optional<int> reap_if_ended(pid_t child) {
   int status = 0;
-  while (waitpid(child, &status, 0) < 0) {
-    if (errno != EINTR) return -1;
-  }
+  const pid_t ended = waitpid(child, &status, WNOHANG);
+  if (ended == 0) return std::nullopt;
+  if (ended < 0) return kLostStatus;
   return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+// A process that is stuck in a driver or on a dead mount does not die even of SIGKILL.
+void reap_killed(pid_t child, Clock::time_point deadline) {
+  while (!reap_if_ended(child) && Clock::now() < deadline) std::this_thread::sleep_for(200us);
 }
 
 struct Child {
   size_t id;
   pid_t pid;
-  Descriptor stream;
+  Descriptor stream;  // closed at its end
   std::string output;
 };
+
+// Takes what waits in the pipe. The count is bounded, since a writer may never pause.
+void collect_output(Child& child) {
+  constexpr int kMostReads = 64;
+  pollfd stream{child.stream.number(), POLLIN, 0};
+  for (int reads = 0; reads < kMostReads && child.stream && poll(&stream, 1, 0) > 0; ++reads) {
+    if (child.stream.read_into(child.output) <= 0) child.stream = Descriptor();
+    if (child.output.size() > kMostOutput) child.output.resize(kMostOutput);
+  }
+}
+
+// A program's end usually closes its pipe, but it may close the pipe first, or leave it to a child that lives on.
+void wait_for_news(const std::vector<Child>& children, Clock::time_point deadline) {
+  auto pause = std::clamp(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), 0ms, 100ms);
+  std::vector<pollfd> streams;
+  streams.reserve(children.size());
+  for (const Child& child : children) {
+    streams.push_back({child.stream.number(), POLLIN, 0});
+    if (!child.stream) pause = std::min(pause, 1ms);
+  }
+  poll(streams.data(), streams.size(), static_cast<int>(pause.count()));
+}
 
 }  // namespace
 
@@ -117,8 +150,11 @@ ProcessGroup::ProcessGroup(const std::filesystem::path& temporary) : state_(std:
 
 ProcessGroup::~ProcessGroup() {
   kill(-state_->leader, SIGKILL);
-  for (const Child& child : state_->children) reap(child.pid);
-  reap(state_->leader);
+  // One may have left the group.
+  for (const Child& child : state_->children) kill(child.pid, SIGKILL);
+  const Clock::time_point deadline = Clock::now() + 2s;
+  for (const Child& child : state_->children) reap_killed(child.pid, deadline);
+  reap_killed(state_->leader, deadline);
 }
 
 void ProcessGroup::start(size_t id, const Command& command) {
@@ -130,25 +166,21 @@ void ProcessGroup::start(size_t id, const Command& command) {
 size_t ProcessGroup::running() const { return state_->children.size(); }
 
 std::optional<Finished> ProcessGroup::wait_for_any(std::chrono::milliseconds timeout) {
-  using Clock = std::chrono::steady_clock;
   std::vector<Child>& children = state_->children;
-  std::vector<pollfd> streams;
-  streams.reserve(children.size());
-  for (const Child& child : children) streams.push_back({child.stream.number(), POLLIN, 0});
-
   const Clock::time_point deadline = Clock::now() + timeout;
-  for (auto left = timeout; left.count() > 0; left = std::chrono::ceil<decltype(left)>(deadline - Clock::now())) {
-    if (poll(streams.data(), streams.size(), static_cast<int>(left.count())) <= 0) continue;
-    for (size_t index = 0; index < streams.size(); ++index) {
-      if (streams[index].revents == 0 || children[index].stream.read_into(children[index].output) > 0) continue;
-      Child child = std::move(children[index]);
-      children.erase(children.begin() + static_cast<std::ptrdiff_t>(index));
-      const int status = reap(child.pid);
-      if (status < 0) throw Error("cannot learn how a program ended, because this process ignores SIGCHLD");
-      return Finished{child.id, status, std::move(child.output)};
+  while (true) {
+    for (auto child = children.begin(); child != children.end(); ++child) {
+      const std::optional<int> status = reap_if_ended(child->pid);
+      collect_output(*child);
+      if (!status) continue;
+      Finished finished{child->id, *status, std::move(child->output)};
+      children.erase(child);
+      if (status == kLostStatus) throw Error("cannot learn how a program ended, because this process ignores SIGCHLD");
+      return finished;
     }
+    if (Clock::now() >= deadline) return std::nullopt;
+    wait_for_news(children, deadline);
   }
-  return std::nullopt;
 }
 
 }  // namespace opsmith

@@ -1,6 +1,7 @@
 // Every compiler and CUDA toolkit on the machine, broken ones included.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -45,11 +46,15 @@ struct Tools {
   std::vector<Toolkit> toolkits{};
 };
 
-enum class Search { kCompilers, kCompilersAndToolkits };
+// kFirstCompilers is the start of kCompilers' list, at a fraction of its cost: those that variables name, and one more.
+enum class Search { kFirstCompilers, kCompilers, kCompilersAndToolkits };
+
+inline constexpr std::chrono::milliseconds kProbePatience{10'000};
 
 // Those that variables name come first, then those on PATH, then the rest. A compiler that both variables name is
 // listed for each; otherwise nothing is listed twice. Toolkits are also sought in `site_folders`, Python's folders of
 // packages, and in the one that holds opsmith. The tools are asked side by side, and one that hangs costs a time-out.
-Tools probe_tools(Search search, const std::vector<std::filesystem::path>& site_folders = {});
+Tools probe_tools(Search search, const std::vector<std::filesystem::path>& site_folders = {},
+                  std::chrono::milliseconds patience = kProbePatience);
 
 }  // namespace opsmith
