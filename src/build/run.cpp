@@ -1,5 +1,8 @@
 #include "build/run.hpp"
 
+#include <algorithm>
+#include <string_view>
+
 #include "os/environment.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
@@ -8,16 +11,47 @@
 namespace opsmith {
 namespace {
 
-constexpr int kKilledStatus = 128 + 9;
-
 std::string trimmed(const std::string& output) { return output.substr(0, output.find_last_not_of("\r\n") + 1); }
 
-[[noreturn]] void report_failure(const std::string& title, const Step& step, const Finished& finished) {
-  std::string message = "cannot build " + title + ": " + step.label + " failed with status " +
-                        std::to_string(finished.status) + "\n" + trimmed(finished.output) +
-                        "\n  command: " + join(step.command, " ");
-  if (finished.status == kKilledStatus) message += "\n  fix: if memory ran out, set MAX_JOBS=1";
-  throw Error(message);
+bool says_any(const std::string& output, std::initializer_list<std::string_view> phrases) {
+  return std::any_of(phrases.begin(), phrases.end(),
+                     [&](std::string_view phrase) { return output.find(phrase) != std::string::npos; });
+}
+
+// Not every tool says so, or says it in English.
+bool is_nearly_full(const std::filesystem::path& folder) {
+  constexpr uintmax_t kLittleRoom = uintmax_t{1} << 20;
+  std::error_code error;
+  const std::filesystem::space_info space = std::filesystem::space(folder, error);
+  return !error && space.capacity > 0 && space.available < kLittleRoom;
+}
+
+// What to do if the machine, not the code, made the step fail; otherwise empty. A compiler's driver outlives the stage
+// that was killed, so its words count as well as its status.
+std::string machine_fault(const Plan& plan, const Finished& finished) {
+  const std::string& output = finished.output;
+  if (says_any(output, {"No space left on device", "Disk quota exceeded", "File too large", "File size limit"}) ||
+      is_nearly_full(plan.scratch)) {
+    return "make room on the disk that holds " + to_utf8(plan.scratch.parent_path()) +
+           ", or set OPSMITH_CACHE to a folder on another";
+  }
+  constexpr int kSignalled = 128;
+  constexpr int kLastSignal = 64;
+  if ((finished.status > kSignalled && finished.status <= kSignalled + kLastSignal) ||
+      says_any(output, {"signal terminated program", "terminated with signal", "failed due to signal",
+                        "died due to signal", "out of memory", "memory exhausted", "Cannot allocate memory"})) {
+    return "build it again; if memory ran out, set MAX_JOBS=1";
+  }
+  return {};
+}
+
+[[noreturn]] void report_failure(const Plan& plan, const std::string& title, const Step& step,
+                                 const Finished& finished) {
+  const std::string message = "cannot build " + title + ": " + step.label + " failed with status " +
+                              std::to_string(finished.status) + "\n" + trimmed(finished.output) +
+                              "\n  command: " + join(step.command, " ");
+  if (const std::string fix = machine_fault(plan, finished); !fix.empty()) throw Error(message + "\n  fix: " + fix);
+  throw CompileError(message, finished.output);
 }
 
 }  // namespace
@@ -46,7 +80,7 @@ void run_plan(const Plan& plan, const std::string& title, int jobs, const Observ
       observer.tell("[" + std::to_string(started) + "/" + std::to_string(steps.size()) + "] " + title + ": " +
                     step.label);
     } else if (const auto finished = group.wait_for_any(Observer::kInterval)) {
-      if (finished->status != 0) report_failure(title, steps[finished->id], *finished);
+      if (finished->status != 0) report_failure(plan, title, steps[finished->id], *finished);
       if (!finished->output.empty()) observer.tell(trimmed(finished->output));
     }
   }

@@ -1,18 +1,33 @@
 // Carries out a plan.
 #pragma once
 
+#include <stdexcept>
 #include <string>
 
 #include "build/observer.hpp"
 #include "build/plan.hpp"
+#include "os/error.hpp"
 
 namespace opsmith {
+
+// A compiler or the linker refused its input. One that was killed, or ran out of disk or memory, is a plain Error,
+// since the same input may pass next time.
+class CompileError : public Error {
+ public:
+  CompileError(const std::string& message, const std::string& output) : Error(message), output_(output) {}
+
+  // All that the step printed.
+  std::string output() const { return output_.what(); }
+
+ private:
+  std::runtime_error output_;  // unlike a string, it is copied without throwing
+};
 
 // MAX_JOBS, or else the number of cores. Throws Error if the variable is not a count.
 int job_limit();
 
 // Runs up to `jobs` compilers at once, then links. `title` names the build in progress lines and errors. The first
-// failure stops the rest and throws Error with the compiler's output.
+// failure stops the rest and throws CompileError or Error, with the compiler's output.
 void run_plan(const Plan& plan, const std::string& title, int jobs, const Observer& observer);
 
 }  // namespace opsmith

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "os/error.hpp"
+#include "os/text.hpp"
+
 namespace opsmith {
 
 namespace fs = std::filesystem;
@@ -19,6 +22,14 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
   }
   std::sort(paths.begin(), paths.end());
   return paths;
+}
+
+void replace_file(const fs::path& file, std::string_view content) {
+  const ScratchFolder scratch(file.parent_path());
+  write_file(scratch.path() / "new", content);
+  std::error_code error;
+  fs::rename(scratch.path() / "new", file, error);
+  if (error) throw Error("cannot write " + to_utf8(file) + ": " + error.message());
 }
 
 ScratchFolder::~ScratchFolder() {

@@ -16,9 +16,19 @@ std::vector<std::filesystem::path> list_folder(const std::filesystem::path& fold
 
 std::string read_file(const std::filesystem::path& file);
 
+// Refuses at once what is larger than `limit` bytes or is not a plain file, such as a pipe or a device.
+std::string read_small_file(const std::filesystem::path& file, size_t limit);
+
+// Makes the folder and its missing parents. Whatever the umask, no other user can write to them.
+void make_folders(const std::filesystem::path& folder);
+
+// Whatever the umask, no other user can write to a file that this makes.
 enum class Durability { kBuffered, kOnDisk };
 void write_file(const std::filesystem::path& file, std::string_view content,
                 Durability durability = Durability::kBuffered);
+
+// Readers see the old content or the new, never a part, and a failure leaves the old.
+void replace_file(const std::filesystem::path& file, std::string_view content);
 
 // A new folder that only this user can enter. It is removed with all that it holds.
 class ScratchFolder {

@@ -1,5 +1,7 @@
 #include <fcntl.h>
+#include <sys/stat.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "os/descriptor_posix.hpp"
@@ -10,20 +12,62 @@ namespace opsmith {
 
 namespace fs = std::filesystem;
 
-std::string read_file(const fs::path& file) {
-  const std::string failure = "cannot read " + file.string();
-  const Descriptor input(open(file.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!input) throw_system_error(failure);
+namespace {
+
+// Stops soon after `limit` bytes.
+std::string read_up_to(const Descriptor& input, size_t limit, const std::string& failure) {
   std::string content;
-  while (const ssize_t count = input.read_into(content)) {
+  if (struct stat facts = {}; fstat(input.number(), &facts) == 0 && S_ISREG(facts.st_mode)) {
+    content.reserve(std::min(static_cast<size_t>(facts.st_size), limit));
+  }
+  while (content.size() <= limit) {
+    const ssize_t count = input.read_into(content);
     if (count < 0) throw_system_error(failure);
+    if (count == 0) break;
   }
   return content;
 }
 
+}  // namespace
+
+std::string read_file(const fs::path& file) {
+  const std::string failure = "cannot read " + file.string();
+  const Descriptor input(open(file.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!input) throw_system_error(failure);
+  return read_up_to(input, std::string::npos, failure);
+}
+
+std::string read_small_file(const fs::path& file, size_t limit) {
+  const std::string failure = "cannot read " + file.string();
+  // Opening a pipe would otherwise wait for a writer.
+  const Descriptor input(open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  struct stat facts = {};
+  if (!input || fstat(input.number(), &facts) != 0) throw_system_error(failure);
+  if (!S_ISREG(facts.st_mode)) throw Error(failure + ": it is a folder, a pipe or a device, not a plain file");
+  std::string content = read_up_to(input, limit, failure);
+  if (content.size() > limit) {
+    constexpr size_t kMiB = size_t{1} << 20;
+    throw Error(failure + ": it is larger than " +
+                (limit % kMiB == 0 ? std::to_string(limit / kMiB) + " MiB" : std::to_string(limit) + " bytes"));
+  }
+  return content;
+}
+
+void make_folders(const fs::path& folder) {
+  fs::path made;
+  for (const fs::path& name : folder) {
+    made /= name;
+    if (mkdir(made.c_str(), 0755) == 0) continue;
+    const int code = errno;
+    std::error_code ignored;
+    if (fs::is_directory(made, ignored)) continue;
+    throw_system_error("cannot make the folder " + made.string(), code == EEXIST ? ENOTDIR : code);
+  }
+}
+
 void write_file(const fs::path& file, std::string_view content, Durability durability) {
   const std::string failure = "cannot write " + file.string();
-  const Descriptor output(open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  const Descriptor output(open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644));
   if (!output) throw_system_error(failure);
   while (!content.empty()) {
     const ssize_t count = write(output.number(), content.data(), content.size());
