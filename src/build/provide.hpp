@@ -13,7 +13,7 @@
 #include "build/folders.hpp"
 #include "build/manifest.hpp"
 #include "build/observer.hpp"
-#include "resolve/architecture.hpp"
+#include "resolve/architecture_list.hpp"
 
 namespace opsmith {
 
@@ -28,7 +28,7 @@ struct Request {
   // For CUDA, the first of these that is given says what the library must hold: `architectures`, code for `device`,
   // code for every GPU here, TORCH_CUDA_ARCH_LIST.
   std::optional<int> device{};
-  std::vector<Architecture> architectures{};
+  ArchitectureList architectures{};
 };
 
 struct Provided {

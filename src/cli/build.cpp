@@ -19,12 +19,13 @@ constexpr std::string_view kDetails =
 
   --backend cpu|cuda  only this back end. Without it: the CPU one, and the CUDA one if there is a GPU, --arch or
                       TORCH_CUDA_ARCH_LIST
-  --arch LIST         GPU architectures, in place of this machine's: "7.5;9.0", 9.0a, 7.5+PTX, compute_75 (PTX only)
+  --arch LIST         GPU architectures, in place of this machine's: "7.5;9.0", 9.0a, 7.5+PTX, compute_75 (PTX only),
+                      Ampere, native, all
   --json              print the results as JSON)";
 
 struct Choices {
   std::optional<Backend> backend;
-  std::vector<Architecture> architectures;
+  ArchitectureList architectures;
 };
 
 struct Outcome {
@@ -44,7 +45,7 @@ Choices read_choices(const Arguments& arguments) {
   if (const auto list = arguments.value("--arch")) {
     if (choices.backend == Backend::kCpu) throw UsageError("--arch names GPUs, so it does not go with --backend cpu");
     try {
-      choices.architectures = parse_architectures(*list);
+      choices.architectures = parse_architecture_list(*list);
     } catch (const Error& error) {
       throw UsageError(std::string("--arch: ") + error.what());
     }
@@ -103,7 +104,7 @@ void print_as_json(const std::vector<Outcome>& outcomes) {
 }
 
 void print_as_table(const std::vector<Outcome>& outcomes) {
-  std::vector<std::vector<std::string>> rows;
+  Rows rows;
   for (const Outcome& outcome : outcomes) {
     auto& row = rows.emplace_back(std::vector<std::string>{outcome.op, name_of(outcome.backend), outcome.status});
     if (outcome.status == "failed") continue;

@@ -25,17 +25,23 @@ void print_result(std::string_view text) {
   if (!write_line(stdout, printable(text))) throw Error("cannot write to standard output");
 }
 
-void print_table(const std::vector<std::vector<std::string>>& rows) {
+std::string as_table(const Rows& rows) {
   std::vector<size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (size_t column = 0; column < row.size(); ++column)
       widths[column] = std::max(widths[column], row[column].size());
   }
+  std::vector<std::string> lines;
   for (std::vector<std::string> row : rows) {
     for (size_t column = 0; column + 1 < row.size(); ++column) row[column].resize(widths[column], ' ');
-    print_result(join(row, "  "));
+    lines.push_back(join(row, "  "));
   }
+  return join(lines, "\n");
+}
+
+void print_table(const Rows& rows) {
+  if (!rows.empty()) print_result(as_table(rows));
 }
 
 void print_progress(std::string_view text) { write_line(stderr, printable(text)); }

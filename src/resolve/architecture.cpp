@@ -3,44 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "os/error.hpp"
 #include "os/text.hpp"
 
 namespace opsmith {
-namespace {
-
-bool strip_prefix(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
-bool strip_suffix(std::string_view& text, std::string_view suffix) {
-  if (!text.ends_with(suffix)) return false;
-  text.remove_suffix(suffix.size());
-  return true;
-}
-
-void parse_item(const std::string& item, std::vector<Architecture>& architectures) {
-  std::string_view rest = item;
-  const bool only_ptx = strip_prefix(rest, "compute_");
-  if (!only_ptx) strip_prefix(rest, "sm_");
-  const bool with_ptx = strip_suffix(rest, "+PTX") || strip_suffix(rest, "+ptx");
-  char suffix = '\0';
-  if (rest.ends_with('a') || rest.ends_with('f')) {
-    suffix = rest.back();
-    rest.remove_suffix(1);
-  }
-  const std::optional<int> capability = parse_capability(rest);
-  if (!capability) {
-    throw Error("\"" + item + "\" is not a GPU architecture\n" +
-                "  fix: write it as 8.6, 9.0a, sm_90, 7.5+PTX or compute_75, with ; between items");
-  }
-  if (!only_ptx) architectures.push_back({*capability, suffix, false});
-  if (only_ptx || with_ptx) architectures.push_back({*capability, suffix, true});
-}
-
-}  // namespace
 
 std::optional<int> parse_capability(std::string_view text) {
   std::string digits(text);
@@ -50,14 +15,11 @@ std::optional<int> parse_capability(std::string_view text) {
   return capability && *capability >= 30 && *capability < 300 ? capability : std::nullopt;
 }
 
-std::vector<Architecture> parse_architectures(std::string_view list) {
-  std::vector<Architecture> architectures;
-  for (const std::string& item : split(list, ";, \t\r\n\"'")) parse_item(item, architectures);
+void sort_and_merge(std::vector<Architecture>& architectures) {
   std::sort(architectures.begin(), architectures.end(), [](const Architecture& one, const Architecture& other) {
     return std::tie(one.capability, one.suffix, one.ptx) < std::tie(other.capability, other.suffix, other.ptx);
   });
   architectures.erase(std::unique(architectures.begin(), architectures.end()), architectures.end());
-  return architectures;
 }
 
 std::string name_of(const Architecture& architecture) {

@@ -1,4 +1,4 @@
-// GPU architectures: how people spell them, and which GPUs their code runs on.
+// GPU architectures: their names, and which GPUs their code runs on.
 #pragma once
 
 #include <optional>
@@ -20,9 +20,10 @@ struct Architecture {
 // Reads "8.6" or "86" as 86.
 std::optional<int> parse_capability(std::string_view text);
 
-// Reads a list such as "7.5;9.0a", "8.6 9.0+PTX" or "sm_90,compute_75". The result is sorted and has no repeats.
-// Throws Error for an item that it cannot read.
+// The items of a list that mean the same on any machine; architecture_list.hpp has the rest.
 std::vector<Architecture> parse_architectures(std::string_view list);
+
+void sort_and_merge(std::vector<Architecture>& architectures);
 
 // nvcc's spelling: "sm_90a" or "compute_75".
 std::string name_of(const Architecture& architecture);

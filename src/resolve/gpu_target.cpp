@@ -8,9 +8,40 @@
 namespace opsmith {
 namespace {
 
-[[noreturn]] void reject_as_too_old(const GpuTarget& target, int min_capability) {
-  throw Error("the op needs " + name_of(Architecture{min_capability}) + " or newer, but the target is " +
-              describe(target) + "\n  fix: use a newer GPU, or the CPU");
+GpuTarget gpus_of(const Driver& driver, std::optional<int> device) {
+  if (driver.gpus.empty()) {
+    throw Error("there is no GPU to build for: " + driver.problem +
+                "\n  fix: to build for another machine, name its GPU: opsmith build --arch 9.0");
+  }
+  if (!device) return {.gpus = driver.gpus, .driver_version = driver.cuda_version};
+  if (*device < 0 || static_cast<size_t>(*device) >= driver.gpus.size()) {
+    throw Error("there is no GPU " + std::to_string(*device) + ": the driver sees " +
+                std::to_string(driver.gpus.size()));
+  }
+  return {.gpus = {driver.gpus[static_cast<size_t>(*device)]}, .driver_version = driver.cuda_version};
+}
+
+GpuTarget supported_part(const GpuTarget& wanted, int min_capability) {
+  GpuTarget supported{.driver_version = wanted.driver_version, .all_from = wanted.all_from};
+  GpuTarget too_old;
+  for (const Gpu& gpu : wanted.gpus) (gpu.capability < min_capability ? too_old : supported).gpus.push_back(gpu);
+  for (const Architecture& code : wanted.architectures) {
+    (code.capability < min_capability ? too_old : supported).architectures.push_back(code);
+  }
+  const std::string limit = "the op needs " + name_of(Architecture{min_capability}) + " or newer";
+  if (describe(supported).empty()) {
+    throw Error(limit + ", but the target is " + describe(wanted) + "\n  fix: use a newer GPU, or the CPU");
+  }
+  if (!describe(too_old).empty()) supported.notes.push_back("dropped " + describe(too_old) + ": " + limit);
+  return supported;
+}
+
+ArchitectureList read_variable(const std::string& torch_cuda_arch_list) {
+  try {
+    return parse_architecture_list(torch_cuda_arch_list);
+  } catch (const Error& error) {
+    throw Error(std::string("TORCH_CUDA_ARCH_LIST: ") + error.what());
+  }
 }
 
 Fit fit_on(const Gpu& gpu, const std::vector<Architecture>& code, bool ptx_loads) {
@@ -31,36 +62,28 @@ std::string describe(const GpuTarget& target) {
     const std::string name = name_of(Architecture{gpu.capability}) + " (" + gpu.name + ")";
     if (std::find(names.begin(), names.end(), name) == names.end()) names.push_back(name);
   }
+  if (target.all_from) names.emplace_back("every architecture");
   return join(names, ", ");
 }
 
 GpuTarget target_gpus(const Driver& driver, std::optional<int> device, int min_capability) {
-  if (driver.gpus.empty()) {
-    throw Error("there is no GPU to build for: " + driver.problem +
-                "\n  fix: to build for another machine, name its GPU: opsmith build --arch 9.0");
-  }
-  GpuTarget all{.gpus = driver.gpus, .driver_version = driver.cuda_version};
-  if (device) {
-    if (*device < 0 || static_cast<size_t>(*device) >= driver.gpus.size()) {
-      throw Error("there is no GPU " + std::to_string(*device) + ": the driver sees " +
-                  std::to_string(driver.gpus.size()));
-    }
-    all.gpus = {driver.gpus[static_cast<size_t>(*device)]};
-  }
-  GpuTarget supported = all;
-  std::erase_if(supported.gpus, [&](const Gpu& gpu) { return gpu.capability < min_capability; });
-  if (supported.gpus.empty()) reject_as_too_old(all, min_capability);
-  return supported;
+  return supported_part(gpus_of(driver, device), min_capability);
 }
 
-GpuTarget target_architectures(const std::vector<Architecture>& architectures, int min_capability) {
-  GpuTarget supported{.architectures = architectures};
-  std::erase_if(supported.architectures, [&](const Architecture& code) { return code.capability < min_capability; });
-  if (supported.architectures.empty()) reject_as_too_old({.architectures = architectures}, min_capability);
-  return supported;
+GpuTarget target_list(const ArchitectureList& list, const Driver& driver, int min_capability) {
+  GpuTarget wanted = list.native ? gpus_of(driver, std::nullopt) : GpuTarget();
+  wanted.architectures = list.listed;
+  if (list.all) wanted.all_from = min_capability;
+  return supported_part(wanted, min_capability);
+}
+
+GpuTarget default_target(const Driver& driver, const std::string& torch_cuda_arch_list, int min_capability) {
+  const ArchitectureList list = driver.gpus.empty() ? read_variable(torch_cuda_arch_list) : ArchitectureList();
+  return list.empty() ? target_gpus(driver, std::nullopt, min_capability) : target_list(list, driver, min_capability);
 }
 
 Fit fit_of(const std::vector<Architecture>& code, int toolkit_version, const GpuTarget& target) {
+  if (target.all_from) return Fit::kNone;
   for (const Architecture& wanted : target.architectures) {
     if (std::find(code.begin(), code.end(), wanted) == code.end()) return Fit::kNone;
   }

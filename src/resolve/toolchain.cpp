@@ -1,112 +1,129 @@
 #include "resolve/toolchain.hpp"
 
 #include <algorithm>
-#include <optional>
+#include <tuple>
 
 #include "os/error.hpp"
 #include "os/text.hpp"
+#include "resolve/remedy.hpp"
+#include "resolve/toolkit_code.hpp"
 
 namespace opsmith {
 namespace {
 
-constexpr int kFirstToolkitWithCpp20 = 12000;
-constexpr const char* kUnsafePath = "nvcc would hand the $, ` or quote in its path to a shell";
+using Strings = std::vector<std::string>;
 
-// The first candidate for which `objection` gives an empty string, or null.
-template <class Candidate, class Objection>
-const Candidate* choose(const std::vector<Candidate>& candidates, std::vector<std::string>& turned_down,
-                        Objection objection) {
-  for (const Candidate& candidate : candidates) {
-    const std::string reason = candidate.problem.empty() ? objection(candidate) : candidate.problem;
-    if (reason.empty()) return &candidate;
-    turned_down.push_back(candidate.origin + "  " + reason);
+class TurnedDown {
+ public:
+  // True if there is a reason. A compiler comes up once for each toolkit, but is recorded once.
+  bool add(const std::string& candidate, const std::string& reason) {
+    if (reason.empty()) return false;
+    const std::string line = candidate + "  " + reason;
+    if (std::find(lines_.begin(), lines_.end(), line) == lines_.end()) lines_.push_back(line);
+    return true;
   }
-  return nullptr;
-}
 
-[[noreturn]] void give_up(std::string message, const std::vector<std::string>& turned_down, const std::string& fix) {
-  for (const std::string& line : turned_down) message += "\n  " + line;
-  throw Error(message + "\n  fix: " + fix);
-}
-
-template <class Objection>
-void choose_compiler(Toolchain& toolchain, const std::vector<Compiler>& compilers, Objection objection) {
-  const Compiler* compiler = choose(compilers, toolchain.turned_down, objection);
-  if (compiler == nullptr) {
-    give_up("no usable C++ compiler in CXX or on PATH", toolchain.turned_down,
-            "install g++ 11 or newer (apt install g++, dnf install gcc-c++), or set CXX");
+  Strings notes() const {
+    Strings notes;
+    for (const std::string& line : lines_) notes.push_back("not using " + line);
+    return notes;
   }
-  toolchain.compiler = *compiler;
+
+  [[noreturn]] void give_up(std::string message, const std::string& fix) const {
+    for (const std::string& line : lines_) message += "\n  " + line;
+    throw Error(message + "\n  fix: " + fix);
+  }
+
+ private:
+  Strings lines_;
+};
+
+// CUDAHOSTCXX speaks of nvcc alone, so a CPU build takes that compiler only when nothing else works.
+std::vector<Compiler> compilers_in_order(const Tools& tools, const Needs& needs) {
+  std::vector<Compiler> compilers = tools.compilers;
+  const auto rank = [&](const Compiler& compiler) { return (compiler.variable == "CUDAHOSTCXX") != needs.cuda; };
+  std::stable_sort(compilers.begin(), compilers.end(),
+                   [&](const Compiler& one, const Compiler& other) { return rank(one) < rank(other); });
+  return compilers;
 }
 
-// Machine code for that GPU or an earlier one of its major version, else the newest PTX that it can compile.
-std::optional<Architecture> best_code_for(const Gpu& gpu, const Toolkit& toolkit) {
-  for (const bool ptx : {false, true}) {
-    for (auto known = toolkit.capabilities.rbegin(); known != toolkit.capabilities.rend(); ++known) {
-      if (const Architecture code{*known, '\0', ptx}; runs_on(code, gpu.capability)) return code;
+// The user's own choice stands. Of the rest, one that serves more of the target goes first.
+std::vector<Toolkit> toolkits_in_order(const Tools& tools, const Needs& needs) {
+  const auto rank = [&](const Toolkit& toolkit) {
+    if (!toolkit.variable.empty()) return std::tuple(false, size_t{0}, false);
+    const ToolkitCode code = code_for(needs.target, toolkit);
+    return std::tuple(true, code.dropped.size(), code.leans_on_ptx);
+  };
+  std::vector<Toolkit> toolkits = tools.toolkits;
+  std::stable_sort(toolkits.begin(), toolkits.end(),
+                   [&](const Toolkit& one, const Toolkit& other) { return rank(one) < rank(other); });
+  return toolkits;
+}
+
+Toolchain pair_up(const Toolkit& toolkit, const Compiler& host, const Needs& needs, const TurnedDown& turned_down) {
+  const ToolkitCode code = code_for(needs.target, toolkit);
+  Toolchain toolchain{host, toolkit, code.code, turned_down.notes()};
+  if (!code.dropped.empty()) {
+    toolchain.notes.push_back("dropped " + join(names_of(code.dropped), ", ") + ", which " + short_name(toolkit) +
+                              " does not have");
+  }
+  return toolchain;
+}
+
+Toolchain resolve_cpu(const Tools& tools, const Needs& needs, const Trial& trial) {
+  TurnedDown turned_down;
+  for (const Compiler& compiler : compilers_in_order(tools, needs)) {
+    if (turned_down.add(compiler.origin, objection_to(compiler, needs))) continue;
+    Toolchain toolchain{.compiler = compiler, .notes = turned_down.notes()};
+    if (!turned_down.add(compiler.origin, trial(toolchain))) return toolchain;
+  }
+  turned_down.give_up("no usable C++ compiler", remedy_for(tools, needs));
+}
+
+Toolchain resolve_cuda(const Tools& tools, const Needs& needs, const Trial& trial) {
+  const std::vector<Compiler> compilers = compilers_in_order(tools, needs);
+  TurnedDown turned_down;
+  bool has_toolkit = false;
+  for (const Toolkit& toolkit : toolkits_in_order(tools, needs)) {
+    if (turned_down.add(toolkit.origin, objection_to(toolkit, needs))) continue;
+    has_toolkit = true;
+    for (const Compiler& host : compilers) {
+      const std::string pair = toolkit.origin + " with " + host.origin;
+      if (turned_down.add(host.origin, objection_to(host, needs))) continue;
+      if (turned_down.add(pair, objection_to(toolkit, host, needs))) continue;
+      Toolchain toolchain = pair_up(toolkit, host, needs, turned_down);
+      if (!turned_down.add(pair, trial(toolchain))) return toolchain;
     }
   }
-  return std::nullopt;
-}
-
-std::vector<Architecture> code_for(const GpuTarget& target, const Toolkit& toolkit) {
-  std::vector<Architecture> code = target.architectures;
-  for (const Gpu& gpu : target.gpus) {
-    const std::optional<Architecture> best = best_code_for(gpu, toolkit);
-    if (best && std::find(code.begin(), code.end(), *best) == code.end()) code.push_back(*best);
-  }
-  return code;
-}
-
-std::string objection_to(const Toolkit& toolkit, const GpuTarget& target) {
-  const std::string nvcc = "nvcc " + cuda_version_name(toolkit.version);
-  const std::vector<int>& known = toolkit.capabilities;
-  if (toolkit.version < kFirstToolkitWithCpp20) return nvcc + " has no C++20, which came with 12.0";
-  if (toolkit.static_runtime.empty()) return "it has no libcudart_static.a";
-  if (!survives_nvcc(to_utf8(toolkit.nvcc))) return kUnsafePath;
-  for (const Architecture& code : target.architectures) {
-    if (std::find(known.begin(), known.end(), code.capability) == known.end()) return nvcc + " has no " + name_of(code);
-  }
-  for (const Gpu& gpu : target.gpus) {
-    if (!best_code_for(gpu, toolkit)) return nvcc + " has no " + name_of(Architecture{gpu.capability});
-  }
-  if (fit_of(code_for(target, toolkit), toolkit.version, target) == Fit::kNone) {
-    return nvcc + " is too new for the driver, which runs CUDA " + cuda_version_name(target.driver_version);
-  }
-  return {};
+  turned_down.give_up(has_toolkit ? "no C++ compiler works with a CUDA toolkit for " + describe(needs.target)
+                                  : "no usable CUDA toolkit for " + describe(needs.target),
+                      remedy_for(tools, needs));
 }
 
 }  // namespace
 
-Toolchain resolve_cpu(const std::vector<Compiler>& compilers) {
-  Toolchain toolchain;
-  choose_compiler(toolchain, compilers, [](const Compiler&) { return std::string(); });
-  return toolchain;
+std::string describe(const Toolchain& toolchain) {
+  if (toolchain.architectures.empty()) return short_name(toolchain.compiler);
+  return short_name(toolchain.toolkit) + ", " + short_name(toolchain.compiler) + ", " +
+         join(names_of(toolchain.architectures), " ");
 }
 
-Toolchain resolve_cuda(const std::vector<Compiler>& compilers, const std::vector<Toolkit>& toolkits,
-                       const GpuTarget& target) {
-  Toolchain toolchain;
-  const Toolkit* toolkit = choose(toolkits, toolchain.turned_down,
-                                  [&](const Toolkit& candidate) { return objection_to(candidate, target); });
-  if (toolkit == nullptr) {
-    const int driver_major = cuda_major(target.driver_version);
-    const std::string wanted = driver_major == 0 ? "a CUDA" : "a CUDA " + std::to_string(driver_major);
-    give_up("no usable CUDA toolkit for " + describe(target) + " in CUDA_HOME, in CUDA_PATH or on PATH",
-            toolchain.turned_down,
-            driver_major != 0 && driver_major < cuda_major(kFirstToolkitWithCpp20)
-                ? "update the NVIDIA driver to 525 or newer, which runs CUDA 12"
-                : "install " + wanted + " toolkit that supports it, and set CUDA_HOME to its folder");
+GpuTarget settled(GpuTarget target, const Toolchain& toolchain) {
+  target.architectures = toolchain.architectures;
+  target.all_from.reset();
+  return target;
+}
+
+Toolchain resolve(const Tools& tools, const Needs& needs, const Trial& trial) {
+  return needs.cuda ? resolve_cuda(tools, needs, trial) : resolve_cpu(tools, needs, trial);
+}
+
+std::string verdict_on(const Toolkit& toolkit, const Compiler& host, const Needs& needs, const Trial& trial) {
+  for (const std::string& objection :
+       {objection_to(toolkit, needs), objection_to(host, needs), objection_to(toolkit, host, needs)}) {
+    if (!objection.empty()) return objection;
   }
-  toolchain.toolkit = *toolkit;
-  toolchain.architectures = code_for(target, *toolkit);
-  choose_compiler(toolchain, compilers, [](const Compiler& compiler) -> std::string {
-    if (compiler.command.size() > 1) return "nvcc takes one program as its host compiler, with no arguments";
-    return survives_nvcc(compiler.command[0]) ? "" : kUnsafePath;
-  });
-  return toolchain;
+  return trial(pair_up(toolkit, host, needs, {}));
 }
-
-bool survives_nvcc(std::string_view text) { return text.find_first_of("$`\"\n") == std::string_view::npos; }
 
 }  // namespace opsmith

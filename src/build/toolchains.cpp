@@ -1,0 +1,43 @@
+#include "build/toolchains.hpp"
+
+#include <set>
+
+#include "build/run.hpp"
+#include "build/trial.hpp"
+#include "os/environment.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+
+Needs needs_of(const Manifest& op, Backend backend, const GpuTarget& target, const Platform& platform,
+               const std::string& nvcc_flags) {
+  const Recipe& recipe = op.backends.at(backend);
+  return {platform, backend == Backend::kCuda, target, recipe.libraries,
+          allows_any_host_compiler(join(recipe.flags, " ") + " " + nvcc_flags)};
+}
+
+void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backend backend, const GpuTarget& target,
+                               const Observer& observer, const std::function<void(const Toolchain&)>& build) {
+  const Needs needs =
+      needs_of(op, backend, target, host_platform(),
+               environment_variable("NVCC_PREPEND_FLAGS") + " " + environment_variable("NVCC_APPEND_FLAGS"));
+  for (const std::string& note : target.notes) observer.tell("note: " + note);
+  Trials trials(folders, observer);
+  std::set<std::string> told;
+  const auto attempt = [&](const Toolchain& toolchain) -> std::string {
+    for (const std::string& note : toolchain.notes) {
+      if (told.insert(note).second) observer.tell("note: " + note);
+    }
+    try {
+      build(toolchain);
+      return {};
+    } catch (const CompileError&) {
+      std::string fault = trials.run(toolchain, needs);
+      if (fault.empty()) throw;
+      return fault;
+    }
+  };
+  resolve(probe_tools(needs.cuda ? Search::kCompilersAndToolkits : Search::kCompilers), needs, attempt);
+}
+
+}  // namespace opsmith

@@ -1,0 +1,105 @@
+#include "build/trial.hpp"
+
+#include <algorithm>
+#include <chrono>
+
+#include "build/content_key.hpp"
+#include "build/plan.hpp"
+#include "build/run.hpp"
+#include "build/scratch.hpp"
+#include "build/trial_record.hpp"
+#include "os/environment.hpp"
+#include "os/files.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+// A trial takes a few seconds for one architecture, and far longer from a cold network disk.
+constexpr std::chrono::seconds kPatience{60};
+constexpr const char* kHung = "the trial compile did not end in time";
+constexpr size_t kLongestLine = 300;
+
+Blueprint trial_blueprint(const Folders& folders, const Needs& needs) {
+  const Backend backend = needs.cuda ? Backend::kCuda : Backend::kCpu;
+  Manifest trial = read_manifest(folders.ops / "common" / "trial");
+  if (needs.cuda && needs.any_host_compiler) trial.backends[backend].flags.emplace_back("-allow-unsupported-compiler");
+  return make_blueprint(folders, trial, backend, needs.platform);
+}
+
+std::string question_of(const Blueprint& blueprint, const Toolchain& toolchain) {
+  std::vector<std::string> parts = toolchain.compiler.command;
+  parts.insert(parts.end(), {content_key(blueprint), toolchain.compiler.version, describe(toolchain),
+                             std::to_string(toolchain.compiler.libstdcxx), to_utf8(toolchain.toolkit.nvcc)});
+  for (const char* variable :
+       {"NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"}) {
+    parts.push_back(environment_variable(variable));
+  }
+  for (const char* helper : {"as", "ld"}) parts.push_back(to_utf8(find_program(helper).value_or(fs::path())));
+  return join(parts, "\n");
+}
+
+std::set<std::string> files_read(const fs::path& scratch) {
+  std::set<std::string> files;
+  for (const fs::path& file : list_folder(scratch)) {
+    if (file.extension() == ".d") files.merge(parse_dependencies(read_file(file)));
+  }
+  std::erase_if(files, [&](const std::string& file) { return file.starts_with(to_utf8(scratch)); });
+  return files;
+}
+
+// A missing file or a full disk can be mended with no change to any file that was read. An error inside one cannot.
+bool will_recur(const std::string& error, const std::set<std::string>& files) {
+  return std::any_of(files.begin(), files.end(), [&](const std::string& file) { return error.starts_with(file); });
+}
+
+}  // namespace
+
+std::string Trials::run(const Toolchain& toolchain, const Needs& needs) {
+  if (hung_toolkits_.contains(toolchain.toolkit.nvcc)) return kHung;
+  const Blueprint blueprint = trial_blueprint(folders_, needs);
+  const TrialRecord record(folders_.cache, question_of(blueprint, toolchain));
+  if (std::optional<std::string> outcome = record.read()) return *outcome;
+
+  observer_.tell("trying " + describe(toolchain));
+  const ScratchFolder scratch(scratch_parent(temporary_folders().front(), blueprint.backend));
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto is_late = [&] { return std::chrono::steady_clock::now() > deadline; };
+  const Observer quiet{.cancelled = [&] { return (observer_.cancelled && observer_.cancelled()) || is_late(); }};
+  std::string error;
+  try {
+    run_plan(make_plan(blueprint, toolchain, scratch.path()), "the trial", job_limit(), quiet);
+  } catch (const CompileError& failure) {
+    error = first_error(failure.output());
+  } catch (const Error&) {
+    if (!is_late()) throw;
+    if (needs.cuda) hung_toolkits_.insert(toolchain.toolkit.nvcc);
+    return kHung;
+  }
+
+  std::set<std::string> files = files_read(scratch.path());
+  std::string outcome = error.empty() ? "" : "the trial compile failed: " + error;
+  if (error.empty() || will_recur(error, files)) {
+    files.insert(
+        {toolchain.compiler.command[0], to_utf8(toolchain.toolkit.nvcc), to_utf8(toolchain.toolkit.static_runtime)});
+    record.write(outcome, files);
+  }
+  return outcome;
+}
+
+std::string first_error(const std::string& output) {
+  const std::vector<std::string> lines = split(output, "\r\n");
+  if (lines.empty()) return "it printed nothing";
+  const auto names_a_fault = [](const std::string& line) {
+    constexpr std::string_view kWords[] = {"error:", "error :", "Error:", "fatal", "cannot", "undefined reference"};
+    return std::any_of(std::begin(kWords), std::end(kWords),
+                       [&](std::string_view word) { return line.find(word) != std::string::npos; });
+  };
+  const auto found = std::find_if(lines.begin(), lines.end(), names_a_fault);
+  return (found == lines.end() ? lines.front() : *found).substr(0, kLongestLine);
+}
+
+}  // namespace opsmith

@@ -1,0 +1,31 @@
+// Trial compiles: the test of a toolchain that no table of versions can stand in for.
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+
+#include "build/folders.hpp"
+#include "build/observer.hpp"
+#include "resolve/toolchain.hpp"
+
+namespace opsmith {
+
+class Trials {
+ public:
+  Trials(Folders folders, Observer observer) : folders_(std::move(folders)), observer_(std::move(observer)) {}
+
+  // Builds ops/common/trial. It gives nothing if that works, else the first error. Throws Error if it is cancelled or
+  // has nowhere to work.
+  std::string run(const Toolchain& toolchain, const Needs& needs);
+
+ private:
+  Folders folders_;
+  Observer observer_;
+  std::set<std::filesystem::path> hung_toolkits_;  // so that each costs one time-out, not one for each compiler
+};
+
+// The line of a compiler's output that says most about why it failed.
+std::string first_error(const std::string& output);
+
+}  // namespace opsmith

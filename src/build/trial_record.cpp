@@ -1,0 +1,77 @@
+#include "build/trial_record.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "build/sha256.hpp"
+#include "os/error.hpp"
+#include "os/files.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr const char* kLayout = "trials-v1";
+constexpr size_t kNameDigits = 24;
+
+std::string stamp_of(const std::set<std::string>& files) {
+  std::string stamps;
+  for (const std::string& name : files) {
+    std::error_code ignored;
+    const fs::path file = path_from_utf8(name);
+    stamps += std::to_string(fs::file_size(file, ignored)) + " " +
+              std::to_string(fs::last_write_time(file, ignored).time_since_epoch().count()) + "\n";
+  }
+  return sha256(stamps);
+}
+
+}  // namespace
+
+TrialRecord::TrialRecord(const fs::path& cache, const std::string& question) : cache_(cache) {
+  if (!cache.empty()) file_ = cache / kLayout / (sha256(question).substr(0, kNameDigits) + ".json");
+}
+
+std::optional<std::string> TrialRecord::read() const try {
+  if (!is_file(file_)) return std::nullopt;
+  const Json record = Json::parse(read_file(file_));
+  if (record.at("stamp") != stamp_of(record.at("files").get<std::set<std::string>>())) return std::nullopt;
+  return record.at("outcome").get<std::string>();
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+void TrialRecord::write(const std::string& outcome, const std::set<std::string>& files) const try {
+  if (file_.empty()) return;
+  const Json record = {{"outcome", outcome}, {"stamp", stamp_of(files)}, {"files", files}};
+  fs::create_directories(file_.parent_path());
+  const ScratchFolder scratch(file_.parent_path());
+  write_file(scratch.path() / "record", record.dump(-1, ' ', false, Json::error_handler_t::replace));
+  fs::rename(scratch.path() / "record", file_);
+} catch (const std::runtime_error&) {
+  return;
+}
+
+std::set<std::string> parse_dependencies(std::string_view rule) {
+  std::set<std::string> files;
+  std::string word;
+  bool past_target = false;
+  for (size_t at = 0; at <= rule.size(); ++at) {
+    const std::string_view pair = rule.substr(at, 2);
+    if (pair == "\\ " || pair == "\\#" || pair == "$$") {
+      word += rule[++at];
+    } else if (at < rule.size() && std::string_view(" \t\r\n").find(rule[at]) == std::string_view::npos) {
+      word += rule[at];
+    } else {
+      if (past_target && !word.empty() && word != "\\") files.insert(word);
+      past_target = past_target || word.ends_with(':');
+      word.clear();
+    }
+  }
+  return files;
+}
+
+}  // namespace opsmith
