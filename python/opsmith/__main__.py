@@ -15,6 +15,8 @@ def main() -> NoReturn:
     program = next((path for path in programs if path.is_file()), None)
     if program is None:
         sys.exit(f"error: there is no {programs[0]}\n  fix: install opsmith with pip, which builds it")
+    # The program cannot tell by itself which interpreter it was installed for.
+    os.environ["OPSMITH_PYTHON"] = sys.executable or ""
     # Python ignores this signal, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:

@@ -12,6 +12,9 @@ namespace opsmith {
 // UTF-8. Empty if the variable is not set.
 std::string environment_variable(const char* name);
 
+// True also if it is set to nothing.
+bool has_variable(const char* name);
+
 // The folders of PATH, in order.
 std::vector<std::filesystem::path> search_path();
 

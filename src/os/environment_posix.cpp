@@ -45,6 +45,8 @@ std::string environment_variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+bool has_variable(const char* name) { return std::getenv(name) != nullptr; }
+
 std::vector<fs::path> search_path() {
   const std::vector<std::string> folders = split(environment_variable("PATH"), ":");
   return {folders.begin(), folders.end()};

@@ -2,8 +2,9 @@
 
 #include <array>
 
+#include "os/environment.hpp"
 #include "os/error.hpp"
-#include "os/library.hpp"
+#include "probe/driver_library.hpp"
 
 namespace opsmith {
 namespace {
@@ -18,23 +19,31 @@ constexpr const char* kDriverLibrary = "libcuda.so.1";
 constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 
+std::string no_gpu() {
+  const std::string problem = "the NVIDIA driver sees no GPU";
+  if (!has_variable("CUDA_VISIBLE_DEVICES")) return problem;
+  return problem + " with CUDA_VISIBLE_DEVICES=\"" + environment_variable("CUDA_VISIBLE_DEVICES") + "\"";
+}
+
 std::string describe_status(const char* function, int status) {
   switch (status) {
+    case DriverLibrary::kNoSuchFunction: return std::string(kDriverLibrary) + " has no " + function;
     case 34: return std::string(kDriverLibrary) + " is the toolkit's stub, not a driver";
-    case 100: return "the NVIDIA driver sees no GPU";
-    case 803: return "the NVIDIA driver's library and kernel module differ, as after an upgrade with no reboot";
+    case 100: return no_gpu();
+    case 802: return "the GPUs are not ready, as when an NVSwitch machine's fabric manager is not running";
+    case 803: return kDriverMismatch;
+    case 804:
+      return std::string(kDriverLibrary) + " is a forward-compatibility library, which this GPU does not support";
     default: return std::string(function) + " failed with CUDA error " + std::to_string(status);
   }
 }
 
 template <class... Arguments>
-void call(const Library& library, const char* name, Arguments... arguments) {
-  const auto function = reinterpret_cast<int (*)(Arguments...)>(library.symbol(name));
-  if (function == nullptr) throw Error(std::string(kDriverLibrary) + " has no " + name);
-  if (const int status = function(arguments...); status != 0) throw Error(describe_status(name, status));
+void call(const DriverLibrary& library, const char* name, Arguments... arguments) {
+  if (const int status = library.call(name, arguments...); status != 0) throw Error(describe_status(name, status));
 }
 
-Gpu probe_gpu(const Library& library, int index) {
+Gpu probe_gpu(const DriverLibrary& library, int index) {
   int device = 0;
   int major = 0;
   int minor = 0;
@@ -51,14 +60,13 @@ Gpu probe_gpu(const Library& library, int index) {
 Driver probe_driver() {
   Driver driver;
   try {
-    Library library(kDriverLibrary);
-    library.keep_loaded();
+    const DriverLibrary library(kDriverLibrary);
     int count = 0;
     call(library, "cuInit", 0U);
     call(library, "cuDriverGetVersion", &driver.cuda_version);
     call(library, "cuDeviceGetCount", &count);
     for (int index = 0; index < count; ++index) driver.gpus.push_back(probe_gpu(library, index));
-    if (count == 0) driver.problem = "the NVIDIA driver sees no GPU";
+    if (count == 0) driver.problem = no_gpu();
   } catch (const Error& error) {
     return {.cuda_version = 0, .gpus = {}, .problem = error.what()};
   }

@@ -89,7 +89,8 @@ inline constexpr const char* kDriverCommand = "__ask-driver";
 
 // Never throws or hangs for the machine's faults. `program` is the opsmith program, which asks the driver in a process
 // of its own. `python` is the interpreter to describe; empty means the one that opsmith is installed in, else PATH's.
-Machine probe_machine(const std::filesystem::path& program, const std::string& python);
+Machine probe_machine(const std::filesystem::path& program, const std::string& python,
+                      std::chrono::milliseconds patience = kProbePatience);
 
 // The other end: what `program` prints when it is given kDriverCommand and `question`.
 std::string answer_driver_question(const std::string& question);

@@ -1,4 +1,4 @@
-// A machine's facts as JSON and back. docs/report.md describes the form.
+// A machine's facts as JSON and back. docs/report-facts.md describes the form.
 #pragma once
 
 #include <nlohmann/json.hpp>
