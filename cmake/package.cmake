@@ -1,10 +1,18 @@
-# What the pip package holds beside its Python files. src/bridge installs the module.
+# What is installed: one folder, which in the pip package holds the Python files too. src/bridge installs the module.
 install(TARGETS opsmith_cli RUNTIME DESTINATION opsmith/bin)
+install(TARGETS opsmith_host EXPORT opsmith DESTINATION opsmith/lib INCLUDES DESTINATION opsmith/include)
 
 if(SKBUILD_STATE STREQUAL "editable")
   # Ops are read from the checkout and built at first use, so that an edit takes effect at once.
   install(FILES "${OPSMITH_PACKAGE_DIR}/checkout.txt" DESTINATION opsmith)
 else()
   install(DIRECTORY include ops DESTINATION opsmith)
+  include(cmake/cpp_package.cmake)
   install(SCRIPT cmake/prebuild_ops.cmake)
+endif()
+
+if(NOT SKBUILD AND NOT WIN32)
+  # pip makes a launcher of its own.
+  file(CREATE_LINK ../opsmith/bin/opsmith "${PROJECT_BINARY_DIR}/program_link" SYMBOLIC)
+  install(FILES "${PROJECT_BINARY_DIR}/program_link" DESTINATION bin RENAME opsmith)
 endif()

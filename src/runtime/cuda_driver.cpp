@@ -9,14 +9,6 @@ namespace {
 
 constexpr int kSuccess = 0;
 
-template <class Function>
-void find(const Library& library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(library.symbol(name));
-  if (function == nullptr) {
-    throw Error(std::string("the NVIDIA driver has no ") + name + "; install a driver for CUDA 11 or newer");
-  }
-}
-
 void check(int status, int ordinal) {
   if (status == kSuccess) return;
   throw Error("cannot use cuda:" + std::to_string(ordinal) + ": the NVIDIA driver gave error " +
@@ -27,13 +19,18 @@ void check(int status, int ordinal) {
 
 CudaDriver::CudaDriver(const std::filesystem::path& file) : library_(file) {
   library_.keep_loaded();
-  find(library_, "cuInit", init_);
-  find(library_, "cuDeviceGet", get_device_);
-  find(library_, "cuCtxGetDevice", get_current_device_);
-  find(library_, "cuDevicePrimaryCtxRetain", retain_primary_context_);
-  find(library_, "cuDevicePrimaryCtxRelease_v2", release_primary_context_);
-  find(library_, "cuCtxPushCurrent_v2", push_context_);
-  find(library_, "cuCtxPopCurrent_v2", pop_context_);
+  find("cuInit", init_);
+  find("cuDeviceGet", get_device_);
+  find("cuCtxGetDevice", get_current_device_);
+  find("cuDevicePrimaryCtxRetain", retain_primary_context_);
+  find("cuDevicePrimaryCtxRelease_v2", release_primary_context_);
+  find("cuCtxPushCurrent_v2", push_context_);
+  find("cuCtxPopCurrent_v2", pop_context_);
+}
+
+void* CudaDriver::address_of(const char* name) const {
+  if (void* address = library_.symbol(name)) return address;
+  throw Error(std::string("the NVIDIA driver has no ") + name + "; install a driver for CUDA 11 or newer");
 }
 
 CurrentGpu::CurrentGpu(const CudaDriver& driver, int ordinal) : driver_(driver) {

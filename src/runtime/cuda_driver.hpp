@@ -18,8 +18,16 @@ class CudaDriver {
   // Throws Error if the driver is absent.
   explicit CudaDriver(const std::filesystem::path& file = kCudaDriverFile);
 
+  // Throws Error if the driver has no such function.
+  template <class Function>
+  void find(const char* name, Function*& function) const {
+    function = reinterpret_cast<Function*>(address_of(name));
+  }
+
  private:
   friend class CurrentGpu;
+
+  void* address_of(const char* name) const;
 
   Library library_;
   int (*init_)(unsigned flags) = nullptr;

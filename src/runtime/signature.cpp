@@ -97,4 +97,17 @@ class Parser {
 
 Signature parse_signature(std::string_view text) { return Parser(text).signature(); }
 
+const char* describe_kind(int32_t kind) {
+  switch (kind) {
+    case OPSMITH_BOOL: return "a bool";
+    case OPSMITH_INT: return "an int";
+    case OPSMITH_FLOAT: return "a float";
+    case OPSMITH_STRING: return "a str";
+    case OPSMITH_TENSOR: return "a tensor";
+    case OPSMITH_HANDLE: return "a handle";
+    case OPSMITH_LIST: return "a list";
+    default: return "nothing";
+  }
+}
+
 }  // namespace opsmith::runtime

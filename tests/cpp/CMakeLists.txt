@@ -11,3 +11,5 @@ endif()
 gtest_discover_tests(builder_test)
 
 add_subdirectory(runtime)
+add_subdirectory(check)
+add_subdirectory(host)

@@ -2,7 +2,8 @@
 add_library(exerciser_op MODULE ../../ops/exerciser/cpu/exerciser.cpp)
 add_library(twin_op MODULE ../../ops/exerciser/cpu/exerciser.cpp)
 add_library(future_op MODULE future_op.cpp)
-add_library(fake_cuda_driver MODULE fake_cuda_driver.cpp)
+add_library(fake_cuda_driver SHARED fake_cuda_driver.cpp)
+set_target_properties(fake_cuda_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
 
 add_executable(runtime_test
   cuda_driver_test.cpp device_test.cpp isa_test.cpp op_library_test.cpp overlap_test.cpp signature_test.cpp

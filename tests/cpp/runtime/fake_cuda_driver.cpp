@@ -1,19 +1,26 @@
-// The context calls of NVIDIA's driver, for two GPUs and one thread.
+// NVIDIA's driver for one thread, with an sm_75 and an sm_90 GPU.
+#include "fake_cuda_driver.hpp"
+
 #include <array>
+#include <cstdlib>
+#include <cstring>
 #include <vector>
 
 #include "opsmith/abi.h"
 
 namespace {
 
+constexpr int kInvalidValue = 1;
 constexpr int kNotInitialized = 3;
 constexpr int kInvalidDevice = 101;
 constexpr int kInvalidContext = 201;
+constexpr int kIllegalAddress = 700;
 
 struct Driver {
   bool initialized = false;
   std::array<int, 2> retains{};  // the address of each serves as that GPU's context
   std::vector<int*> stack;
+  int fault = 0;
 };
 
 Driver& driver() {
@@ -63,6 +70,58 @@ OPSMITH_EXPORT int cuCtxPopCurrent_v2(void** context) {
   driver().stack.pop_back();
   return 0;
 }
+
+OPSMITH_EXPORT int cuDriverGetVersion(int* version) {
+  *version = 13000;
+  return 0;
+}
+
+OPSMITH_EXPORT int cuDeviceGetCount(int* count) {
+  *count = 2;
+  return 0;
+}
+
+OPSMITH_EXPORT int cuDeviceGetName(char* name, int /*capacity*/, int /*device*/) {
+  std::memcpy(name, "Fake", sizeof "Fake");
+  return 0;
+}
+
+OPSMITH_EXPORT int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  const int capability = device == 0 ? 75 : 90;
+  *value = attribute == 75 ? capability / 10 : capability % 10;
+  return 0;
+}
+
+OPSMITH_EXPORT int cuMemAlloc_v2(void** address, size_t bytes) {
+  if (driver().stack.empty()) return kInvalidContext;
+  if (bytes == 0) return kInvalidValue;
+  *address = other_side(std::malloc(bytes));
+  return 0;
+}
+
+OPSMITH_EXPORT int cuMemFree_v2(void* address) {
+  std::free(other_side(address));
+  return 0;
+}
+
+OPSMITH_EXPORT int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) {
+  std::memcpy(other_side(to), from, bytes);
+  return 0;
+}
+
+OPSMITH_EXPORT int cuMemcpyDtoH_v2(void* to, void* from, size_t bytes) {
+  std::memcpy(to, other_side(from), bytes);
+  return 0;
+}
+
+OPSMITH_EXPORT int cuCtxSynchronize() { return driver().stack.empty() ? kInvalidContext : driver().fault; }
+
+OPSMITH_EXPORT int cuGetErrorString(int status, const char** text) {
+  *text = status == kIllegalAddress ? "an illegal memory access was encountered" : nullptr;
+  return *text != nullptr ? 0 : kInvalidValue;
+}
+
+void fault_on_gpu() { driver().fault = kIllegalAddress; }
 
 OPSMITH_EXPORT int retained_contexts() { return driver().retains[0] + driver().retains[1]; }
 }
