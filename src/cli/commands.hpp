@@ -19,6 +19,7 @@ struct Subcommand {
   ExitStatus (*run)(const Arguments& arguments);
 };
 
+Subcommand report_command();
 Subcommand build_command();
 Subcommand cache_command();
 

@@ -2,8 +2,11 @@
 #include <exception>
 #include <string>
 
+#include "cli/check.hpp"
 #include "cli/commands.hpp"
+#include "cli/new.hpp"
 #include "cli/output.hpp"
+#include "probe/machine.hpp"
 
 namespace opsmith::cli {
 namespace {
@@ -41,7 +44,7 @@ ExitStatus run(const Subcommand& command, const Words& words) {
 }
 
 ExitStatus dispatch(const Words& words) {
-  const std::vector<Subcommand> commands = {build_command(), cache_command()};
+  const std::vector<Subcommand> commands = {report_command(), build_command(), new_command(), cache_command()};
   const std::string first = words.empty() ? "" : words[0];
   if (is_help(first)) {
     print_overview(commands);
@@ -49,6 +52,15 @@ ExitStatus dispatch(const Words& words) {
   }
   if (first == "--version") {
     print_result("opsmith " OPSMITH_VERSION);
+    return ExitStatus::kDone;
+  }
+  // The program starts itself for what may crash or hang.
+  if (first == kDriverCommand && words.size() == 2) {
+    print_result(answer_driver_question(words[1]));
+    return ExitStatus::kDone;
+  }
+  if (first == kCheckCommand) {
+    run_check_command(Words(words.begin() + 1, words.end()));
     return ExitStatus::kDone;
   }
   std::string names;

@@ -1,0 +1,129 @@
+#include "build/survey.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "build/cache.hpp"
+#include "build/content_key.hpp"
+#include "build/plan.hpp"
+#include "build/toolchains.hpp"
+#include "os/error.hpp"
+#include "os/files.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+// Only trying tells: permissions say nothing of a read-only mount, nor to root.
+void require_writable(const fs::path& cache) try {
+  if (cache.empty()) throw Error("there is no home folder");
+  fs::path nearest = cache;
+  for (std::error_code ignored; !fs::exists(nearest, ignored) && nearest.has_relative_path();)
+    nearest = nearest.parent_path();
+  const ScratchFolder attempt(nearest);
+} catch (const Error& error) {
+  throw Error(std::string("there is nowhere to keep built ops: ") + error.what() +
+              "\n  fix: set OPSMITH_CACHE to a folder that you can write to");
+}
+
+}  // namespace
+
+void OpState::set_unavailable(const std::string& message) {
+  constexpr std::string_view kFix = "\n  fix: ";
+  const size_t at = message.rfind(kFix);
+  status = Status::kUnavailable;
+  reason = message.substr(0, at);
+  fix = at == std::string::npos ? "" : message.substr(at + kFix.size());
+}
+
+Survey::Survey(Machine machine, const Folders& folders, const Observer& observer)
+    : machine_(std::move(machine)), here_(Here{folders, Trials(folders, observer)}) {}
+
+Survey::Survey(Machine machine, std::vector<TrialOutcome> trials)
+    : machine_(std::move(machine)), outcomes_(std::move(trials)) {}
+
+OpState Survey::state_of(const Manifest& op, Backend backend) {
+  OpState state{op.name, backend};
+  try {
+    GpuTarget target;
+    if (backend == Backend::kCuda) {
+      target =
+          default_target(machine_.driver, variable("TORCH_CUDA_ARCH_LIST"), op.backends.at(backend).min_capability);
+      state.notes = target.notes;
+    }
+    const bool has_device = backend == Backend::kCpu || !target.gpus.empty();
+    if (has_device && find_library(op, target, state)) return state;
+    if (here_) require_writable(here_->folders.cache);
+
+    const Needs needs = needs_of(op, backend, target, machine_.system.platform, nvcc_flags());
+    const Toolchain chosen =
+        resolve(machine_.tools, needs, [&](const Toolchain& tried) { return try_out(tried, needs); });
+    if (has_device || !find_library(op, settled(target, chosen), state)) state.reason = "with " + describe(chosen);
+    if (!has_device) state.reason += "; but there is no GPU here to run it";
+    state.status = Status::kBuildable;
+    state.architectures = chosen.architectures;
+    state.notes.insert(state.notes.end(), chosen.notes.begin(), chosen.notes.end());
+  } catch (const std::runtime_error& error) {
+    state.set_unavailable(error.what());
+  }
+  return state;
+}
+
+std::vector<PairVerdict> Survey::judge_pairs() {
+  Needs needs{
+      .platform = machine_.system.platform, .cuda = true, .any_host_compiler = allows_any_host_compiler(nvcc_flags())};
+  try {
+    needs.target = default_target(machine_.driver, variable("TORCH_CUDA_ARCH_LIST"), 0);
+  } catch (const Error&) {
+    constexpr int kInEveryToolkit = 80;
+    needs.target.architectures = {{kInEveryToolkit}};
+  }
+  const Trial trial = [&](const Toolchain& tried) { return try_out(tried, needs); };
+  std::vector<PairVerdict> verdicts;
+  for (const Toolkit& toolkit : machine_.tools.toolkits) {
+    for (const Compiler& compiler : machine_.tools.compilers) {
+      if (!toolkit.problem.empty() || !compiler.problem.empty()) continue;
+      verdicts.push_back({toolkit, compiler, verdict_on(toolkit, compiler, needs, trial)});
+    }
+  }
+  return verdicts;
+}
+
+std::string Survey::variable(const std::string& name) const {
+  const auto found = machine_.variables.find(name);
+  return found == machine_.variables.end() ? "" : found->second;
+}
+
+bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& state) const {
+  if (!here_) return false;
+  const Folders& folders = here_->folders;
+  const Slot slot{op.name, state.backend, content_key(make_blueprint(folders, op, state.backend, host_platform()))};
+  const auto entry = find_entry({folders.prebuilt, folders.cache}, slot, target, machine_.system.glibc_minor);
+  if (!entry) return false;
+  const bool in_package = to_utf8(entry->library).starts_with(to_utf8(folders.prebuilt));
+  state.status = Status::kReady;
+  state.reason = in_package ? "in the package" : "in the cache";
+  if (!entry->architectures.empty()) state.reason += ", for " + join(names_of(entry->architectures), " ");
+  state.library = entry->library;
+  state.architectures = entry->architectures;
+  return true;
+}
+
+std::string Survey::nvcc_flags() const { return variable("NVCC_PREPEND_FLAGS") + " " + variable("NVCC_APPEND_FLAGS"); }
+
+std::string Survey::try_out(const Toolchain& toolchain, const Needs& needs) {
+  TrialOutcome asked{toolchain.compiler.command, to_utf8(toolchain.toolkit.nvcc), names_of(toolchain.architectures)};
+  const auto known = std::find_if(outcomes_.begin(), outcomes_.end(), [&](const TrialOutcome& outcome) {
+    return outcome.compiler == asked.compiler && outcome.nvcc == asked.nvcc &&
+           outcome.architectures == asked.architectures;
+  });
+  if (known != outcomes_.end()) return known->problem;
+  if (!here_) return "no trial compile of it is on record";
+  asked.problem = here_->trials.run(toolchain, needs);
+  return outcomes_.emplace_back(std::move(asked)).problem;
+}
+
+}  // namespace opsmith

@@ -1,0 +1,128 @@
+"""Each status says what a build and a call would really do."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from .helpers import compiler_script, compiler_that_cannot_link, opsmith, report, row
+
+
+def test_an_op_is_buildable_then_ready_until_it_is_edited(op):
+    assert row(report(op), "cpu")["status"] == "buildable"
+    assert opsmith("build", op).returncode == 0
+    ready = row(report(op), "cpu")
+    assert ready["status"] == "ready"
+    assert os.access(ready["library"], os.R_OK)
+    source = next(op.rglob("*.cpp"))
+    source.write_text(source.read_text() + "// edited\n")
+    assert row(report(op), "cpu")["status"] == "buildable"
+
+
+def test_every_bundled_op_has_a_row_for_each_back_end():
+    rows = {(op["name"], op["backend"]): op for op in report()["ops"]}
+    assert rows["transformer_inference", "cpu"]["status"] in ("ready", "buildable")
+    assert rows["transformer_inference", "cuda"]["status"] == "unavailable"
+    assert "no GPU" in rows["transformer_inference", "cuda"]["reason"]
+    assert "--arch" in rows["transformer_inference", "cuda"]["fix"]
+
+
+def test_a_library_for_another_machine_is_never_ready(op):
+    assert row(report(op, TORCH_CUDA_ARCH_LIST="8.0"), "cuda")["architectures"] == ["sm_80"]
+    assert opsmith("build", op, "--backend", "cuda", "--arch", "8.0").returncode == 0
+    cuda = row(report(op, TORCH_CUDA_ARCH_LIST="8.0"), "cuda")
+    assert cuda["status"] == "buildable"
+    assert "no GPU here" in cuda["reason"]
+
+
+def test_a_wrong_architecture_list_is_named(op):
+    cuda = row(report(op, TORCH_CUDA_ARCH_LIST="8.6;Amper"), "cuda")
+    assert (cuda["status"], cuda["reason"]) == (
+        "unavailable",
+        'TORCH_CUDA_ARCH_LIST: "Amper" is not a GPU architecture',
+    )
+
+
+def test_a_compiler_that_answers_but_cannot_build_fails_its_trial(op, tmp_path):
+    broken = compiler_that_cannot_link(tmp_path / "cxx")
+    found = report(op, CXX=broken)
+    assert row(found, "cpu")["status"] == "buildable"
+    assert row(found, "cpu")["notes"] == [f"not using CXX={broken}  the trial compile failed: ld: cannot find crti.o"]
+
+
+def test_with_no_working_compiler_the_fix_is_a_command(op, tmp_path):
+    # Every compiler, wherever it is found, reads this header in place of its own.
+    (tmp_path / "span").write_text("#error no span here\n")
+    cpu = row(report(op, CPLUS_INCLUDE_PATH=tmp_path), "cpu")
+    assert cpu["status"] == "unavailable"
+    assert "no span here" in cpu["reason"]
+    assert cpu["fix"].startswith("apt install g++")
+
+
+def test_a_cache_that_cannot_be_written_to_is_not_called_buildable(op, tmp_path):
+    (tmp_path / "file").touch()
+    cpu = row(report(op, OPSMITH_CACHE=tmp_path / "file" / "cache"), "cpu")
+    assert cpu["status"] == "unavailable"
+    assert "OPSMITH_CACHE" in cpu["fix"]
+
+
+def test_a_trial_is_remembered_until_a_header_that_it_read_changes(op, tmp_path):
+    log, header = tmp_path / "log", tmp_path / "a header.h"
+    header.write_text("")
+    counting = compiler_script(
+        tmp_path / "cxx",
+        f'case " $* " in *" -c "*) echo >> "{log}"; set -- -include "{header}" "$@";; esac',
+    )
+    assert row(report(op, CXX=counting), "cpu")["notes"] == []
+    compiles = log.read_text()
+    assert row(report(op, CXX=counting), "cpu")["notes"] == []
+    assert log.read_text() == compiles
+
+    header.write_text("#error spoilt\n")
+    assert "spoilt" in row(report(op, CXX=counting), "cpu")["notes"][0]
+    header.write_text("\n")
+    assert row(report(op, CXX=counting), "cpu")["notes"] == []
+
+
+def test_check_builds_and_runs_the_op(op):
+    cpu = row(report(op, "--check"), "cpu")
+    assert (cpu["status"], cpu["reason"]) == ("ready", "passed its check")
+
+
+def test_check_catches_an_op_that_builds_but_is_wrong(op):
+    (source,) = [path for path in op.rglob("*.?pp") if " * factor" in path.read_text()]
+    source.write_text(source.read_text().replace(" * factor", " + factor"))
+    result = opsmith("report", op, "--check")
+    assert result.returncode == 1
+    assert "unavailable  its check failed" in result.stdout
+
+
+@pytest.mark.gpu
+def test_check_runs_every_bundled_op_on_the_gpu(monkeypatch):
+    monkeypatch.undo()
+    assert {(op["status"], op["reason"]) for op in report("--check")["ops"]} == {("ready", "passed its check")}
+
+
+def test_it_works_when_python_is_broken(op, tmp_path):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nkill -SEGV $$\n")
+    python.chmod(0o755)
+    found = report(op, "--python", python)
+    assert found["machine"]["python"]["problem"]
+    assert row(found, "cpu")["status"] == "buildable"
+
+
+def test_it_never_imports_torch(op, tmp_path):
+    (tmp_path / "site" / "torch").mkdir(parents=True)
+    (tmp_path / "site" / "torch" / "__init__.py").write_text("import os; os.abort()\n")
+    (tmp_path / "site" / "torch" / "version.py").write_text("__version__ = '9.9.9'\ncuda = '14.1'\n")
+    result = opsmith("report", op, PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), *sys.path]))
+    assert result.returncode == 0
+    assert "9.9.9, CUDA 14.1" in result.stdout
+
+
+@pytest.mark.parametrize("words", [["--json", "--markdown"], ["--facts", "x", "--check"], ["--python"], ["--fast"]])
+def test_wrong_usage(words):
+    result = subprocess.run([sys.executable, "-m", "opsmith", "report", *words], capture_output=True, check=False)
+    assert (result.returncode, result.stdout) == (2, b"")
