@@ -1,22 +1,30 @@
 """DeepSpeed's native ops without the build errors."""
 
-from typing import TYPE_CHECKING
-
-from opsmith._bridge import VERSION
 from opsmith.errors import BuildError, FallbackWarning
-from opsmith.loader import load
 
 __all__ = ["BuildError", "FallbackWarning", "__version__", "init_inference", "load"]
-__version__ = VERSION
+
+# Type checkers know this name. Importing `typing` for it would slow every start of the program.
+TYPE_CHECKING = False
 
 if TYPE_CHECKING:
+    from opsmith._bridge import VERSION as __version__
     from opsmith.inference import init_inference
+    from opsmith.loader import load
 else:
 
     def __getattr__(name: str) -> object:
-        # The inference package imports torch, which `import opsmith` must not.
-        if name == "init_inference":
-            from opsmith.inference import init_inference
+        # `python -m opsmith` passes through here, and must work when the bridge or torch is broken.
+        if name == "load":
+            from opsmith.loader import load as value
+        elif name == "init_inference":
+            from opsmith.inference import init_inference as value
+        elif name == "__version__":
+            from opsmith._bridge import VERSION as value
+        else:
+            raise AttributeError(f"module 'opsmith' has no attribute {name!r}")
+        globals()[name] = value
+        return value
 
-            return init_inference
-        raise AttributeError(f"module 'opsmith' has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

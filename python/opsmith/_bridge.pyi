@@ -17,3 +17,11 @@ def prepare(op: OpCapsule, device: str, /) -> None:
 
 def function(op: OpCapsule, name: str, /) -> Callable[..., Any]:
     """A callable that picks its back end from the device of its arguments."""
+
+def signature(
+    op: OpCapsule, name: str, device: str, /
+) -> tuple[tuple[tuple[str, str, bool, bool, bool], ...], str | None]:
+    """For each parameter its name, its type and whether it is written, optional and a list; then the result's type.
+
+    Loads the back end for the device, building it if need be.
+    """

@@ -2,10 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from opsmith import _bridge
+from opsmith.functions import Function, Functions, is_traced, traceable
 
 
 def _show_progress(line: str) -> None:
@@ -22,17 +21,19 @@ class Op:
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self._source = os.fspath(name_or_folder)
-        self._capsule = _bridge.open_op(os.fsencode(self._source), _show_progress)
+        self._functions = Functions(_bridge.open_op(os.fsencode(self._source), _show_progress))
 
     def prepare(self, device: str) -> None:
         """Loads the back end for "cpu" or "cuda:N" now, building it if need be."""
-        _bridge.prepare(self._capsule, str(device))
+        _bridge.prepare(self._functions.capsule, str(device))
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Function:
         # copy, pickle and notebooks probe for such names.
         if name.startswith("_"):
             raise AttributeError(name)
-        function = _bridge.function(self._capsule, name)
+        if is_traced():
+            return traceable(self._functions, name, None)
+        function = self._functions.make(name)
         setattr(self, name, function)
         return function
 

@@ -48,6 +48,12 @@ OpsmithValue scalar_value(PyObject* object) {
   return {.kind = kUnsupportedKind, .count = 0, .as = {}};
 }
 
+bool may_be_scalar(const Argument& argument) {
+  const TensorView& view = argument.view;
+  return argument.value.kind == OPSMITH_TENSOR && view.torch_tensor == nullptr && view.tensor.ndim == 0 &&
+         view.tensor.device.type == OPSMITH_DEVICE_CPU;
+}
+
 class Reader {
  public:
   Reader(const PythonCall& call, ModuleState& state, Scratch& scratch)
@@ -65,7 +71,7 @@ class Reader {
     } catch (const runtime::CallError& error) {
       refuse(name_of(place_) + " " + error.what());
     }
-    return {given, device_.value_or(runtime::kCpu)};
+    return {given, device_.value_or(runtime::kCpu), owners_};
   }
 
  private:
@@ -97,6 +103,7 @@ class Reader {
     } else if (const runtime::OwnedHandle* handle = unwrap_handle(state_.handle_type(), object)) {
       argument.value.kind = OPSMITH_HANDLE;
       argument.handle = handle;
+      owners_.add(owners_behind(object));
       agree_on(handle->device());
     } else {
       read_uncommon(argument);
@@ -116,6 +123,9 @@ class Reader {
   void set_tensor(Argument& argument, const TensorView& view) {
     argument.value.kind = OPSMITH_TENSOR;
     argument.view = view;
+    // It has no say in the device. If it is taken as a tensor after all, the op checks where it lies.
+    if (may_be_scalar(argument)) return;
+    owners_.add({.cupy = view.from_cupy, .others = !view.from_cupy});
     agree_on(view.tensor.device);
   }
 
@@ -143,12 +153,20 @@ class Reader {
   Place place_;
   Place device_place_;
   std::optional<OpsmithDevice> device_;
+  ArrayOwners owners_;
 };
 
 }  // namespace
 
 Arguments read_arguments(const PythonCall& call, ModuleState& state, Scratch& scratch) {
   return Reader(call, state, scratch).read_all();
+}
+
+OpsmithValue as_scalar(const Argument& argument) {
+  const Ref item = may_be_scalar(argument) ? optional_attribute(argument.object, "item") : Ref();
+  if (!item) return argument.value;
+  const Ref number = call(item);
+  return PyLong_Check(number.get()) || PyFloat_Check(number.get()) ? scalar_value(number.get()) : argument.value;
 }
 
 Ref gather_owners(const Arguments& arguments, ModuleState& state, Scratch& scratch) {

@@ -7,6 +7,7 @@
 #include "bridge/module_state.hpp"
 #include "bridge/python.hpp"
 #include "bridge/scratch.hpp"
+#include "bridge/stream.hpp"
 #include "bridge/tensor_view.hpp"
 #include "runtime/op_library.hpp"
 
@@ -36,10 +37,15 @@ struct PythonCall {
 struct Arguments {
   std::span<const Argument> given;
   OpsmithDevice device;  // of the tensors and handles, or the CPU if there are none
+  ArrayOwners owners;
 };
 
 // Throws CallError for a value that cannot be passed, and for more than one device.
 Arguments read_arguments(const PythonCall& call, ModuleState& state, Scratch& scratch);
+
+// The number in a NumPy array without axes, which is what torch.compile makes of a NumPy scalar. Any other argument's
+// own value.
+OpsmithValue as_scalar(const Argument& argument);
 
 // A tuple of all that the arguments' memory depends on.
 Ref gather_owners(const Arguments& arguments, ModuleState& state, Scratch& scratch);

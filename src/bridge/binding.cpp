@@ -90,7 +90,7 @@ class Binder {
   }
 
   OpsmithValue value(const Parameter& parameter, const Argument& argument, std::optional<size_t> item) {
-    OpsmithValue bound = widen(argument.value, parameter.kind);
+    OpsmithValue bound = parameter.kind == OPSMITH_TENSOR ? argument.value : widen(as_scalar(argument), parameter.kind);
     if (bound.kind == OPSMITH_NONE && parameter.optional) return bound;
     if (bound.kind != parameter.kind) {
       wrong_type(name_of(parameter, item) + " must be " + describe_kind(parameter.kind) +

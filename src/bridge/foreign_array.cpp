@@ -1,6 +1,7 @@
 #include "bridge/foreign_array.hpp"
 
 #include "bridge/dlpack.hpp"
+#include "bridge/stream.hpp"
 #include "runtime/call_error.hpp"
 
 namespace opsmith::bridge {
@@ -10,6 +11,7 @@ using runtime::refuse;
 
 // The protocol's name for the null stream, since 0 would be ambiguous.
 constexpr long kLegacyDefaultStream = 1;
+constexpr long kNoOrdering = -1;
 
 Ref stream_argument(PyObject* array, const Torch* torch) {
   const Ref place = call(attribute(array, "__dlpack_device__"));
@@ -21,8 +23,7 @@ Ref stream_argument(PyObject* array, const Torch* torch) {
   return Ref::take(stream != nullptr ? PyLong_FromVoidPtr(stream) : PyLong_FromLong(kLegacyDefaultStream));
 }
 
-Ref export_capsule(PyObject* array, const Torch* torch) {
-  const Ref stream = stream_argument(array, torch);
+Ref export_capsule(PyObject* array, const Ref& stream) {
   const Ref method = attribute(array, "__dlpack__");
   const Ref no_positionals = Ref::take(PyTuple_New(0));
   const Ref keywords =
@@ -68,8 +69,11 @@ bool is_foreign_array(PyObject* object) { return static_cast<bool>(optional_attr
 
 TensorView view_foreign_array(PyObject* array, const Torch* torch, Scratch& scratch) {
   try {
+    const bool from_cupy = is_cupy_array(array);
+    const Ref stream = from_cupy ? Ref::take(PyLong_FromLong(kNoOrdering)) : stream_argument(array, torch);
     // The capsule is never marked as used, so its own destructor gives the memory back.
-    TensorView view = view_capsule(scratch.keep(export_capsule(array, torch)));
+    TensorView view = view_capsule(scratch.keep(export_capsule(array, stream)));
+    view.from_cupy = from_cupy;
     view.tensor.device = dlpack::backend_device(view.tensor.device);
     if (view.tensor.strides == nullptr) view.tensor.strides = row_major_strides(view.tensor, scratch);
     return view;

@@ -11,6 +11,7 @@ struct HandleObject {
   PyObject base;
   runtime::OwnedHandle* handle;
   PyObject* kept;
+  ArrayOwners owners;
 };
 
 HandleObject& fields(PyObject* object) { return *reinterpret_cast<HandleObject*>(object); }
@@ -46,16 +47,19 @@ Ref make_handle_type() {
   return Ref::take(PyType_FromSpec(&spec));
 }
 
-Ref wrap_handle(PyObject* type, runtime::OwnedHandle handle, Ref kept) {
+Ref wrap_handle(PyObject* type, runtime::OwnedHandle handle, Ref kept, ArrayOwners owners) {
   auto owned = std::make_unique<runtime::OwnedHandle>(std::move(handle));
   Ref object = Ref::take(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), 0));
   fields(object.get()).handle = owned.release();
   fields(object.get()).kept = kept.release();
+  fields(object.get()).owners = owners;
   return object;
 }
 
 const runtime::OwnedHandle* unwrap_handle(PyObject* type, PyObject* object) {
   return reinterpret_cast<PyObject*>(Py_TYPE(object)) == type ? fields(object).handle : nullptr;
 }
+
+ArrayOwners owners_behind(PyObject* handle) { return fields(handle).owners; }
 
 }  // namespace opsmith::bridge

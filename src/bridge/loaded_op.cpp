@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "os/error.hpp"
+#include "os/text.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/device.hpp"
 #include "runtime/isa.hpp"
@@ -55,6 +56,15 @@ const runtime::OpLibrary& LoadedOp::library_for(OpsmithDevice device) {
   }
   auto library = runtime::OpLibrary::load(provide_library(device), device);
   return *libraries_.emplace_back(std::move(library));
+}
+
+const runtime::Function& LoadedOp::function_in(const runtime::OpLibrary& library,
+                                               const std::string& function_name) const {
+  if (const runtime::Function* function = library.find(function_name)) return *function;
+  std::vector<std::string> names;
+  for (const runtime::Function& other : library.functions()) names.push_back(other.name);
+  raise(PyExc_AttributeError, name() + " has no function " + function_name + " on " +
+                                  runtime::device_name(library.device()) + "; there it has " + join(names, ", "));
 }
 
 std::filesystem::path LoadedOp::provide_library(OpsmithDevice device) const {

@@ -25,6 +25,9 @@ class LoadedOp {
   // Builds it if need be, with the GIL released. Valid while this object lives.
   const runtime::OpLibrary& library_for(OpsmithDevice device);
 
+  // Raises AttributeError, listing those that `library` has, if it has none of that name.
+  const runtime::Function& function_in(const runtime::OpLibrary& library, const std::string& function_name) const;
+
  private:
   std::filesystem::path provide_library(OpsmithDevice device) const;
 

@@ -39,6 +39,38 @@ Ref function(PyObject* module, PyObject* arguments) {
   return make_op_function(*state_of(module), op, name);
 }
 
+// As a signature spells it. Null for no value.
+const char* name_of_kind(int32_t kind) {
+  switch (kind) {
+    case OPSMITH_BOOL: return "bool";
+    case OPSMITH_INT: return "int";
+    case OPSMITH_FLOAT: return "float";
+    case OPSMITH_STRING: return "str";
+    case OPSMITH_TENSOR: return "Tensor";
+    case OPSMITH_HANDLE: return "Handle";
+    default: return nullptr;
+  }
+}
+
+Ref signature(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* capsule = nullptr;
+  const char* name = nullptr;
+  const char* device = nullptr;
+  if (PyArg_ParseTuple(arguments, "Oss", &capsule, &name, &device) == 0) throw PythonError();
+  auto& op = open_capsule<LoadedOp>(capsule);
+  const runtime::Signature& found = op.function_in(op.library_for(runtime::parse_device(device)), name).signature;
+
+  const auto flag = [](bool value) { return value ? Py_True : Py_False; };
+  const Ref parameters = Ref::take(PyTuple_New(std::ssize(found.parameters)));
+  Py_ssize_t index = 0;
+  for (const runtime::Parameter& parameter : found.parameters) {
+    Ref row = Ref::take(Py_BuildValue("ssOOO", parameter.name.c_str(), name_of_kind(parameter.kind),
+                                      flag(parameter.written), flag(parameter.optional), flag(parameter.list)));
+    PyTuple_SetItem(parameters.get(), index++, row.release());
+  }
+  return Ref::take(Py_BuildValue("Oz", parameters.get(), name_of_kind(found.result)));
+}
+
 template <Ref (*Body)(PyObject*, PyObject*)>
 PyObject* guarded(PyObject* module, PyObject* arguments) {
   try {
@@ -73,6 +105,7 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"open_op", guarded<open_op>, METH_VARARGS, nullptr},
       {"prepare", guarded<prepare>, METH_VARARGS, nullptr},
       {"function", guarded<function>, METH_VARARGS, nullptr},
+      {"signature", guarded<signature>, METH_VARARGS, nullptr},
       {},
   });
   static auto slots = std::to_array<PyModuleDef_Slot>({{Py_mod_exec, reinterpret_cast<void*>(execute)}, {}});

@@ -8,7 +8,7 @@
 #include "bridge/binding.hpp"
 #include "bridge/handle_object.hpp"
 #include "bridge/loaded_op.hpp"
-#include "os/text.hpp"
+#include "bridge/stream.hpp"
 #include "runtime/device.hpp"
 
 namespace opsmith::bridge {
@@ -47,20 +47,18 @@ class OpFunction {
     const Binding binding = bind(*library, *function, call, arguments, scratch);
 
     const Torch* torch = state_->torch();
-    const bool on_torch_stream = torch != nullptr && arguments.device.type == OPSMITH_DEVICE_CUDA;
-    const runtime::Resources resources = {
-        .stream = on_torch_stream ? torch->current_stream(arguments.device.index) : nullptr,
-        .isa = op_.isa(),
-        .threads = state_->threads()};
+    const CallStream stream(arguments.device, arguments.owners, torch);
+    const runtime::Resources resources = {.stream = stream.get(), .isa = op_.isa(), .threads = state_->threads()};
     // Before the call, since one that fails may have written already.
     if (torch != nullptr && !binding.written_torch_tensors.empty()) {
       torch->tensors().mark_written(binding.written_torch_tensors);
     }
 
     runtime::Result result = call_without_gil(*library, *function, resources, binding);
+    stream.finish();
     if (auto* handle = std::get_if<runtime::OwnedHandle>(&result)) {
       Ref owners = gather_owners(arguments, *state_, scratch);
-      return wrap_handle(state_->handle_type(), std::move(*handle), std::move(owners));
+      return wrap_handle(state_->handle_type(), std::move(*handle), std::move(owners), arguments.owners);
     }
     if (const auto* flag = std::get_if<bool>(&result)) return Ref::share(*flag ? Py_True : Py_False);
     if (const auto* integer = std::get_if<int64_t>(&result)) return Ref::take(PyLong_FromLongLong(*integer));
@@ -79,14 +77,7 @@ class OpFunction {
       if (runtime::same_device(target.library->device(), device)) return target;
     }
     const runtime::OpLibrary& library = op_.library_for(device);
-    const runtime::Function* function = library.find(name_);
-    if (function == nullptr) {
-      std::vector<std::string> names;
-      for (const runtime::Function& other : library.functions()) names.push_back(other.name);
-      raise(PyExc_AttributeError, op_.name() + " has no function " + name_ + " on " + runtime::device_name(device) +
-                                      "; there it has " + join(names, ", "));
-    }
-    targets_.push_back({&library, function});
+    targets_.push_back({&library, &op_.function_in(library, name_)});
     return targets_.back();
   }
 

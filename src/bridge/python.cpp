@@ -45,6 +45,12 @@ long long to_integer(PyObject* object) {
   return value;
 }
 
+void* to_pointer(PyObject* address) {
+  void* pointer = PyLong_AsVoidPtr(address);
+  if (pointer == nullptr && PyErr_Occurred() != nullptr) throw PythonError();
+  return pointer;
+}
+
 std::string to_string(PyObject* text) {
   Py_ssize_t size = 0;
   const char* bytes = PyUnicode_AsUTF8AndSize(text, &size);

@@ -62,6 +62,7 @@ Ref optional_attribute(PyObject* object, const char* name);
 
 bool is_true(const Ref& object);
 long long to_integer(PyObject* object);
+void* to_pointer(PyObject* address);
 std::string to_string(PyObject* text);
 Ref to_tuple(std::span<PyObject* const> items);
 std::string type_name(PyObject* object);

@@ -10,6 +10,7 @@ struct TensorView {
   OpsmithTensor tensor{};
   const char* why_unwritable = nullptr;  // completes "out is written, but ..."
   PyObject* torch_tensor = nullptr;      // whose memory this is, if torch's
+  bool from_cupy = false;
 };
 
 }  // namespace opsmith::bridge

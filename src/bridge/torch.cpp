@@ -19,10 +19,7 @@ Torch::Torch(PyObject* module)
 
 void* Torch::current_stream(int device_index) const {
   if (!get_raw_stream_) return nullptr;
-  const Ref address = call(get_raw_stream_, Ref::take(PyLong_FromLong(device_index)).get());
-  void* stream = PyLong_AsVoidPtr(address.get());
-  if (stream == nullptr && PyErr_Occurred() != nullptr) throw PythonError();
-  return stream;
+  return to_pointer(call(get_raw_stream_, Ref::take(PyLong_FromLong(device_index)).get()).get());
 }
 
 runtime::Threads Torch::threads(const runtime::Threads& fallback) {

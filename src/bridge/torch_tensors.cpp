@@ -146,8 +146,7 @@ OpsmithTensor TorchTensors::describe(PyObject* tensor, Scratch& scratch) const {
 }
 
 OpsmithTensor TorchTensors::describe_by_attributes(PyObject* tensor, Scratch& scratch) const {
-  void* data = PyLong_AsVoidPtr(call(data_ptr_, tensor).get());
-  if (data == nullptr && PyErr_Occurred() != nullptr) throw PythonError();
+  void* data = to_pointer(call(data_ptr_, tensor).get());
   const std::span shape = to_integers(attribute(tensor, shape_name_), scratch);
   return {.data = data,
           .device = device_of(tensor),

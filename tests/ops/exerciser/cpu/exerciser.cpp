@@ -47,6 +47,20 @@ int64_t fill_each(const Context& /*context*/, const List<Tensor>& targets, const
   return filled;
 }
 
+// Adds to each target its own amount, `base` if there is one, and `times` the length of `text`; or subtracts all that.
+void shift_each(const Context& /*context*/, const List<Tensor>& targets, const Tensor& base,
+                const List<double>& amounts, int64_t times, const char* text, bool subtract) {
+  auto common = static_cast<double>(times * static_cast<int64_t>(std::strlen(text)));
+  if (base) common += *base.has_type(Type::kFloat32).has_shape({1}).data<float>();
+  for (int64_t item = 0; item < targets.size(); ++item) {
+    const Tensor target = targets[item];
+    if (!target) continue;
+    const auto shift = static_cast<float>(subtract ? -common - amounts[item] : common + amounts[item]);
+    auto* elements = target.has_type(Type::kFloat32).is_contiguous().data<float>();
+    for (int64_t index = 0; index < target.count(); ++index) elements[index] += shift;
+  }
+}
+
 int64_t total(const Context& /*context*/, const List<int64_t>& terms) {
   int64_t sum = 0;
   for (int64_t index = 0; index < terms.size(); ++index) sum += terms[index];
@@ -111,6 +125,8 @@ double read_one(const Context& /*context*/, const Reader& reader) { return reade
 OPSMITH_OP(opsmith::function<scale>("scale", "(Tensor x, Tensor! out, float factor)"),
            opsmith::function<describe>("describe", "(Tensor x, Tensor! facts)"),
            opsmith::function<fill_each>("fill_each", "(Tensor!?[] targets, float[] values) -> int"),
+           opsmith::function<shift_each>(
+               "shift_each", "(Tensor!?[] targets, Tensor? self, float[] amounts, int times, str in, bool subtract)"),
            opsmith::function<total>("total", "(int[] terms) -> int"),
            opsmith::function<is_given>("is_given", "(Tensor? x) -> bool"),
            opsmith::function<negate>("negate", "(bool flag) -> bool"),

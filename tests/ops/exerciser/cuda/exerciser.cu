@@ -48,6 +48,10 @@ void run_scaler(const Context& context, const Scaler& scaler, double factor) { s
 
 int64_t stream_for(const Context& context, const Tensor& /*x*/) { return reinterpret_cast<intptr_t>(context.stream()); }
 
+int64_t stream_of(const Context& context, const Scaler& /*scaler*/) {
+  return reinterpret_cast<intptr_t>(context.stream());
+}
+
 int64_t current_device_for(const Context& /*context*/, const Tensor& /*x*/) {
   int device = 0;
   check(cudaGetDevice(&device));
@@ -60,4 +64,5 @@ OPSMITH_OP(opsmith::function<scale>("scale", "(Tensor x, Tensor! out, float fact
            opsmith::function<make_scaler>("make_scaler", "(Tensor x, Tensor! out) -> Handle"),
            opsmith::function<run_scaler>("run_scaler", "(Handle scaler, float factor)"),
            opsmith::function<stream_for>("stream_for", "(Tensor x) -> int"),
+           opsmith::function<stream_of>("stream_of", "(Handle scaler) -> int"),
            opsmith::function<current_device_for>("current_device_for", "(Tensor x) -> int"))
