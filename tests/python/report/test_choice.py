@@ -38,6 +38,8 @@ def test_a_wrong_cuda_home_and_a_compiler_too_new_are_named_and_passed_over(op, 
 
 
 def test_architectures_that_cannot_be_had_are_dropped_with_a_note(op):
+    manifest = op / "op.json"
+    manifest.write_text(manifest.read_text().replace('"cuda": {', '"cuda": {"min_arch": "7.5", '))
     built, log = build_cuda(op, '"6.0;8.0;29.0;"')
     assert (built["status"], built["architectures"]) == ("built", ["sm_80"])
     assert "note: dropped sm_60: the op needs sm_75 or newer" in log
@@ -46,7 +48,7 @@ def test_architectures_that_cannot_be_had_are_dropped_with_a_note(op):
 
 
 def test_no_architecture_left_is_an_error(op):
-    failed, _ = build_cuda(op, "6.0;29.0")
+    failed, _ = build_cuda(op, "29.0")
     assert failed["status"] == "failed"
     assert "has no sm_290" in failed["reason"]
     assert "no GPU" in build_cuda(op, "native")[0]["reason"]
