@@ -7,6 +7,7 @@
 #include "os/environment.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
+#include "probe/ordering.hpp"
 #include "probe/paths.hpp"
 
 namespace opsmith {
@@ -173,7 +174,7 @@ std::vector<Compiler> probe_compilers(Search search, std::chrono::milliseconds p
     for (const fs::path& program : other_programs()) add_if_new(compilers, to_utf8(program));
   }
   ask(compilers, patience);
-  std::stable_sort(compilers.begin() + plain, compilers.end(), comes_before);
+  sort_stably(compilers.begin() + plain, compilers.end(), comes_before);
   return compilers;
 }
 

@@ -20,7 +20,7 @@ constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 
 std::string no_gpu() {
-  const std::string problem = "the NVIDIA driver sees no GPU";
+  std::string problem = "the NVIDIA driver sees no GPU";
   if (!has_variable("CUDA_VISIBLE_DEVICES")) return problem;
   return problem + " with CUDA_VISIBLE_DEVICES=\"" + environment_variable("CUDA_VISIBLE_DEVICES") + "\"";
 }

@@ -8,6 +8,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "probe/ordering.hpp"
 #include "probe/toolkit_files.hpp"
 #include "probe/toolkit_places.hpp"
 
@@ -102,7 +103,7 @@ bool comes_before(const FoundToolkit& one, const FoundToolkit& other) {
 std::vector<Toolkit> probe_toolkits(const std::vector<fs::path>& site_folders, std::chrono::milliseconds patience) {
   std::vector<FoundToolkit> found = find_toolkits(site_folders);
   ask(found, patience);
-  std::stable_sort(found.begin(), found.end(), comes_before);
+  sort_stably(found.begin(), found.end(), comes_before);
   std::vector<Toolkit> toolkits;
   for (const FoundToolkit& next : found) {
     const auto is_it = [&](const Toolkit& known) { return known.nvcc == next.toolkit.nvcc; };
