@@ -3,8 +3,8 @@
 #include <thread>
 #include <utility>
 
-#include "build/sha256.hpp"
 #include "os/error.hpp"
+#include "os/exposure.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
 
@@ -16,11 +16,6 @@ namespace {
 
 constexpr const char* kLayout = "ops-v1";
 constexpr const char* kLockName = "lock";
-constexpr size_t kVariantDigits = 12;
-
-fs::path folder_of(const fs::path& cache, const Slot& slot) {
-  return cache / kLayout / (slot.op + "-" + name_of(slot.backend) + "-" + slot.key);
-}
 
 std::vector<fs::path> slots_in(const fs::path& cache) {
   return cache.empty() ? std::vector<fs::path>() : list_folder(cache / kLayout);
@@ -34,45 +29,59 @@ std::vector<Entry> entries_in(const fs::path& slot_folder) {
   return entries;
 }
 
-FileLock open_lock(const fs::path& cache, const fs::path& slot_folder) {
+// A cache that is shared already stays so, as far as the umask has it. Any other is its user's alone.
+void make_slot(const fs::path& cache, const fs::path& slot_folder) {
+  std::error_code error;
+  if (fs::is_directory(cache, error) && find_exposure(cache)) fs::create_directories(slot_folder, error);
+  make_folders(slot_folder);
+}
+
+std::unique_ptr<FileLock> open_lock(const fs::path& cache, const fs::path& slot_folder) {
   const std::string fix = "\n  fix: set OPSMITH_CACHE to a folder that you can write to";
   if (cache.empty()) throw Error("there is no home folder to keep built ops in" + fix);
-  std::error_code error;
-  fs::create_directories(slot_folder, error);
-  if (error) throw Error("cannot write to the cache " + to_utf8(cache) + ": " + error.message() + fix);
   try {
-    return FileLock(slot_folder / kLockName);
+    make_slot(cache, slot_folder);
+    return std::make_unique<FileLock>(slot_folder / kLockName);
   } catch (const Error& failure) {
-    throw Error(failure.what() + fix);
+    throw Error("cannot write to the cache " + to_utf8(cache) + "\n  " + failure.what() + fix);
   }
 }
+
+bool is_usable(const Entry& entry) { return has_its_libraries(entry) && is_intact(entry); }
 
 }  // namespace
 
+fs::path folder_of(const fs::path& cache, const Slot& slot) {
+  return cache / kLayout / (slot.op + "-" + name_of(slot.backend) + "-" + slot.key);
+}
+
 std::optional<Entry> find_entry(const std::vector<fs::path>& caches, const Slot& slot, const GpuTarget& target,
                                 int glibc_minor) {
-  std::optional<Entry> best;
-  Fit best_fit = Fit::kNone;
-  for (const fs::path& cache : caches) {
-    if (cache.empty() || best_fit == Fit::kDirect) continue;
-    for (const Entry& entry : entries_in(folder_of(cache, slot))) {
-      const Fit fit = fit_of(entry.architectures, entry.toolkit_version, target);
-      if (fit > best_fit && entry.glibc_minor <= glibc_minor) {
-        best = entry;
-        best_fit = fit;
+  // The best fit first, so that as a rule one library is read.
+  for (const Fit wanted : {Fit::kDirect, Fit::kThroughPtx}) {
+    for (const fs::path& cache : caches) {
+      if (cache.empty()) continue;
+      for (Entry& entry : entries_in(folder_of(cache, slot))) {
+        const bool fits = fit_of(entry.architectures, entry.toolkit_version, target) == wanted;
+        if (fits && entry.glibc_minor <= glibc_minor && is_usable(entry)) return std::move(entry);
       }
     }
   }
-  return best;
+  return std::nullopt;
 }
 
 SlotWriter::SlotWriter(const fs::path& cache, Slot slot, const Observer& observer)
-    : slot_(std::move(slot)), folder_(folder_of(cache, slot_)), lock_(open_lock(cache, folder_)) {
-  FileLock::Attempt attempt = lock_.try_take();
+    : slot_(std::move(slot)), folder_(folder_of(cache, slot_)) {
+  // Opened anew each time, since the cache may be cleaned meanwhile.
+  const auto try_take = [&] {
+    lock_ = open_lock(cache, folder_);
+    return lock_->try_take();
+  };
+  FileLock::Attempt attempt = try_take();
   if (attempt == FileLock::Attempt::kBusy) {
     observer.tell("waiting for another build of " + slot_.op + " (" + name_of(slot_.backend) + ")");
   }
-  for (; attempt == FileLock::Attempt::kBusy; attempt = lock_.try_take()) {
+  for (; attempt == FileLock::Attempt::kBusy; attempt = try_take()) {
     observer.stop_if_cancelled();
     std::this_thread::sleep_for(Observer::kInterval);
   }
@@ -84,19 +93,23 @@ SlotWriter::SlotWriter(const fs::path& cache, Slot slot, const Observer& observe
   }
 }
 
-Entry SlotWriter::publish(const fs::path& library, const Toolchain& toolchain) const {
+Entry SlotWriter::publish(const fs::path& library, const Toolchain& toolchain, const Dependencies& dependencies) const
+    try {
   const ScratchFolder scratch(folder_);
   const fs::path staged = scratch.path() / "entry";
-  write_entry(staged, library, slot_.op, slot_.backend, toolchain);
+  write_entry(staged, library, slot_.op, slot_.backend, toolchain, dependencies);
 
   // Named by content, so a folder of that name holds the same library unless it is damaged.
-  const fs::path variant = folder_ / sha256(read_file(library)).substr(0, kVariantDigits);
-  if (!read_entry(variant)) fs::remove_all(variant);
+  const fs::path variant = folder_ / entry_name(library);
+  if (const auto old = read_entry(variant); !old || !is_usable(*old)) fs::remove_all(variant);
   std::error_code error;
   fs::rename(staged, variant, error);
   std::optional<Entry> entry = read_entry(variant);
   if (!entry) throw Error("cannot add " + to_utf8(variant) + " to the cache: " + error.message());
   return std::move(*entry);
+} catch (const Error& error) {
+  throw Error(std::string(error.what()) +
+              "\n  fix: make room on that disk, or set OPSMITH_CACHE to a folder on another");
 }
 
 std::vector<Entry> list_entries(const fs::path& cache) {

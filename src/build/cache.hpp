@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,8 +23,10 @@ struct Slot {
   std::string key;
 };
 
-// The entry that suits the target best and loads under glibc 2.N; of equals, the one in the earlier cache. It only
-// reads.
+std::filesystem::path folder_of(const std::filesystem::path& cache, const Slot& slot);
+
+// The intact entry that suits the target best and loads here, under glibc 2.N; of equals, the one in the earlier cache.
+// It only reads, and does not ask who else can write there: find_trusted_entry does.
 std::optional<Entry> find_entry(const std::vector<std::filesystem::path>& caches, const Slot& slot,
                                 const GpuTarget& target, int glibc_minor);
 
@@ -36,12 +39,13 @@ class SlotWriter {
   const std::filesystem::path& folder() const { return folder_; }
 
   // Copies the library in. Readers see all of the entry or none of it.
-  Entry publish(const std::filesystem::path& library, const Toolchain& toolchain) const;
+  Entry publish(const std::filesystem::path& library, const Toolchain& toolchain,
+                const Dependencies& dependencies = {}) const;
 
  private:
   Slot slot_;
   std::filesystem::path folder_;
-  FileLock lock_;
+  std::unique_ptr<FileLock> lock_;
 };
 
 std::vector<Entry> list_entries(const std::filesystem::path& cache);

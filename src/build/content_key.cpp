@@ -4,6 +4,7 @@
 #include <set>
 #include <string_view>
 
+#include "build/checksum.hpp"
 #include "build/sha256.hpp"
 #include "opsmith/abi.h"
 #include "os/files.hpp"
@@ -91,6 +92,11 @@ std::string content_key(const Blueprint& blueprint) {
   Transcript transcript(blueprint);
   transcript.add_list({std::to_string(OPSMITH_ABI_VERSION), name_of(blueprint.platform), name_of(blueprint.backend)});
   transcript.add_list(blueprint.link_flags);
+  for (const std::string& name : blueprint.libraries) transcript.add_list({"library", name});
+  for (const fs::path& file : blueprint.library_files) {
+    // Such a file may be large, and every load reads it.
+    transcript.add_list({"library", to_utf8(file.filename()), std::to_string(checksum(read_file(file)))});
+  }
   for (const Unit& unit : blueprint.units) {
     const fs::path source = path_from_utf8(unit.source);
     transcript.add(to_utf8(source.filename()));

@@ -1,11 +1,15 @@
 #include "build/entry.hpp"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "build/checksum.hpp"
+#include "build/json_file.hpp"
+#include "build/sha256.hpp"
+#include "build/soname.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
+#include "os/library.hpp"
 #include "os/text.hpp"
 
 namespace opsmith {
@@ -14,9 +18,10 @@ namespace fs = std::filesystem;
 
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 constexpr int kFormat = 1;
+constexpr size_t kNameDigits = 12;
 constexpr const char* kRecordName = "entry.json";
 
 // Profilers and debuggers show this name, so it says which op it is.
@@ -35,29 +40,78 @@ int needed_glibc_minor(std::string_view library) {
   return newest;
 }
 
+std::string text_of(const Json& record) { return record.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+Json record_of(const Entry& entry) {
+  return {{"format", kFormat},
+          {"op", entry.op},
+          {"backend", name_of(entry.backend)},
+          {"size", entry.size},
+          {"compiler", entry.compiler},
+          {"glibc_minor", entry.glibc_minor},
+          {"toolkit_version", entry.toolkit_version},
+          {"architectures", join(names_of(entry.architectures), ";")},
+          {"own_libraries", entry.own_libraries},
+          {"toolkit_libraries", entry.toolkit_libraries}};
+}
+
+// Nothing that is read here may be a pipe or a device, or the load would hang.
+std::string checksum_of(const Entry& entry) {
+  uint64_t sum = checksum(read_small_file(entry.library, entry.size), checksum(text_of(record_of(entry))));
+  for (const std::string& name : entry.own_libraries) {
+    sum = checksum(read_small_file(entry.library.parent_path() / kOwnFolder / path_from_utf8(name), std::string::npos),
+                   sum);
+  }
+  return std::to_string(sum);
+}
+
+bool can_load(const fs::path& library) {
+  try {
+    Library(library).keep_loaded();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
+std::string entry_name(const fs::path& library) { return sha256(read_file(library)).substr(0, kNameDigits); }
+
 void write_entry(const fs::path& folder, const fs::path& library, const std::string& op, Backend backend,
-                 const Toolchain& toolchain) {
+                 const Toolchain& toolchain, const Dependencies& dependencies) {
   const std::string content = read_file(library);
-  const Json record = {{"format", kFormat},
-                       {"op", op},
-                       {"backend", name_of(backend)},
-                       {"size", content.size()},
-                       {"compiler", toolchain.compiler.version},
-                       {"glibc_minor", needed_glibc_minor(content)},
-                       {"toolkit_version", toolchain.toolkit.version},
-                       {"architectures", join(names_of(toolchain.architectures), ";")}};
-  fs::create_directory(folder);
-  write_file(folder / library_name(op, backend), content, Durability::kOnDisk);
-  write_file(folder / kRecordName, record.dump(2, ' ', false, Json::error_handler_t::replace) + "\n",
-             Durability::kOnDisk);
+  Entry entry;
+  entry.library = folder / library_name(op, backend);
+  entry.op = op;
+  entry.backend = backend;
+  entry.size = content.size();
+  entry.compiler = toolchain.compiler.version;
+  entry.glibc_minor = needed_glibc_minor(content);
+  entry.toolkit_version = toolchain.toolkit.version;
+  entry.architectures = toolchain.architectures;
+  for (const fs::path& file : dependencies.toolkit) entry.toolkit_libraries.push_back(to_utf8(file));
+
+  make_folders(folder);
+  write_file(entry.library, content, Durability::kOnDisk);
+  if (!dependencies.own.empty()) make_folders(folder / kOwnFolder);
+  for (const fs::path& file : dependencies.own) {
+    const std::string own = read_file(file);
+    const std::string soname = soname_of(own);
+    const fs::path name = (soname.empty() ? file : path_from_utf8(soname)).filename();
+    write_file(folder / kOwnFolder / name, own, Durability::kOnDisk);
+    entry.own_libraries.push_back(to_utf8(name));
+    entry.glibc_minor = std::max(entry.glibc_minor, needed_glibc_minor(own));
+  }
+  Json record = record_of(entry);
+  record["checksum"] = checksum_of(entry);
+  write_file(folder / kRecordName, text_of(record), Durability::kOnDisk);
 }
 
 std::optional<Entry> read_entry(const fs::path& folder) {
   if (!is_file(folder / kRecordName)) return std::nullopt;
   try {
-    const Json record = Json::parse(read_file(folder / kRecordName));
+    const Json record = read_json_file(folder / kRecordName);
     if (record.at("format") != kFormat) return std::nullopt;
     const std::optional<Backend> backend = parse_backend(record.at("backend").get<std::string>());
     if (!backend) return std::nullopt;
@@ -70,6 +124,9 @@ std::optional<Entry> read_entry(const fs::path& folder) {
     record.at("glibc_minor").get_to(entry.glibc_minor);
     record.at("toolkit_version").get_to(entry.toolkit_version);
     entry.architectures = parse_architectures(record.at("architectures").get<std::string>());
+    entry.own_libraries = record.value("own_libraries", std::vector<std::string>());
+    entry.toolkit_libraries = record.value("toolkit_libraries", std::vector<std::string>());
+    entry.checksum = record.value("checksum", "");
     entry.library = folder / library_name(entry.op, entry.backend);
 
     std::error_code ignored;
@@ -80,6 +137,21 @@ std::optional<Entry> read_entry(const fs::path& folder) {
   } catch (const Error&) {
     return std::nullopt;
   }
+}
+
+bool is_intact(const Entry& entry) try {
+  if (!entry.checksum.empty()) return checksum_of(entry) == entry.checksum;
+  // Slower, but the folder's name is a hash too.
+  return entry_name(entry.library) == to_utf8(entry.library.parent_path().filename());
+} catch (const Error&) {
+  return false;
+}
+
+bool has_its_libraries(const Entry& entry) {
+  return std::all_of(entry.toolkit_libraries.begin(), entry.toolkit_libraries.end(), [](const std::string& path) {
+    const fs::path file = path_from_utf8(path);
+    return is_file(file) || can_load(file.filename());
+  });
 }
 
 }  // namespace opsmith

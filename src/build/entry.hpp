@@ -1,4 +1,5 @@
-// One built library, and the record beside it that says where it runs. The record holds no path, so it can be moved.
+// One built library, and the record beside it that says where it runs. The record holds no path of the op or the
+// cache, so both can be moved.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "build/linking.hpp"
 #include "build/manifest.hpp"
 #include "resolve/toolchain.hpp"
 
@@ -21,13 +23,25 @@ struct Entry {
   int glibc_minor = 0;  // the library needs glibc 2.N
   int toolkit_version = 0;
   std::vector<Architecture> architectures;
+  std::vector<std::string> own_libraries;      // the names of files in kOwnFolder
+  std::vector<std::string> toolkit_libraries;  // absolute paths
+  std::string checksum;                        // of the record and the files; an older entry has none
 };
 
-// Makes `folder`, with a copy of the library and its record, and waits until both are on disk.
-void write_entry(const std::filesystem::path& folder, const std::filesystem::path& library, const std::string& op,
-                 Backend backend, const Toolchain& toolchain);
+// The name of the folder for an entry with this library.
+std::string entry_name(const std::filesystem::path& library);
 
-// Nothing if the folder is not an entry, is damaged or has another format.
+// Makes `folder`, with copies of the library and its own dependencies and a record, and waits until all are on disk.
+void write_entry(const std::filesystem::path& folder, const std::filesystem::path& library, const std::string& op,
+                 Backend backend, const Toolchain& toolchain, const Dependencies& dependencies = {});
+
+// Reads only the record. Nothing if the folder is not an entry, is plainly damaged or has another format.
 std::optional<Entry> read_entry(const std::filesystem::path& folder);
+
+// Reads all of it. True if it is as it was written.
+bool is_intact(const Entry& entry);
+
+// True if each of its toolkit's libraries is where it was, or where the loader finds it.
+bool has_its_libraries(const Entry& entry);
 
 }  // namespace opsmith

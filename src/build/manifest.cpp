@@ -1,9 +1,10 @@
 #include "build/manifest.hpp"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <utility>
 
+#include "build/json_file.hpp"
+#include "build/linking.hpp"
+#include "build/manifest_section.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
@@ -16,84 +17,41 @@ namespace fs = std::filesystem;
 
 namespace {
 
-using Json = nlohmann::json;
 using Strings = std::vector<std::string>;
 
 constexpr int kFormat = 1;
 
-// One JSON object of the manifest. It knows where it is, so that each mistake can say so.
-class Section {
- public:
-  Section(const Json& object, fs::path file, std::string prefix)
-      : object_(object), file_(std::move(file)), prefix_(std::move(prefix)) {}
+bool holds(const Strings& list, const std::string& item) {
+  return std::find(list.begin(), list.end(), item) != list.end();
+}
 
-  [[noreturn]] void reject(const std::string& key, const std::string& complaint) const {
-    throw Error(to_utf8(file_) + ": \"" + prefix_ + key + "\" " + complaint);
+Strings keys_of(const std::string& section) {
+  if (section.empty()) return {"format", "name", "include_dirs", "defines", "libraries", "cpu", "cuda"};
+  return {"sources", section == "cpu" ? "simd_sources" : "min_arch", "include_dirs", "defines", "flags", "libraries"};
+}
+
+// The key that was probably meant, and the section for it if that is another.
+std::string advice_on(const std::string& key, const std::string& section) {
+  Strings all = keys_of(section);
+  for (const char* other : {"", "cpu", "cuda"}) {
+    for (const std::string& known : keys_of(other)) all.push_back(known);
   }
-
-  void allow_only(const Strings& keys) const {
-    for (const auto& item : object_.items()) {
-      if (std::find(keys.begin(), keys.end(), item.key()) == keys.end()) {
-        reject(item.key(), "is not a key; the keys here are " + join(keys, ", "));
-      }
-    }
+  const std::optional<std::string> meant = nearest(key, all);
+  if (!meant) return {};
+  const std::string question = "\n  fix: did you mean \"" + *meant + "\"?";
+  if (holds(keys_of(section), *meant)) return question;
+  Strings homes;
+  for (const std::string other : {"", "cpu", "cuda"}) {
+    if (holds(keys_of(other), *meant)) homes.push_back(other.empty() ? "at the top level" : "under \"" + other + "\"");
   }
+  return (*meant == key ? "\n  fix: it belongs " : question + " It belongs ") + join(homes, " or ");
+}
 
-  bool has(const char* key) const { return object_.contains(key); }
-
-  Section section(const char* key) const {
-    if (!object_[key].is_object()) reject(key, "must be an object");
-    return {object_[key], file_, prefix_ + key + "."};
-  }
-
-  std::string string(const char* key) const {
-    if (!has(key)) reject(key, "is missing");
-    if (!object_[key].is_string()) reject(key, "must be a string in quotes");
-    return object_[key].get<std::string>();
-  }
-
-  Strings strings(const char* key) const {
-    if (!has(key)) return {};
-    const Json& list = object_[key];
-    if (!list.is_array()) reject(key, "must be a list of strings");
-    Strings items;
-    for (const Json& item : list) {
-      if (!item.is_string()) reject(key, std::string("must hold only strings, but holds a ") + item.type_name());
-      const auto& text = items.emplace_back(item.get<std::string>());
-      if (text.empty() || text.find_first_of(std::string_view("\0\r\n", 3)) != std::string::npos) {
-        reject(key, "holds a string that is empty or is not one line of text");
-      }
-    }
-    return items;
-  }
-
-  Strings paths(const char* key, fs::file_type type) const {
-    Strings items = strings(key);
-    for (const std::string& item : items) {
-      std::error_code ignored;
-      if (fs::status(file_.parent_path() / path_from_utf8(item), ignored).type() != type) {
-        reject(key, "names " + item + ", but there is no such " + (type == fs::file_type::regular ? "file" : "folder"));
-      }
-      if (std::count(items.begin(), items.end(), item) > 1) reject(key, "names " + item + " twice");
-    }
-    return items;
-  }
-
- private:
-  const Json& object_;
-  fs::path file_;
-  std::string prefix_;
-};
-
-Json parse(const fs::path& file) {
-  try {
-    Json document = Json::parse(read_file(file), nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-    if (!document.is_object()) throw Error(to_utf8(file) + ": the manifest must be a JSON object");
-    return document;
-  } catch (const Json::exception& error) {
-    // The library's message starts with a tag such as "[json.exception.parse_error.101] ".
-    const std::string message = error.what();
-    throw Error(to_utf8(file) + ": " + message.substr(message.find(' ') + 1));
+void check_keys(const Section& section) {
+  const Strings allowed = keys_of(section.name());
+  for (const std::string& key : section.keys()) {
+    if (holds(allowed, key)) continue;
+    section.reject(key, "is not a key; the keys here are " + join(allowed, ", ") + advice_on(key, section.name()));
   }
 }
 
@@ -118,11 +76,34 @@ int read_min_capability(const Section& cuda) {
   return *capability;
 }
 
+// A file of the op's own is known for one even by its linker's name, since the content key must cover it.
+void add_library(Recipe& recipe, const Section& section, const std::string& item) {
+  if (item.starts_with('-')) {
+    section.reject("libraries", "holds " + item + "\n  fix: give the name alone, as in \"m\"; options go in \"flags\"");
+  }
+  if (item.find('/') != std::string::npos || item.ends_with(".a") || item.ends_with(".o") || is_shared_library(item)) {
+    if (item.find('/') == std::string::npos && !is_file(section.folder() / path_from_utf8(item))) {
+      section.reject("libraries", "names " + item + ", but there is no such file in the op's folder\n  fix: name a " +
+                                      "library of the system or the toolkit as the linker does: \"m\" for libm.so");
+    }
+    section.require_path("libraries", item, fs::file_type::regular);
+    recipe.library_files.push_back(item);
+    return;
+  }
+  for (const std::string& file : {"lib" + item + ".so", "lib" + item + ".a"}) {
+    if (!is_file(section.folder() / path_from_utf8(file))) continue;
+    recipe.library_files.push_back(file);
+    return;
+  }
+  recipe.libraries.push_back(item);
+}
+
 void add_settings(Recipe& recipe, const Section& section, Backend backend) {
   for (const std::string& folder : section.paths("include_dirs", fs::file_type::directory)) {
     recipe.include_dirs.push_back(folder);
   }
   for (const std::string& define : section.strings("defines")) recipe.defines.push_back(define);
+  for (const std::string& item : section.strings("libraries")) add_library(recipe, section, item);
   for (const std::string& flag : section.strings("flags")) {
     if (backend == Backend::kCuda && (!survives_nvcc(flag) || flag.find_first_of(";&|<>") != std::string::npos)) {
       section.reject("flags", "holds " + flag + ", which nvcc would hand to a shell; put a macro under \"defines\"");
@@ -133,8 +114,7 @@ void add_settings(Recipe& recipe, const Section& section, Backend backend) {
 
 Recipe read_recipe(const Section& top, Backend backend) {
   const Section own = top.section(name_of(backend));
-  own.allow_only(
-      {"sources", backend == Backend::kCpu ? "simd_sources" : "min_arch", "include_dirs", "defines", "flags"});
+  check_keys(own);
   Recipe recipe;
   recipe.sources = own.paths("sources", fs::file_type::regular);
   recipe.simd_sources = own.paths("simd_sources", fs::file_type::regular);
@@ -156,13 +136,16 @@ Manifest read_manifest(const fs::path& folder) {
   Manifest manifest;
   manifest.folder = fs::weakly_canonical(fs::absolute(folder));
   const fs::path file = manifest.folder / kManifestName;
-  const Json document = parse(file);
+  const nlohmann::ordered_json document = read_json_file(file);
+  if (!document.is_object()) throw Error(to_utf8(file) + ": the manifest must be a JSON object");
   const Section top(document, file, "");
-  if (!top.has("format")) top.reject("format", "is missing; add \"format\": " + std::to_string(kFormat));
-  if (document["format"] != kFormat) {
-    top.reject("format", "must be " + std::to_string(kFormat) + "; a later format needs a later opsmith");
+  if (top.has("format") && document["format"] != kFormat) {
+    top.reject("format",
+               "must be " + std::to_string(kFormat) +
+                   (document["format"].is_number() ? "; a later format needs a later opsmith" : ", a number"));
   }
-  top.allow_only({"format", "name", "include_dirs", "defines", "cpu", "cuda"});
+  check_keys(top);
+  if (!top.has("format")) top.reject("format", "is missing; add \"format\": " + std::to_string(kFormat));
   manifest.name = read_name(top);
   for (const Backend backend : {Backend::kCpu, Backend::kCuda}) {
     if (top.has(name_of(backend))) manifest.backends[backend] = read_recipe(top, backend);

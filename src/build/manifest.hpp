@@ -31,6 +31,7 @@ struct Recipe {
   std::vector<std::string> flags;
   std::vector<std::string> libraries;  // by the linker's name: "curand"
   int min_capability = 0;
+  std::vector<std::string> library_files{};  // the items of "libraries" that are files
 };
 
 struct Manifest {

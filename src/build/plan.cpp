@@ -44,15 +44,8 @@ Unit plain_unit(const std::string& source, const Recipe& recipe, Backend backend
   } else {
     append(unit.flags, {"-fPIC", "-fno-math-errno", "-fvisibility=hidden"});
   }
-  append(unit.flags, recipe.flags);
+  append(unit.flags, sort_flags(recipe.flags, backend).compile);
   return unit;
-}
-
-Strings preprocessor_arguments(const Blueprint& blueprint, const Unit& unit) {
-  Strings arguments;
-  for (const fs::path& folder : blueprint.include_path) arguments.push_back("-I" + to_utf8(folder));
-  for (const std::string& define : unit.defines) arguments.push_back("-D" + define);
-  return arguments;
 }
 
 // As gcc and clang read "@file": one argument a line, in quotes.
@@ -67,14 +60,6 @@ std::string response_file(const Strings& arguments) {
     text += "\"\n";
   }
   return text;
-}
-
-Command host_compile(const Blueprint& blueprint, const Unit& unit, const Toolchain& toolchain) {
-  Command command = toolchain.compiler.command;
-  append(command, unit.flags);
-  append(command, preprocessor_arguments(blueprint, unit));
-  append(command, {"-c", to_utf8(blueprint.folder / path_from_utf8(unit.source))});
-  return command;
 }
 
 // nvcc would run a "$(...)" in a path or macro. So it compiles a stand-in that includes the source, and the folders
@@ -112,6 +97,16 @@ Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend bac
   blueprint.include_path.push_back(folders.include);
   blueprint.include_path.push_back(folders.ops);
 
+  const Strings link_flags = sort_flags(recipe.flags, backend).link;
+  append(blueprint.link_flags, link_flags);
+  blueprint.libraries = recipe.libraries;
+  for (const std::string& file : recipe.library_files)
+    blueprint.library_files.push_back(op.folder / path_from_utf8(file));
+  // What the op brings in may leave threads running, as OpenMP does, so it must stay in memory.
+  if (!link_flags.empty() || !recipe.libraries.empty() || !recipe.library_files.empty()) {
+    blueprint.link_flags.emplace_back("-Wl,-z,nodelete");
+  }
+
   for (const std::string& source : recipe.sources) blueprint.units.push_back(plain_unit(source, recipe, backend));
   for (const InstructionSet& set : instruction_sets(platform)) {
     for (const std::string& source : recipe.simd_sources) {
@@ -122,6 +117,21 @@ Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend bac
     }
   }
   return blueprint;
+}
+
+Strings preprocessor_arguments(const Blueprint& blueprint, const Unit& unit) {
+  Strings arguments;
+  for (const fs::path& folder : blueprint.include_path) arguments.push_back("-I" + to_utf8(folder));
+  for (const std::string& define : unit.defines) arguments.push_back("-D" + define);
+  return arguments;
+}
+
+Command host_compile(const Blueprint& blueprint, const Unit& unit, const Toolchain& toolchain) {
+  Command command = toolchain.compiler.command;
+  append(command, unit.flags);
+  append(command, preprocessor_arguments(blueprint, unit));
+  append(command, {"-c", to_utf8(blueprint.folder / path_from_utf8(unit.source))});
+  return command;
 }
 
 Plan make_plan(const Blueprint& blueprint, const Toolchain& toolchain, const fs::path& scratch) {
@@ -141,6 +151,9 @@ Plan make_plan(const Blueprint& blueprint, const Toolchain& toolchain, const fs:
   }
 
   append(link, blueprint.link_flags);
+  const Linkage linkage = link_libraries(blueprint.libraries, blueprint.library_files, toolchain.toolkit);
+  append(link, linkage.arguments);
+  plan.dependencies = linkage.dependencies;
   append(link, {"-Xlinker", "--version-script=" + to_utf8(exports), "-o", to_utf8(plan.library)});
   if (cuda) append(link, {to_utf8(toolchain.toolkit.static_runtime), "-ldl", "-lrt"});
   if (toolchain.compiler.has_static_runtime) append(link, {"-static-libstdc++", "-static-libgcc"});

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "build/folders.hpp"
+#include "build/linking.hpp"
 #include "build/manifest.hpp"
 #include "os/process.hpp"
 #include "probe/platform.hpp"
@@ -29,10 +30,18 @@ struct Blueprint {
   std::vector<std::filesystem::path> include_path;
   std::vector<Unit> units;  // in link order
   std::vector<std::string> link_flags;
+  std::vector<std::string> libraries{};  // by the linker's name
+  std::vector<std::filesystem::path> library_files{};
 };
 
 // Throws Error if the op has no such back end.
 Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend backend, const Platform& platform);
+
+// The -I and -D options for a unit.
+std::vector<std::string> preprocessor_arguments(const Blueprint& blueprint, const Unit& unit);
+
+// The command for a unit of the CPU back end, short of its output.
+Command host_compile(const Blueprint& blueprint, const Unit& unit, const Toolchain& toolchain);
 
 struct Step {
   std::string label;
@@ -50,6 +59,7 @@ struct Plan {
   std::vector<Step> compiles;        // run in any order
   Step link;
   std::filesystem::path library;
+  Dependencies dependencies{};
 };
 
 // For CUDA, `scratch` must be a plain path: it is the only one that nvcc is given.

@@ -3,11 +3,14 @@
 #include <algorithm>
 
 #include "build/cache.hpp"
+#include "build/compile_commands.hpp"
 #include "build/content_key.hpp"
+#include "build/failure_note.hpp"
 #include "build/plan.hpp"
 #include "build/run.hpp"
 #include "build/scratch.hpp"
 #include "build/toolchains.hpp"
+#include "build/trust.hpp"
 #include "os/environment.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
@@ -40,7 +43,49 @@ Entry build(const Blueprint& blueprint, const Slot& slot, const Toolchain& toolc
   if (content_key(blueprint) != slot.key) {
     throw Error("the sources of " + slot.op + " changed while it was being built\n  fix: build it again");
   }
-  return writer.publish(plan.library, toolchain);
+  return writer.publish(plan.library, toolchain, plan.dependencies);
+}
+
+Provided provided_by(const Entry& entry, bool built) { return {entry.library, entry.architectures, built}; }
+
+// Waits for its turn at the slot. Whoever had it before may have built the library, or failed to.
+Provided build_in_turn(const Folders& folders, const Manifest& op, const Blueprint& blueprint, const Slot& slot,
+                       const GpuTarget& target, const Observer& observer) {
+  const fs::path slot_folder = folder_of(folders.cache, slot);
+  if (!folders.cache.empty()) require_trusted(folders, slot_folder);
+  const FailureNote failure(slot_folder, target);
+  const SlotWriter writer(folders.cache, slot, observer);
+  // Again, now that it exists: in a folder such as /tmp, another user may have made it first.
+  require_trusted(folders, slot_folder);
+  if (const auto entry = find_trusted_entry(folders, slot, target)) return provided_by(*entry, false);
+  failure.throw_if_new();
+
+  Provided provided;
+  bool refused = false;  // by the last compiler tried, so that the others would fare no better
+  const auto attempt = [&](const Toolchain& toolchain) {
+    refused = false;
+    if (const auto entry = find_trusted_entry(folders, slot, settled(target, toolchain))) {
+      provided = provided_by(*entry, false);
+      return;
+    }
+    // First, since an editor is most wanted when the sources do not compile.
+    write_compile_commands(folders, blueprint, toolchain);
+    try {
+      provided = provided_by(build(blueprint, slot, toolchain, writer, observer), true);
+    } catch (const CompileError&) {
+      refused = true;
+      throw;
+    }
+  };
+  try {
+    build_with_best_toolchain(folders, op, slot.backend, target, observer, attempt);
+  } catch (const Error& error) {
+    observer.stop_if_cancelled();
+    if (refused && content_key(blueprint) == slot.key) failure.leave(error.what());
+    throw;
+  }
+  failure.remove();
+  return provided;
 }
 
 }  // namespace
@@ -57,7 +102,8 @@ Manifest find_op(const Folders& folders, const std::string& name_or_folder) {
   const std::vector<std::string> names = bundled_ops(folders);
   const fs::path path = path_from_utf8(name_or_folder);
   if (std::find(names.begin(), names.end(), name_or_folder) != names.end()) return read_manifest(folders.ops / path);
-  if (!path.empty() && is_file(path / kManifestName)) return read_manifest(path);
+  std::error_code ignored;
+  if (!path.empty() && fs::exists(fs::symlink_status(path / kManifestName, ignored))) return read_manifest(path);
   throw Error("\"" + name_or_folder + "\" is neither a bundled op nor a folder with an " + kManifestName +
               "\n  the bundled ops are: " + join(names, ", "));
 }
@@ -66,22 +112,8 @@ Provided provide(const Folders& folders, const Manifest& op, const Request& requ
   const Blueprint blueprint = make_blueprint(folders, op, request.backend, host_platform());
   const GpuTarget target = choose_target(request, op.backends.at(request.backend).min_capability);
   const Slot slot{op.name, request.backend, content_key(blueprint)};
-  std::optional<Entry> entry;
-  const auto look_up = [&](const GpuTarget& wanted) {
-    entry = find_entry({folders.prebuilt, folders.cache}, slot, wanted, glibc_minor());
-    return entry.has_value();
-  };
-  bool built = false;
-  if (!look_up(target)) {
-    const SlotWriter writer(folders.cache, slot, observer);
-    if (!look_up(target)) {
-      build_with_best_toolchain(folders, op, request.backend, target, observer, [&](const Toolchain& toolchain) {
-        built = !look_up(settled(target, toolchain));
-        if (built) entry = build(blueprint, slot, toolchain, writer, observer);
-      });
-    }
-  }
-  return {entry->library, entry->architectures, built};
+  if (const auto entry = find_trusted_entry(folders, slot, target)) return provided_by(*entry, false);
+  return build_in_turn(folders, op, blueprint, slot, target, observer);
 } catch (const fs::filesystem_error& error) {
   throw Error("cannot build " + op.name + ": " + to_utf8(error.path1()) + ": " + error.code().message());
 }

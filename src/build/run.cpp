@@ -56,9 +56,15 @@ std::string machine_fault(const Plan& plan, const Finished& finished) {
 
 }  // namespace
 
+int jobs_that_fit(int cores, std::optional<uint64_t> free_bytes) {
+  constexpr uint64_t kBytesPerJob = uint64_t{1} << 30;
+  if (!free_bytes) return cores;
+  return static_cast<int>(std::clamp<uint64_t>(*free_bytes / kBytesPerJob, 1, static_cast<uint64_t>(cores)));
+}
+
 int job_limit() {
   const std::string setting = environment_variable("MAX_JOBS");
-  if (setting.empty()) return usable_cores();
+  if (setting.empty()) return jobs_that_fit(usable_cores(), free_memory());
   const int jobs = parse_count(setting).value_or(0);
   if (jobs == 0) throw Error("MAX_JOBS is \"" + setting + "\", but must be a whole number from 1 up");
   return jobs;

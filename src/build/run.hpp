@@ -1,6 +1,8 @@
 // Carries out a plan.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -23,7 +25,10 @@ class CompileError : public Error {
   std::runtime_error output_;  // unlike a string, it is copied without throwing
 };
 
-// MAX_JOBS, or else the number of cores. Throws Error if the variable is not a count.
+// One compiler a core, as far as the free memory goes, and at least one.
+int jobs_that_fit(int cores, std::optional<uint64_t> free_bytes);
+
+// MAX_JOBS, or else the jobs that fit here. Throws Error if the variable is not a count.
 int job_limit();
 
 // Runs up to `jobs` compilers at once, then links. `title` names the build in progress lines and errors. The first

@@ -23,6 +23,7 @@ void list(const std::string& title, const std::filesystem::path& cache) {
     rows.push_back({"", entry.op, name_of(entry.backend), cuda ? join(names_of(entry.architectures), ",") : "-",
                     size_name(entry.size),
                     (cuda ? "CUDA " + cuda_version_name(entry.toolkit_version) + ", " : "") + entry.compiler});
+    if (!is_intact(entry)) rows.back().emplace_back("(damaged; it is rebuilt when needed)");
   }
   print_result(title + " " + to_utf8(cache) + ": " + libraries_name(rows.size()));
   print_table(rows);

@@ -12,7 +12,11 @@ struct FileLock::State {
 
 FileLock::FileLock(const std::filesystem::path& file) : state_(std::make_unique<State>()) {
   const std::string failure = "cannot open " + file.string();
-  state_->file = Descriptor(open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  state_->file = Descriptor(open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644));
+  // In a shared folder the file may be another user's. Reading is enough for a lock, except on NFS.
+  if (!state_->file && errno == EACCES) {
+    state_->file = Descriptor(open(file.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0644));
+  }
   if (!state_->file) throw_system_error(failure);
 }
 

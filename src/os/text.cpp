@@ -112,12 +112,13 @@ std::string decode_text(std::string_view bytes) {
 
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& choices) {
   std::optional<std::string> best;
-  size_t shortest = std::string::npos;
+  double least = 0.6;  // the share of the letters that may differ
   for (const std::string& choice : choices) {
-    const size_t distance = edit_distance(word, choice);
-    if (distance < shortest && 5 * distance <= 3 * std::max(word.size(), choice.size())) {
+    const double share = static_cast<double>(edit_distance(word, choice)) /
+                         static_cast<double>(std::max({word.size(), choice.size(), size_t{1}}));
+    if (share < least) {
       best = choice;
-      shortest = distance;
+      least = share;
     }
   }
   return best;

@@ -53,6 +53,53 @@ TEST(Cache, ReplacesADamagedEntry) {
   }
 }
 
+void replace_in(const std::filesystem::path& file, const std::string& from, const std::string& to) {
+  std::string text = read_file(file);
+  write_file(file, text.replace(text.find(from), from.size(), to));
+}
+
+TEST(Cache, NoticesDamageThatKeepsTheSize) {
+  const Caches caches;
+  const Entry entry = caches.add("user", "9.0");
+  replace_in(entry.library, "user", "usEr");
+  EXPECT_EQ(caches.find(90), "nothing");
+  caches.add("user", "9.0");
+  EXPECT_EQ(caches.find(90), "user 9.0");
+  replace_in(entry.library.parent_path() / "entry.json", "sm_90", "sm_80");
+  EXPECT_EQ(caches.find(80), "nothing");
+}
+
+TEST(Cache, FallsBackFromADamagedEntryToASoundOne) {
+  const Caches caches;
+  replace_in(caches.add("package", "9.0").library, "9.0", "9.1");
+  caches.add("user", "7.5+PTX");
+  EXPECT_EQ(caches.find(90), "user 7.5+PTX");
+}
+
+TEST(Cache, ChecksAnEntryThatHasNoChecksum) {
+  const Caches caches;
+  const Entry entry = caches.add("user", "9.0");
+  write_file(entry.library.parent_path() / "entry.json", R"({"format": 1, "op": "x", "backend": "cuda", "size": 8,
+      "compiler": "g++", "glibc_minor": 0, "toolkit_version": 13000, "architectures": "sm_90"})");
+  EXPECT_EQ(caches.find(90), "user 9.0");
+  replace_in(entry.library, "user", "usEr");
+  EXPECT_EQ(caches.find(90), "nothing");
+}
+
+TEST(Cache, NeedsTheToolkitsLibrariesWhereTheyWereOrOnTheSearchPath) {
+  for (const std::string name : {"libonly_here.so.10", "libc.so.6"}) {
+    const Caches caches;
+    caches.tree.write("toolkit/" + name, "");
+    caches.tree.write("built.so", "code");
+    SlotWriter(caches.tree / "user", slot(), {})
+        .publish(caches.tree / "built.so", {.toolkit = {.version = 13000}, .architectures = parse_architectures("9.0")},
+                 {.toolkit = {caches.tree / "toolkit" / name}});
+    EXPECT_EQ(caches.find(90), "code");
+    std::filesystem::remove_all(caches.tree / "toolkit");
+    EXPECT_EQ(caches.find(90), name == "libc.so.6" ? "code" : "nothing");
+  }
+}
+
 TEST(Cache, WaitingForAnotherBuildCanBeCancelled) {
   const Tree tree;
   const SlotWriter first(tree / "user", slot(), {});

@@ -1,5 +1,6 @@
 #include "build/content_key.hpp"
 
+#include "build/checksum.hpp"
 #include "build/sha256.hpp"
 #include "support.hpp"
 
@@ -11,6 +12,13 @@ TEST(Sha256, MatchesTheStandardsExamples) {
   EXPECT_EQ(sha256("abc"), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
   EXPECT_EQ(sha256("abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq"),
             "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
+}
+
+TEST(Checksum, MatchesXxh64) {
+  EXPECT_EQ(checksum(""), 0xef46db3751d8e999U);
+  EXPECT_EQ(checksum("abc"), 0x44bc2cf5ad770999U);
+  EXPECT_EQ(checksum("xxhash", 20141025), 0xb559b98d844e0635U);
+  EXPECT_EQ(checksum("Nobody inspects the spammish repetition"), 0xfbcea83c8a378bf1U);
 }
 
 struct Sources {
@@ -64,6 +72,19 @@ TEST(ContentKey, ChangesWithFlagsMacrosAndPlatform) {
   EXPECT_NE(with_flag, plain);
   sources.recipe.defines = {"A"};
   EXPECT_NE(sources.key(), with_flag);
+}
+
+TEST(ContentKey, CoversLibraries) {
+  Sources sources;
+  const std::string plain = sources.key();
+  sources.recipe.libraries = {"m"};
+  const std::string with_one = sources.key();
+  EXPECT_NE(with_one, plain);
+  sources.recipe.libraries = {"z"};
+  EXPECT_NE(sources.key(), with_one);
+  sources.tree.write("op/libown.a", "");
+  sources.recipe.library_files = {"libown.a"};
+  EXPECT_TRUE(sources.depends_on("op/libown.a"));
 }
 
 }  // namespace

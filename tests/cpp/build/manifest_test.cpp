@@ -9,7 +9,8 @@ using Strings = std::vector<std::string>;
 
 Manifest read(const std::string& text) {
   const Tree tree;
-  for (const char* file : {"a.cpp", "b.cpp", "c.cu", "headers/h.hpp"}) tree.write(std::string("op/") + file, "");
+  for (const char* file : {"a.cpp", "b.cpp", "c.cu", "headers/h.hpp", "libown.a", "lib/libz.so.1"})
+    tree.write(std::string("op/") + file, "");
   tree.write("op/op.json", text);
   return read_manifest(tree / "op");
 }
@@ -55,6 +56,32 @@ TEST(Manifest, OtherMistakesNameTheKey) {
   EXPECT_TRUE(is_refused(with(R"("cuda": {"min_arch": 7.5})"), R"("cuda.min_arch" must be a string)"));
   EXPECT_TRUE(is_refused(with(R"("cuda": {"min_arch": "T4"})"), R"("cuda.min_arch" must be a compute capability)"));
   EXPECT_TRUE(is_refused(with(R"("cuda": {"sources": ["c.cu"], "flags": ["-DA=$B"]})"), R"("cuda.flags" holds)"));
+}
+
+TEST(Manifest, SuggestsWhatWasMeant) {
+  const auto advises = [](const std::string& members, const std::string& words) {
+    return fails_saying("\n  fix: " + words, [&] { read(with(members)); });
+  };
+  EXPECT_TRUE(advises(R"("cpu": {"soruces": []})", R"(did you mean "sources"?)"));
+  EXPECT_TRUE(advises(R"("cpu": {"libs": []})", R"(did you mean "libraries"?)"));
+  EXPECT_TRUE(advises(R"("CUDA": {})", R"(did you mean "cuda"?)"));
+  EXPECT_TRUE(advises(R"("sources": [])", R"(it belongs under "cpu" or under "cuda")"));
+  EXPECT_TRUE(advises(R"("cpu": {"name": "x"})", "it belongs at the top level"));
+  EXPECT_TRUE(advises(R"("cpu": {"minarch": "7.5"})", R"(did you mean "min_arch"? It belongs under "cuda")"));
+  EXPECT_TRUE(advises(R"("cpu": {"sources": ["headers/H.hpp"]})", "did you mean headers/h.hpp?"));
+  EXPECT_TRUE(advises(R"("cpu": {"sources": ["*.cpp"]})", "name each one"));
+  EXPECT_TRUE(fails_saying(R"(did you mean "format"?)", [] { read(R"({"fromat": 1})"); }));
+}
+
+TEST(Manifest, TellsLibraryFilesFromNames) {
+  const Manifest op =
+      read(with(R"("libraries": ["m"], "cpu": {"sources": ["a.cpp"], "libraries": ["own", "lib/libz.so.1", "dl"]})"));
+  EXPECT_EQ(op.backends.at(Backend::kCpu).libraries, (Strings{"m", "dl"}));
+  EXPECT_EQ(op.backends.at(Backend::kCpu).library_files, (Strings{"libown.a", "lib/libz.so.1"}));
+  for (const std::string item : {"-lm", "libcurand.so", "lib/absent.a"}) {
+    EXPECT_TRUE(
+        is_refused(with(R"("cpu": {"sources": ["a.cpp"], "libraries": [")" + item + "\"]}"), "\"cpu.libraries\""));
+  }
 }
 
 }  // namespace

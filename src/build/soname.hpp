@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace opsmith {
+
+// The name under which the loader will look for this shared library: "libz.so.1". Empty if it gives none, or is not
+// 64-bit ELF.
+std::string soname_of(std::string_view library);
+
+}  // namespace opsmith
