@@ -1,11 +1,13 @@
 #include "build/toolchains.hpp"
 
+#include <map>
 #include <set>
 
 #include "build/run.hpp"
 #include "build/trial.hpp"
 #include "os/environment.hpp"
 #include "os/text.hpp"
+#include "probe/python.hpp"
 
 namespace opsmith {
 
@@ -37,7 +39,21 @@ void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backe
       return fault;
     }
   };
-  resolve(probe_tools(needs.cuda ? Search::kCompilersAndToolkits : Search::kCompilers), needs, attempt);
+  if (needs.cuda) {
+    resolve(probe_tools(Search::kCompilersAndToolkits, probe_python("", kProbePatience).site_folders), needs, attempt);
+    return;
+  }
+  // Asking every compiler can cost as much as building a small op, and the first one nearly always works.
+  std::map<Command, std::string> faults;
+  const auto attempt_once = [&](const Toolchain& toolchain) {
+    const Command& compiler = toolchain.compiler.command;
+    return faults.contains(compiler) ? faults[compiler] : faults.emplace(compiler, attempt(toolchain)).first->second;
+  };
+  try {
+    resolve(probe_tools(Search::kFirstCompilers), needs, attempt_once);
+  } catch (const NoToolchain&) {
+    resolve(probe_tools(Search::kCompilers), needs, attempt_once);
+  }
 }
 
 }  // namespace opsmith

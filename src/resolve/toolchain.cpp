@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <tuple>
 
-#include "os/error.hpp"
 #include "os/text.hpp"
 #include "resolve/remedy.hpp"
 #include "resolve/toolkit_code.hpp"
@@ -31,7 +30,7 @@ class TurnedDown {
 
   [[noreturn]] void give_up(std::string message, const std::string& fix) const {
     for (const std::string& line : lines_) message += "\n  " + line;
-    throw Error(message + "\n  fix: " + fix);
+    throw NoToolchain(message + "\n  fix: " + fix);
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "os/error.hpp"
 #include "probe/tools.hpp"
 #include "resolve/objections.hpp"
 
@@ -23,11 +24,16 @@ std::string describe(const Toolchain& toolchain);
 // The target with its list as that toolchain reads it: "all" spelt out, and what the toolkit lacks dropped.
 GpuTarget settled(GpuTarget target, const Toolchain& toolchain);
 
+class NoToolchain : public Error {
+ public:
+  using Error::Error;
+};
+
 // Compiles something with a toolchain. It gives nothing if that works, else one line that says why not.
 using Trial = std::function<std::string(const Toolchain&)>;
 
-// The most preferred toolchain that meets no objection and passes the trial. With none it throws Error, giving each
-// candidate's reason and a fix.
+// The most preferred toolchain that meets no objection and passes the trial. With none it throws NoToolchain, giving
+// each candidate's reason and a fix.
 Toolchain resolve(const Tools& tools, const Needs& needs, const Trial& trial);
 
 // Why this one pair would be turned down for CUDA, or nothing if it would do.
