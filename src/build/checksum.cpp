@@ -18,7 +18,7 @@ constexpr size_t kStripe = 32;
 template <typename Word>
 uint64_t take(std::string_view& bytes) {
   Word word = 0;
-  std::memcpy(&word, bytes.data(), sizeof word);
+  std::memcpy(&word, &bytes.front(), sizeof word);
   bytes.remove_prefix(sizeof word);
   return word;
 }

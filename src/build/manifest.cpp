@@ -38,7 +38,7 @@ std::string advice_on(const std::string& key, const std::string& section) {
   }
   const std::optional<std::string> meant = nearest(key, all);
   if (!meant) return {};
-  const std::string question = "\n  fix: did you mean \"" + *meant + "\"?";
+  std::string question = "\n  fix: did you mean \"" + *meant + "\"?";
   if (holds(keys_of(section), *meant)) return question;
   Strings homes;
   for (const std::string other : {"", "cpu", "cuda"}) {

@@ -20,6 +20,16 @@ extern "C" OPSMITH_EXPORT long another_symbol() { return 0; }
 KERNEL = "__global__ void fill(int* out) { *out = sizeof(TEXT); }\nvoid launch(int* out) { fill<<<1, 1>>>(out); }\n"
 
 
+def isolate(tmp_path, monkeypatch):
+    """Gives a test its own working folder and no GPU, and returns its own cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPSMITH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for variable in ("TORCH_CUDA_ARCH_LIST", "NO_COLOR", "OPSMITH_TRUST_CACHE"):
+        monkeypatch.delenv(variable, raising=False)
+    return tmp_path / "cache"
+
+
 def make_op(folder):
     folder.mkdir()
     manifest = {

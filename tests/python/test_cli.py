@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from tiny_op import AWKWARD_NAME, PROGRAM, answer, build, make_op, opsmith
+from tiny_op import AWKWARD_NAME, PROGRAM, answer, build, isolate, make_op, opsmith
 
 # Answers as a CUDA 13.9 driver with one GPU does.
 DRIVER = """extern "C" {
@@ -20,6 +20,16 @@ int cuDeviceGet(int* device, int index) { *device = index; return 0; }
 int cuDeviceGetName(char* name, int, int) { *name = 'G'; return 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int) { *value = attribute == 75 ? 8 : 6; return 0; }
 }"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    return isolate(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def op(tmp_path):
+    return make_op(tmp_path / "op")
 
 
 def test_script_and_module_are_one_program():
