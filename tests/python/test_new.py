@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy
@@ -93,6 +94,16 @@ def test_the_cuda_back_end_compiles(folder):
     assert json.loads(result.stdout)["ops"][0]["architectures"] == ["sm_75"]
 
 
+def test_its_check_passes_and_can_fail(tmp_path):
+    program("new", tmp_path, check=True)
+    assert program("report", tmp_path, "--check").returncode == 0
+    source = tmp_path / "cpu" / "scale.cpp"
+    source.write_text(source.read_text().replace("source[index] *", "source[index] +"))
+    result = program("report", tmp_path, "--check")
+    assert result.returncode == 1
+    assert "should be 2.5" in result.stdout
+
+
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (7, 37), (100_003,)])
 def test_it_scales_tensors(op, device, shape):
     x = torch.randn(shape, device=device)
@@ -144,12 +155,13 @@ def test_the_tutorial_works_as_it_is_written(tmp_path, monkeypatch):
     first, cpu, cuda, table, *rest = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     monkeypatch.chdir(tmp_path)
     program("new", "my-op", check=True)
-    exec(first, names := {"__name__": "tutorial"})
+    monkeypatch.setitem(sys.modules, "tutorial", tutorial := types.ModuleType("tutorial"))
+    exec(first, vars(tutorial))
     for source, addition in ((Path("my-op/cpu/scale.cpp"), cpu), (Path("my-op/cuda/scale.cu"), cuda)):
         start, _ = source.read_text().split("}  // namespace")
         source.write_text(f"{start}{addition}}}\n{table}")
-    exec("".join(rest), names)
-    assert names["weight"].grad.tolist() == [8, 8]
+    exec("".join(rest), vars(tutorial))
+    assert tutorial.weight.grad.tolist() == [8, 8]
     program("build", "my-op", "--arch", "9.0", check=True)
 
 
