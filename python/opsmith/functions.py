@@ -1,16 +1,22 @@
 """An op's functions: the bridge's callables, in a form that torch.compile can see into. This imports no torch."""
 
+from __future__ import annotations
+
 import itertools
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 from opsmith import _bridge
 
-Function = Callable[..., Any]
+# Importing `typing` would take longer than loading a cached op.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    Function = Callable[..., Any]
 
 _serials = itertools.count()
-_by_token: "weakref.WeakValueDictionary[str, Functions]" = weakref.WeakValueDictionary()
+_by_token: weakref.WeakValueDictionary[str, Functions] = weakref.WeakValueDictionary()
 
 
 def is_traced() -> bool:
@@ -31,7 +37,7 @@ is_traced.__dict__["_torchdynamo_inline"] = lambda: True
 class Functions:
     """Those of one `opsmith.load`. Traced code names it by `token`, so a compiled graph never runs another's code."""
 
-    def __init__(self, capsule: "_bridge.OpCapsule") -> None:
+    def __init__(self, capsule: _bridge.OpCapsule) -> None:
         self.capsule = capsule
         self.token = f"load{next(_serials)}"
         _by_token[self.token] = self

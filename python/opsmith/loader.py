@@ -1,10 +1,16 @@
 """`opsmith.load`: an op's functions as Python callables."""
 
+from __future__ import annotations
+
 import os
 import sys
 
 from opsmith import _bridge
-from opsmith.functions import Function, Functions, is_traced, traceable
+from opsmith.functions import Functions, is_traced, traceable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from opsmith.functions import Function
 
 
 def _show_progress(line: str) -> None:
@@ -37,7 +43,7 @@ class Op:
         setattr(self, name, function)
         return function
 
-    def __reduce__(self) -> tuple[type["Op"], tuple[str]]:
+    def __reduce__(self) -> tuple[type[Op], tuple[str]]:
         """Lets whatever holds an op be copied and saved: the copy loads it again."""
         return Op, (self._source,)
 

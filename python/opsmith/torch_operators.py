@@ -2,12 +2,15 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from opsmith import _bridge
-from opsmith.functions import Function, Functions
+from opsmith.functions import Functions
+
+Kernel = Callable[..., None]
 
 # The name, the type, and whether it is written, optional and a list.
 Parameter = tuple[str, str, bool, bool, bool]
@@ -28,7 +31,7 @@ def _schema(parameters: tuple[Parameter, ...]) -> str:
     return f"({', '.join(declared)}) -> ()"
 
 
-def _gap_filler(native: Function, gaps: Gaps) -> Function:
+def _gap_filler(native: Kernel, gaps: Gaps) -> Kernel:
     def kernel(*args: Any) -> None:
         filled = [list(value) if isinstance(value, (list, tuple)) else value for value in args]
         for argument, item in gaps:
@@ -38,7 +41,7 @@ def _gap_filler(native: Function, gaps: Gaps) -> Function:
     return kernel
 
 
-def _version_raiser(operator: Function, parameters: tuple[Parameter, ...]) -> Function:
+def _version_raiser(operator: Kernel, parameters: tuple[Parameter, ...]) -> Kernel:
     """While torch traces, the bridge sees no tensor, and autograd would miss that a saved one was overwritten."""
     written = [(index, is_list) for index, (_, _, is_written, _, is_list) in enumerate(parameters) if is_written]
 
