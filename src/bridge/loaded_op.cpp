@@ -16,6 +16,21 @@ namespace {
   raise(attribute(errors.get(), "BuildError").get(), error.what());
 }
 
+std::vector<std::filesystem::path> site_folders() {
+  const Ref entries =
+      Ref::take(PySequence_Tuple(attribute(Ref::take(PyImport_ImportModule("sys")).get(), "path").get()));
+  std::vector<std::filesystem::path> folders;
+  for (Py_ssize_t index = 0; index < PyTuple_Size(entries.get()); ++index) {
+    PyObject* entry = PyTuple_GetItem(entries.get(), index);
+    if (!PyUnicode_Check(entry)) continue;
+    const Ref bytes = Ref::take(PyUnicode_EncodeFSDefault(entry));
+    // The empty entry is the working folder, which is no place to take a compiler from.
+    if (auto folder = path_from_utf8(PyBytes_AsString(bytes.get())); folder.is_absolute())
+      folders.push_back(std::move(folder));
+  }
+  return folders;
+}
+
 // A Python exception from a signal handler or from `progress` stays pending, and stops the build.
 Provided provide_interruptibly(const Folders& folders, const Manifest& op, const Request& request, PyObject* progress) {
   ReleasedGil released;
@@ -44,6 +59,7 @@ LoadedOp::LoadedOp(const std::string& name_or_folder, Ref progress)
     : isa_(runtime::allowed_isa()), progress_(std::move(progress)) {
   try {
     folders_ = find_folders();
+    folders_.site_folders = site_folders();
     manifest_ = find_op(folders_, name_or_folder);
   } catch (const Error& error) {
     raise_build_error(error);

@@ -7,6 +7,7 @@
 #include "build/content_key.hpp"
 #include "build/plan.hpp"
 #include "build/toolchains.hpp"
+#include "build/trust.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
@@ -56,7 +57,10 @@ OpState Survey::state_of(const Manifest& op, Backend backend) {
     }
     const bool has_device = backend == Backend::kCpu || !target.gpus.empty();
     if (has_device && find_library(op, target, state)) return state;
-    if (here_) require_writable(here_->folders.cache);
+    if (here_) {
+      require_writable(here_->folders.cache);
+      require_trusted(here_->folders, here_->folders.cache);
+    }
 
     const Needs needs = needs_of(op, backend, target, machine_.system.platform, nvcc_flags());
     const Toolchain chosen =
@@ -101,7 +105,7 @@ bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& 
   if (!here_) return false;
   const Folders& folders = here_->folders;
   const Slot slot{op.name, state.backend, content_key(make_blueprint(folders, op, state.backend, host_platform()))};
-  const auto entry = find_entry({folders.prebuilt, folders.cache}, slot, target, machine_.system.glibc_minor);
+  const auto entry = find_trusted_entry(folders, slot, target);
   if (!entry) return false;
   const bool in_package = to_utf8(entry->library).starts_with(to_utf8(folders.prebuilt));
   state.status = Status::kReady;

@@ -7,7 +7,6 @@
 #include "build/trial.hpp"
 #include "os/environment.hpp"
 #include "os/text.hpp"
-#include "probe/python.hpp"
 
 namespace opsmith {
 
@@ -40,7 +39,7 @@ void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backe
     }
   };
   if (needs.cuda) {
-    resolve(probe_tools(Search::kCompilersAndToolkits, probe_python("", kProbePatience).site_folders), needs, attempt);
+    resolve(probe_tools(Search::kCompilersAndToolkits, folders.site_folders), needs, attempt);
     return;
   }
   // Asking every compiler can cost as much as building a small op, and the first one nearly always works.

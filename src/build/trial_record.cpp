@@ -31,7 +31,7 @@ std::string stamp_of(const std::set<std::string>& files) {
 
 }  // namespace
 
-TrialRecord::TrialRecord(const fs::path& cache, const std::string& question) : cache_(cache) {
+TrialRecord::TrialRecord(const fs::path& cache, const std::string& question) {
   if (!cache.empty()) file_ = cache / kLayout / (sha256(question).substr(0, kNameDigits) + ".json");
 }
 
@@ -47,7 +47,7 @@ std::optional<std::string> TrialRecord::read() const try {
 void TrialRecord::write(const std::string& outcome, const std::set<std::string>& files) const try {
   if (file_.empty()) return;
   const Json record = {{"outcome", outcome}, {"stamp", stamp_of(files)}, {"files", files}};
-  fs::create_directories(file_.parent_path());
+  make_folders(file_.parent_path());
   const ScratchFolder scratch(file_.parent_path());
   write_file(scratch.path() / "record", record.dump(-1, ' ', false, Json::error_handler_t::replace));
   fs::rename(scratch.path() / "record", file_);

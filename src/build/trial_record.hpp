@@ -21,7 +21,6 @@ class TrialRecord {
   void write(const std::string& outcome, const std::set<std::string>& files) const;
 
  private:
-  std::filesystem::path cache_;
   std::filesystem::path file_;
 };
 

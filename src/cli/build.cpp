@@ -8,6 +8,7 @@
 #include "os/environment.hpp"
 #include "os/text.hpp"
 #include "probe/driver.hpp"
+#include "probe/python.hpp"
 
 namespace opsmith::cli {
 namespace {
@@ -72,11 +73,12 @@ std::string reason_to_skip(Backend backend, const Choices& choices) {
   return "no GPU here; --arch builds for one elsewhere";
 }
 
-Outcome build_one(const Folders& folders, const Manifest& op, Backend backend, const Choices& choices) {
+Outcome build_one(Folders folders, const Manifest& op, Backend backend, const Choices& choices) {
   const DeferredInterrupt interrupt;
   if (const std::string reason = reason_to_skip(backend, choices); !reason.empty()) {
     return {op.name, backend, "skipped", reason};
   }
+  if (backend == Backend::kCuda) folders.site_folders = probe_python("", kProbePatience).site_folders;
   const Observer observer{print_progress, [&] { return interrupt.requested(); }};
   try {
     const Provided provided =

@@ -69,7 +69,7 @@ ExitStatus run(const Arguments& arguments) {
   refuse_together(arguments, "--json", "--markdown");
   refuse_together(arguments, "--facts", "--check");
   refuse_together(arguments, "--facts", "--python");
-  const Folders folders = find_folders();
+  Folders folders = find_folders();
   std::vector<Manifest> ops;
   for (const std::string& name : arguments.operands().empty() ? bundled_ops(folders) : arguments.operands()) {
     ops.push_back(find_op(folders, name));
@@ -80,6 +80,7 @@ ExitStatus run(const Arguments& arguments) {
   const Observer observer{print_progress, [&] { return interrupt && interrupt->requested(); }};
   Survey survey = survey_of(arguments, folders, observer);
   interrupt.emplace();
+  folders.site_folders = survey.machine().python.site_folders;
 
   Report report{.machine = survey.machine(), .verbose = arguments.has("--verbose")};
   bool sound = true;

@@ -48,10 +48,4 @@ std::vector<Answer> ask_all(const std::vector<Command>& commands, std::chrono::m
   return answers;
 }
 
-std::string output_of(const Command& command, std::chrono::milliseconds timeout) {
-  const Answer answer = ask_all({command}, timeout)[0];
-  if (!answer.failure.empty()) throw Error(join(command, " ") + " " + answer.failure);
-  return answer.output;
-}
-
 }  // namespace opsmith

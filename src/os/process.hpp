@@ -53,7 +53,4 @@ struct Answer {
 std::vector<Answer> ask_all(const std::vector<Command>& commands, std::chrono::milliseconds timeout,
                             const std::filesystem::path& temporary = {});
 
-// Returns the program's output. Throws Error if it fails or takes too long.
-std::string output_of(const Command& command, std::chrono::milliseconds timeout);
-
 }  // namespace opsmith

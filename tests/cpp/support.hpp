@@ -6,12 +6,20 @@
 #include <filesystem>
 #include <string>
 
+#include "os/error.hpp"
 #include "os/files.hpp"
+#include "os/process.hpp"
 #include "runtime/error_message.hpp"
 
 namespace opsmith {
 
 using runtime::fails_saying;
+
+inline std::string output_of(const Command& command, std::chrono::milliseconds timeout) {
+  const Answer answer = ask_all({command}, timeout)[0];
+  if (!answer.failure.empty()) throw Error(answer.failure);
+  return answer.output;
+}
 
 // A temporary folder to lay files out in.
 class Tree {

@@ -67,6 +67,16 @@ def test_a_cache_that_cannot_be_written_to_is_not_called_buildable(op, tmp_path)
     assert "OPSMITH_CACHE" in cpu["fix"]
 
 
+def test_a_library_that_a_load_would_refuse_is_not_called_ready(op, tmp_path):
+    cache = tmp_path / "cache"
+    assert opsmith("build", op, OPSMITH_CACHE=cache).returncode == 0
+    cache.chmod(0o777)
+    cpu = row(report(op, OPSMITH_CACHE=cache), "cpu")
+    assert cpu["status"] == "unavailable"
+    assert "other users" in cpu["reason"]
+    assert row(report(op, OPSMITH_CACHE=cache, OPSMITH_TRUST_CACHE=1), "cpu")["status"] == "ready"
+
+
 def test_a_trial_is_remembered_until_a_header_that_it_read_changes(op, tmp_path):
     log, header = tmp_path / "log", tmp_path / "a header.h"
     header.write_text("")
