@@ -101,8 +101,8 @@ def test_check_builds_and_runs_the_op(op):
 
 
 def test_check_catches_an_op_that_builds_but_is_wrong(op):
-    (source,) = [path for path in op.rglob("*.?pp") if " * factor" in path.read_text()]
-    source.write_text(source.read_text().replace(" * factor", " + factor"))
+    source = op / "cpu" / "scale.cpp"
+    source.write_text(source.read_text().replace("source[index] * ", "source[index] + "))
     result = opsmith("report", op, "--check")
     assert result.returncode == 1
     assert "unavailable  its check failed" in result.stdout
