@@ -125,11 +125,11 @@ void read_compiler_limits(Toolkit& toolkit, const std::string& host_config) {
   toolkit.max_clang = std::max(too_new - 1, 0);
 }
 
-// nvcc's wheel does not pin the versions of its parts.
+// nvcc's wheel does not pin the versions of its parts. The libraries are left to the trial: CUDA 13.5 has CCCL 13.3.
 std::string mixed_wheels(const fs::path& site_folder, int version) {
   const Folders installed = list_folder(site_folder);
   std::vector<std::string> strays;
-  for (const std::string wheel : {"nvidia-nvvm", "nvidia-cuda-crt", "nvidia-cuda-runtime", "nvidia-cuda-cccl"}) {
+  for (const std::string wheel : {"nvidia-nvvm", "nvidia-cuda-crt"}) {
     const std::string prefix = join(split(wheel, "-"), "_") + "-";
     for (const fs::path& folder : installed) {
       const std::string name = to_utf8(folder.stem());

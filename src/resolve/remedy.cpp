@@ -20,7 +20,7 @@ std::string install_toolkit(const GpuTarget& target) {
     return "update the NVIDIA driver to 525 or newer, which runs CUDA 12";
   }
   if (needs_cuda_12(target)) return "conda install -c conda-forge cuda-nvcc cuda-version=12.8";
-  return "pip install --upgrade \"opsmith[nvcc]\"";
+  return "pip install \"opsmith[nvcc]\"";
 }
 
 std::string install_library(const std::string& library, const Toolkit& toolkit) {

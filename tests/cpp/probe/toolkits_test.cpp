@@ -123,6 +123,7 @@ TEST_F(Toolkits, PathKeepsItsOrderAndTheEnvironmentsOwnGoNewestFirst) {
 TEST_F(Toolkits, WheelsMustShareAMinorVersion) {
   toolkit("site/nvidia/cu13", "13.1");
   write("site/nvidia_cuda_crt-13.1.80.dist-info/METADATA");
+  write("site/nvidia_cuda_cccl-13.0.5.0.6.dist-info/METADATA");
   EXPECT_EQ(at_home(at("site/nvidia/cu13")).problem, "");
   write("site/nvidia_nvvm-13.10.2.dist-info/METADATA");
   EXPECT_EQ(at_home(at("site/nvidia/cu13")).problem,
