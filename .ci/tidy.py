@@ -45,7 +45,7 @@ def op_jobs(manifest_file):
 
 
 def all_jobs(build_folder):
-    for manifest in [*ROOT.glob("ops/*/op.json*"), *ROOT.glob("tests/ops/*/op.json")]:
+    for manifest in [*ROOT.glob("ops/**/op.json*"), *ROOT.glob("tests/ops/*/op.json")]:
         yield from op_jobs(manifest)
     for source in sorted([*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp")]):
         yield [source, "-p", build_folder]

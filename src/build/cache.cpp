@@ -3,6 +3,7 @@
 #include <thread>
 #include <utility>
 
+#include "build/trial_record.hpp"
 #include "os/error.hpp"
 #include "os/exposure.hpp"
 #include "os/files.hpp"
@@ -121,6 +122,7 @@ std::vector<Entry> list_entries(const fs::path& cache) {
 }
 
 Cleaned clean_cache(const fs::path& cache) {
+  forget_trials(cache);
   Cleaned cleaned;
   for (const fs::path& slot_folder : slots_in(cache)) {
     std::optional<FileLock> lock;

@@ -33,7 +33,7 @@ std::string machine_fault(const Plan& plan, const Finished& finished) {
   if (says_any(output, {"No space left on device", "Disk quota exceeded", "File too large", "File size limit"}) ||
       is_nearly_full(plan.scratch)) {
     return "make room on the disk that holds " + to_utf8(plan.scratch.parent_path()) +
-           ", or set OPSMITH_CACHE to a folder on another";
+           ", or set OPSMITH_CACHE and TMPDIR to folders on another";
   }
   constexpr int kSignalled = 128;
   constexpr int kLastSignal = 64;

@@ -6,6 +6,7 @@
 #include "build/cache.hpp"
 #include "build/content_key.hpp"
 #include "build/plan.hpp"
+#include "build/run.hpp"
 #include "build/toolchains.hpp"
 #include "build/trust.hpp"
 #include "os/error.hpp"
@@ -28,6 +29,14 @@ void require_writable(const fs::path& cache) try {
 } catch (const Error& error) {
   throw Error(std::string("there is nowhere to keep built ops: ") + error.what() +
               "\n  fix: set OPSMITH_CACHE to a folder that you can write to");
+}
+
+const TrialOutcome* find_outcome(const std::vector<TrialOutcome>& outcomes, const Toolchain& toolchain) {
+  const auto found = std::find_if(outcomes.begin(), outcomes.end(), [&](const TrialOutcome& outcome) {
+    return outcome.compiler == toolchain.compiler.command && outcome.nvcc == to_utf8(toolchain.toolkit.nvcc) &&
+           outcome.architectures == names_of(toolchain.architectures);
+  });
+  return found == outcomes.end() ? nullptr : &*found;
 }
 
 }  // namespace
@@ -58,6 +67,7 @@ OpState Survey::state_of(const Manifest& op, Backend backend) {
     const bool has_device = backend == Backend::kCpu || !target.gpus.empty();
     if (has_device && find_library(op, target, state)) return state;
     if (here_) {
+      job_limit();  // which throws if MAX_JOBS would stop every build
       require_writable(here_->folders.cache);
       require_trusted(here_->folders, here_->folders.cache);
     }
@@ -65,7 +75,9 @@ OpState Survey::state_of(const Manifest& op, Backend backend) {
     const Needs needs = needs_of(op, backend, target, machine_.system.platform, nvcc_flags());
     const Toolchain chosen =
         resolve(machine_.tools, needs, [&](const Toolchain& tried) { return try_out(tried, needs); });
+    require_libraries(chosen, needs, op.backends.at(backend));
     if (has_device || !find_library(op, settled(target, chosen), state)) state.reason = "with " + describe(chosen);
+    if (find_outcome(outcomes_, chosen) == nullptr) state.reason += ", by versions alone: no trial is on record";
     if (!has_device) state.reason += "; but there is no GPU here to run it";
     state.status = Status::kBuildable;
     state.architectures = chosen.architectures;
@@ -116,18 +128,23 @@ bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& 
   return true;
 }
 
+void Survey::require_libraries(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe) {
+  if (!here_ || recipe.libraries.empty()) return;
+  const std::string problem = here_->trials.link(toolchain, needs, recipe);
+  if (problem.empty()) return;
+  throw Error("its libraries do not link\n  " + problem + "\n  fix: install the development packages of " +
+              join(recipe.libraries, ", "));
+}
+
 std::string Survey::nvcc_flags() const { return variable("NVCC_PREPEND_FLAGS") + " " + variable("NVCC_APPEND_FLAGS"); }
 
 std::string Survey::try_out(const Toolchain& toolchain, const Needs& needs) {
-  TrialOutcome asked{toolchain.compiler.command, to_utf8(toolchain.toolkit.nvcc), names_of(toolchain.architectures)};
-  const auto known = std::find_if(outcomes_.begin(), outcomes_.end(), [&](const TrialOutcome& outcome) {
-    return outcome.compiler == asked.compiler && outcome.nvcc == asked.nvcc &&
-           outcome.architectures == asked.architectures;
-  });
-  if (known != outcomes_.end()) return known->problem;
-  if (!here_) return "no trial compile of it is on record";
-  asked.problem = here_->trials.run(toolchain, needs);
-  return outcomes_.emplace_back(std::move(asked)).problem;
+  if (const TrialOutcome* known = find_outcome(outcomes_, toolchain)) return known->problem;
+  if (!here_) return {};
+  const std::string problem = here_->trials.run(toolchain, needs);
+  outcomes_.push_back(
+      {toolchain.compiler.command, to_utf8(toolchain.toolkit.nvcc), names_of(toolchain.architectures), problem});
+  return problem;
 }
 
 }  // namespace opsmith

@@ -71,6 +71,7 @@ class Survey {
   };
 
   bool find_library(const Manifest& op, const GpuTarget& target, OpState& state) const;
+  void require_libraries(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe);
   std::string nvcc_flags() const;
   std::string try_out(const Toolchain& toolchain, const Needs& needs);
 

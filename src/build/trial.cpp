@@ -8,6 +8,7 @@
 #include "build/run.hpp"
 #include "build/scratch.hpp"
 #include "build/trial_record.hpp"
+#include "build/trust.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
@@ -23,10 +24,14 @@ constexpr std::chrono::seconds kPatience{60};
 constexpr const char* kHung = "the trial compile did not end in time";
 constexpr size_t kLongestLine = 300;
 
-Blueprint trial_blueprint(const Folders& folders, const Needs& needs) {
+Blueprint trial_blueprint(const Folders& folders, const Needs& needs, const Recipe& linking = {}) {
   const Backend backend = needs.cuda ? Backend::kCuda : Backend::kCpu;
   Manifest trial = read_manifest(folders.ops / "common" / "trial");
   if (needs.cuda && needs.any_host_compiler) trial.backends[backend].flags.emplace_back("-allow-unsupported-compiler");
+  trial.backends[backend].libraries = linking.libraries;
+  for (const std::string& flag : linking.flags) {
+    if (flag.starts_with("-L") && flag != "-L") trial.backends[backend].flags.push_back(flag);
+  }
   return make_blueprint(folders, trial, backend, needs.platform);
 }
 
@@ -51,6 +56,14 @@ std::set<std::string> files_read(const fs::path& scratch) {
   return files;
 }
 
+// Empty if the cache is not to be trusted.
+fs::path place_for_records(const Folders& folders) try {
+  if (!folders.cache.empty()) require_trusted(folders, folders.cache);
+  return folders.cache;
+} catch (const Error&) {
+  return {};
+}
+
 // A missing file or a full disk can be mended with no change to any file that was read. An error inside one cannot.
 bool will_recur(const std::string& error, const std::set<std::string>& files) {
   return std::any_of(files.begin(), files.end(), [&](const std::string& file) { return error.starts_with(file); });
@@ -61,9 +74,18 @@ bool will_recur(const std::string& error, const std::set<std::string>& files) {
 std::string Trials::run(const Toolchain& toolchain, const Needs& needs) {
   if (hung_toolkits_.contains(toolchain.toolkit.nvcc)) return kHung;
   const Blueprint blueprint = trial_blueprint(folders_, needs);
-  const TrialRecord record(folders_.cache, question_of(blueprint, toolchain));
+  const TrialRecord record(place_for_records(folders_), question_of(blueprint, toolchain));
   if (std::optional<std::string> outcome = record.read()) return *outcome;
+  const Attempt made = attempt(blueprint, toolchain);
+  if (!made.lasts_with.empty()) record.write(made.outcome, made.lasts_with);
+  return made.outcome;
+}
 
+std::string Trials::link(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe) {
+  return attempt(trial_blueprint(folders_, needs, recipe), toolchain).outcome;
+}
+
+Trials::Attempt Trials::attempt(const Blueprint& blueprint, const Toolchain& toolchain) {
   observer_.tell("trying " + describe(toolchain));
   const ScratchFolder scratch(scratch_parent(temporary_folders().front(), blueprint.backend));
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
@@ -76,18 +98,16 @@ std::string Trials::run(const Toolchain& toolchain, const Needs& needs) {
     error = first_error(failure.output());
   } catch (const Error&) {
     if (!is_late()) throw;
-    if (needs.cuda) hung_toolkits_.insert(toolchain.toolkit.nvcc);
-    return kHung;
+    if (blueprint.backend == Backend::kCuda) hung_toolkits_.insert(toolchain.toolkit.nvcc);
+    return {kHung};
   }
 
   std::set<std::string> files = files_read(scratch.path());
-  std::string outcome = error.empty() ? "" : "the trial compile failed: " + error;
-  if (error.empty() || will_recur(error, files)) {
-    files.insert(
-        {toolchain.compiler.command[0], to_utf8(toolchain.toolkit.nvcc), to_utf8(toolchain.toolkit.static_runtime)});
-    record.write(outcome, files);
-  }
-  return outcome;
+  const std::string outcome = error.empty() ? "" : "the trial compile failed: " + error;
+  if (!error.empty() && !will_recur(error, files)) return {outcome};
+  files.insert(
+      {toolchain.compiler.command[0], to_utf8(toolchain.toolkit.nvcc), to_utf8(toolchain.toolkit.static_runtime)});
+  return {outcome, files};
 }
 
 std::string first_error(const std::string& output) {

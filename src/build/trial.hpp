@@ -7,6 +7,7 @@
 
 #include "build/folders.hpp"
 #include "build/observer.hpp"
+#include "build/plan.hpp"
 #include "resolve/toolchain.hpp"
 
 namespace opsmith {
@@ -19,7 +20,17 @@ class Trials {
   // has nowhere to work.
   std::string run(const Toolchain& toolchain, const Needs& needs);
 
+  // The same with an op's libraries linked in. It is never remembered, since they come and go with no header changing.
+  std::string link(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe);
+
  private:
+  struct Attempt {
+    std::string outcome;
+    std::set<std::string> lasts_with{};  // the files that it rests on; empty if it may not last
+  };
+
+  Attempt attempt(const Blueprint& blueprint, const Toolchain& toolchain);
+
   Folders folders_;
   Observer observer_;
   std::set<std::filesystem::path> hung_toolkits_;  // so that each costs one time-out, not one for each compiler

@@ -55,6 +55,10 @@ void TrialRecord::write(const std::string& outcome, const std::set<std::string>&
   return;
 }
 
+void forget_trials(const fs::path& cache) {
+  if (!cache.empty()) fs::remove_all(cache / kLayout);
+}
+
 std::set<std::string> parse_dependencies(std::string_view rule) {
   std::set<std::string> files;
   std::string word;

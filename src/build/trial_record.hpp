@@ -24,6 +24,8 @@ class TrialRecord {
   std::filesystem::path file_;
 };
 
+void forget_trials(const std::filesystem::path& cache);
+
 // The files that a make rule depends on, as `-MD` writes one.
 std::set<std::string> parse_dependencies(std::string_view rule);
 

@@ -63,11 +63,17 @@ Strings card_lines(const Card& card) {
           figure(card.max_sm_mhz, " MHz") + ", memory clock " + figure(card.memory_mhz, " MHz")};
 }
 
-void add_gpus(Rows& rows, const Machine& machine) {
+// Eight cards must fit the screen too.
+std::string card_summary(const Card& card) {
+  return card_lines(card).front() + ", free " + mebibytes(card.memory_free) + " of " + mebibytes(card.memory_total);
+}
+
+void add_gpus(Rows& rows, const Machine& machine, bool verbose) {
   add(rows, "driver", {driver_line(machine)});
   const std::vector<Card>& cards = machine.nvml.cards;
   for (size_t index = 0; index < cards.size(); ++index)
-    add(rows, "GPU " + std::to_string(index), card_lines(cards[index]));
+    add(rows, "GPU " + std::to_string(index),
+        verbose || cards.size() <= 2 ? card_lines(cards[index]) : Strings{card_summary(cards[index])});
   if (machine.driver.gpus.size() == cards.size() || machine.driver.gpus.empty()) return;
   Strings seen;
   for (const Gpu& gpu : machine.driver.gpus)
@@ -125,7 +131,7 @@ Strings tool_lines(const std::vector<Tool>& tools, bool verbose) {
 Rows machine_as_rows(const Machine& machine, bool verbose) {
   Rows rows;
   add_system(rows, machine.system);
-  add_gpus(rows, machine);
+  add_gpus(rows, machine, verbose);
   add_python(rows, machine.python);
   add(rows, "compilers", tool_lines(machine.tools.compilers, verbose));
   add(rows, "toolkits", tool_lines(machine.tools.toolkits, verbose));

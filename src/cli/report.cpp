@@ -26,10 +26,16 @@ void refuse_together(const Arguments& arguments, const std::string& one, const s
   if (arguments.has(one) && arguments.has(other)) throw UsageError(one + " does not go with " + other);
 }
 
+// The user may hide the GPUs on purpose. Otherwise a driver that is installed should offer one.
+bool should_have_a_gpu(const Machine& machine) {
+  return !machine.driver.gpus.empty() ||
+         (!machine.nvml.driver_version.empty() && !machine.variables.contains("CUDA_VISIBLE_DEVICES"));
+}
+
 // False if the op was expected to work and does not.
 bool check(const Folders& folders, const Manifest& op, const Survey& survey, const Observer& observer, OpState& state) {
   if (state.status == Status::kUnavailable)
-    return state.backend == Backend::kCuda && survey.machine().driver.gpus.empty();
+    return state.backend == Backend::kCuda && !should_have_a_gpu(survey.machine());
   const bool has_device = state.backend == Backend::kCpu || !survey.machine().driver.gpus.empty();
   Request request{.backend = state.backend};
   if (!has_device) request.architectures.listed = state.architectures;
@@ -37,7 +43,7 @@ bool check(const Folders& folders, const Manifest& op, const Survey& survey, con
     state.library = provide(folders, op, request, observer).library;
     if (!has_device) {
       state.reason = "built, but there is no GPU here to run it";
-      return true;
+      return !should_have_a_gpu(survey.machine());
     }
     if (const std::string fault = check_in_child(op.folder, state.backend, state.library); !fault.empty()) {
       throw Error("its check failed: " + fault +

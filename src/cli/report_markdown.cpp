@@ -6,7 +6,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// Only paths and messages can hold the user's name. Masking a word such as "ubuntu" elsewhere would change the facts.
+// Variables aside, only text with a path holds the user's name. Masking "ubuntu" elsewhere would change the facts.
 void mask_values(Json& value, const User& user) {
   if (value.is_structured()) {
     for (Json& part : value) mask_values(part, user);
@@ -26,6 +26,7 @@ std::string fenced(const std::string& language, const std::string& text) {
 std::string report_as_markdown(const Report& report) {
   const User user = current_user();
   Json facts = report_as_json(report);
+  for (Json& setting : facts["machine"]["variables"]) setting = masked(setting.get<std::string>(), user);
   mask_values(facts, user);
   return "### opsmith report\n\n" + fenced("text", masked(report_as_text(report), user)) +
          "\n\n<details><summary>The facts, for <code>opsmith report --facts</code></summary>\n\n" +

@@ -4,14 +4,14 @@
 
 #include "os/error.hpp"
 #include "os/text.hpp"
+#include "resolve/remedy.hpp"
 
 namespace opsmith {
 namespace {
 
 GpuTarget gpus_of(const Driver& driver, std::optional<int> device) {
   if (driver.gpus.empty()) {
-    throw Error("there is no GPU to build for: " + driver.problem +
-                "\n  fix: to build for another machine, name its GPU: opsmith build --arch 9.0");
+    throw Error("there is no GPU to build for: " + driver.problem + "\n  fix: " + remedy_for(driver));
   }
   if (!device) return {.gpus = driver.gpus, .driver_version = driver.cuda_version};
   if (*device < 0 || static_cast<size_t>(*device) >= driver.gpus.size()) {

@@ -1,25 +1,63 @@
 #include "resolve/remedy.hpp"
 
 #include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "os/text.hpp"
+#include "resolve/toolkit_code.hpp"
 
 namespace opsmith {
 namespace {
 
+constexpr int kOldestInCuda12 = 50;
 constexpr int kOldestInCuda13 = 75;
 constexpr const char* kInstallCompiler = "apt install g++ (or dnf install gcc-c++), version 11 or newer; or set CXX";
 
-// CUDA 13, the first with a compiler on PyPI, starts at the T4 and needs a driver of its own major version.
-bool needs_cuda_12(const GpuTarget& target) {
-  const auto is_old = [](const auto& item) { return item.capability < kOldestInCuda13; };
-  return cuda_major(target.driver_version) == 12 || std::any_of(target.gpus.begin(), target.gpus.end(), is_old) ||
-         std::any_of(target.architectures.begin(), target.architectures.end(), is_old);
+constexpr const char* kOrMend = "; or mend a fault listed above";
+
+// The probe's words for each fault, which are all that a recorded machine has of it.
+constexpr std::pair<std::string_view, const char*> kDriverFixes[] = {
+    {"no NVIDIA driver is installed", "if there is an NVIDIA GPU here, install its driver, 525 or newer"},
+    {"CUDA_VISIBLE_DEVICES", "unset CUDA_VISIBLE_DEVICES"},
+    {"kernel module differ", "reboot"},
+    {"stub", "take the toolkit's stubs folder out of LD_LIBRARY_PATH"},
+    {"forward-compatibility",
+     "take the compat folder out of LD_LIBRARY_PATH, or reboot if the driver was just upgraded"},
+    {"fabric manager", "systemctl start nvidia-fabricmanager"},
+    {"container", "start the container with --gpus all"}};
+
+bool wants_older_than(const GpuTarget& target, int capability) {
+  const auto is_older = [&](const auto& item) { return item.capability < capability; };
+  return std::all_of(target.gpus.begin(), target.gpus.end(), is_older) && !target.all_from &&
+         std::all_of(target.architectures.begin(), target.architectures.end(), is_older);
 }
 
+// A name amid those that a toolkit has, but not one of them, is likelier a slip than a reason for another toolkit.
+std::string correct_the_list(const Toolkit& toolkit, const GpuTarget& target) {
+  const std::vector<int>& known = toolkit.capabilities;
+  const auto is_amid = [&](const Architecture& code) {
+    return code.capability >= known.front() && code.capability <= known.back();
+  };
+  if (known.empty() || !target.gpus.empty() || code_for(target, toolkit).objection.empty() ||
+      !std::all_of(target.architectures.begin(), target.architectures.end(), is_amid)) {
+    return {};
+  }
+  std::vector<std::string> names;
+  names.reserve(known.size());
+  for (const int capability : known) names.push_back(name_of(Architecture{capability}));
+  return "name one that " + short_name(toolkit) + " has: " + join(names, ", ");
+}
+
+// CUDA 13 is the first with a compiler on PyPI.
 std::string install_toolkit(const GpuTarget& target) {
+  if (wants_older_than(target, kOldestInCuda12)) return "use a newer GPU, or the CPU: CUDA 12 starts at sm_50";
   if (!target.gpus.empty() && cuda_major(target.driver_version) < 12) {
     return "update the NVIDIA driver to 525 or newer, which runs CUDA 12";
   }
-  if (needs_cuda_12(target)) return "conda install -c conda-forge cuda-nvcc cuda-version=12.8";
+  if (cuda_major(target.driver_version) == 12 || wants_older_than(target, kOldestInCuda13)) {
+    return "conda install -c conda-forge cuda-nvcc cuda-version=12.8";
+  }
   return "pip install \"opsmith[nvcc]\"";
 }
 
@@ -41,8 +79,8 @@ std::string install_host_compiler(const Toolkit& toolkit, const Needs& needs) {
 
 std::string remedy_for(const Tools& tools, const Needs& needs) {
   const auto is_usable = [&](const Compiler& compiler) { return objection_to(compiler, needs).empty(); };
-  if (!needs.cuda) return kInstallCompiler;
   const bool has_compiler = std::any_of(tools.compilers.begin(), tools.compilers.end(), is_usable);
+  if (!needs.cuda) return std::string(kInstallCompiler) + (has_compiler ? kOrMend : "");
 
   for (const Toolkit& toolkit : tools.toolkits) {
     if (objection_to(toolkit, needs).empty())
@@ -54,7 +92,21 @@ std::string remedy_for(const Tools& tools, const Needs& needs) {
     if (objection_to(toolkit, without_libraries).empty())
       return install_library(missing_library(toolkit, needs), toolkit);
   }
-  return install_toolkit(needs.target) + (has_compiler ? "" : std::string("; and ") + kInstallCompiler);
+  for (const Toolkit& toolkit : tools.toolkits) {
+    if (std::string fix = correct_the_list(toolkit, needs.target); !fix.empty()) return fix;
+  }
+  const auto is_broken = [](const Toolkit& toolkit) { return !toolkit.problem.empty(); };
+  return install_toolkit(needs.target) + (has_compiler ? "" : std::string("; and ") + kInstallCompiler) +
+         (std::any_of(tools.toolkits.begin(), tools.toolkits.end(), is_broken) ? kOrMend : "");
+}
+
+std::string remedy_for(const Driver& driver) {
+  const auto* known = std::find_if(std::begin(kDriverFixes), std::end(kDriverFixes), [&](const auto& fix) {
+    return driver.problem.find(fix.first) != std::string::npos;
+  });
+  return std::string(known != std::end(kDriverFixes) ? known->second
+                                                     : "see what nvidia-smi says; a reboot mends most") +
+         "; to build for another machine, name its GPU: --arch 9.0, or TORCH_CUDA_ARCH_LIST=9.0";
 }
 
 }  // namespace opsmith

@@ -1,4 +1,4 @@
-// The command that would give a machine the toolchain that it lacks.
+// The command that would give a machine what it lacks.
 #pragma once
 
 #include <string>
@@ -9,5 +9,8 @@
 namespace opsmith {
 
 std::string remedy_for(const Tools& tools, const Needs& needs);
+
+// For a driver that offers no GPU.
+std::string remedy_for(const Driver& driver);
 
 }  // namespace opsmith

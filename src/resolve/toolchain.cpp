@@ -46,12 +46,11 @@ std::vector<Compiler> compilers_in_order(const Tools& tools, const Needs& needs)
   return compilers;
 }
 
-// The user's own choice stands. Of the rest, one that serves more of the target goes first.
+// First those that drop the least of the target; then the user's own choice; then those that make machine code.
 std::vector<Toolkit> toolkits_in_order(const Tools& tools, const Needs& needs) {
   const auto rank = [&](const Toolkit& toolkit) {
-    if (!toolkit.variable.empty()) return std::tuple(false, size_t{0}, false);
     const ToolkitCode code = code_for(needs.target, toolkit);
-    return std::tuple(true, code.dropped.size(), code.leans_on_ptx);
+    return std::tuple(code.dropped.size(), toolkit.variable.empty(), toolkit.variable.empty() && code.leans_on_ptx);
   };
   std::vector<Toolkit> toolkits = tools.toolkits;
   std::stable_sort(toolkits.begin(), toolkits.end(),
@@ -67,6 +66,17 @@ Toolchain pair_up(const Toolkit& toolkit, const Compiler& host, const Needs& nee
                               " does not have");
   }
   return toolchain;
+}
+
+// The user should learn why the toolkit that they named was not even tried.
+void note_outranked(const Tools& tools, const Needs& needs, Toolchain& chosen) {
+  const size_t lost = code_for(needs.target, chosen.toolkit).dropped.size();
+  for (const Toolkit& toolkit : tools.toolkits) {
+    const std::vector<Architecture> dropped = code_for(needs.target, toolkit).dropped;
+    if (toolkit.variable.empty() || dropped.size() <= lost) continue;
+    chosen.notes.push_back("not using " + toolkit.origin + "  " + short_name(toolkit) + " has no " +
+                           join(names_of(dropped), ", "));
+  }
 }
 
 Toolchain resolve_cpu(const Tools& tools, const Needs& needs, const Trial& trial) {
@@ -91,6 +101,7 @@ Toolchain resolve_cuda(const Tools& tools, const Needs& needs, const Trial& tria
       if (turned_down.add(host.origin, objection_to(host, needs))) continue;
       if (turned_down.add(pair, objection_to(toolkit, host, needs))) continue;
       Toolchain toolchain = pair_up(toolkit, host, needs, turned_down);
+      note_outranked(tools, needs, toolchain);
       if (!turned_down.add(pair, trial(toolchain))) return toolchain;
     }
   }
@@ -110,6 +121,10 @@ std::string describe(const Toolchain& toolchain) {
 GpuTarget settled(GpuTarget target, const Toolchain& toolchain) {
   target.architectures = toolchain.architectures;
   target.all_from.reset();
+  std::erase_if(target.gpus, [&](const Gpu& gpu) {
+    return std::none_of(toolchain.architectures.begin(), toolchain.architectures.end(),
+                        [&](const Architecture& code) { return runs_on(code, gpu.capability); });
+  });
   return target;
 }
 

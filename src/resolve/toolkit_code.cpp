@@ -47,17 +47,21 @@ ToolkitCode code_for(const GpuTarget& target, const Toolkit& toolkit) {
     (has_code(toolkit, code) ? made.code : made.dropped).push_back(code);
   }
   if (target.all_from) add_all(toolkit, *target.all_from, made.code);
+  GpuTarget served{.driver_version = target.driver_version};
   for (const Gpu& gpu : target.gpus) {
-    const std::optional<Architecture> best = best_code_for(gpu, toolkit);
-    if (!best) return {.objection = nvcc + " has no " + name_of(Architecture{gpu.capability})};
-    made.code.push_back(*best);
-    made.leans_on_ptx = made.leans_on_ptx || best->ptx;
+    if (const std::optional<Architecture> best = best_code_for(gpu, toolkit)) {
+      served.gpus.push_back(gpu);
+      made.code.push_back(*best);
+      made.leans_on_ptx = made.leans_on_ptx || best->ptx;
+    } else {
+      made.dropped.push_back({gpu.capability});
+    }
   }
+  sort_and_merge(made.dropped);
   sort_and_merge(made.code);
 
   if (made.code.empty()) return {.objection = nvcc + " has no " + describe(target)};
-  if (fit_of(made.code, toolkit.version, {.gpus = target.gpus, .driver_version = target.driver_version}) ==
-      Fit::kNone) {
+  if (fit_of(made.code, toolkit.version, served) == Fit::kNone) {
     return {.objection =
                 nvcc + " is too new for the driver, which runs CUDA " + cuda_version_name(target.driver_version)};
   }

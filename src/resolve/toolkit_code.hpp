@@ -11,7 +11,7 @@ namespace opsmith {
 
 struct ToolkitCode {
   std::vector<Architecture> code{};
-  std::vector<Architecture> dropped{};  // named by the target, but not known to the toolkit
+  std::vector<Architecture> dropped{};  // wanted by the target, but not known to the toolkit
   bool leans_on_ptx = false;            // a GPU gets no machine code, so its driver has to compile
   std::string objection{};              // why the toolkit cannot serve the target at all
 };

@@ -1,3 +1,4 @@
+// What the builder compiles to learn whether a toolchain works. It is linked, but never run.
 #include "language.hpp"
 
 namespace opsmith {

@@ -92,9 +92,19 @@ TEST(Toolchain, DropsWhatTheToolkitLacksUnlessAnotherHasIt) {
   const Needs needs = cuda(listed("8.6;12.0"));
   EXPECT_EQ(choice({{gcc(12)}, {old, recent}}, needs), "nvcc 12.8, gcc 12.2, sm_86 sm_120");
   EXPECT_EQ(notes({{gcc(12)}, {named_by("CUDA_HOME", old), recent}}, needs),
-            "dropped sm_120, which nvcc 12.4 does not have");
+            "not using CUDA_HOME=/cuda-12.4  nvcc 12.4 has no sm_120");
+  EXPECT_EQ(notes({{gcc(12)}, {old}}, needs), "dropped sm_120, which nvcc 12.4 does not have");
+  EXPECT_TRUE(fails_saying("fix: name one that nvcc 12.4 has: sm_86, sm_90",
+                           [&] { choice({{gcc(12)}, {old}}, cuda(listed("8.7"))); }));
   EXPECT_EQ(choice({{gcc(12)}, {recent}}, cuda(listed("8.6a;9.0a;10.0f"))), "nvcc 12.8, gcc 12.2, sm_90a");
   EXPECT_TRUE(fails_saying("nvcc 12.4 has no sm_120", [&] { choice({{gcc(12)}, {old}}, cuda(listed("12.0"))); }));
+}
+
+TEST(Toolchain, OneOldGpuDoesNotStopTheOthers) {
+  const Needs needs = cuda({.gpus = {{"old", 61}, {"new", 90}}, .driver_version = 13000});
+  const Toolchain chosen = resolve({{gcc(12)}, {toolkit(13000)}}, needs, passes);
+  EXPECT_EQ(describe(settled(needs.target, chosen)), "sm_90, sm_90 (new)");
+  EXPECT_EQ(join(chosen.notes, "\n"), "dropped sm_61, which nvcc 13.0 does not have");
 }
 
 TEST(Toolchain, AllMeansWhatBothTheToolkitAndTheOpHave) {
@@ -120,6 +130,7 @@ TEST(Toolchain, OffersAToolkitThatTheDriverAndTheGpuCanUse) {
   EXPECT_TRUE(fix_is("opsmith[nvcc]", one_gpu(75, 13000)));
   EXPECT_TRUE(fix_is("cuda-version=12.8", one_gpu(75, 12040)));
   EXPECT_TRUE(fix_is("cuda-version=12.8", one_gpu(70, 13000)));
+  EXPECT_TRUE(fix_is("use a newer GPU", one_gpu(37, 11040)));
   EXPECT_TRUE(fix_is("update the NVIDIA driver", one_gpu(75, 11040)));
 }
 

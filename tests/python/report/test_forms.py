@@ -31,7 +31,7 @@ def test_markdown_hides_the_user_and_unrelated_variables(op, tmp_path):
         "CUDA_PATH": "/data/zelda_2",
         "KEY": "hush",
     }
-    text = opsmith("report", op, "--markdown", "--verbose", **variables).stdout
+    text = opsmith("report", op, "--markdown", "--verbose", CC="zelda", **variables).stdout
     assert "zelda" not in text
     assert "people" not in text
     assert "hush" not in text
@@ -45,6 +45,21 @@ def test_the_facts_in_a_bug_report_give_the_same_verdicts(op, monkeypatch):
     facts = json.loads(re.search(r"```json\n(.*)\n```", opsmith("report", op, "--markdown").stdout)[1])
     assert row(facts, "cuda")["status"] == "buildable"
     assert report(op, "--facts", save(facts), PATH="", TORCH_CUDA_ARCH_LIST="")["ops"] == facts["ops"]
+
+
+def test_a_machine_that_needed_no_trial_is_judged_by_its_versions(op):
+    opsmith("build", op)
+    cpu = row(report(op, "--facts", save(report(op))), "cpu")
+    assert cpu["status"] == "buildable"
+    assert "no trial is on record" in cpu["reason"]
+
+
+def test_eight_cards_fit_one_screen(op):
+    facts = report(op)
+    facts["machine"]["nvml"]["cards"] = [{"name": "H100", "capability": "9.0"}] * 8
+    assert opsmith("report", op, "--facts", save(facts)).stdout.count("unavailable, InfoROM") == 8
+    assert "power" not in opsmith("report", op, "--facts", save(facts)).stdout
+    assert opsmith("report", op, "--facts", save(facts), "--verbose").stdout.count("power unavailable") == 8
 
 
 def test_edited_facts_change_the_verdict(op):

@@ -77,6 +77,33 @@ def test_a_library_that_a_load_would_refuse_is_not_called_ready(op, tmp_path):
     assert row(report(op, OPSMITH_CACHE=cache, OPSMITH_TRUST_CACHE=1), "cpu")["status"] == "ready"
 
 
+def test_an_op_whose_library_is_missing_is_not_called_buildable(op):
+    manifest = op / "op.json"
+    manifest.write_text(manifest.read_text().replace('"cpu": {', '"cpu": {"libraries": ["m"], '))
+    assert row(report(op), "cpu")["status"] == "buildable"
+    manifest.write_text(manifest.read_text().replace('["m"]', '["nosuch"]'))
+    cpu = row(report(op), "cpu")
+    assert cpu["status"] == "unavailable"
+    assert "-lnosuch" in cpu["reason"]
+
+
+def test_a_job_limit_that_stops_every_build_is_named(op):
+    report(op)
+    assert "MAX_JOBS" in row(report(op, MAX_JOBS=0), "cpu")["reason"]
+
+
+def test_a_broken_driver_gets_its_own_fix_and_fails_the_check(op, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    source = """int cuInit(unsigned flags) { return 803; }
+    int nvmlInit_v2(void) { return 0; }
+    int nvmlSystemGetDriverVersion(char* text, unsigned size) { text[0] = '9'; text[1] = 0; return 0; }"""
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        subprocess.run(["c++", "-shared", "-fPIC", "-xc", "-", "-o", name], input=source, text=True, check=True)
+    result = opsmith("report", op, "--check", LD_LIBRARY_PATH=tmp_path)
+    assert "fix: reboot" in result.stdout
+    assert result.returncode == 1
+
+
 def test_a_trial_is_remembered_until_a_header_that_it_read_changes(op, tmp_path):
     log, header = tmp_path / "log", tmp_path / "a header.h"
     header.write_text("")
