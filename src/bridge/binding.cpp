@@ -9,29 +9,12 @@
 namespace opsmith::bridge {
 namespace {
 
+using runtime::describe_kind;
 using runtime::Parameter;
-
-const char* describe_kind(int32_t kind) {
-  switch (kind) {
-    case OPSMITH_BOOL: return "a bool";
-    case OPSMITH_INT: return "an int";
-    case OPSMITH_FLOAT: return "a float";
-    case OPSMITH_STRING: return "a str";
-    case OPSMITH_HANDLE: return "a handle";
-    default: return "a tensor";
-  }
-}
+using runtime::widen;
 
 std::string name_of(const Parameter& parameter, std::optional<size_t> item) {
   return item ? parameter.name + "[" + std::to_string(*item) + "]" : parameter.name;
-}
-
-// As in Python, a bool will do for an int and either for a float.
-OpsmithValue widen(OpsmithValue value, int32_t wanted) {
-  if (value.kind != OPSMITH_BOOL && value.kind != OPSMITH_INT) return value;
-  if (wanted == OPSMITH_INT) value.kind = OPSMITH_INT;
-  if (wanted != OPSMITH_FLOAT) return value;
-  return {.kind = OPSMITH_FLOAT, .count = 0, .as = {.real = static_cast<double>(value.as.integer)}};
 }
 
 class Binder {
