@@ -1,0 +1,1 @@
+"""torch optimizers on the `optimizer` op."""
