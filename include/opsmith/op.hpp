@@ -121,6 +121,20 @@ inline Argument next_argument(const char*& cursor, const OpsmithContext* context
   return argument;
 }
 
+// Makes "x" into "x[12]". snprintf would take longer than all the checks of a list's item.
+inline void append_index(Tensor::Name& name, int64_t index) {
+  constexpr size_t kMostDigits = 10;
+  char digits[kMostDigits];
+  size_t count = 0;
+  for (auto rest = static_cast<uint32_t>(index); count == 0 || rest != 0; rest /= 10)
+    digits[count++] = static_cast<char>('0' + rest % 10);
+  char* end = name.text;
+  while (*end != '\0' && end < name.text + sizeof name.text - sizeof "[]" - kMostDigits) ++end;
+  *end++ = '[';
+  while (count > 0) *end++ = digits[--count];
+  std::memcpy(end, "]", sizeof "]");
+}
+
 template <class Result>
 OpsmithValue to_value(Result result) {
   OpsmithValue value{};
@@ -183,7 +197,7 @@ class List {
     require(index >= 0 && index < size(), list_.name.text, " has ", size(), " items, which is too few");
     detail::Argument item = list_;
     item.value = list_.value->as.items + index;
-    std::snprintf(item.name.text, sizeof item.name.text, "%.24s[%d]", list_.name.text, static_cast<int>(index));
+    detail::append_index(item.name, index);
     return item.as<Item>();
   }
 

@@ -1,0 +1,17 @@
+// What each back end provides. Its arguments have been checked.
+#pragma once
+
+#include <span>
+
+#include "slots.hpp"
+
+namespace opsmith::optimizer {
+
+inline constexpr int kSumCount = 1024;
+
+void step_slots(const Context& context, const Settings& settings, std::span<const Slot> slots);
+
+// Which of the kSumCount `sums` an element goes to depends only on the slots' sizes.
+void add_gradient_squares(const Context& context, std::span<const Slot> slots, double* sums);
+
+}  // namespace opsmith::optimizer

@@ -1,0 +1,179 @@
+#include "backend.hpp"
+#include "common/check.cuh"
+#include "cuda/batch.cuh"
+#include "cuda/fetched.cuh"
+
+namespace opsmith::optimizer {
+namespace {
+
+// A Slot in as few bytes as will do, since they decide how many fit in a launch.
+struct Packed {
+  void* data[kRoles];
+  const float* step;
+  int64_t count;
+  uint16_t types[kRoles];
+  int32_t place : 31;
+  uint32_t aligned : 1;  // every array, to a quad
+
+  __device__ __forceinline__ Floats array(int role) const { return {data[role], static_cast<Type>(types[role])}; }
+};
+
+Packed pack(const Slot& slot, size_t place) {
+  Packed packed{{}, slot.step, slot.count, {}, static_cast<int32_t>(place), true};
+  for (int role = 0; role < kRoles; ++role) {
+    packed.data[role] = slot.arrays[role].data;
+    packed.types[role] = static_cast<uint16_t>(slot.arrays[role].type);
+    if (!slot.arrays[role].aligned_to(kQuad)) packed.aligned = false;
+  }
+  return packed;
+}
+
+template <Rule Chosen>
+class Stepper {
+ public:
+  __device__ __forceinline__ Stepper(const Settings& settings, const Packed& slot)
+      : settings_(settings),
+        slot_(slot),
+        step_(slot.step != nullptr ? *slot.step : settings.step),
+        with_(coefficients_at(settings, step_)) {}
+
+  // Steps Count elements from `index` on. offset(role) is where they lie in that array.
+  template <int Count, class Offset>
+  __device__ __forceinline__ void run(int64_t index, Offset offset) const {
+    const bool has_master = slot_.data[kMaster] != nullptr;
+    const bool reads_param = !has_master || !settings_.trust_masters;
+    const auto is_read = [&](int role) {
+      return role == kParam ? reads_param : role == kMaster ? has_master : role == kGrad || keeps(Chosen, role);
+    };
+    Fetched<Count> fetched[kRoles];
+    float values[kRoles][Count];
+#pragma unroll
+    for (int role = 0; role < kRoles; ++role) {
+      if (is_read(role)) fetched[role].fetch(array(role), offset(role));
+    }
+#pragma unroll
+    for (int role = 0; role < kRoles; ++role) fetched[role].widen_into(values[role], array(role).type);
+
+    if (has_master) take_masters(values[kMaster], values[kParam], reads_param);
+#pragma unroll
+    for (int lane = 0; lane < Count; ++lane) {
+      update<Chosen>(with_, values[kGrad][lane], values[kParam][lane], values[kFirst][lane], values[kSecond][lane],
+                     values[kPeak][lane]);
+    }
+    if (has_master) Fetched<Count>::put(array(kMaster), offset(kMaster), values[kParam]);
+#pragma unroll
+    for (int role = 0; role < kRoles; ++role) {
+      if (role != kParam && !keeps(Chosen, role)) continue;
+      if (settings_.stochastic() && array(role).type == Type::kBfloat16 && !(role == kParam && has_master)) {
+        round(values[role], role, index);
+      }
+      Fetched<Count>::put(array(role), offset(role), values[role]);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Floats array(int role) const {
+    return role == kMaster ? Floats{slot_.data[kMaster], Type::kFloat32} : slot_.array(role);
+  }
+
+  template <int Count>
+  __device__ __forceinline__ void take_masters(const float (&masters)[Count], float (&params)[Count],
+                                               bool may_be_edited) const {
+    with_element(array(kParam).type, [&](auto element) {
+#pragma unroll
+      for (int lane = 0; lane < Count; ++lane) {
+        const float rounded = widen(round_to<decltype(element)>(masters[lane]));
+        params[lane] = may_be_edited ? follow_edit(masters[lane], rounded, params[lane]) : masters[lane];
+      }
+    });
+  }
+
+  template <int Count>
+  __device__ __forceinline__ void round(float (&values)[Count], int role, int64_t index) const {
+    const RandomKey key = rounding_key(settings_, slot_.place, step_).with(role).around(index);
+#pragma unroll
+    for (int lane = 0; lane < Count; ++lane) {
+      values[lane] = round_stochastically(values[lane], key.draw(static_cast<uint32_t>(index) + lane));
+    }
+  }
+
+  const Settings& settings_;
+  const Packed& slot_;
+  float step_;
+  Coefficients with_;
+};
+
+template <Rule Chosen>
+__global__ void __launch_bounds__(kThreads, 4)
+    step_flat(const __grid_constant__ Settings settings, const __grid_constant__ Batch<Packed> batch) {
+  if (settings.skipped()) return;
+  const int item = batch.find(blockIdx.x);
+  const Packed& slot = batch.items[item];
+  const Stepper<Chosen> stepper(settings, slot);
+  const int64_t begin = int64_t{blockIdx.x - batch.chunks_before(item)} * kChunk;
+  const int length = static_cast<int>(min(slot.count - begin, int64_t{kChunk}));
+  const int in_quads = slot.aligned ? length / kQuad * kQuad : 0;
+#pragma unroll 1
+  for (int at = threadIdx.x * kQuad; at < in_quads; at += kThreads * kQuad) {
+    stepper.template run<kQuad>(begin + at, [&](int) { return begin + at; });
+  }
+#pragma unroll 1
+  for (int at = in_quads + threadIdx.x; at < length; at += kThreads) {
+    stepper.template run<1>(begin + at, [&](int) { return begin + at; });
+  }
+}
+
+template <Rule Chosen>
+__global__ void __launch_bounds__(kThreads)
+    step_strided(const __grid_constant__ Settings settings, const __grid_constant__ Packed slot,
+                 const __grid_constant__ Layouts layouts) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (settings.skipped() || index >= slot.count) return;
+  __shared__ int64_t offsets[kRoles][kThreads];
+#pragma unroll 1
+  for (int role = 0; role < kRoles; ++role) offsets[role][threadIdx.x] = layouts.of[role].offset(index);
+  Stepper<Chosen>(settings, slot).template run<1>(index, [&](int role) { return offsets[role][threadIdx.x]; });
+}
+
+// A kernel of its own, because every block of a parameter must see the same count.
+__global__ void count_step(const __grid_constant__ Settings settings, const __grid_constant__ Batch<float*> steps) {
+  if (!settings.skipped()) *steps.items[threadIdx.x] += 1;
+}
+
+void count_steps(cudaStream_t stream, const Settings& settings, std::span<const Slot> slots) {
+  const auto launch = [&](const Batch<float*>& batch) { count_step<<<1, batch.size, 0, stream>>>(settings, batch); };
+  Batcher<float*, decltype(launch)> batcher(launch);
+  for (const Slot& slot : slots) {
+    if (slot.step != nullptr) batcher.add(slot.step, 0);
+  }
+  batcher.finish();
+}
+
+template <Rule Chosen>
+void launch_steps(cudaStream_t stream, const Settings& settings, std::span<const Slot> slots) {
+  const auto launch = [&](const Batch<Packed>& batch) {
+    step_flat<Chosen><<<batch.chunks(), kThreads, 0, stream>>>(settings, batch);
+  };
+  Batcher<Packed, decltype(launch)> batcher(launch);
+  for (size_t place = 0; place < slots.size(); ++place) {
+    const Slot& slot = slots[place];
+    if (slot.layouts) {
+      const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(slot.count, kThreads));
+      step_strided<Chosen><<<blocks, kThreads, 0, stream>>>(settings, pack(slot, place), *slot.layouts);
+    } else if (slot.count > 0) {
+      batcher.add(pack(slot, place), slot.count);
+    }
+  }
+  batcher.finish();
+}
+
+}  // namespace
+
+void step_slots(const Context& context, const Settings& settings, std::span<const Slot> slots) {
+  auto* stream = static_cast<cudaStream_t>(context.stream());
+  count_steps(stream, settings, slots);
+  with_rule(settings.rule, [&](auto rule) { launch_steps<decltype(rule)::value>(stream, settings, slots); });
+  check(cudaGetLastError(), "launching the optimizer's step");
+}
+
+}  // namespace opsmith::optimizer

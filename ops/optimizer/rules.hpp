@@ -1,0 +1,146 @@
+// The update rules, written once for the CPU and the GPU. The order of operations is torch's, so that infinities and
+// NaN spread as they do there. The compiler fuses nothing by itself, so every path through a back end rounds alike.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/floats.hpp"
+#include "common/random.hpp"
+
+namespace opsmith::optimizer {
+
+enum class Rule { kAdam, kAmsgrad, kLion, kAdagrad };
+
+// The tensors of one parameter.
+enum Role : int { kParam, kGrad, kFirst, kSecond, kPeak, kMaster, kRoles };
+
+OPSMITH_INLINE constexpr bool keeps(Rule rule, int role) {
+  if (role == kFirst) return rule != Rule::kAdagrad;
+  if (role == kSecond) return rule != Rule::kLion;
+  return role == kPeak && rule == Rule::kAmsgrad;
+}
+
+// Calls body(std::integral_constant<Rule, rule>{}).
+template <class Body>
+void with_rule(Rule rule, Body body) {
+  switch (rule) {
+    case Rule::kAdam: return body(std::integral_constant<Rule, Rule::kAdam>{});
+    case Rule::kAmsgrad: return body(std::integral_constant<Rule, Rule::kAmsgrad>{});
+    case Rule::kLion: return body(std::integral_constant<Rule, Rule::kLion>{});
+    case Rule::kAdagrad: return body(std::integral_constant<Rule, Rule::kAdagrad>{});
+  }
+}
+
+// What is derived from a beta is derived in double precision: 1 - 0.999f is wrong in its fifth digit.
+struct Beta {
+  float value;
+  float rest;       // 1 - value
+  float logarithm;  // minus infinity if there is no bias to correct
+
+  OPSMITH_INLINE float correction(float step) const { return -expm1f(step * logarithm); }
+};
+
+// One call's settings. The pointers are to the device's memory, and may be null.
+struct Settings {
+  Rule rule;
+  float lr;
+  Beta beta1;
+  Beta beta2;
+  float eps;
+  float coupled_decay;
+  float decoupled_decay;
+  float lr_decay;
+  float grad_sign;
+  float step;  // for parameters that have no count of their own
+  const float* lr_factor;
+  const float* grad_factor;
+  const float* skip;
+  bool trust_masters;
+  int64_t seed;
+
+  OPSMITH_INLINE bool skipped() const { return skip != nullptr && *skip != 0; }
+  OPSMITH_INLINE bool stochastic() const { return seed >= 0; }
+};
+
+// What is the same for every element of one parameter.
+struct Coefficients {
+  Beta beta1;
+  Beta beta2;
+  float eps;
+  float coupled_decay;
+  float grad_factor;
+  float kept;  // of the parameter, after decoupled decay
+  float step_size;
+  float root_scale;  // undoes the second moment's bias
+};
+
+OPSMITH_INLINE Coefficients coefficients_at(const Settings& settings, float step) {
+  const float lr = settings.lr * (settings.lr_factor != nullptr ? *settings.lr_factor : 1.0F);
+  return {settings.beta1,
+          settings.beta2,
+          settings.eps,
+          settings.coupled_decay,
+          settings.grad_sign * (settings.grad_factor != nullptr ? *settings.grad_factor : 1.0F),
+          1.0F - lr * settings.decoupled_decay,
+          lr / (settings.beta1.correction(step) * (1.0F + (step - 1.0F) * settings.lr_decay)),
+          1.0F / sqrtf(settings.beta2.correction(step))};
+}
+
+// Fused where that is one instruction, rather than a call into the C library.
+OPSMITH_INLINE float fused(float a, float b, float c) {
+#if defined(__CUDA_ARCH__) || defined(OPSMITH_SIMD_AVX2) || defined(OPSMITH_SIMD_AVX512) || defined(OPSMITH_SIMD_NEON)
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// From the nearer end, which makes a beta of 0 exact.
+OPSMITH_INLINE float blend(float average, float sample, const Beta& beta) {
+  const bool from_average = beta.rest < 0.5F;
+  return fused(from_average ? beta.rest : -beta.value, sample - average, from_average ? average : sample);
+}
+
+// State that the rule does not keep is neither read nor written.
+template <Rule Chosen>
+OPSMITH_INLINE void update(const Coefficients& with, float grad, float& param, float& first, float& second,
+                           float& peak) {
+  grad *= with.grad_factor;
+  // Zero times an infinite parameter would be NaN.
+  if (with.coupled_decay != 0) grad = fused(with.coupled_decay, param, grad);
+  float direction;
+  if constexpr (Chosen == Rule::kLion) {
+    const float mixed = with.beta1.value * first + with.beta1.rest * grad;
+    direction = (mixed > 0 ? 1.0F : 0.0F) - (mixed < 0 ? 1.0F : 0.0F);
+    first = fused(with.beta2.rest, grad, with.beta2.value * first);
+  } else if constexpr (Chosen == Rule::kAdagrad) {
+    second = fused(grad, grad, second);
+    direction = grad / (sqrtf(second) + with.eps);
+  } else {
+    first = blend(first, grad, with.beta1);
+    second = fused(with.beta2.rest * grad, grad, with.beta2.value * second);
+    if constexpr (Chosen == Rule::kAmsgrad) peak = second > peak || second != second ? second : peak;
+    direction = first / fused(sqrtf(Chosen == Rule::kAmsgrad ? peak : second), with.root_scale, with.eps);
+  }
+  param = fused(-with.step_size, direction, param * with.kept);
+}
+
+// The master weight, unless the parameter is no longer that weight rounded.
+OPSMITH_INLINE float follow_edit(float master, float rounded_master, float param) {
+  return rounded_master == param ? master : param;
+}
+
+OPSMITH_INLINE RandomKey rounding_key(const Settings& settings, int64_t place, float step) {
+  return RandomKey(static_cast<uint64_t>(settings.seed))
+      .with(static_cast<uint64_t>(place))
+      .with(static_cast<uint64_t>(step));
+}
+
+// One of the two bfloat16 values around `value`, each the likelier the nearer it is.
+OPSMITH_INLINE float round_stochastically(float value, uint32_t random) {
+  const uint32_t bits = (reinterpret_bits<uint32_t>(value) + (random >> 16)) & 0xffff0000U;
+  return value != value ? value : reinterpret_bits<float>(bits);
+}
+
+}  // namespace opsmith::optimizer

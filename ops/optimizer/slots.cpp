@@ -1,0 +1,84 @@
+#include "slots.hpp"
+
+namespace opsmith::optimizer {
+namespace {
+
+constexpr const char* kListNames[kRoles] = {"params", "grads", "first", "second", "peak", "masters"};
+
+using Tensors = std::array<Tensor, kRoles>;
+
+// `guide` sets the order of the elements.
+std::unique_ptr<Layouts> layouts_of(const Tensors& tensors, const Tensor& guide) {
+  const auto is_plain = [](const Tensor& tensor) { return !tensor || tensor.contiguous(); };
+  if (std::all_of(tensors.begin(), tensors.end(), is_plain)) return nullptr;
+  const std::vector<int> order = memory_order(guide);
+  auto layouts = std::make_unique<Layouts>();
+  bool flat = true;
+  for (int role = 0; role < kRoles; ++role) {
+    if (tensors[role]) layouts->of[role] = layout_of(tensors[role], order);
+    flat = flat && layouts->of[role].is_flat();
+  }
+  return flat ? nullptr : std::move(layouts);
+}
+
+Slot slot_of(const Tensors& tensors, const Tensor& guide) {
+  Slot slot{.count = guide.count()};
+  for (int role = 0; role < kRoles; ++role) {
+    const Tensor& tensor = tensors[role];
+    if (!tensor) continue;
+    slot.arrays[role] = {require_floats(tensor).has_shape_of(guide).data(), tensor.type()};
+    for (int earlier = 0; earlier < role && slot.count > 0; ++earlier) {
+      require(tensors[earlier].data() != tensor.data(), tensor.name(), " must not be the same memory as ",
+              tensors[earlier].name());
+    }
+  }
+  if (tensors[kMaster]) tensors[kMaster].has_type(Type::kFloat32);
+  slot.layouts = layouts_of(tensors, guide);
+  return slot;
+}
+
+void require_length(const char* name, int64_t length, int64_t expected) {
+  require(length == expected, name, " must have ", expected, " items, but has ", length);
+}
+
+}  // namespace
+
+std::vector<Slot> gather_slots(Rule rule, const Lists& lists, const List<Tensor>& steps) {
+  const int64_t count = lists[kParam]->size();
+  for (int role = kGrad; role < kRoles; ++role) {
+    const bool wanted = role == kGrad || keeps(rule, role) || (role == kMaster && lists[role]->size() > 0);
+    require_length(kListNames[role], lists[role]->size(), wanted ? count : 0);
+  }
+  if (steps.size() > 0) require_length("steps", steps.size(), count);
+
+  std::vector<Slot> slots;
+  slots.reserve(static_cast<size_t>(count));
+  Tensors tensors;
+  for (int64_t place = 0; place < count; ++place) {
+    for (int role = 0; role < kRoles; ++role) {
+      if (lists[role]->size() > 0) tensors[role] = (*lists[role])[place];
+    }
+    slots.push_back(slot_of(tensors, tensors[kParam]));
+    if (steps.size() > 0) slots.back().step = scalar_of(steps[place]);
+  }
+  return slots;
+}
+
+std::vector<Slot> gather_gradients(const List<Tensor>& grads) {
+  std::vector<Slot> slots;
+  slots.reserve(static_cast<size_t>(grads.size()));
+  Tensors tensors;
+  for (int64_t place = 0; place < grads.size(); ++place) {
+    tensors[kGrad] = grads[place];
+    slots.push_back(slot_of(tensors, tensors[kGrad]));
+  }
+  return slots;
+}
+
+float* scalar_of(const Tensor& tensor) {
+  if (!tensor) return nullptr;
+  require(tensor.count() == 1, tensor.name(), " must have one element, but has ", tensor.count());
+  return tensor.has_type(Type::kFloat32).data<float>();
+}
+
+}  // namespace opsmith::optimizer
