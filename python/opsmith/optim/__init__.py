@@ -1,1 +1,5 @@
 """torch optimizers on the `optimizer` op."""
+
+from opsmith.optim.optimizers import Adagrad, Adam, AdamW, Lion
+
+__all__ = ["Adagrad", "Adam", "AdamW", "Lion"]
