@@ -97,7 +97,8 @@ class Reader {
   void read_single(Argument& argument) {
     PyObject* object = argument.object;
     if (torch_ != nullptr && torch_->tensors().is_plain(object)) {
-      set_tensor(argument, torch_->tensors().view(object, scratch_));
+      const TorchTensors& tensors = torch_->tensors();
+      set_tensor(argument, place_.item ? tensors.view_item(object, scratch_) : tensors.view(object, scratch_));
     } else if (object == Py_None || PyLong_Check(object) || PyUnicode_Check(object) || PyFloat_CheckExact(object)) {
       argument.value = scalar_value(object);
     } else if (const runtime::OwnedHandle* handle = unwrap_handle(state_.handle_type(), object)) {

@@ -2,32 +2,21 @@
 
 #include <algorithm>
 
-#include "os/library.hpp"
+#include "bridge/torch_library.hpp"
 
 namespace opsmith::bridge {
 namespace {
 
-#ifdef _WIN32
-constexpr const char* kTorchLibrary = "torch_cpu.dll";
-#else
-constexpr const char* kTorchLibrary = "libtorch_cpu.so";
-#endif
-
 // Asks for as many threads as torch's own loops do. A team of another size would make OpenMP rebuild its pool.
 constexpr unsigned kUsualTeam = 0;
-
-template <class Function>
-void find(const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(find_loaded_symbol(kTorchLibrary, name));
-}
 
 }  // namespace
 
 TorchPool::TorchPool() {
-  find("torch_parallel_for", parallel_for_);
-  find("GOMP_parallel", run_team_);
-  find("omp_get_num_threads", team_size_);
-  find("omp_get_thread_num", place_in_team_);
+  find_in_torch("torch_parallel_for", parallel_for_);
+  find_in_torch("GOMP_parallel", run_team_);
+  find_in_torch("omp_get_num_threads", team_size_);
+  find_in_torch("omp_get_thread_num", place_in_team_);
 }
 
 bool TorchPool::is_reachable() const {

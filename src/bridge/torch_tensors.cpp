@@ -87,7 +87,8 @@ TorchTensors::TorchTensors(PyObject* torch)
       parameter_type_(attribute(attribute(torch, "nn").get(), "Parameter")),
       increment_version_(attribute(attribute(torch, "_C").get(), "_increment_version")),
       increments_many_(takes_a_sequence(increment_version_)),
-      exchange_(find_exchange_api(tensor_type_.get())) {
+      exchange_(find_exchange_api(tensor_type_.get())),
+      shim_(TorchShim::find(torch)) {
   for (const NamedType& type : kTypes) {
     if (Ref dtype = optional_attribute(torch, type.name)) {
       types_.emplace_back(std::move(dtype), OpsmithType{type.code, type.bits, 1});
@@ -125,7 +126,18 @@ TensorView TorchTensors::view(PyObject* tensor, Scratch& scratch) const {
   }
 }
 
+TensorView TorchTensors::view_item(PyObject* tensor, Scratch& scratch) const {
+  TensorView quick{.torch_tensor = tensor};
+  if (!shim_ || !shim_->describe(tensor, quick.tensor)) return view(tensor, scratch);
+  require_memory(tensor, quick.tensor);
+  return quick;
+}
+
 void TorchTensors::mark_written(std::span<PyObject* const> tensors) const {
+  if (shim_) {
+    for (PyObject* tensor : tensors) shim_->mark_written(tensor);
+    return;
+  }
   if (increments_many_) {
     call(increment_version_, to_tuple(tensors).get());
     return;

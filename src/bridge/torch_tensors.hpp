@@ -2,6 +2,7 @@
 // which refuses Parameters, and fp8 on old torch.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "bridge/python.hpp"
 #include "bridge/scratch.hpp"
 #include "bridge/tensor_view.hpp"
+#include "bridge/torch_shim.hpp"
 
 namespace opsmith::bridge {
 
@@ -23,6 +25,9 @@ class TorchTensors {
 
   // Throws CallError with words that follow the argument's name.
   TensorView view(PyObject* tensor, Scratch& scratch) const;
+
+  // The same for a plain tensor in a list, where the cost of each adds up.
+  TensorView view_item(PyObject* tensor, Scratch& scratch) const;
 
   // Raises their versions, so that autograd notices when it has saved one of them.
   void mark_written(std::span<PyObject* const> tensors) const;
@@ -43,6 +48,7 @@ class TorchTensors {
   Ref increment_version_;
   bool increments_many_;
   const dlpack::ExchangeApi* exchange_;
+  std::optional<TorchShim> shim_;
   std::vector<std::pair<Ref, OpsmithType>> types_;
 
   Ref plain_dispatch_ = method("__torch_dispatch__");

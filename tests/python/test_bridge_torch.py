@@ -150,3 +150,32 @@ def test_torch_may_be_imported_after_the_first_call():
         op.scale(weight, weight, 2)
         print(weight.item(), weight._version)
     """) == ["2.0", "1"]
+
+
+def freed():
+    view = torch.ones(8)[4:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (negated_view, "negated"),
+        (freed, "has no memory"),
+        (lambda: torch.ones(2, device="meta"), "meta"),
+        (lambda: torch.ones(2).to_sparse(), "dense"),
+    ],
+)
+def test_a_list_item_meets_the_same_checks(op, make, complaint):
+    sound = torch.ones(2)
+    with pytest.raises(ValueError, match=complaint):
+        op.fill_each([sound, make()], [5, 5])
+    assert sound.tolist() == [1, 1]
+
+
+def test_a_list_item_arrives_with_its_offset_and_may_be_an_inference_tensor(op):
+    with torch.inference_mode():
+        whole = torch.zeros(5)
+    op.fill_each([whole[1:3], whole[4]], [7, 8])
+    assert whole.tolist() == [0, 7, 7, 0, 8]
