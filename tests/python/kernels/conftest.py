@@ -1,4 +1,7 @@
-"""Runs each kernel test on every instruction set of this processor, and on the GPU."""
+"""Runs each kernel test on every instruction set of this processor, and on the GPU.
+
+A module names the op that it tests in `OP`, unless that is transformer_inference.
+"""
 
 from dataclasses import dataclass
 
@@ -20,4 +23,12 @@ def backend(request, monkeypatch):
     torch.manual_seed(0)
     if request.param != "cuda":
         monkeypatch.setenv("OPSMITH_CPU", request.param)
-    return Backend(opsmith.load("transformer_inference"), "cuda" if request.param == "cuda" else "cpu")
+    op = opsmith.load(getattr(request.module, "OP", "transformer_inference"))
+    return Backend(op, "cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def set_num_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,83 @@
+"""What only the GPU has: streams, graphs, and room for very large gradients."""
+
+import pytest
+import torch
+from optimizer_calls import RULES, TYPES, assert_same, copy_of, flat, make_call, scalar, step_and_check
+
+import opsmith
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def op():
+    torch.manual_seed(0)
+    op = opsmith.load("optimizer")
+    op.prepare("cuda:0")
+    return op
+
+
+def training_call(rule):
+    shapes = [(70_001,), (33, 65), (0,), *[(50,)] * 200]
+    call = make_call(rule, shapes, "cuda", lambda role, index: TYPES[index % 3], seed=4)
+    call["steps"] = [scalar(index % 5, "cuda") for index in range(len(shapes))]
+    return call | {"lr_factor": scalar(1, "cuda"), "grad_factor": scalar(1, "cuda"), "skip": scalar(0, "cuda")}
+
+
+def clip(op, call):
+    sums = torch.zeros(1024, dtype=torch.float64, device="cuda")
+    op.add_squares(call["grads"], sums)
+    call["grad_factor"].copy_(100 * sums.sum().rsqrt())
+
+
+def test_a_side_stream(op):
+    """The gradients arrive late on that stream, so a kernel on any other would find zeros."""
+    call = training_call("adamw")
+    expected = copy_of(call)
+    clip(op, expected)
+    step_and_check(op, expected)
+    for grad in call["grads"]:
+        grad.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        for grad, values in zip(call["grads"], expected["grads"], strict=True):
+            grad.copy_(values)
+        clip(op, call)
+        op.step(**call)
+    torch.cuda.synchronize()
+    assert_same(call, expected)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_graph_reads_gradients_factors_skip_and_steps_at_each_replay(op, rule):
+    call = training_call(rule)
+    eager = copy_of(call)
+    for each in (call, eager):
+        each["grads"][1] = each["grads"][1].t().contiguous().t()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        clip(op, call)
+        op.step(**call)
+    assert_same(call, eager)
+
+    for lr_factor, skip in [(1, 0), (0.5, 1), (0.25, 0), (2, 0)]:
+        for grad, twin in zip(call["grads"], eager["grads"], strict=True):
+            twin.copy_(grad.normal_())
+        for each in (call, eager):
+            each["lr_factor"].fill_(lr_factor)
+            each["skip"].fill_(skip)
+        graph.replay()
+        if not skip:
+            clip(op, eager)
+            step_and_check(op, eager)
+        assert_same(call, eager)
+    assert flat(call["steps"])[0] == 3
+
+
+def test_squares_of_more_elements_than_32_bits_count(op):
+    grad = torch.ones(2**31 + 1001, dtype=torch.bfloat16, device="cuda")
+    grad[2**31 :] = 2
+    sums = torch.zeros(1024, dtype=torch.float64, device="cuda")
+    op.add_squares([grad], sums)
+    assert sums.sum().item() == 2**31 + 4 * 1001
