@@ -65,7 +65,7 @@ def test_wrong_types(refusals):
 
 def test_tensors_without_plain_memory(refusals):
     either = (TypeError, ValueError)
-    refusals.check_last("grads", refusals.call["grads"][-1].to_sparse(), "sparse", either)
+    refusals.check_last("grads", refusals.call["grads"][-1].to_sparse(), "dense", either)
     for role in LISTS:
         refusals.check_last(role, refusals.call[role][-1].to("meta"), "meta", either)
         if role != "masters":
@@ -87,12 +87,14 @@ def test_wrong_devices(home, elsewhere):
 
 
 def test_wrong_list_lengths(refusals):
-    for role in LISTS:
+    for role in LISTS[1:]:
         tensors = refusals.call[role]
         refusals.check(role, **{role: tensors[:-1]})
         refusals.check(role, **{role: [*tensors, tensors[-1].clone()]})
-    for role in ("params", "grads", "first", "second"):
+    for role in ("grads", "first", "second"):
         refusals.check(role, **{role: []})
+    for params in ([], refusals.call["params"][:-1]):
+        refusals.check(f"must have {len(params)} items", params=params)
     refusals.assert_nothing_changed()
 
 

@@ -10,14 +10,15 @@ import opsmith
 
 OP = "optimizer"
 COUNT = 2**15
-# With these, Adam's results lie well between two bfloat16 numbers.
+# With these, the results lie well between two bfloat16 numbers.
+SETTINGS = {"lr": 0.245, "seed": 0, "bias_correction": False}
 VALUES = {"params": 1.5, "grads": 0.625, "first": -0.75, "second": 1.125, "peak": 0.5}
 SPACING = 2.0**-7  # of bfloat16 from 1 to 2
 
 
 def uniform_call(rule, device, shapes=((COUNT,),), **options):
     """Every element is the same problem at every step, so only the roundings differ."""
-    call = make_call(rule, shapes, device, torch.bfloat16, **{"seed": 0, "bias_correction": False} | options)
+    call = make_call(rule, shapes, device, torch.bfloat16, **SETTINGS | options)
     for role in roles_in(call):
         for tensor in call[role]:
             tensor.fill_(VALUES[role])
