@@ -32,3 +32,9 @@ def set_num_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def one_thread(set_num_threads):
+    """For tests of many small operations, where torch's threads mostly wait for each other on a busy machine."""
+    set_num_threads(1)

@@ -7,6 +7,8 @@ import pytest
 import torch
 from optimizer_calls import RULES, STATE, TYPES, advance, make_call
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 OP = "optimizer"
 STEPS, COUNT = 1000, 1031
 TORCH_NAMES = {"first": "exp_avg", "second": "exp_avg_sq", "peak": "max_exp_avg_sq"}

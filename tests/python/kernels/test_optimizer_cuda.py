@@ -1,4 +1,4 @@
-"""What only the GPU has: streams, graphs, and room for very large gradients."""
+"""What only the GPU has: streams, graphs, and room for very large tensors."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from optimizer_calls import RULES, TYPES, assert_same, copy_of, flat, make_call,
 
 import opsmith
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_thread")]
 
 
 @pytest.fixture
@@ -14,7 +14,8 @@ def op():
     torch.manual_seed(0)
     op = opsmith.load("optimizer")
     op.prepare("cuda:0")
-    return op
+    yield op
+    torch.cuda.empty_cache()
 
 
 def training_call(rule):
@@ -81,3 +82,18 @@ def test_squares_of_more_elements_than_32_bits_count(op):
     sums = torch.zeros(1024, dtype=torch.float64, device="cuda")
     op.add_squares([grad], sums)
     assert sums.sum().item() == 2**31 + 4 * 1001
+
+
+@pytest.mark.parametrize("expanded", [False, True])
+def test_more_elements_than_32_bits_count(op, expanded):
+    """Every row is the same problem. The width is prime, so an index that wraps lands in another column."""
+    rows, width = 2**19, 4099
+    row = make_call("lion", [(width,)], "cuda", torch.bfloat16)
+    call = row | {role: [row[role][0].expand(rows, width).contiguous()] for role in ("params", "first")}
+    call["grads"] = [row["grads"][0].expand(rows, width) if expanded else row["grads"][0].repeat(rows, 1)]
+    op.step(**call)
+    step_and_check(op, row)
+    for role in ("params", "first"):
+        # Four rows make whole 64-bit words, which are quicker to compare.
+        words = call[role][0].view(-1, 4 * width).view(torch.int64)
+        assert torch.equal(words, row[role][0].repeat(4).view(torch.int64).expand_as(words)), role

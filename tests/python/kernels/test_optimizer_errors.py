@@ -9,6 +9,8 @@ from optimizer_calls import ROLES, Guarded, assert_same, copy_of, make_call, sca
 
 import opsmith
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 OP = "optimizer"
 LISTS = (*ROLES, "steps")
 SCALARS = ("lr_factor", "grad_factor", "skip")

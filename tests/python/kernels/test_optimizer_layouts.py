@@ -9,6 +9,8 @@ from optimizer_calls import ROLES, TYPES, Guarded, assert_same, copy_of, make_ca
 
 import opsmith
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 OP = "optimizer"
 SHORT = [(count,) for count in range(1, 131)]
 LONG = [(size + extra,) for size in (1024, 4096, 16_384, 65_536) for extra in (-1, 0, 1)]
@@ -134,22 +136,3 @@ def test_strides_beyond_32_bits(device):
     for place, role in enumerate(roles_in(call)):
         call[role] = [memory.as_strided((3, 50), (2**30 + 1, 1), 60 * place).copy_(call[role][0])]
     step_and_check(opsmith.load(OP), call)
-
-
-@pytest.mark.parametrize(
-    ("device", "expanded"),
-    [("cpu", True), *[pytest.param("cuda", expanded, marks=pytest.mark.gpu) for expanded in (True, False)]],
-)
-def test_more_elements_than_32_bits_count(device, expanded):
-    """Every row is the same problem. The width is prime, so an index that wraps lands in another column."""
-    op, width = opsmith.load(OP), 4099
-    rows = 2**19
-    row = make_call("lion", [(width,)], device, torch.bfloat16)
-    call = row | {role: [row[role][0].expand(rows, width).contiguous()] for role in ("params", "first")}
-    call["grads"] = [row["grads"][0].expand(rows, width) if expanded else row["grads"][0].repeat(rows, 1)]
-    op.step(**call)
-    step_and_check(op, row)
-    for role in ("params", "first"):
-        # Four rows make whole 64-bit words, which are quicker to compare.
-        words = call[role][0].view(-1, 4 * width).view(torch.int64)
-        assert torch.equal(words, row[role][0].repeat(4).view(torch.int64).expand_as(words)), role

@@ -8,6 +8,8 @@ from optimizer_calls import RULES, Guarded, assert_same, copy_of, flat, make_cal
 
 import opsmith
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 OP = "optimizer"
 COUNT = 2**15
 # With these, the results lie well between two bfloat16 numbers.

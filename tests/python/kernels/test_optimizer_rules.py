@@ -6,6 +6,8 @@ import pytest
 import torch
 from optimizer_calls import RULES, STATE, TYPES, assert_same, copy_of, flat, make_call, scalar, step_and_check
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 OP = "optimizer"
 SHAPES = [(), (5,), (3, 67), (1100,)]
 VARIANTS = [

@@ -8,6 +8,8 @@ from optimizer_calls import TYPES, Guarded, flat
 
 import opsmith
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 OP = "optimizer"
 
 
@@ -96,6 +98,13 @@ def test_the_sums_repeat_with_any_number_of_threads(backend, set_num_threads):
     for threads in (1, 2, 3, 7):
         set_num_threads(threads)
         assert torch.equal(sums_of(backend.op, grads, backend.device), expected)
+
+
+def test_an_expanded_gradient_of_more_elements_than_32_bits_count(device):
+    column = torch.ones(2**19, 1, dtype=torch.bfloat16, device=device)
+    column[-100:] = 2
+    total = sums_of(opsmith.load(OP), [column.expand(-1, 4099)], device).sum()
+    assert total == (2**19 + 3 * 100) * 4099
 
 
 def test_wrong_arguments(device):
