@@ -1,0 +1,98 @@
+"""One of two CPU ranks. Its arguments are a folder that they share, and its rank."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import opsmith
+
+LIMIT = 0.05
+
+
+def make_model():
+    """Seven rows split unevenly, and one row leaves the second rank an empty shard."""
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
+
+
+def make_sharded(mesh):
+    model = fully_shard(make_model(), mesh=mesh)
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
+    return model, opsmith.optim.AdamW(groups, lr=0.05, max_grad_norm=LIMIT)
+
+
+def backward(model, seed, rows=slice(None)):
+    model.zero_grad()
+    inputs = torch.randn(8, 6, generator=torch.Generator().manual_seed(seed))[rows]
+    (model(inputs) - 1).square().mean().backward()
+
+
+def check_training(mesh, folder):
+    plain = make_model()
+    reference = torch.optim.AdamW(plain.parameters(), lr=0.05)
+    model, ours = make_sharded(mesh)
+    for seed in range(6):
+        if seed == 3:
+            dcp.save(dict(enumerate(get_state_dict(model, ours))), checkpoint_id=folder)
+            model, ours = make_sharded(mesh)
+            loaded = dict(zip("01", get_state_dict(model, ours), strict=True))
+            dcp.load(loaded, checkpoint_id=folder)
+            set_state_dict(model, ours, model_state_dict=loaded["0"], optim_state_dict=loaded["1"])
+        backward(plain, seed)
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), LIMIT)
+        reference.step()
+        backward(model, seed, slice(dist.get_rank(), None, 2))
+        version = model[0].weight._version
+        ours.step()
+        assert model[0].weight._version > version
+        assert norm > LIMIT
+        torch.testing.assert_close(ours.grad_norm, norm)
+    for mine, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(mine.full_tensor(), theirs)
+        torch.testing.assert_close(ours.state[mine]["exp_avg"].full_tensor(), reference.state[theirs]["exp_avg"])
+
+    whole = ours.state_dict()
+    whole["state"][0]["exp_avg"] = whole["state"][0]["exp_avg"].full_tensor()
+    with pytest.raises(ValueError, match="set_optimizer_state_dict"):
+        ours.load_state_dict(whole)
+
+
+def check_copies_and_parts(mesh):
+    """Copies count once in the norm and are rounded alike. Parts all count, and are rounded each in its own way."""
+
+    def ones(placement):
+        return DTensor.from_local(torch.ones(512, dtype=torch.bfloat16), mesh, [placement])
+
+    copied, split = torch.nn.Parameter(ones(Replicate())), torch.nn.Parameter(ones(Shard(0)))
+    copied.grad, split.grad = ones(Partial()), ones(Shard(0))
+    ours = opsmith.optim.Lion([copied, split], lr=2**-9, stochastic_rounding=True, max_grad_norm=1.0)
+    ours.step()
+    assert ours.grad_norm.item() == pytest.approx((512 * 2**2 + 1024) ** 0.5)
+    for param, alike in ((copied, True), (split, False)):
+        held = DTensor.from_local(param.detach().to_local().float(), mesh, [Shard(0)]).full_tensor().view(2, 512)
+        assert held.min() < 1
+        assert torch.equal(held[0], held[1]) == alike
+
+
+def main():
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
+    mesh = init_device_mesh("cpu", (2,))
+    check_training(mesh, folder / "checkpoint")
+    check_copies_and_parts(mesh)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
