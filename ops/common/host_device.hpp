@@ -10,6 +10,12 @@
 #define OPSMITH_INLINE inline __attribute__((always_inline))
 #endif
 
+#ifdef _MSC_VER
+#define OPSMITH_OUT_OF_LINE __declspec(noinline)
+#else
+#define OPSMITH_OUT_OF_LINE __attribute__((noinline))
+#endif
+
 namespace opsmith {
 
 template <class Integer>

@@ -105,30 +105,46 @@ OPSMITH_INLINE void store(Element* to, Vector value) {
 OPSMITH_INLINE void store(Float16* to, Vector value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
-OPSMITH_INLINE void store(Bfloat16* to, Vector value) {
-  const __m512i bits = _mm512_castps_si512(value);
-  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-  const __m512i rounded =
-      _mm512_mask_add_epi32(_mm512_set1_epi32(0x7fc00000), _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q),
-                            _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtepi32_epi16(_mm512_srli_epi32(rounded, 16)));
-}
 #elif defined(OPSMITH_SIMD_AVX2)
 OPSMITH_INLINE void store(Float16* to, Vector value) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
-OPSMITH_INLINE void store(Bfloat16* to, Vector value) {
-  const __m256i bits = _mm256_castps_si256(value);
-  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-  const __m256 rounded = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd));
-  const __m256 nan = _mm256_castsi256_ps(_mm256_set1_epi32(0x7fc00000));
-  const __m256i codes = _mm256_srli_epi32(
-      _mm256_castps_si256(_mm256_blendv_ps(rounded, nan, _mm256_cmp_ps(value, value, _CMP_UNORD_Q))), 16);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                   _mm_packus_epi32(_mm256_castsi256_si128(codes), _mm256_extracti128_si256(codes, 1)));
-}
 #elif defined(OPSMITH_SIMD_NEON)
 OPSMITH_INLINE void store(Float16* to, Vector value) { vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(value))); }
+#endif
+
+// Stores 2 * kLanes elements, rounded. Packing two vectors at once halves the shuffles.
+template <class Element>
+OPSMITH_INLINE void store_two(Element* to, Vector low, Vector high) {
+  store(to, low);
+  store(to + kLanes, high);
+}
+
+// In these, a lane's top half becomes its bfloat16. A NaN becomes all ones, which is one too.
+#if defined(OPSMITH_SIMD_AVX512)
+OPSMITH_INLINE __m512i round_top_half(Vector value) {
+  const __m512i bits = _mm512_castps_si512(value);
+  const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+  return _mm512_mask_add_epi32(_mm512_set1_epi32(-1), _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q),
+                               _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
+}
+OPSMITH_INLINE void store_two(Bfloat16* to, Vector low, Vector high) {
+  const __m512i packed =
+      _mm512_packus_epi32(_mm512_srli_epi32(round_top_half(low), 16), _mm512_srli_epi32(round_top_half(high), 16));
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
+}
+#elif defined(OPSMITH_SIMD_AVX2)
+OPSMITH_INLINE __m256i round_top_half(Vector value) {
+  const __m256i bits = _mm256_castps_si256(value);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  return _mm256_or_si256(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd),
+                         _mm256_castps_si256(_mm256_cmp_ps(value, value, _CMP_UNORD_Q)));
+}
+OPSMITH_INLINE void store_two(Bfloat16* to, Vector low, Vector high) {
+  const __m256i packed =
+      _mm256_packus_epi32(_mm256_srli_epi32(round_top_half(low), 16), _mm256_srli_epi32(round_top_half(high), 16));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xd8));
+}
 #endif
 
 // A hint: the address need not be valid.

@@ -96,19 +96,23 @@ OPSMITH_INLINE float fused(float a, float b, float c) {
 #endif
 }
 
+// Most calls need neither of two choices that a vector loop would pay for at every element.
+OPSMITH_INLINE bool is_usual(const Coefficients& with) { return with.coupled_decay == 0 && with.beta1.rest < 0.5F; }
+
 // From the nearer end, which makes a beta of 0 exact.
+template <bool Usual>
 OPSMITH_INLINE float blend(float average, float sample, const Beta& beta) {
-  const bool from_average = beta.rest < 0.5F;
+  const bool from_average = Usual || beta.rest < 0.5F;
   return fused(from_average ? beta.rest : -beta.value, sample - average, from_average ? average : sample);
 }
 
 // State that the rule does not keep is neither read nor written.
-template <Rule Chosen>
+template <Rule Chosen, bool Usual = false>
 OPSMITH_INLINE void update(const Coefficients& with, float grad, float& param, float& first, float& second,
                            float& peak) {
   grad *= with.grad_factor;
   // Zero times an infinite parameter would be NaN.
-  if (with.coupled_decay != 0) grad = fused(with.coupled_decay, param, grad);
+  if (!Usual && with.coupled_decay != 0) grad = fused(with.coupled_decay, param, grad);
   float direction;
   if constexpr (Chosen == Rule::kLion) {
     const float mixed = with.beta1.value * first + with.beta1.rest * grad;
@@ -118,7 +122,7 @@ OPSMITH_INLINE void update(const Coefficients& with, float grad, float& param, f
     second = fused(grad, grad, second);
     direction = grad / (sqrtf(second) + with.eps);
   } else {
-    first = blend(first, grad, with.beta1);
+    first = blend<Usual>(first, grad, with.beta1);
     second = fused(with.beta2.rest * grad, grad, with.beta2.value * second);
     if constexpr (Chosen == Rule::kAmsgrad) peak = second > peak || second != second ? second : peak;
     direction = first / fused(sqrtf(Chosen == Rule::kAmsgrad ? peak : second), with.root_scale, with.eps);

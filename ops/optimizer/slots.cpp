@@ -21,16 +21,21 @@ std::unique_ptr<Layouts> layouts_of(const Tensors& tensors, const Tensor& guide)
   return flat ? nullptr : std::move(layouts);
 }
 
+void require_distinct(const Tensor& tensor, const Tensors& others, int roles) {
+  for (int role = 0; role < roles; ++role) {
+    const Tensor& other = others[role];
+    require(other.data() != tensor.data() || tensor.count() == 0 || other.count() == 0, tensor.name(),
+            " must not be the same memory as ", other.name());
+  }
+}
+
 Slot slot_of(const Tensors& tensors, const Tensor& guide) {
   Slot slot{.count = guide.count()};
   for (int role = 0; role < kRoles; ++role) {
     const Tensor& tensor = tensors[role];
     if (!tensor) continue;
     slot.arrays[role] = {require_floats(tensor).has_shape_of(guide).data(), tensor.type()};
-    for (int earlier = 0; earlier < role && slot.count > 0; ++earlier) {
-      require(tensors[earlier].data() != tensor.data(), tensor.name(), " must not be the same memory as ",
-              tensors[earlier].name());
-    }
+    require_distinct(tensor, tensors, role);
   }
   if (tensors[kMaster]) tensors[kMaster].has_type(Type::kFloat32);
   slot.layouts = layouts_of(tensors, guide);
@@ -59,7 +64,10 @@ std::vector<Slot> gather_slots(Rule rule, const Lists& lists, const List<Tensor>
       if (lists[role]->size() > 0) tensors[role] = (*lists[role])[place];
     }
     slots.push_back(slot_of(tensors, tensors[kParam]));
-    if (steps.size() > 0) slots.back().step = scalar_of(steps[place]);
+    if (steps.size() == 0) continue;
+    const Tensor step = steps[place];
+    slots.back().step = scalar_of(step);
+    require_distinct(step, tensors, kRoles);
   }
   return slots;
 }
