@@ -98,7 +98,7 @@ def test_loaded_state_is_a_copy_laid_out_as_its_parameter(device):
 
 
 def deepspeed_checkpoint(first, second, **settings):
-    """As DeepSpeedCPUAdam 0.19 writes it: float32 moments whatever the parameter's type, and no peak under amsgrad."""
+    """As DeepSpeedCPUAdam writes it, with float32 moments. Up to 0.19 it took amsgrad, and kept no peak."""
     group = {"lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "bias_correction": True}
     return {
         "state": {0: {"step": 3, "exp_avg": first, "exp_avg_sq": second}},
