@@ -76,16 +76,16 @@ def separate_passes(param: torch.Tensor, make: Maker) -> Work:
     return step
 
 
-def check_agreement(ours: list[torch.Tensor], theirs: list[torch.Tensor], start: torch.Tensor) -> None:
+def agrees(ours: list[torch.Tensor], theirs: list[torch.Tensor], start: torch.Tensor) -> bool:
     """Compares how far the weights moved, at about a million places. A step that did nothing would be off by all."""
     stride = max(1, start.numel() // 2**20) | 1
     got, want = (torch.stack([param.detach()[::stride] for param in each]).float() for each in (ours, theirs))
     error = ((got - want).abs().max() / (want - start[:, ::stride]).abs().max()).item()
-    if not error < (1e-4 if start.dtype == torch.float32 else 0.1):
-        raise SystemExit(f"opsmith's weights differ from torch's by {error:.2g} of the largest move")
+    return error < (1e-4 if start.dtype == torch.float32 else 0.1)
 
 
-def compare(case: Case, peers: dict[str, Maker], noise: torch.Tensor, arguments: argparse.Namespace) -> None:
+def compare(case: Case, peers: dict[str, Maker], noise: torch.Tensor, arguments: argparse.Namespace) -> bool:
+    """Prints a row, and says whether opsmith's weights came out as torch's."""
     shape = (arguments.tensors, SMALL) if case.many else (1, 2**arguments.log2_size)
     grads = noise[: math.prod(shape)].view(shape).to(case.dtype)
     start = noise[-math.prod(shape) :].view(shape).mul(0.02).to(case.dtype)
@@ -105,12 +105,12 @@ def compare(case: Case, peers: dict[str, Maker], noise: torch.Tensor, arguments:
     calls = 4 if noise.is_cuda else 1
     works = [lambda work=work: [work() for _ in range(calls)] for work in (*steps.values(), ceiling)]
     *step_ms, ceiling_ms = (ms / calls for ms in wall_ms(*works, repeats=arguments.repeats))
-    check_agreement(params["opsmith"], params["torch"], start)
 
     *peer_ms, our_ms = step_ms
     rate, limit = start.numel() * case.element_bytes / our_ms / 1e6, 2 * noise.nbytes / ceiling_ms / 1e6
     cells = [f"{case.title}, {shape[0]} x {shape[1]}", *(f"{ms:.4g}" for ms in step_ms), f"{min(peer_ms) / our_ms:.2f}"]
     print("| " + " | ".join([*cells, f"{rate:.0f}", f"{limit:.0f}", f"{rate / limit:.0%}"]) + " |", flush=True)
+    return agrees(params["opsmith"], params["torch"], start)
 
 
 def describe(device: str) -> str:
@@ -140,8 +140,8 @@ def main() -> None:
     times = [f"{name}, ms" for name in (*peers, "opsmith")]
     columns = ["Case", *times, "Faster peer over opsmith", "opsmith, GB/s", "Ceiling, GB/s", "Share"]
     print(f"{describe(arguments.device)}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
-    for name in arguments.cases:
-        compare(CASES[name], peers, noise, arguments)
+    if wrong := [name for name in arguments.cases if not compare(CASES[name], peers, noise, arguments)]:
+        raise SystemExit(f"opsmith's weights differ from torch's in: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

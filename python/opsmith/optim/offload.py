@@ -55,9 +55,9 @@ class OffloadAdamW(Optimizer):
         self.max_grad_norm = clipping.check_max_norm(max_grad_norm)
         self._releases, self._chunk_bytes = bool(release_gradients), chunk_bytes
         self._start()
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
-        defaults |= {"maximize": maximize, "foreach": foreach, "capturable": capturable, "fused": fused}
-        super().__init__(params, defaults | {"differentiable": differentiable, "decoupled_weight_decay": True})
+        rule = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "decoupled_weight_decay": True}
+        switches = {"amsgrad": amsgrad, "maximize": maximize, "differentiable": differentiable}
+        super().__init__(params, {**rule, **switches, "foreach": foreach, "capturable": capturable, "fused": fused})
 
     def _start(self) -> None:
         """Makes all that a copy of the optimizer does not inherit."""

@@ -33,7 +33,7 @@ def test_options_match_torch(device, settings, release):
     reference.train(range(4))
     reference.check(params, optimizer)
     if "max_grad_norm" in settings:
-        torch.testing.assert_close(optimizer.grad_norm, reference.grad_norm)
+        torch.testing.assert_close(optimizer.grad_norm, reference.grad_norm, rtol=1e-5, atol=0)
 
 
 @both_ways

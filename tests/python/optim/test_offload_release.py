@@ -50,7 +50,7 @@ def test_the_accumulated_gradient_is_what_is_clipped(device, late):
         give_gradients(each[:4], 1)
         stepper.step()
     reference.check(params, optimizer)
-    torch.testing.assert_close(optimizer.grad_norm, reference.grad_norm)
+    torch.testing.assert_close(optimizer.grad_norm, reference.grad_norm, rtol=1e-5, atol=0)
 
 
 def test_zero_grad_discards_what_was_released(device):
@@ -150,3 +150,24 @@ def test_backward_needs_a_fraction_of_the_gradients_memory():
     assert torch.cuda.max_memory_allocated() - before < sum(param.nbytes for param in params) / 4
     for param in params:
         torch.testing.assert_close(optimizer.state[param]["exp_avg"], torch.full(param.shape, 0.2))
+
+
+@pytest.mark.parametrize("release", [False, True])
+def test_distributed_data_parallel_needs_the_gradients_kept(tmp_path, monkeypatch, release):
+    model, twin = tied_model("cpu", torch.float32), tied_model("cpu", torch.float32)
+    optimizer = OffloadAdamW(model.parameters(), lr=0.01, release_gradients=release)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        parallel(torch.arange(9)).square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    if release:
+        with pytest.raises(ValueError, match="DistributedDataParallel"):
+            optimizer.step()
+        return
+    optimizer.step()
+    twin(torch.arange(9)).square().sum().backward()
+    OffloadAdamW(twin.parameters(), lr=0.01).step()
+    assert_identical(model.state_dict(), twin.state_dict())
