@@ -89,6 +89,7 @@ class Reader {
     list.item_count = items.size();
     for (size_t index = 0; index < items.size(); ++index) {
       place_.item = index;
+      if (torch_ != nullptr) torch_->tensors().look_ahead(tuple, index);
       items[index].object = PyTuple_GetItem(tuple, static_cast<Py_ssize_t>(index));
       read_single(items[index]);
     }

@@ -8,6 +8,7 @@
 #include "bridge/binding.hpp"
 #include "bridge/handle_object.hpp"
 #include "bridge/loaded_op.hpp"
+#include "bridge/spare_memory.hpp"
 #include "bridge/stream.hpp"
 #include "runtime/device.hpp"
 
@@ -41,7 +42,7 @@ class OpFunction {
   }
 
   Ref run(const PythonCall& call) {
-    Scratch scratch;
+    Scratch scratch(spare_);
     const Arguments arguments = read_arguments(call, *state_, scratch);
     const auto [library, function] = target_for(arguments.device);
     const Binding binding = bind(*library, *function, call, arguments, scratch);
@@ -87,6 +88,7 @@ class OpFunction {
   std::string name_;
   std::string error_prefix_ = name_ + ": ";
   std::vector<Target> targets_;
+  SpareMemory spare_;
   PyMethodDef definition_ = {name_.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter)),
                              METH_FASTCALL | METH_KEYWORDS, nullptr};
 };

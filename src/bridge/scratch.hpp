@@ -17,6 +17,8 @@ namespace opsmith::bridge {
 // Lives on the stack, so that an ordinary call never allocates.
 class Scratch {
  public:
+  explicit Scratch(std::pmr::memory_resource& overflow) : memory_(buffer_.data(), buffer_.size(), &overflow) {}
+
   template <class Item>
   std::span<Item> allocate(size_t count) {
     static_assert(std::is_trivially_destructible_v<Item>);
@@ -30,7 +32,7 @@ class Scratch {
 
  private:
   std::array<std::byte, 4096> buffer_;
-  std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size()};
+  std::pmr::monotonic_buffer_resource memory_;
   std::pmr::vector<Ref> kept_{&memory_};
 };
 

@@ -1,7 +1,6 @@
 #include "bridge/torch_shim.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "bridge/torch_library.hpp"
 
@@ -20,14 +19,25 @@ bool find_constant(const char* name, int32_t& value) {
   return true;
 }
 
+constexpr size_t kWordsInLine = 8;
+constexpr size_t kWordsInTensor = 25;
+
+const void* word_at(const void* object, size_t index) { return static_cast<const void* const*>(object)[index]; }
+
+void prefetch([[maybe_unused]] const void* address) {
+#ifdef __GNUC__
+  __builtin_prefetch(address);
+#endif
+}
+
 }  // namespace
 
 std::optional<TorchShim> TorchShim::find(PyObject* torch) {
   TorchShim shim;
-  return shim.find_functions() && shim.find_offset(torch) ? std::optional(shim) : std::nullopt;
+  return shim.find_functions() && shim.find_offsets(torch) ? std::optional(shim) : std::nullopt;
 }
 
-bool TorchShim::describe(PyObject* tensor, OpsmithTensor& described) const {
+bool TorchShim::describe(PyObject* tensor, OpsmithTensor& described, Scratch& scratch) const {
   const Native self = native(tensor);
   int32_t layout = 0;
   int32_t device = 0;
@@ -44,12 +54,36 @@ bool TorchShim::describe(PyObject* tensor, OpsmithTensor& described) const {
   if (device == cuda_ && device_index_(self, &described.device.index) != 0) return false;
   if (ndim_(self, &ndim) != 0 || shape_(self, &described.shape) != 0) return false;
   described.ndim = static_cast<int32_t>(ndim);
-  return strides_(self, &described.strides) == 0 && data_(self, &described.data) == 0;
+  if (strides_(self, &described.strides) != 0 || data_(self, &described.data) != 0) return false;
+  // By the time that the op reads them, torch's own will have left the cache.
+  int64_t* copy = scratch.allocate<int64_t>(2 * static_cast<size_t>(ndim)).data();
+  for (int64_t axis = 0; axis < ndim; ++axis) {
+    copy[axis] = described.shape[axis];
+    copy[ndim + axis] = described.strides[axis];
+  }
+  described.shape = copy;
+  described.strides = copy + ndim;
+  return true;
 }
 
-void TorchShim::mark_written(PyObject* tensor) const {
-  // Such a tensor has no version, and asking to raise it throws.
-  if (!is_inference_(native(tensor))) raise_version_(native(tensor));
+void TorchShim::mark_written(std::span<PyObject* const> tensors) const {
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (index % kWarmedTogether == 0) warm(tensors.subspan(index, std::min(kWarmedTogether, tensors.size() - index)));
+    // Such a tensor has no version, and asking to raise it throws.
+    if (!is_inference_(native(tensors[index]))) raise_version_(native(tensors[index]));
+  }
+}
+
+void TorchShim::warm(std::span<PyObject* const> tensors) const {
+  constexpr size_t kVersionAfterStorage = 3;
+  for (PyObject* tensor : tensors) {
+    const auto* words = static_cast<const void* const*>(word_at(native(tensor), 0));
+    for (size_t word = 0; word < kWordsInTensor; word += kWordsInLine) prefetch(static_cast<const void*>(words + word));
+  }
+  for (PyObject* tensor : tensors) {
+    prefetch(word_at(word_at(native(tensor), 0), storage_word_));
+    prefetch(word_at(word_at(native(tensor), 0), storage_word_ + kVersionAfterStorage));
+  }
 }
 
 // The first are of torch's stable C interface. The last three are named with their parameters' types, so one that
@@ -71,13 +105,17 @@ bool TorchShim::find_functions() {
 
 // An at::Tensor is one pointer, which Python shows as `_cdata`. Where it lies in the Python object depends on torch's
 // version, so it is looked for in a sample.
-bool TorchShim::find_offset(PyObject* torch) try {
+bool TorchShim::find_offsets(PyObject* torch) try {
   const Ref type = attribute(torch, "Tensor");
   const Ref sample = call(type);
   const void* wanted = to_pointer(attribute(sample.get(), "_cdata").get());
   const auto size = static_cast<size_t>(to_integer(attribute(type.get(), "__basicsize__").get()));
+  const void* storage = to_pointer(attribute(call(attribute(sample.get(), "untyped_storage")).get(), "_cdata").get());
+  for (size_t word = 0; word < kWordsInLine; ++word) {
+    if (word_at(wanted, word) == storage) storage_word_ = word;
+  }
   for (offset_ = sizeof(PyObject); offset_ + sizeof wanted <= size; offset_ += sizeof wanted) {
-    if (std::memcmp(native(sample.get()), static_cast<const void*>(&wanted), sizeof wanted) == 0) return true;
+    if (word_at(native(sample.get()), 0) == wanted) return true;
   }
   return false;
 } catch (const PythonError&) {

@@ -5,10 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "bridge/python.hpp"
+#include "bridge/scratch.hpp"
 #include "opsmith/abi.h"
 
 namespace opsmith::bridge {
@@ -19,9 +21,14 @@ class TorchShim {
   static std::optional<TorchShim> find(PyObject* torch);
 
   // For a dense, unnegated tensor of a common type on the CPU or a GPU. Any other gives false, and goes the usual way.
-  bool describe(PyObject* tensor, OpsmithTensor& described) const;
+  bool describe(PyObject* tensor, OpsmithTensor& described, Scratch& scratch) const;
 
-  void mark_written(PyObject* tensor) const;
+  void mark_written(std::span<PyObject* const> tensors) const;
+
+  // A tensor is a chain of small objects, and thousands of them do not fit in the cache. Asking for each link of a few
+  // dozen tensors together overlaps the waits.
+  static constexpr size_t kWarmedTogether = 32;
+  void warm(std::span<PyObject* const> tensors) const;
 
  private:
   // The address of an at::Tensor, which is also how a reference to one is passed.
@@ -31,10 +38,11 @@ class TorchShim {
 
   TorchShim() = default;
   bool find_functions();
-  bool find_offset(PyObject* torch);
+  bool find_offsets(PyObject* torch);
   Native native(PyObject* tensor) const { return reinterpret_cast<const char*>(tensor) + offset_; }
 
   size_t offset_ = 0;
+  size_t storage_word_ = 0;  // in a TensorImpl; only a hint
   int32_t strided_ = 0;
   int32_t cpu_ = 0;
   int32_t cuda_ = 0;

@@ -126,18 +126,27 @@ TensorView TorchTensors::view(PyObject* tensor, Scratch& scratch) const {
   }
 }
 
+void TorchTensors::look_ahead(PyObject* tuple, size_t index) const {
+  if (!shim_ || index % TorchShim::kWarmedTogether != 0) return;
+  std::array<PyObject*, TorchShim::kWarmedTogether> plain;
+  size_t count = 0;
+  for (const size_t end = std::min(index + plain.size(), static_cast<size_t>(PyTuple_Size(tuple))); index < end;
+       ++index) {
+    PyObject* item = PyTuple_GetItem(tuple, static_cast<Py_ssize_t>(index));
+    if (is_plain(item)) plain[count++] = item;
+  }
+  shim_->warm({plain.data(), count});
+}
+
 TensorView TorchTensors::view_item(PyObject* tensor, Scratch& scratch) const {
   TensorView quick{.torch_tensor = tensor};
-  if (!shim_ || !shim_->describe(tensor, quick.tensor)) return view(tensor, scratch);
+  if (!shim_ || !shim_->describe(tensor, quick.tensor, scratch)) return view(tensor, scratch);
   require_memory(tensor, quick.tensor);
   return quick;
 }
 
 void TorchTensors::mark_written(std::span<PyObject* const> tensors) const {
-  if (shim_) {
-    for (PyObject* tensor : tensors) shim_->mark_written(tensor);
-    return;
-  }
+  if (shim_) return shim_->mark_written(tensors);
   if (increments_many_) {
     call(increment_version_, to_tuple(tensors).get());
     return;

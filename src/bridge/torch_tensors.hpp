@@ -29,6 +29,9 @@ class TorchTensors {
   // The same for a plain tensor in a list, where the cost of each adds up.
   TensorView view_item(PyObject* tensor, Scratch& scratch) const;
 
+  // Call it before viewing each item of a tuple, in order.
+  void look_ahead(PyObject* tuple, size_t index) const;
+
   // Raises their versions, so that autograd notices when it has saved one of them.
   void mark_written(std::span<PyObject* const> tensors) const;
 
