@@ -147,12 +147,13 @@ OPSMITH_INLINE void store_two(Bfloat16* to, Vector low, Vector high) {
 }
 #endif
 
-// A hint: the address need not be valid.
+// A hint: the address need not be valid. What is wanted within a microsecond or so should go to the first level.
+template <int CacheLevel = 2>
 OPSMITH_INLINE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__)
-  __builtin_prefetch(address, 0, 2);
+  __builtin_prefetch(address, 0, 4 - CacheLevel);
 #elif defined(OPSMITH_SIMD_AVX2) || defined(OPSMITH_SIMD_AVX512)
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
+  _mm_prefetch(static_cast<const char*>(address), CacheLevel == 1 ? _MM_HINT_T0 : _MM_HINT_T1);
 #endif
 }
 

@@ -1,6 +1,7 @@
 // The loops over a tile have a fixed length and no dependence between elements, so the compiler vectorises them.
 #include "cpu/kernels.hpp"
 
+#include "cpu/bfloat16_pairs.hpp"
 #include "cpu/tile.hpp"
 
 namespace opsmith::OPSMITH_ISA {
@@ -57,7 +58,9 @@ void step_tiles(const Settings& settings, const Stretch& stretch) {
   Tile params(slot, kParam), grads(slot, kGrad), weights(slot, has_master ? kMaster : kParam);
   Tile firsts(slot, kFirst), seconds(slot, kSecond), peaks(slot, kPeak);
   float unused[kTile];
-  for (int64_t index = stretch.begin, end = stretch.end; index < end; index += kTile) {
+  const int64_t begin =
+      Chosen == Rule::kAdam && can_step_pairs(settings, with, slot) ? step_pairs(with, stretch) : stretch.begin;
+  for (int64_t index = begin, end = stretch.end; index < end; index += kTile) {
     float* weight = weights.read(index);
     float* first = keeps(Chosen, kFirst) ? firsts.read(index) : unused;
     float* second = keeps(Chosen, kSecond) ? seconds.read(index) : unused;

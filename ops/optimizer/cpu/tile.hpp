@@ -48,9 +48,9 @@ class Tile {
   // The processor's own prefetcher stops at each page, and a step walks several arrays at once.
   template <class Element>
   OPSMITH_INLINE void look_ahead(int64_t first) const {
-    constexpr int kAhead = 512;
+    constexpr int kAhead = 256;
     constexpr int kPerLine = 64 / sizeof(Element);
-    for (int at = 0; at < kTile; at += kPerLine) prefetch(array_.as<Element>() + first + kAhead + at);
+    for (int at = 0; at < kTile; at += kPerLine) prefetch<1>(array_.as<Element>() + first + kAhead + at);
   }
 
  private:
