@@ -126,16 +126,16 @@ struct Floats {
   bool aligned_to(int64_t count) const { return is_aligned(data, count * size_of(type)); }
 };
 
-inline const Tensor& require_floats(const Tensor& tensor) {
+inline void require_floats(const Tensor& tensor) {
   require(is_float(tensor.type()), tensor.name(), " must be float32, float16 or bfloat16, but is ",
           name_of(tensor.type()));
-  return tensor;
 }
 
 // A contiguous tensor of floats, or an absent one.
 inline Floats floats_of(const Tensor& tensor) {
   if (!tensor) return {};
-  return {require_floats(tensor).is_contiguous().data(), tensor.type()};
+  require_floats(tensor);
+  return {tensor.is_contiguous().data(), tensor.type()};
 }
 
 }  // namespace opsmith

@@ -34,7 +34,8 @@ Slot slot_of(const Tensors& tensors, const Tensor& guide) {
   for (int role = 0; role < kRoles; ++role) {
     const Tensor& tensor = tensors[role];
     if (!tensor) continue;
-    slot.arrays[role] = {require_floats(tensor).has_shape_of(guide).data(), tensor.type()};
+    require_floats(tensor);
+    slot.arrays[role] = {tensor.has_shape_of(guide).data(), tensor.type()};
     require_distinct(tensor, tensors, role);
   }
   if (tensors[kMaster]) tensors[kMaster].has_type(Type::kFloat32);

@@ -35,7 +35,7 @@ OPSMITH_INLINE bool can_step_pairs(const optimizer::Settings& settings, const op
   for (const int role : {kParam, kGrad, kFirst, kSecond}) {
     if (slot.arrays[role].type != Type::kBfloat16) return false;
   }
-  const bool factors_are_numbers = with.grad_factor == with.grad_factor && with.step_size == with.step_size;
+  const bool factors_are_numbers = !std::isnan(with.grad_factor) && !std::isnan(with.step_size);
   return is_usual(with) && factors_are_numbers && !settings.stochastic() && !slot.arrays[kMaster] && !slot.layouts;
 }
 
