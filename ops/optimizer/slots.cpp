@@ -30,7 +30,8 @@ void require_distinct(const Tensor& tensor, const Tensors& others, int roles) {
 }
 
 Slot slot_of(const Tensors& tensors, const Tensor& guide) {
-  Slot slot{.count = guide.count()};
+  Slot slot;
+  slot.count = guide.count();
   for (int role = 0; role < kRoles; ++role) {
     const Tensor& tensor = tensors[role];
     if (!tensor) continue;

@@ -19,7 +19,7 @@ struct Layouts {
 
 // One parameter with all that belongs to it. Elements are numbered in the order of the parameter's memory.
 struct Slot {
-  std::array<Floats, kRoles> arrays{};
+  Floats arrays[kRoles];
   int64_t count = 0;
   float* step = nullptr;
   std::unique_ptr<Layouts> layouts{};  // null if every array is flat

@@ -49,6 +49,9 @@ void share_out(const Context& context, int64_t tiles, int64_t parts, Body body) 
 }  // namespace
 
 void step_slots(const Context& context, const Settings& settings, std::span<const Slot> slots) {
+  for (const Slot& slot : slots) {
+    if (slot.step != nullptr) require(*slot.step >= 0, "a step count must not be negative, but is ", *slot.step);
+  }
   if (settings.skipped()) return;
   for (const Slot& slot : slots) {
     if (slot.step != nullptr) *slot.step += 1;

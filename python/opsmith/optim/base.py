@@ -12,6 +12,7 @@ from opsmith.optim.clipping import check_max_norm, forgetting_scale_on_error
 from opsmith.optim.hyperparameters import Group, moment_keys, scalar_arguments
 from opsmith.optim.launch import REFUSALS, Launch
 from opsmith.optim.native import FLOAT_TYPES
+from opsmith.optim.offload_release import remove_hooks
 from opsmith.optim.roster import Roster
 from opsmith.optim.storage import Storage
 
@@ -53,6 +54,8 @@ class NativeOptimizer(Optimizer):
         if isinstance(param_group, dict):
             scalar_arguments(self._rule, self.defaults | param_group, len(self.param_groups))
         super().add_param_group(param_group)
+        for param in self.param_groups[-1]["params"]:
+            remove_hooks(param)
 
     def state_dict(self) -> dict[str, Any]:
         return checkpoints.save(self)

@@ -28,8 +28,8 @@ def save(optimizer: Optimizer) -> dict[str, Any]:
     """As in torch, the moments are the optimizer's own tensors and the step counts are on the CPU."""
 
     def finish(_: Optimizer, saved: dict[str, Any]) -> None:
-        for group in saved["param_groups"]:
-            group[FORMAT_KEY] = FORMAT
+        # Not in the groups, where torch.distributed.checkpoint would demand it of torch's own checkpoints too.
+        saved[FORMAT_KEY] = FORMAT
         for key, state in saved["state"].items():
             if isinstance(state, dict) and isinstance(state.get("step"), torch.Tensor):
                 saved["state"][key] = {**state, "step": state["step"].cpu()}
@@ -72,6 +72,10 @@ def load(optimizer: Optimizer, checkpoint: dict[str, Any], rule: str, allocate: 
 def _read_groups(optimizer: Optimizer, saved: dict[str, Any], rule: str) -> list[Group]:
     if not isinstance(saved.get("state"), dict) or not isinstance(saved.get("param_groups"), (list, tuple)):
         raise ValueError("the checkpoint lacks 'state' or 'param_groups'\n  fix: pass an optimizer's state_dict()")
+    if (version := saved.get(FORMAT_KEY, FORMAT)) != FORMAT:
+        raise ValueError(
+            f"the checkpoint has format {version!r}, and this opsmith reads format {FORMAT}\n  fix: upgrade opsmith"
+        )
     found, needed = len(saved["param_groups"]), len(optimizer.param_groups)
     if found != needed:
         raise ValueError(f"the checkpoint has {found} parameter groups, and the optimizer has {needed}{_SAME_MODEL}")
@@ -79,17 +83,14 @@ def _read_groups(optimizer: Optimizer, saved: dict[str, Any], rule: str) -> list
     for index, (theirs, own) in enumerate(zip(saved["param_groups"], optimizer.param_groups, strict=True)):
         # What the checkpoint's writer did not have stays as it is.
         group = {key: own[key] for key in optimizer.defaults if key in own} | theirs
-        if (version := group.pop(FORMAT_KEY, FORMAT)) != FORMAT:
-            raise ValueError(
-                f"the checkpoint has format {version!r}, and this opsmith reads format {FORMAT}\n  fix: upgrade opsmith"
-            )
         found, needed = len(group.get("params", ())), len(own["params"])
         if found != needed:
             raise ValueError(
                 f"group {index} has {found} parameters in the checkpoint, and {needed} in the optimizer{_SAME_MODEL}"
             )
         try:
-            scalar_arguments(rule, group, index)
+            # A schedule that has run to its end can leave a negative rate, which the next one replaces.
+            scalar_arguments(rule, group | {"lr": 0.0}, index)
         except ValueError as error:
             raise ValueError(f"the checkpoint is invalid: {error}") from None
         groups.append(group)

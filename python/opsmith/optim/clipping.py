@@ -50,6 +50,8 @@ def scaling_for(optimizer: torch.optim.Optimizer, batches: Iterable[Gradients], 
     if unscale is not None:
         unscale = unscale.to(norm.device)
         norm = norm * unscale
+    if max_norm == torch.inf:
+        return Scaling(None if unscale is None else unscale.float(), skip, norm.float())
     factor = (max_norm / (norm + _NORM_EPSILON)).clamp(max=1.0)
     return Scaling((factor if unscale is None else factor * unscale).float(), skip, norm.float())
 

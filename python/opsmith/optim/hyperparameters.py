@@ -9,6 +9,10 @@ from opsmith.optim.native import is_capturing
 
 Group = dict[str, Any]
 
+_LARGEST = torch.finfo(torch.float32).max
+# A schedule that falls to zero can pass it by a rounding error.
+_LR_SLACK = 1e-12
+
 
 class MomentKeys(NamedTuple):
     """The state keys behind the op's lists of these names. None stands for an empty list."""
@@ -32,7 +36,7 @@ def name_parameter(group: Group, group_index: int, index: int) -> str:
     return f"parameter {index}{name} of group {group_index}"
 
 
-def to_number(name: str, value: Any, below: float = math.inf) -> float:
+def to_number(name: str, value: Any, below: float = _LARGEST) -> float:
     """`value`, which may be a tensor, as a float from 0 up to but not including `below`."""
     if isinstance(value, torch.Tensor):
         if is_capturing(value.device):
@@ -44,7 +48,7 @@ def to_number(name: str, value: Any, below: float = math.inf) -> float:
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     if not 0 <= number < below:
-        needed = "a finite number, 0 or more" if below == math.inf else f"a number from 0 to less than {below:g}"
+        needed = "a finite number, 0 or more" if below == _LARGEST else f"a number from 0 to less than {below:g}"
         raise ValueError(f"{name} is {value!r}\n  fix: set it to {needed}")
     return number
 
@@ -67,6 +71,8 @@ def _read(rule: str, group: Group) -> dict[str, Any]:
     if group.get("differentiable"):
         raise ValueError("differentiable is True, but autograd cannot see into the step\n  fix: use torch.optim")
     lr = group["lr"]
+    if isinstance(lr, float) and -_LR_SLACK < lr < 0:
+        lr = 0.0
     stays_on_gpu = isinstance(lr, torch.Tensor) and lr.is_cuda and lr.numel() == 1
     beta1, beta2 = (0.0, 0.0) if rule == "adagrad" else _read_betas(group["betas"])
     return {

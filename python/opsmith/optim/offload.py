@@ -16,6 +16,7 @@ from opsmith.optim.offload_plan import Job
 from opsmith.optim.offload_release import HostGradient, ReleasedGradients, layout_of, remove_hooks
 
 _RULE = "adamw"
+_SHARES_MEMORY = "shares its memory with another\n  fix: tie weights by using one Parameter in both places"
 _HOST = torch.device("cpu")
 
 Held = dict[torch.Tensor, HostGradient]
@@ -64,7 +65,6 @@ class OffloadAdamW(Optimizer):
         self.grad_norm: torch.Tensor | None = None
         self._released = ReleasedGradients(self._chunk_bytes, measure=self.max_grad_norm is not None)
         self._pipelines: dict[torch.device, Pipeline] = {}
-        self._as_written: dict[torch.Tensor, tuple[object, ...]] = {}
 
     def _adopt(self, group: Group) -> None:
         for param in group["params"]:
@@ -89,7 +89,6 @@ class OffloadAdamW(Optimizer):
             self._start()
             for group in self.param_groups:
                 self._adopt(group)
-        self._as_written.clear()
         # Their plans would keep the former state alive.
         self._pipelines.clear()
 
@@ -98,6 +97,12 @@ class OffloadAdamW(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoints.load(self, state_dict, _RULE, offload_state.allocate)
+
+    def stop_releasing(self) -> None:
+        """Leaves gradients on the GPU from now on, as another library's optimizer needs."""
+        self._releases = False
+        for group in self.param_groups:
+            self._adopt(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -135,13 +140,13 @@ class OffloadAdamW(Optimizer):
         self._run(jobs, arguments)
         for job in jobs:
             job.step.add_(1)
-            self._as_written[job.param] = _stamp(job.param, job.state["masters"])
         # model.zero_grad(), which many loops call, cannot reach them.
         self._released.forget()
 
     def _check(self, held: Held) -> dict[torch.Tensor, int]:
         """The parameters that have a gradient, each with its group's index."""
         active = {}
+        addresses = set()
         for group_index, group in enumerate(self.param_groups):
             keys = offload_state.state_keys(group)
             for index, param in enumerate(group["params"]):
@@ -152,23 +157,22 @@ class OffloadAdamW(Optimizer):
                     or offload_state.find_state_fault(param, self.state.get(param, {}), keys)
                     or _find_conflict(param, held.get(param))
                     or (param in active and "is listed twice\n  fix: list it once")
+                    or (param.numel() and (param.device, param.data_ptr()) in addresses and _SHARES_MEMORY)
                 )
                 if fault:
                     raise ValueError(f"{name_parameter(group, group_index, index)} {fault}")
                 active[param] = group_index
+                addresses.add((param.device, param.data_ptr()))
         return active
 
     def _make_job(self, param: torch.Tensor, group_index: int, held: HostGradient | None) -> Job:
         state, keys = self.state[param], offload_state.state_keys(self.param_groups[group_index])
-        if checkpoints.MASTER not in state:
-            self._as_written.pop(param, None)
         offload_state.settle(param, state, keys)
         tensors = {name: state[key] for name, key in keys.items()}
-        trusted = self._as_written.get(param) == _stamp(param, tensors["masters"])
         if held is not None:
-            return Job(param, group_index, held.pieces, held.dtype, tensors, state["step"], trusted)
+            return Job(param, group_index, held.pieces, held.dtype, tensors, state["step"])
         assert param.grad is not None
-        return Job(param, group_index, param.grad, param.grad.dtype, tensors, state["step"], trusted)
+        return Job(param, group_index, param.grad, param.grad.dtype, tensors, state["step"])
 
     def _run(self, jobs: list[Job], arguments: list[dict[str, Any]]) -> None:
         by_device = defaultdict(list)
@@ -182,11 +186,6 @@ class OffloadAdamW(Optimizer):
             self._pipelines[device].prepare(own)
         for device, own in by_device.items():
             self._pipelines[device].run(own, arguments)
-
-
-def _stamp(param: torch.Tensor, master: torch.Tensor) -> tuple[object, ...]:
-    """Changes when a parameter is edited or replaced."""
-    return param._version, param.data_ptr(), layout_of(param), master.data_ptr()
 
 
 def _find_conflict(param: torch.Tensor, held: HostGradient | None) -> str | None:

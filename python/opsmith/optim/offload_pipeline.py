@@ -40,7 +40,7 @@ class Pipeline:
             for index, chunk in enumerate(chunks):
                 group_index = jobs[chunk.pieces[0].job_index].group_index
                 wait_on_host(chunk.slot.arrived)
-                step(**chunk.tensors, **arguments[group_index], trust_masters=_is_trusted(chunk, jobs))
+                step(**chunk.tensors, **arguments[group_index], trust_masters=False)
                 self._send(chunk, jobs)
                 if index + _SLOTS < len(chunks):
                     self._fetch(chunks[index + _SLOTS], jobs)
@@ -52,7 +52,6 @@ class Pipeline:
     def _fetch(self, chunk: Chunk, jobs: Sequence[Job]) -> None:
         """Once `arrived` has passed, the host may read and write both of the slot's buffers."""
         self._down.wait_for(chunk.slot.departed)
-        trusted = _is_trusted(chunk, jobs)
         with self._down.issuing():
             for piece, grad, weight in zip(chunk.pieces, chunk.tensors["grads"], chunk.tensors["params"], strict=True):
                 job = jobs[piece.job_index]
@@ -60,8 +59,8 @@ class Pipeline:
                     if self._source is None or self._source[0] != piece.job_index:
                         self._source = piece.job_index, laid_out_as(job.grad, job.param)
                     grad.copy_(run_of(self._source[1], piece.span), non_blocking=True)
-                if not trusted:
-                    weight.copy_(run_of(job.param, piece.span), non_blocking=True)
+                # Nothing shows that a parameter was edited through `.data` or by a collective, so it always comes too.
+                weight.copy_(run_of(job.param, piece.span), non_blocking=True)
         chunk.slot.arrived = self._down.mark()
 
     def _send(self, chunk: Chunk, jobs: Sequence[Job]) -> None:
@@ -70,7 +69,3 @@ class Pipeline:
             for piece, weight in zip(chunk.pieces, chunk.tensors["params"], strict=True):
                 run_of(jobs[piece.job_index].param, piece.span).copy_(weight, non_blocking=True)
         chunk.slot.departed = self._up.mark()
-
-
-def _is_trusted(chunk: Chunk, jobs: Sequence[Job]) -> bool:
-    return all(jobs[piece.job_index].trusted for piece in chunk.pieces)

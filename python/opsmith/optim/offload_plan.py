@@ -20,8 +20,6 @@ class Job(NamedTuple):
     # By the names of the op's arguments: masters, first, second and perhaps peak.
     state: dict[str, torch.Tensor]
     step: torch.Tensor
-    # False if the parameter may differ from its master, rounded.
-    trusted: bool
 
     def kind(self) -> tuple[object, ...]:
         """Jobs of one kind can share a chunk."""

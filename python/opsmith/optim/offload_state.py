@@ -63,7 +63,7 @@ def allocate(param: torch.Tensor, key: str, _saved: torch.dtype | None = None) -
 def settle(param: torch.Tensor, state: State, keys: dict[str, str]) -> None:
     """Makes what is missing, and brings back what someone has moved, cast or laid out differently.
 
-    A new master is zero. It is not trusted, so the step replaces it with the parameter.
+    A new master is zero. It does not round to the parameter, so the step replaces it with the parameter.
     """
     if not (_is_on_host(state.get("step")) and state["step"].ndim == 0):
         state["step"] = allocate(param, "step").fill_(float(state.get("step", 0)))

@@ -151,7 +151,7 @@ def test_hooks_see_the_whole_state():
     seen = []
     ours.register_load_state_dict_pre_hook(lambda _, wrapped: wrapped["inner"])
     ours.register_load_state_dict_post_hook(lambda _: seen.append(len(ours.state)))
-    ours.register_state_dict_post_hook(lambda _, saved: seen.append(saved["param_groups"][0]["opsmith_format"]))
+    ours.register_state_dict_post_hook(lambda _, saved: seen.append(saved["opsmith_format"]))
     ours.load_state_dict({"inner": theirs.state_dict()})
     ours.state_dict()
     assert seen == [len(theirs.state), 1]
@@ -163,8 +163,8 @@ def test_hooks_see_the_whole_state():
         (lambda saved: saved.pop("state"), "lacks 'state'"),
         (lambda saved: saved["param_groups"].pop(), "has 1 parameter groups"),
         (lambda saved: saved["param_groups"][1]["params"].pop(), "group 1 has 2 parameters"),
-        (lambda saved: saved["param_groups"][1].update(opsmith_format=2), "has format 2"),
-        (lambda saved: saved["param_groups"][1].update(lr=-1), "in group 1, lr is -1"),
+        (lambda saved: saved.update(opsmith_format=2), "has format 2"),
+        (lambda saved: saved["param_groups"][1].update(eps=-1), "in group 1, eps is -1"),
         (lambda saved: saved["state"][3].update(exp_avg=torch.ones(5)), r"parameter 1 of group 1, exp_avg has shape"),
         (lambda saved: saved["state"][3].update(exp_avg=None), "exp_avg is a NoneType"),
         (lambda saved: saved["state"][3].update(exp_avg=torch.ones(2, 3, 4, 5).byte()), "exp_avg is torch.uint8"),

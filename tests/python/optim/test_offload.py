@@ -94,7 +94,7 @@ def test_any_dense_layout_works(device, release):
     assert torch.equal(flat[:3], before)
 
 
-@pytest.mark.parametrize("how", ["in place", "replaced"])
+@pytest.mark.parametrize("how", ["in place", "replaced", "through data"])
 def test_an_edit_takes_the_masters_place_only_where_it_differs(device, how):
     params = make_params(device)
     reference = Reference(params, lr=0.01)
@@ -156,6 +156,12 @@ def test_grad_scaler_unscales_clips_and_skips(device):
     assert scaler.get_scale() == 4.0
 
 
+def _alias(param):
+    twin = nn.Parameter(param.data)
+    twin.grad = torch.ones_like(twin)
+    return twin
+
+
 def _shrink(param):
     param.data = param.data[:2].clone()
     param.grad = torch.ones_like(param)
@@ -170,6 +176,8 @@ def _shrink(param):
         (lambda p, _: setattr(p, "data", p.data[:2]), r"gradient of shape \[7\]"),
         (lambda p, _: _shrink(p), r"has shape \[2\], but its master_weight has shape \[7\]"),
         (lambda p, group: group["params"].append(p), "listed twice"),
+        (lambda p, group: group["params"].append(_alias(p)), "shares its memory"),
+        (lambda _, group: group.update(eps=1e39), "in group 1, eps is 1e"),
         (lambda _, group: group.update(lr=-1.0), "in group 1, lr is -1.0"),
     ],
 )
