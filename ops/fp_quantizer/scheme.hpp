@@ -1,0 +1,114 @@
+// Floating-point codes with one of four kinds of scale: all that a back end knows of a format.
+#pragma once
+
+#include <cstring>
+
+#include "minifloat.hpp"
+
+namespace opsmith::quant {
+
+enum class ScaleKind {
+  kFloat,
+  kPowerOfTwo,  // MX: E8M0
+  kTwoLevel,    // NVFP4: E4M3, times the tensor's scale
+  kPacked       // DeepSpeed: a float among the codes, at any alignment
+};
+
+struct FloatScheme {
+  Minifloat element;
+  ScaleKind kind;
+  uint8_t* scales;
+  int64_t scale_pitch;  // for kPacked
+  const float* tensor_scale;
+  bool never_saturate;
+
+  int bits() const { return element.bits(); }
+};
+
+inline constexpr float kLargestTwoLevel = 448.0F * 6.0F;
+
+template <int Bits, bool HasZero>
+struct FloatCodec : FloatScheme {
+  static constexpr int kBits = Bits;
+  static constexpr bool kHasOffset = false;
+  static constexpr bool kAlignedCodes = HasZero;
+
+  using Stored = uint32_t;
+
+  OPSMITH_INLINE Scaling choose(const Extremes& extremes, int64_t group, bool store) const {
+    const float most = reinterpret_bits<float>(extremes.high);
+    const bool finite = extremes.high < kInfinityBits;
+    if (!is_byte()) {
+      const float scale = finite ? without_overflow(most / element.largest, element.largest) : not_a_number();
+      if (store && HasZero) reinterpret_cast<float*>(scales)[group] = scale;
+      if (store && !HasZero) memcpy(scales + group * scale_pitch, &scale, sizeof scale);
+      return {scale};
+    }
+    const Stored code = is_two_level() ? (finite ? e4m3_for(most) : 0x7f) : (finite ? e8m0_for(most) : 0xff);
+    if (store) scales[group] = static_cast<uint8_t>(code);
+    return scaling_of(code);
+  }
+
+  OPSMITH_INLINE Stored fetch(int64_t group) const {
+    Stored stored = 0;
+    if (!HasZero) {
+      memcpy(&stored, scales + group * scale_pitch, sizeof stored);
+    } else if (is_byte()) {
+      stored = scales[group];
+    } else {
+      stored = reinterpret_bits<Stored>(reinterpret_cast<const float*>(scales)[group]);
+    }
+    return stored;
+  }
+
+  OPSMITH_INLINE Scaling scaling_of(Stored stored) const {
+    if (!is_byte()) return {reinterpret_bits<float>(stored)};
+    if (is_two_level()) return {e4m3().decode<8, true>(stored) * *tensor_scale};
+    // The ends are 2^-127, which is subnormal in a float, and NaN.
+    return {reinterpret_bits<float>(stored << 23 | (stored == 0 || stored == 0xff ? 1U << 22 : 0))};
+  }
+
+  OPSMITH_INLINE Scaling load(int64_t group) const { return scaling_of(fetch(group)); }
+  OPSMITH_INLINE uint32_t encode(float scaled) const { return element.encode<Bits, HasZero>(scaled); }
+  OPSMITH_INLINE uint32_t encode(float scaled, uint32_t random) const {
+    return element.encode<Bits, HasZero>(scaled, random);
+  }
+  OPSMITH_INLINE float decode(uint32_t code, Scaling scaling) const {
+    return element.decode<Bits, HasZero>(code) * scaling.scale;
+  }
+
+ private:
+  // The constants spare each codec the kinds that it never meets.
+  OPSMITH_INLINE bool is_byte() const { return HasZero && Bits != 12 && kind != ScaleKind::kFloat; }
+  OPSMITH_INLINE bool is_two_level() const { return Bits == 4 && kind == ScaleKind::kTwoLevel; }
+
+  OPSMITH_INLINE Stored e8m0_for(float most) const {
+    const auto bits = reinterpret_bits<int32_t>(most);
+    const auto largest = reinterpret_bits<int32_t>(element.largest);
+    const int exponent =
+        (bits >> 23) - (largest >> 23) + 127 + (never_saturate && (bits & 0x7fffff) > (largest & 0x7fffff) ? 1 : 0);
+    return exponent < 0 ? 0 : exponent;
+  }
+
+  OPSMITH_INLINE Stored e4m3_for(float most) const {
+    constexpr Stored kLargestCode = 0x7e;
+    const float wanted = *tensor_scale > 0 ? most / element.largest / *tensor_scale : 0.0F;
+    const Stored code = e4m3().encode<8, true>(wanted);
+    return never_saturate && code < kLargestCode && e4m3().decode<8, true>(code) < wanted ? code + 1 : code;
+  }
+};
+
+template <class Body>
+void with_codec(const FloatScheme& scheme, Body body) {
+  const auto with_width = [&]<bool HasZero>() {
+    switch (scheme.bits()) {
+      case 4: return body(FloatCodec<4, HasZero>{scheme});
+      case 6: return body(FloatCodec<6, HasZero>{scheme});
+      case 8: return body(FloatCodec<8, HasZero>{scheme});
+      default: return body(FloatCodec<12, HasZero>{scheme});
+    }
+  };
+  scheme.element.has_zero ? with_width.template operator()<true>() : with_width.template operator()<false>();
+}
+
+}  // namespace opsmith::quant

@@ -1,0 +1,45 @@
+// The op's functions. docs/quantizer-ops.md describes them.
+#include <string_view>
+
+#include "backend.hpp"
+
+namespace opsmith::quant {
+namespace {
+
+IntegerScheme scheme_named(std::string_view name) {
+  require(name == "int8" || name == "int4" || name == "uint8" || name == "uint4",
+          "format must be one of int8, int4, uint8, uint4, but is \"", name.data(), "\"");
+  return {name.back() - '0', name.front() == 'u', nullptr, nullptr};
+}
+
+IntegerScheme with_arrays(IntegerScheme scheme, const Grid& grid, const Tensor& scales, const Tensor& offsets) {
+  require(static_cast<bool>(offsets) == scheme.has_offset,
+          "offsets must be given for uint8 and uint4, and for no other format");
+  scheme.scales = group_values<float>(scales, Type::kFloat32, grid);
+  if (offsets) scheme.offsets = group_values<float>(offsets, Type::kFloat32, grid);
+  return scheme;
+}
+
+void encode(const Context& context, const char* name, const Tensor& x, int64_t group_size, const Tensor& codes,
+            const Tensor& scales, const Tensor& offsets, int64_t seed) {
+  const IntegerScheme scheme = scheme_named(name);
+  const Encoding job = encoding_of(x, group_size, codes, scheme.bits(), seed);
+  run_encoding(context, with_arrays(scheme, job.grid, scales, offsets), job);
+}
+
+void decode(const Context& context, const char* name, const Tensor& codes, const Tensor& scales, const Tensor& offsets,
+            int64_t group_size, const Tensor& rows, const Tensor& out) {
+  const IntegerScheme scheme = scheme_named(name);
+  const Decoding job = decoding_of(codes, group_size, scheme.bits(), rows, out);
+  run_decoding(context, with_arrays(scheme, job.grid, scales, offsets), job);
+}
+
+}  // namespace
+}  // namespace opsmith::quant
+
+OPSMITH_OP(opsmith::function<opsmith::quant::encode>(
+               "encode",
+               "(str format, Tensor x, int group_size, Tensor! codes, Tensor! scales, Tensor!? offsets, int seed)"),
+           opsmith::function<opsmith::quant::decode>(
+               "decode",
+               "(str format, Tensor codes, Tensor scales, Tensor? offsets, int group_size, Tensor? rows, Tensor! out)"))

@@ -1,0 +1,75 @@
+// Integer codes: signed about zero, or unsigned from an offset.
+#pragma once
+
+#include "common/quant/scaling.hpp"
+
+namespace opsmith::quant {
+
+struct IntegerScheme {
+  int width;
+  bool has_offset;
+  float* scales;
+  float* offsets;
+
+  int bits() const { return width; }
+};
+
+template <int Bits, bool HasOffset>
+struct IntegerCodec : IntegerScheme {
+  static constexpr int kBits = Bits;
+  static constexpr bool kHasOffset = HasOffset;
+  static constexpr bool kAlignedCodes = true;
+
+  using Stored = Scaling;
+
+  OPSMITH_INLINE Scaling choose(const Extremes& extremes, int64_t group, bool store) const {
+    Scaling scaling{not_a_number()};
+    if (extremes.finite()) {
+      const float offset = HasOffset ? extremes.least() : 0.0F;
+      const float range = extremes.greatest() - offset;
+      const float scale = range < infinity() ? range / kLargest : extremes.greatest() / kLargest - offset / kLargest;
+      scaling = {without_overflow(scale, kLargest, offset), offset};
+    }
+    if (store) scales[group] = scaling.scale;
+    if (store && HasOffset) offsets[group] = scaling.offset;
+    return scaling;
+  }
+
+  OPSMITH_INLINE Scaling load(int64_t group) const { return {scales[group], HasOffset ? offsets[group] : 0.0F}; }
+  OPSMITH_INLINE Stored fetch(int64_t group) const { return load(group); }
+  OPSMITH_INLINE static Scaling scaling_of(Stored stored) { return stored; }
+
+  // In a float of this size the last place is 1, so the sum rounds, and its low bits are the two's complement.
+  OPSMITH_INLINE static uint32_t encode(float scaled) {
+    return reinterpret_bits<uint32_t>(clamp(scaled) + 0x1.8p23F) & kMask;
+  }
+
+  OPSMITH_INLINE static uint32_t encode(float scaled, uint32_t random) {
+    return (static_cast<uint32_t>(static_cast<int32_t>(clamp(scaled) * 0x1p23F)) + (random >> 9)) >> 23 & kMask;
+  }
+
+  // The same trick in reverse, since a GPU converts integers at a fraction of the rate at which it adds.
+  OPSMITH_INLINE static float decode(uint32_t code, Scaling scaling) {
+    constexpr uint32_t kZero = 0x4b000000U + (HasOffset ? 0 : 1U << (Bits - 1));
+    const float value = reinterpret_bits<float>((code & kMask) ^ kZero) - reinterpret_bits<float>(kZero);
+    return HasOffset ? fmaf(value, scaling.scale, scaling.offset) : value * scaling.scale;
+  }
+
+ private:
+  static constexpr uint32_t kMask = (1U << Bits) - 1;
+  static constexpr float kLargest = HasOffset ? kMask : kMask >> 1;
+
+  // Nothing lies below an offset.
+  OPSMITH_INLINE static float clamp(float scaled) {
+    return smaller(HasOffset ? scaled : larger(scaled, -kLargest), kLargest);
+  }
+};
+
+template <class Body>
+void with_codec(const IntegerScheme& scheme, Body body) {
+  if (scheme.has_offset)
+    return scheme.width == 8 ? body(IntegerCodec<8, true>{scheme}) : body(IntegerCodec<4, true>{scheme});
+  return scheme.width == 8 ? body(IntegerCodec<8, false>{scheme}) : body(IntegerCodec<4, false>{scheme});
+}
+
+}  // namespace opsmith::quant
