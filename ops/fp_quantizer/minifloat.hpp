@@ -18,9 +18,13 @@ struct Minifloat {
   int rebias = 127 - ((1 << (exponent_bits - 1)) - 1);  // from the format's exponents to a float's
   int least_exponent = rebias + (has_zero ? 1 : 0);     // of its normal numbers, as a float has it
 
-  // See encode.
+  // See `round`.
   uint32_t magic_step = (1U << 23) + (1U << mantissa_bits);
   uint32_t magic_base = ((23U - mantissa_bits) << 23) + (1U << 16) - ((rebias + 1U) << mantissa_bits);
+
+  // They move a code's fields to where a float has them.
+  int spread_shift = 8 - exponent_bits;
+  uint32_t spread_mask = 1U << 31 | ((1U << (exponent_bits + mantissa_bits)) - 1) << (23 - mantissa_bits);
 
   constexpr OPSMITH_INLINE int bits() const { return 1 + exponent_bits + mantissa_bits; }
 
@@ -28,14 +32,19 @@ struct Minifloat {
 
   // Adding a number whose last place is the format's makes the processor round, and leaves the mantissa in the low
   // bits. The number's own low bits are the exponent's share of the code.
-  template <int Bits, bool HasZero>
-  OPSMITH_INLINE uint32_t encode(float value) const {
+  template <bool HasZero>
+  OPSMITH_INLINE uint32_t round(float value) const {
     const float magnitude = smaller(fabsf(value), largest);
     const float normal = larger(magnitude, power_of_two(least_exponent));
     const uint32_t magic = (reinterpret_bits<uint32_t>(normal) >> 23) * magic_step + magic_base;
     // DeepSpeed's ties go away from zero.
     const float addend = HasZero ? magnitude : reinterpret_bits<float>(reinterpret_bits<uint32_t>(normal) | 1U);
-    return with_sign<Bits>(reinterpret_bits<uint32_t>(addend + reinterpret_bits<float>(magic)), value);
+    return reinterpret_bits<uint32_t>(addend + reinterpret_bits<float>(magic));
+  }
+
+  template <int Bits, bool HasZero>
+  OPSMITH_INLINE uint32_t encode(float value) const {
+    return with_sign<Bits>(round<HasZero>(value), value);
   }
 
   template <int Bits, bool HasZero>
@@ -52,17 +61,20 @@ struct Minifloat {
 
   template <int Bits, bool HasZero>
   OPSMITH_INLINE float decode(uint32_t code) const {
-    constexpr uint32_t kSign = 1U << 31;
-    const uint32_t fields = ((1U << (Bits - 1)) - 1) << (23 - mantissa_bits);
-    const uint32_t spread =
-        static_cast<uint32_t>(static_cast<int32_t>(code << (32 - Bits)) >> (8 - exponent_bits)) & (kSign | fields);
+    return decode_from_top<Bits, HasZero>(code << (32 - Bits));
+  }
+
+  template <int Bits, bool HasZero>
+  OPSMITH_INLINE float decode_from_top(uint32_t code) const {
+    const uint32_t spread = static_cast<uint32_t>(static_cast<int32_t>(code) >> spread_shift) & spread_mask;
     if constexpr (!HasZero) return reinterpret_bits<float>(spread + (rebias << 23));
 #ifdef __CUDA_ARCH__
     const float value = reinterpret_bits<float>(spread) * power_of_two(127 + rebias);
 #else
+    constexpr uint32_t kSign = 1U << 31;
     // The product above would be slow for a subnormal, and zero if the program has asked to flush them.
-    const uint32_t subnormal = (spread & fields) < 1U << 23 ? ~0U : 0U;
-    const float magnitude = reinterpret_bits<float>((spread & fields) + (rebias << 23) + (subnormal & 1U << 23)) -
+    const uint32_t subnormal = (spread & ~kSign) < 1U << 23 ? ~0U : 0U;
+    const float magnitude = reinterpret_bits<float>((spread & ~kSign) + (rebias << 23) + (subnormal & 1U << 23)) -
                             reinterpret_bits<float>(subnormal & least_exponent << 23);
     const float value = reinterpret_bits<float>(reinterpret_bits<uint32_t>(magnitude) | (spread & kSign));
 #endif

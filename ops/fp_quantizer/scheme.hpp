@@ -32,6 +32,7 @@ struct FloatCodec : FloatScheme {
   static constexpr int kBits = Bits;
   static constexpr bool kHasOffset = false;
   static constexpr bool kAlignedCodes = HasZero;
+  static constexpr bool kSignApart = true;
 
   using Stored = uint32_t;
 
@@ -69,6 +70,7 @@ struct FloatCodec : FloatScheme {
   }
 
   OPSMITH_INLINE Scaling load(int64_t group) const { return scaling_of(fetch(group)); }
+  OPSMITH_INLINE uint32_t round(float scaled) const { return element.round<HasZero>(scaled); }
   OPSMITH_INLINE uint32_t encode(float scaled) const { return element.encode<Bits, HasZero>(scaled); }
   OPSMITH_INLINE uint32_t encode(float scaled, uint32_t random) const {
     return element.encode<Bits, HasZero>(scaled, random);

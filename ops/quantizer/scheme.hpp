@@ -19,6 +19,7 @@ struct IntegerCodec : IntegerScheme {
   static constexpr int kBits = Bits;
   static constexpr bool kHasOffset = HasOffset;
   static constexpr bool kAlignedCodes = true;
+  static constexpr bool kSignApart = false;
 
   using Stored = Scaling;
 
@@ -40,9 +41,8 @@ struct IntegerCodec : IntegerScheme {
   OPSMITH_INLINE static Scaling scaling_of(Stored stored) { return stored; }
 
   // In a float of this size the last place is 1, so the sum rounds, and its low bits are the two's complement.
-  OPSMITH_INLINE static uint32_t encode(float scaled) {
-    return reinterpret_bits<uint32_t>(clamp(scaled) + 0x1.8p23F) & kMask;
-  }
+  OPSMITH_INLINE static uint32_t round(float scaled) { return reinterpret_bits<uint32_t>(clamp(scaled) + 0x1.8p23F); }
+  OPSMITH_INLINE static uint32_t encode(float scaled) { return round(scaled) & kMask; }
 
   OPSMITH_INLINE static uint32_t encode(float scaled, uint32_t random) {
     return (static_cast<uint32_t>(static_cast<int32_t>(clamp(scaled) * 0x1p23F)) + (random >> 9)) >> 23 & kMask;

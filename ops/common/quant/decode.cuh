@@ -10,21 +10,23 @@ inline constexpr int kOctetsInFlight = 4;
 
 template <class Codec>
 __global__ void __launch_bounds__(kThreads)
-    decode_even_groups(const __grid_constant__ Codec codec, EvenGroups groups, Floats out) {
-  const int64_t first = (int64_t{blockIdx.x} * (kOctetsInFlight * kThreads) + threadIdx.x) * kOctet;
+    decode_even_groups(const __grid_constant__ Codec codec, EvenGroups<Codec> groups, Floats out) {
+  constexpr int64_t kPerBlock = kOctetsInFlight * kOctet * kThreads;
+  const int64_t base = blockIdx.x * kPerBlock;
+  const uint32_t count = groups.count_from(base, kPerBlock);
   Octet<Codec::kBits> octets[kOctetsInFlight];
   typename Codec::Stored stored[kOctetsInFlight];
 #pragma unroll
   for (int turn = 0; turn < kOctetsInFlight; ++turn) {
-    const int64_t index = min(first + turn * kThreads * kOctet, groups.count - kOctet);
-    octets[turn] = load_octet<Codec::kBits>(groups.codes_at<Codec::kBits>(index));
-    stored[turn] = codec.fetch(index >> groups.shift);
+    const uint32_t offset = min((turn * kThreads + threadIdx.x) * kOctet, count - kOctet);
+    octets[turn] = load_octet<Codec::kBits>(groups.codes_at(base, offset));
+    stored[turn] = codec.fetch(groups.group_at(base, offset));
   }
 #pragma unroll
   for (int turn = 0; turn < kOctetsInFlight; ++turn) {
-    const int64_t index = first + turn * kThreads * kOctet;
-    if (index < groups.count)
-      store_eight(out + index, decode_each(codec, octets[turn], codec.scaling_of(stored[turn])));
+    const uint32_t offset = (turn * kThreads + threadIdx.x) * kOctet;
+    if (offset < count)
+      store_eight(out + base + offset, decode_each(codec, octets[turn], codec.scaling_of(stored[turn])));
   }
 }
 
@@ -78,9 +80,9 @@ __global__ void __launch_bounds__(kThreads)
 template <class Codec>
 void launch_decoding(cudaStream_t stream, const Codec& codec, const Decoding& job) {
   if (job.out_rows == 0 || job.grid.columns == 0) return;
-  EvenGroups even{};
+  EvenGroups<Codec> even{};
   if (job.chosen == nullptr && is_aligned(job.out.data, 16) &&
-      even.describe(job.grid, Codec::kBits, kOctet, 1 << 30, kOctetAlignment<Codec::kBits>)) {
+      even.describe(job.grid, kOctet, 1 << 30, kOctetAlignment<Codec::kBits>)) {
     decode_even_groups<<<blocks_for(ceil_div<int64_t>(even.count, kOctetsInFlight * kOctet)), kThreads, 0, stream>>>(
         codec, even, job.out);
   } else {

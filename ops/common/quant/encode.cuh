@@ -1,66 +1,99 @@
 // Three ways to encode on a GPU, from the fastest to the most general. All write the same bytes.
 #pragma once
 
+#include <numeric>
+
 #include "common/check.cuh"
 #include "common/quant/divide.cuh"
 
 namespace opsmith::quant {
 
-// The values that a thread holds at once, and how many such runs it has in flight.
-inline constexpr int kRun = 2 * kOctet;
-inline constexpr int kRuns = 2;
+// The octets that a thread has in flight. Choosing a scale costs as much as a few values do, so all share one, except
+// in NVFP4, whose groups are too small.
+inline constexpr int kHeld = 4;
 
-template <class Codec>
-inline constexpr int kRunAlignment = !Codec::kAlignedCodes ? 4
-                                     : Codec::kBits == 8   ? 16
-                                     : Codec::kBits == 6   ? 4
-                                                           : 8;
+template <class Codec, int Octets>
+inline constexpr int kRunAlignment = Codec::kAlignedCodes ? std::gcd(16, Octets* Codec::kBits) : 4;
 
-template <class Codec>
-__device__ __forceinline__ void store_run(uint8_t* to, const Octet<Codec::kBits>& first,
-                                          const Octet<Codec::kBits>& second) {
-  constexpr int kWords = Codec::kBits / 2;
-  struct alignas(kRunAlignment<Codec>) {
-    uint32_t words[kWords];
+template <class Codec, int Octets>
+__device__ __forceinline__ void store_run(uint8_t* to, const Codec& codec, const Eight (&scaled)[Octets]) {
+  constexpr int kBits = Codec::kBits;
+  struct alignas(kRunAlignment<Codec, Octets>) {
+    uint32_t words[Octets * kBits / 4];
   } run;
-  if constexpr (Codec::kBits == 6) {
-    run = {{first.words[0], first.words[1] | second.words[0] << 16, second.words[0] >> 16 | second.words[1] << 16}};
-  } else {
 #pragma unroll
-    for (int word = 0; word < kWords; ++word)
-      run.words[word] = (word < kWords / 2 ? first : second).words[word % (kWords / 2)];
+  for (int index = 0; index < Octets; index += 2) {
+    const Octet<kBits> first = encode_each(codec, scaled[index]);
+    const Octet<kBits> second = encode_each(codec, scaled[index + 1]);
+    uint32_t* words = run.words + index * kBits / 4;
+    if constexpr (kBits == 6) {
+      words[0] = first.words[0];
+      words[1] = first.words[1] | second.words[0] << 16;
+      words[2] = second.words[0] >> 16 | second.words[1] << 16;
+    } else {
+#pragma unroll
+      for (int word = 0; word < kBits / 4; ++word) {
+        words[word] = first.words[word];
+        words[kBits / 4 + word] = second.words[word];
+      }
+    }
   }
   *reinterpret_cast<decltype(run)*>(to) = run;
 }
 
 // A group stays in the registers of up to a warp between its extremes and its codes, so memory is read once.
-template <class Codec, class Element>
-__global__ void __launch_bounds__(kThreads)
-    encode_in_registers(const __grid_constant__ Codec codec, EvenGroups groups, const Element* __restrict__ x) {
-  const int64_t first = (int64_t{blockIdx.x} * (kRuns * kThreads) + threadIdx.x) * kRun;
+template <class Codec, int Octets, class Element>
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    encode_in_registers(const __grid_constant__ Codec codec, EvenGroups<Codec> groups, const Element* __restrict__ x) {
+  constexpr int kRun = Octets * kOctet;
+  constexpr int kRuns = kHeld / Octets;
+  constexpr int64_t kPerBlock = kHeld * kOctet * kThreads;
+  const int64_t base = blockIdx.x * kPerBlock;
+  const uint32_t count = groups.count_from(base, kPerBlock);
   const int lanes = (1 << groups.shift) / kRun;
-  Packet<Element, kOctet> packets[kRuns][2];
+  Packet<Element, kOctet> packets[kRuns][Octets];
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     // Threads past the end repeat the last run, since their warp needs them.
-    const Element* from = x + min(first + run * kThreads * kRun, groups.count - kRun);
-    packets[run][0] = Packet<Element, kOctet>::load(from);
-    packets[run][1] = Packet<Element, kOctet>::load(from + kOctet);
+    const Element* from = x + base + min((run * kThreads + threadIdx.x) * kRun, count - kRun);
+#pragma unroll
+    for (int octet = 0; octet < Octets; ++octet)
+      packets[run][octet] = Packet<Element, kOctet>::load(from + octet * kOctet);
   }
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
-    const int64_t index = first + run * kThreads * kRun;
-    const bool inside = index < groups.count;
-    Eight values[2] = {widened(packets[run][0]), widened(packets[run][1])};
+    const uint32_t offset = (run * kThreads + threadIdx.x) * kRun;
+    Eight values[Octets];
+#pragma unroll
+    for (int octet = 0; octet < Octets; ++octet) values[octet] = widened(packets[run][octet]);
     Extremes extremes;
     add_extremes<Codec::kHasOffset>(extremes, values);
-    share_extremes<Codec::kHasOffset>(extremes, lanes);
-    const bool leads = inside && (threadIdx.x & (lanes - 1)) == 0;
-    divide(values, Divisor<Codec::kHasOffset>(codec.choose(extremes, index >> groups.shift, leads)));
-    if (inside)
-      store_run<Codec>(groups.codes_at<Codec::kBits>(index), encode_each(codec, values[0]),
-                       encode_each(codec, values[1]));
+    if (Octets == kHeld) share_extremes<Codec::kHasOffset>(extremes, lanes);
+    if (offset >= count) return;
+    const bool leads = (threadIdx.x & (lanes - 1)) == 0;
+    divide(values, Divisor<Codec::kHasOffset>(codec.choose(extremes, groups.group_at(base, offset), leads)));
+    store_run(groups.codes_at(base, offset), codec, values);
   }
+}
+
+// False if the job does not suit that kernel.
+template <int Octets, class Codec>
+bool launch_in_registers(cudaStream_t stream, const Codec& codec, const Encoding& job) {
+  EvenGroups<Codec> even{};
+  if (job.stochastic() || !job.layout.is_flat() || !is_aligned(job.x.data, 16) ||
+      !even.describe(job.grid, Octets * kOctet, (Octets == kHeld ? kWarpSize : 1) * Octets * kOctet,
+                     kRunAlignment<Codec, Octets>)) {
+    return false;
+  }
+  const auto launch = [&](const auto* x) {
+    using Element = std::remove_cvref_t<decltype(*x)>;
+    encode_in_registers<Codec, Octets, Element>
+        <<<blocks_for(ceil_div<int64_t>(even.count, kHeld * kOctet)), kThreads, 0, stream>>>(codec, even, x);
+  };
+  if (job.x.type == Type::kBfloat16) launch(job.x.as<Bfloat16>());
+  if (job.x.type == Type::kFloat16) launch(job.x.as<Float16>());
+  if (job.x.type == Type::kFloat32) launch(job.x.as<float>());
+  return true;
 }
 
 static __device__ __noinline__ float read_one(const Encoding& job, int64_t index) {
@@ -159,7 +192,7 @@ __global__ void __launch_bounds__(kThreads)
 inline int team_for(int64_t group_size) {
   if (group_size > 2048) return kThreads;
   int team = 1;
-  while (team < kWarpSize && 2 * team * kRun <= group_size) team *= 2;
+  while (team < kWarpSize && 4 * team * kOctet <= group_size) team *= 2;
   return team;
 }
 
@@ -167,17 +200,11 @@ template <class Codec>
 void launch_encoding(cudaStream_t stream, const Codec& codec, const Encoding& job) {
   const Grid& grid = job.grid;
   if (grid.rows == 0 || grid.columns == 0) return;
-  EvenGroups even{};
-  if (!job.stochastic() && job.layout.is_flat() && is_aligned(job.x.data, 16) &&
-      even.describe(grid, Codec::kBits, kRun, kWarpSize * kRun, kRunAlignment<Codec>)) {
-    const unsigned blocks = blocks_for(ceil_div<int64_t>(even.count, kRuns * kRun));
-    if (job.x.type == Type::kBfloat16)
-      encode_in_registers<<<blocks, kThreads, 0, stream>>>(codec, even, job.x.as<Bfloat16>());
-    if (job.x.type == Type::kFloat16)
-      encode_in_registers<<<blocks, kThreads, 0, stream>>>(codec, even, job.x.as<Float16>());
-    if (job.x.type == Type::kFloat32)
-      encode_in_registers<<<blocks, kThreads, 0, stream>>>(codec, even, job.x.as<float>());
-  } else {
+  bool launched = launch_in_registers<kHeld>(stream, codec, job);
+  if constexpr (Codec::kBits == 4 && Codec::kSignApart && Codec::kAlignedCodes) {
+    launched = launched || launch_in_registers<2>(stream, codec, job);
+  }
+  if (!launched) {
     const bool shares_bytes = grid.groups > 1 && grid.group_size % kOctet != 0;
     const int team = team_for(grid.group_size);
     encode_by_teams<<<blocks_for(grid.rows * grid.groups * team), kThreads, 0, stream>>>(codec, job, team,

@@ -15,12 +15,19 @@ struct Octet {
 
   uint32_t words[kWords] = {};
 
-  // The place must be zero so far.
-  OPSMITH_INLINE void put(int index, uint32_t code) {
+  // Puts `count` codes from `index` on. Their place must be zero so far.
+  OPSMITH_INLINE void put(int index, uint32_t codes, int count = 1) {
     const int word = index * Bits / 32;
     const int shift = index * Bits % 32;
-    words[word] += code << shift;
-    if (shift + Bits > 32) words[word + 1] += code >> (32 - shift);
+    words[word] |= codes << shift;
+    if (shift + count * Bits > 32) words[word + 1] |= codes >> (32 - shift);
+  }
+
+  // In the top bits, with earlier codes below it.
+  OPSMITH_INLINE uint32_t get_on_top(int index) const {
+    const int word = index * Bits / 32;
+    const int end = index * Bits % 32 + Bits;
+    return end > 32 ? words[word] >> (end - 32) | words[word + 1] << (64 - end) : words[word] << (32 - end);
   }
 
   // Later codes may remain above it.

@@ -104,12 +104,25 @@ __device__ __forceinline__ Octet<Bits> load_octet(const uint8_t* from, int valid
   return octet;
 }
 
-// A codec may have instructions for a whole octet, by overloading these.
+// A codec may overload this and the next. A funnel shift takes a code's low bits in at the top, with no mask, and the
+// top is where a float has its sign.
 template <class Codec>
 __device__ __forceinline__ Octet<Codec::kBits> encode_each(const Codec& codec, const Eight& scaled) {
-  Octet<Codec::kBits> octet;
+  constexpr int kBits = Codec::kBits;
+  constexpr int kTogether = kBits == 4 ? 8 : kBits == 12 ? 2 : 4;
+  Octet<kBits> octet;
 #pragma unroll
-  for (int index = 0; index < kOctet; ++index) octet.put(index, codec.encode(scaled.at[index]));
+  for (int first = 0; first < kOctet; first += kTogether) {
+    uint32_t codes = 0;
+#pragma unroll
+    for (int index = first; index < first + kTogether; ++index) {
+      codes = __funnelshift_r(codes, codec.round(scaled.at[index]), kBits);
+      if constexpr (Codec::kSignApart) {
+        asm("lop3.b32 %0, %0, %1, 0x80000000, 0xd8;" : "+r"(codes) : "r"(__float_as_uint(scaled.at[index])));
+      }
+    }
+    octet.put(first, codes >> (32 - kTogether * kBits), kTogether);
+  }
   return octet;
 }
 
@@ -121,7 +134,9 @@ __device__ __forceinline__ Eight decode_each(const Codec& codec, const Octet<Cod
   return eight;
 }
 
-// For the fast kernels: groups of a power of two, whose codes lie at even distances.
+// For the fast kernels: groups of a power of two, whose codes follow one another or, in DeepSpeed's layout, lie at even
+// distances.
+template <class Codec>
 struct EvenGroups {
   uint8_t* codes;
   int64_t count;   // of values
@@ -129,20 +144,31 @@ struct EvenGroups {
   int shift;       // log2 of the group's size
 
   // False unless the grid is such, with groups of `least` to `most` and every group's codes aligned.
-  bool describe(const Grid& grid, int bits, int64_t least, int64_t most, int64_t alignment) {
+  bool describe(const Grid& grid, int64_t least, int64_t most, int64_t alignment) {
     const int64_t size = grid.group_size;
-    const int64_t distance = grid.groups == 1 ? grid.pitch : size * bits / 8;
+    const int64_t distance = Codec::kAlignedCodes ? size * Codec::kBits / 8 : grid.pitch;
     if (size < least || size > most || (size & (size - 1)) != 0) return false;
-    if (grid.groups != 1 && !grid.is_seamless(bits)) return false;
+    if (Codec::kAlignedCodes && !grid.is_seamless(Codec::kBits)) return false;
     *this = {grid.codes, grid.rows * grid.columns, static_cast<uint32_t>(distance), 0};
     while (int64_t{1} << shift < size) ++shift;
     return distance == pitch && distance % alignment == 0 && is_aligned(codes, alignment);
   }
 
-  // `index` is a multiple of eight.
-  template <int Bits>
-  __device__ __forceinline__ uint8_t* codes_at(int64_t index) const {
-    return codes + (index >> shift) * pitch + (static_cast<uint32_t>(index) & ((1U << shift) - 1)) / kOctet * Bits;
+  // A value is at `base`, which is the block's and a multiple of a power of two, plus an `offset` below that power. So
+  // most of the 64-bit arithmetic is done once for a warp.
+  __device__ __forceinline__ int64_t group_at(int64_t base, uint32_t offset) const {
+    return (base >> shift) + (offset >> shift);
+  }
+
+  __device__ __forceinline__ uint8_t* codes_at(int64_t base, uint32_t offset) const {
+    if (Codec::kAlignedCodes) return codes + base / kOctet * Codec::kBits + offset / kOctet * Codec::kBits;
+    return codes + group_at(base, offset) * pitch +
+           ((static_cast<uint32_t>(base) + offset) & ((1U << shift) - 1)) / kOctet * Codec::kBits;
+  }
+
+  // How many of the `most` values from `base` on there are.
+  __device__ __forceinline__ uint32_t count_from(int64_t base, int64_t most) const {
+    return static_cast<uint32_t>(min(count - base, most));
   }
 };
 

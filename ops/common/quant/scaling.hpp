@@ -5,6 +5,7 @@
 //   Scaling choose(Extremes, int64_t group, bool store), and Scaling load(int64_t group)
 //   the two halves of `load`, so that a kernel need not wait in between: Stored fetch(group) and scaling_of(Stored)
 //   uint32_t encode(float scaled), and the same with random bits
+//   uint32_t round(float scaled): a cheaper `encode`, with anything above the code and, if kSignApart, for its sign
 //   float decode(uint32_t code, Scaling), which ignores the bits above the code
 #pragma once
 

@@ -1,6 +1,6 @@
 #include "backend.hpp"
 #include "common/quant/decode.cuh"
-#include "cuda/fp8.cuh"
+#include "cuda/octets.cuh"
 
 namespace opsmith::quant {
 

@@ -1,13 +1,24 @@
-// From Ada on, a GPU converts two FP8 values in one instruction, with the same results as Minifloat.
+// Quicker ways for a GPU to convert eight floating-point codes, with the same results.
 #pragma once
 
 #include "common/quant/octets.cuh"
 #include "scheme.hpp"
 
-// CUDA 12.0 has the instructions for Hopper alone.
-#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ == 890 && CUDART_VERSION >= 12010)
-
 namespace opsmith::quant {
+
+template <int Bits, bool HasZero>
+__device__ __forceinline__ Eight decode_each(const FloatCodec<Bits, HasZero>& codec, const Octet<Bits>& octet,
+                                             Scaling scaling) {
+  Eight eight;
+#pragma unroll
+  for (int index = 0; index < kOctet; ++index) {
+    eight.at[index] = codec.element.template decode_from_top<Bits, HasZero>(octet.get_on_top(index)) * scaling.scale;
+  }
+  return eight;
+}
+
+// From Ada on, one instruction converts two FP8 values. CUDA 12.0 has it for Hopper alone.
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ == 890 && CUDART_VERSION >= 12010)
 
 __device__ __forceinline__ Octet<8> encode_each(const FloatCodec<8, true>& codec, const Eight& scaled) {
   uint16_t pairs[kOctet / 2];
@@ -42,6 +53,6 @@ __device__ __forceinline__ Eight decode_each(const FloatCodec<8, true>& codec, c
   return eight;
 }
 
-}  // namespace opsmith::quant
-
 #endif
+
+}  // namespace opsmith::quant
