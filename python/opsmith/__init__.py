@@ -2,13 +2,13 @@
 
 from opsmith.errors import BuildError, FallbackWarning
 
-__all__ = ["BuildError", "FallbackWarning", "__version__", "init_inference", "load", "optim"]
+__all__ = ["BuildError", "FallbackWarning", "__version__", "init_inference", "load", "optim", "quant"]
 
 # Type checkers know this name. Importing `typing` for it would slow every start of the program.
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
-    from opsmith import optim
+    from opsmith import optim, quant
     from opsmith._bridge import VERSION as __version__
     from opsmith.inference import init_inference
     from opsmith.loader import load
@@ -22,6 +22,8 @@ else:
             from opsmith.inference import init_inference as value
         elif name == "optim":
             import opsmith.optim as value
+        elif name == "quant":
+            import opsmith.quant as value
         elif name == "__version__":
             from opsmith._bridge import VERSION as value
         else:
