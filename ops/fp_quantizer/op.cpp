@@ -56,7 +56,7 @@ FloatScheme scheme_of(const Format& format, const Grid& grid, int64_t group_size
   require(static_cast<bool>(tensor_scale) == two_level,
           "tensor_scale must be given for nvfp4, and for no other format");
   FloatScheme scheme{
-      format.element, format.kind, scales.data<uint8_t>(), 0, two_level ? one_float(tensor_scale) : nullptr, false};
+      format.element, format.kind, scales.data<uint8_t>(), 0, two_level ? one_float(tensor_scale) : nullptr, false, 0};
   if (format.kind == ScaleKind::kPacked) {
     require(grid.groups <= 1, "a row is one group in DeepSpeed's layout, so group_size must be ", grid.columns,
             ", but is ", group_size);
@@ -77,6 +77,7 @@ void encode(const Context& context, const char* name, const Tensor& x, int64_t g
   const Encoding job = encoding_of(x, group_size, codes, format.element.bits(), seed);
   FloatScheme scheme = scheme_of(format, job.grid, group_size, scales, tensor_scale);
   scheme.never_saturate = job.stochastic();
+  scheme.top_binade = x.type() == Type::kFloat16 ? 0x1p15F : 0x1p127F;
   run_encoding(context, scheme, job);
 }
 

@@ -21,6 +21,7 @@ struct FloatScheme {
   int64_t scale_pitch;  // for kPacked
   const float* tensor_scale;
   bool never_saturate;
+  float top_binade;  // of the input's type: rounding up from there on could reach its infinity
 
   int bits() const { return element.bits(); }
 };
@@ -87,8 +88,8 @@ struct FloatCodec : FloatScheme {
   OPSMITH_INLINE Stored e8m0_for(float most) const {
     const auto bits = reinterpret_bits<int32_t>(most);
     const auto largest = reinterpret_bits<int32_t>(element.largest);
-    const int exponent =
-        (bits >> 23) - (largest >> 23) + 127 + (never_saturate && (bits & 0x7fffff) > (largest & 0x7fffff) ? 1 : 0);
+    const bool rounds_up = never_saturate && most < top_binade && (bits & 0x7fffff) > (largest & 0x7fffff);
+    const int exponent = (bits >> 23) - (largest >> 23) + 127 + (rounds_up ? 1 : 0);
     return exponent < 0 ? 0 : exponent;
   }
 

@@ -41,6 +41,8 @@ void encode_spans(const Context& context, const Scheme& scheme, Encoding job, Ke
 
 template <class Scheme, class Kernel>
 void decode_spans(const Context& context, const Scheme& scheme, Decoding job, Kernel kernel) {
+  // An empty list of rows has no address, and would pass for none.
+  if (job.out_rows == 0) return;
   for (int64_t index = 0; job.chosen != nullptr && index < job.out_rows; ++index) {
     require(job.chosen[index] >= 0 && job.chosen[index] < job.grid.rows, "rows[", index, "] is ", job.chosen[index],
             ", but there are ", job.grid.rows, " rows");

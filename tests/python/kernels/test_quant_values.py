@@ -135,9 +135,11 @@ def test_the_largest_floats_stay_finite(device, fmt):
 
 
 @each_of(FORMATS)
-def test_the_largest_floats_stay_finite_under_stochastic_rounding(device, fmt):
-    x = torch.linspace(0.9, 1, 256)[:, None] * torch.linspace(1, 0, 32) * FLOAT_MAX
-    assert np.isfinite(check_decode(device, encode(device, fmt, x, 32, seed=0))).all()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_largest_floats_stay_finite_under_stochastic_rounding(device, fmt, dtype):
+    x = (torch.linspace(0.9, 1, 256)[:, None] * torch.linspace(1, 0, 32) * torch.finfo(dtype).max).to(dtype)
+    decoded = check_decode(device, encode(device, fmt, x, 32, seed=0))
+    assert torch.from_numpy(decoded).to(dtype).isfinite().all()
 
 
 @each_of(UNSIGNED)
