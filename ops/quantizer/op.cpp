@@ -2,6 +2,7 @@
 #include <string_view>
 
 #include "backend.hpp"
+#include "deepspeed/functions.hpp"
 
 namespace opsmith::quant {
 namespace {
@@ -42,4 +43,5 @@ OPSMITH_OP(opsmith::function<opsmith::quant::encode>(
                "(str format, Tensor x, int group_size, Tensor! codes, Tensor! scales, Tensor!? offsets, int seed)"),
            opsmith::function<opsmith::quant::decode>(
                "decode",
-               "(str format, Tensor codes, Tensor scales, Tensor? offsets, int group_size, Tensor? rows, Tensor! out)"))
+               "(str format, Tensor codes, Tensor scales, Tensor? offsets, int group_size, Tensor? rows, Tensor! out)"),
+           OPSMITH_DEEPSPEED_FUNCTIONS)
