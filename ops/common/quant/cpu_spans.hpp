@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "common/huge_pages.hpp"
 #include "common/quant/jobs.hpp"
 #include "common/quant/octet.hpp"
 #include "opsmith/op.hpp"
@@ -33,6 +34,7 @@ void for_each_span(const Context& context, int64_t rows, int64_t columns, int64_
 
 template <class Scheme, class Kernel>
 void encode_spans(const Context& context, const Scheme& scheme, Encoding job, Kernel kernel) {
+  if (job.grid.is_seamless(scheme.bits())) ask_for_huge_pages(job.grid.codes, job.grid.rows * job.grid.pitch);
   // A random draw depends on the row.
   if (!job.stochastic() && job.grid.is_seamless(scheme.bits())) job.grid = job.grid.as_one_row();
   for_each_span(context, job.grid.rows, job.grid.columns, std::lcm<int64_t>(job.grid.group_size, kOctet),
@@ -47,6 +49,7 @@ void decode_spans(const Context& context, const Scheme& scheme, Decoding job, Ke
     require(job.chosen[index] >= 0 && job.chosen[index] < job.grid.rows, "rows[", index, "] is ", job.chosen[index],
             ", but there are ", job.grid.rows, " rows");
   }
+  ask_for_huge_pages(job.out.data, job.out_rows * job.grid.columns * size_of(job.out.type));
   if (job.chosen == nullptr && job.grid.is_seamless(scheme.bits())) {
     job.grid = job.grid.as_one_row();
     job.out_rows = 1;
