@@ -66,21 +66,27 @@ struct Minifloat {
 
   template <int Bits, bool HasZero>
   OPSMITH_INLINE float decode_from_top(uint32_t code) const {
+    const float value = decode_number<HasZero>(code);
+    if constexpr (Bits != 8 || !HasZero) return value;
+    // FP8 has codes past its largest value: E5M2's infinity, and NaN.
+    return fabsf(value) <= largest ? value : value * (fabsf(value) == 0x1p16F ? infinity() : not_a_number());
+  }
+
+  // The code is in the top bits, and is taken for a number.
+  template <bool HasZero>
+  OPSMITH_INLINE float decode_number(uint32_t code) const {
     const uint32_t spread = static_cast<uint32_t>(static_cast<int32_t>(code) >> spread_shift) & spread_mask;
     if constexpr (!HasZero) return reinterpret_bits<float>(spread + (rebias << 23));
 #ifdef __CUDA_ARCH__
-    const float value = reinterpret_bits<float>(spread) * power_of_two(127 + rebias);
+    return reinterpret_bits<float>(spread) * power_of_two(127 + rebias);
 #else
     constexpr uint32_t kSign = 1U << 31;
     // The product above would be slow for a subnormal, and zero if the program has asked to flush them.
     const uint32_t subnormal = (spread & ~kSign) < 1U << 23 ? ~0U : 0U;
     const float magnitude = reinterpret_bits<float>((spread & ~kSign) + (rebias << 23) + (subnormal & 1U << 23)) -
                             reinterpret_bits<float>(subnormal & least_exponent << 23);
-    const float value = reinterpret_bits<float>(reinterpret_bits<uint32_t>(magnitude) | (spread & kSign));
+    return reinterpret_bits<float>(reinterpret_bits<uint32_t>(magnitude) | (spread & kSign));
 #endif
-    if constexpr (Bits != 8) return value;
-    // FP8 has codes past its largest value: E5M2's infinity, and NaN.
-    return fabsf(value) <= largest ? value : value * (fabsf(value) == 0x1p16F ? infinity() : not_a_number());
   }
 
  private:

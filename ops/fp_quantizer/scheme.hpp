@@ -46,7 +46,8 @@ struct FloatCodec : FloatScheme {
       if (store && !HasZero) memcpy(scales + group * scale_pitch, &scale, sizeof scale);
       return {scale};
     }
-    const Stored code = is_two_level() ? (finite ? e4m3_for(most) : 0x7f) : (finite ? e8m0_for(most) : 0xff);
+    if (is_two_level()) return choose_two_level(most, finite, group, store);
+    const Stored code = finite ? e8m0_for(most) : 0xff;
     if (store) scales[group] = static_cast<uint8_t>(code);
     return scaling_of(code);
   }
@@ -71,6 +72,8 @@ struct FloatCodec : FloatScheme {
   }
 
   OPSMITH_INLINE Scaling load(int64_t group) const { return scaling_of(fetch(group)); }
+  // Its `round` saturates anyway, since an MX or NVFP4 scale can be too small.
+  OPSMITH_INLINE static float saturate(float scaled) { return scaled; }
   OPSMITH_INLINE uint32_t round(float scaled) const { return element.round<HasZero>(scaled); }
   OPSMITH_INLINE uint32_t encode(float scaled) const { return element.encode<Bits, HasZero>(scaled); }
   OPSMITH_INLINE uint32_t encode(float scaled, uint32_t random) const {
@@ -93,11 +96,16 @@ struct FloatCodec : FloatScheme {
     return exponent < 0 ? 0 : exponent;
   }
 
-  OPSMITH_INLINE Stored e4m3_for(float most) const {
+  // It runs once for every 16 values, so it leaves out what a scale cannot need: a sign, and codes that are no numbers.
+  OPSMITH_INLINE Scaling choose_two_level(float most, bool finite, int64_t group, bool store) const {
     constexpr Stored kLargestCode = 0x7e;
-    const float wanted = *tensor_scale > 0 ? most / element.largest / *tensor_scale : 0.0F;
-    const Stored code = e4m3().encode<8, true>(wanted);
-    return never_saturate && code < kLargestCode && e4m3().decode<8, true>(code) < wanted ? code + 1 : code;
+    const float whole = *tensor_scale;
+    const float wanted = whole > 0 ? most / element.largest / whole : 0.0F;
+    const auto value_of = [](Stored code) { return e4m3().decode_number<true>(code << 24); };
+    Stored code = e4m3().round<true>(wanted) & 0x7f;
+    if (never_saturate) code += code < kLargestCode && value_of(code) < wanted ? 1 : 0;
+    if (store) scales[group] = static_cast<uint8_t>(finite ? code : 0x7f);
+    return {finite ? value_of(code) * whole : not_a_number()};
   }
 };
 

@@ -40,12 +40,17 @@ struct IntegerCodec : IntegerScheme {
   OPSMITH_INLINE Stored fetch(int64_t group) const { return load(group); }
   OPSMITH_INLINE static Scaling scaling_of(Stored stored) { return stored; }
 
+  // Nothing lies below an offset.
+  OPSMITH_INLINE static float saturate(float scaled) {
+    return smaller(HasOffset ? scaled : larger(scaled, -kLargest), kLargest);
+  }
+
   // In a float of this size the last place is 1, so the sum rounds, and its low bits are the two's complement.
-  OPSMITH_INLINE static uint32_t round(float scaled) { return reinterpret_bits<uint32_t>(clamp(scaled) + 0x1.8p23F); }
-  OPSMITH_INLINE static uint32_t encode(float scaled) { return round(scaled) & kMask; }
+  OPSMITH_INLINE static uint32_t round(float scaled) { return reinterpret_bits<uint32_t>(scaled + 0x1.8p23F); }
+  OPSMITH_INLINE static uint32_t encode(float scaled) { return round(saturate(scaled)) & kMask; }
 
   OPSMITH_INLINE static uint32_t encode(float scaled, uint32_t random) {
-    return (static_cast<uint32_t>(static_cast<int32_t>(clamp(scaled) * 0x1p23F)) + (random >> 9)) >> 23 & kMask;
+    return (static_cast<uint32_t>(static_cast<int32_t>(saturate(scaled) * 0x1p23F)) + (random >> 9)) >> 23 & kMask;
   }
 
   // The same trick in reverse, since a GPU converts integers at a fraction of the rate at which it adds.
@@ -58,11 +63,6 @@ struct IntegerCodec : IntegerScheme {
  private:
   static constexpr uint32_t kMask = (1U << Bits) - 1;
   static constexpr float kLargest = HasOffset ? kMask : kMask >> 1;
-
-  // Nothing lies below an offset.
-  OPSMITH_INLINE static float clamp(float scaled) {
-    return smaller(HasOffset ? scaled : larger(scaled, -kLargest), kLargest);
-  }
 };
 
 template <class Body>

@@ -41,7 +41,7 @@ __device__ __forceinline__ void store_run(uint8_t* to, const Codec& codec, const
   *reinterpret_cast<decltype(run)*>(to) = run;
 }
 
-// A group stays in the registers of up to a warp between its extremes and its codes, so memory is read once.
+// A group stays in the registers of up to a block between its extremes and its codes, so memory is read once.
 template <class Codec, int Octets, class Element>
 __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     encode_in_registers(const __grid_constant__ Codec codec, EvenGroups<Codec> groups, const Element* __restrict__ x) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   Packet<Element, kOctet> packets[kRuns][Octets];
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
-    // Threads past the end repeat the last run, since their warp needs them.
+    // Threads past the end repeat the last run, since their block needs them.
     const Element* from = x + base + min((run * kThreads + threadIdx.x) * kRun, count - kRun);
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet)
@@ -67,11 +67,11 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet) values[octet] = widened(packets[run][octet]);
     Extremes extremes;
-    add_extremes<Codec::kHasOffset>(extremes, values);
+    add_extremes<Codec::kHasOffset>(extremes, packets[run], values);
     if (Octets == kHeld) share_extremes<Codec::kHasOffset>(extremes, lanes);
     if (offset >= count) return;
     const bool leads = (threadIdx.x & (lanes - 1)) == 0;
-    divide(values, Divisor<Codec::kHasOffset>(codec.choose(extremes, groups.group_at(base, offset), leads)));
+    divide<Codec>(values, Divisor<Codec::kHasOffset>(codec.choose(extremes, groups.group_at(base, offset), leads)));
     store_run(groups.codes_at(base, offset), codec, values);
   }
 }
@@ -81,7 +81,7 @@ template <int Octets, class Codec>
 bool launch_in_registers(cudaStream_t stream, const Codec& codec, const Encoding& job) {
   EvenGroups<Codec> even{};
   if (job.stochastic() || !job.layout.is_flat() || !is_aligned(job.x.data, 16) ||
-      !even.describe(job.grid, Octets * kOctet, (Octets == kHeld ? kWarpSize : 1) * Octets * kOctet,
+      !even.describe(job.grid, Octets * kOctet, (Octets == kHeld ? kThreads : 1) * Octets * kOctet,
                      kRunAlignment<Codec, Octets>)) {
     return false;
   }
@@ -127,7 +127,7 @@ __device__ __forceinline__ void write_codes(const Codec& codec, const Encoding& 
   store_octet(job.grid.codes + row * job.grid.pitch + column / kOctet * Codec::kBits, octet, valid);
 }
 
-// `team` threads, which are up to a warp or else a block, read a group twice; the second time it comes from the cache.
+// `team` threads read a group twice; the second time it comes from the cache.
 template <class Codec>
 __global__ void __launch_bounds__(kThreads)
     encode_by_teams(const __grid_constant__ Codec codec, const __grid_constant__ Encoding job, int team,
@@ -148,16 +148,11 @@ __global__ void __launch_bounds__(kThreads)
       const Eight values[] = {read_eight(job, row * grid.columns + column, valid_at(column))};
       add_extremes<kSigned>(extremes, values);
     }
-    if (team == kThreads) {
-      extremes.high = reduce_block(extremes.high, Max{}, Extremes{}.high);
-      if (kSigned) extremes.low = ~reduce_block(~extremes.low, Max{}, ~Extremes{}.low);
-    } else {
-      share_extremes<kSigned>(extremes, team);
-    }
+    share_extremes<kSigned>(extremes, team);
     const Divisor<kSigned> divisor(codec.choose(extremes, group, member == 0 && begin < end));
     for (int64_t column = begin + member * kOctet; column < end && !scales_only; column += team * kOctet) {
       Eight values[] = {read_eight(job, row * grid.columns + column, valid_at(column))};
-      divide(values, divisor);
+      divide<Codec>(values, divisor);
       write_codes(codec, job, row, column, values[0], valid_at(column));
     }
   }
@@ -166,7 +161,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Codec>
 __device__ __noinline__ float scale_one(const Codec& codec, const Encoding& job, int64_t row, int64_t column) {
   const Divisor<Codec::kHasOffset> divisor(codec.load(row * job.grid.groups + column / job.grid.group_size));
-  return divide_slowly(read_one(job, row * job.grid.columns + column), divisor);
+  return divide_slowly<Codec>(read_one(job, row * job.grid.columns + column), divisor);
 }
 
 // For groups that share bytes with their neighbours. The scales have been stored already.
@@ -190,9 +185,8 @@ __global__ void __launch_bounds__(kThreads)
 
 // Enough threads that each has a few octets.
 inline int team_for(int64_t group_size) {
-  if (group_size > 2048) return kThreads;
   int team = 1;
-  while (team < kWarpSize && 4 * team * kOctet <= group_size) team *= 2;
+  while (team < kThreads && 8 * team * kOctet <= group_size) team *= 2;
   return team;
 }
 

@@ -8,7 +8,7 @@
 
 namespace opsmith::quant {
 
-inline constexpr int kThreads = 256;
+inline constexpr int kThreads = 128;
 
 struct Eight {
   float at[kOctet];

@@ -6,6 +6,7 @@
 //   the two halves of `load`, so that a kernel need not wait in between: Stored fetch(group) and scaling_of(Stored)
 //   uint32_t encode(float scaled), and the same with random bits
 //   uint32_t round(float scaled): a cheaper `encode`, with anything above the code and, if kSignApart, for its sign
+//   float saturate(float scaled), which `round` needs first if the value may be half a step or more out of range
 //   float decode(uint32_t code, Scaling), which ignores the bits above the code
 #pragma once
 
