@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "common/host_device.hpp"
@@ -50,6 +51,23 @@ inline std::vector<int> memory_order(const Tensor& tensor) {
   std::stable_sort(order.begin(), order.end(),
                    [&](int one, int other) { return std::abs(tensor.stride(one)) < std::abs(tensor.stride(other)); });
   return order;
+}
+
+// Refuses two tensors whose spans of memory meet. Either may be absent.
+inline void require_apart(const Tensor& one, const Tensor& other) {
+  if (!one || !other || one.count() == 0 || other.count() == 0) return;
+  const auto span_of = [](const Tensor& tensor) {
+    const auto start = reinterpret_cast<intptr_t>(tensor.data());
+    std::pair<intptr_t, intptr_t> span{start, start + size_of(tensor.type())};
+    for (int axis = 0; axis < tensor.ndim(); ++axis) {
+      const int64_t reach = (tensor.size(axis) - 1) * tensor.stride(axis) * size_of(tensor.type());
+      (reach < 0 ? span.first : span.second) += reach;
+    }
+    return span;
+  };
+  const auto [one_begin, one_end] = span_of(one);
+  const auto [other_begin, other_end] = span_of(other);
+  require(one_end <= other_begin || other_end <= one_begin, one.name(), " must not share memory with ", other.name());
 }
 
 inline Layout layout_of(const Tensor& tensor, const std::vector<int>& order) {

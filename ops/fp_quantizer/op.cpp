@@ -74,6 +74,7 @@ FloatScheme scheme_of(const Format& format, const Grid& grid, int64_t group_size
 void encode(const Context& context, const char* name, const Tensor& x, int64_t group_size, const Tensor& codes,
             const Tensor& scales, const Tensor& tensor_scale, int64_t seed) {
   const Format& format = format_named(name);
+  require_apart(x, {&codes, &scales, &tensor_scale});
   const Encoding job = encoding_of(x, group_size, codes, format.element.bits(), seed);
   FloatScheme scheme = scheme_of(format, job.grid, group_size, scales, tensor_scale);
   scheme.never_saturate = job.stochastic();
@@ -84,6 +85,7 @@ void encode(const Context& context, const char* name, const Tensor& x, int64_t g
 void decode(const Context& context, const char* name, const Tensor& codes, const Tensor& scales,
             const Tensor& tensor_scale, int64_t group_size, const Tensor& rows, const Tensor& out) {
   const Format& format = format_named(name);
+  require_apart(out, {&codes, &scales, &tensor_scale, &rows});
   const Decoding job = decoding_of(codes, group_size, format.element.bits(), rows, out);
   run_decoding(context, scheme_of(format, job.grid, group_size, scales, tensor_scale), job);
 }

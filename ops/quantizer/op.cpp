@@ -24,6 +24,7 @@ IntegerScheme with_arrays(IntegerScheme scheme, const Grid& grid, const Tensor& 
 void encode(const Context& context, const char* name, const Tensor& x, int64_t group_size, const Tensor& codes,
             const Tensor& scales, const Tensor& offsets, int64_t seed) {
   const IntegerScheme scheme = scheme_named(name);
+  require_apart(x, {&codes, &scales, &offsets});
   const Encoding job = encoding_of(x, group_size, codes, scheme.bits(), seed);
   run_encoding(context, with_arrays(scheme, job.grid, scales, offsets), job);
 }
@@ -31,6 +32,7 @@ void encode(const Context& context, const char* name, const Tensor& x, int64_t g
 void decode(const Context& context, const char* name, const Tensor& codes, const Tensor& scales, const Tensor& offsets,
             int64_t group_size, const Tensor& rows, const Tensor& out) {
   const IntegerScheme scheme = scheme_named(name);
+  require_apart(out, {&codes, &scales, &offsets, &rows});
   const Decoding job = decoding_of(codes, group_size, scheme.bits(), rows, out);
   run_decoding(context, with_arrays(scheme, job.grid, scales, offsets), job);
 }

@@ -28,7 +28,8 @@ __device__ __forceinline__ void add_extremes(Extremes& extremes, const Eight (&v
 
 // 16-bit values are compared two at a time, as they lie.
 template <bool Signed, class Element, int Count>
-__device__ __forceinline__ void add_extremes(Extremes& extremes, const Packet<Element, kOctet> (&packets)[Count],
+__device__ __forceinline__ void add_extremes(Extremes& extremes,
+                                             [[maybe_unused]] const Packet<Element, kOctet> (&packets)[Count],
                                              const Eight (&values)[Count]) {
 #if __CUDA_ARCH__ >= 860
   if constexpr (!std::is_same_v<Element, float>) {
@@ -90,10 +91,12 @@ __device__ __noinline__ float divide_slowly(float value, Divisor<Codec::kHasOffs
 }
 
 // A product with the correctly rounded reciprocal, mended once by its exact remainder, is the correctly rounded
-// quotient (Markstein), as long as nothing underflows. The remainder's sign is chosen so that -0 stays -0.
+// quotient (Markstein), as long as nothing underflows or overflows. The remainder's sign is chosen so that -0 stays -0.
 template <class Codec, int Count>
-__device__ __forceinline__ void divide(Eight (&values)[Count], const Divisor<Codec::kHasOffset>& divisor) {
-  if (divisor.by > 0x1p-50F && divisor.by < 0x1p50F) {
+__device__ __forceinline__ void divide(Eight (&values)[Count], const Divisor<Codec::kHasOffset>& divisor,
+                                       const Extremes& extremes) {
+  // A tensor scale from the caller can leave a group far larger than its scale.
+  if (divisor.by > 0x1p-50F && divisor.by < 0x1p50F && extremes.greatest() < 0x1p70F) {
     const float reciprocal = __frcp_rn(divisor.by);
 #pragma unroll
     for (int index = 0; index < Count * kOctet; ++index) {

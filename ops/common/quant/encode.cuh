@@ -71,7 +71,8 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     if (Octets == kHeld) share_extremes<Codec::kHasOffset>(extremes, lanes);
     if (offset >= count) return;
     const bool leads = (threadIdx.x & (lanes - 1)) == 0;
-    divide<Codec>(values, Divisor<Codec::kHasOffset>(codec.choose(extremes, groups.group_at(base, offset), leads)));
+    divide<Codec>(values, Divisor<Codec::kHasOffset>(codec.choose(extremes, groups.group_at(base, offset), leads)),
+                  extremes);
     store_run(groups.codes_at(base, offset), codec, values);
   }
 }
@@ -152,7 +153,7 @@ __global__ void __launch_bounds__(kThreads)
     const Divisor<kSigned> divisor(codec.choose(extremes, group, member == 0 && begin < end));
     for (int64_t column = begin + member * kOctet; column < end && !scales_only; column += team * kOctet) {
       Eight values[] = {read_eight(job, row * grid.columns + column, valid_at(column))};
-      divide<Codec>(values, divisor);
+      divide<Codec>(values, divisor, extremes);
       write_codes(codec, job, row, column, values[0], valid_at(column));
     }
   }

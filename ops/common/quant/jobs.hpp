@@ -63,6 +63,7 @@ inline int64_t require_byte_rows(const Tensor& tensor, int64_t rows, int64_t byt
 
 inline Grid grid_of(const Tensor& codes, int64_t rows, int64_t columns, int64_t group_size, int bits) {
   require(group_size >= 1, "group_size must be 1 or more, but is ", group_size);
+  require(columns < int64_t{1} << 58, "a row must have fewer than 2^58 values, but has ", columns);
   group_size = std::clamp<int64_t>(columns, 1, group_size);
   return {rows,
           columns,
@@ -76,6 +77,11 @@ inline Grid grid_of(const Tensor& codes, int64_t rows, int64_t columns, int64_t 
 template <class Element>
 Element* group_values(const Tensor& tensor, Type type, const Grid& grid) {
   return tensor.has_type(type).has_shape({grid.rows, grid.groups}).is_contiguous().template data<Element>();
+}
+
+// Threads would otherwise overwrite what others have yet to read, an index that was checked included.
+inline void require_apart(const Tensor& values, std::initializer_list<const Tensor*> others) {
+  for (const Tensor* other : others) opsmith::require_apart(values, *other);
 }
 
 inline Layout row_major_layout(const Tensor& x) {

@@ -117,7 +117,7 @@ def _read_contents(metadata: Mapping[str, str]) -> dict[str, Any]:
         )
     try:
         contents = json.loads(metadata.get(_CONTENTS_KEY, "null"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _damaged(f"{_CONTENTS_KEY} is not JSON ({error})") from None
     if not isinstance(contents, dict):
         raise _damaged(f"{_CONTENTS_KEY} lists no tensors")

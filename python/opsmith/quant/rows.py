@@ -1,5 +1,6 @@
 """Turns an index of the first axis into what the ops decode."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ def _as_integers(rows: Rows) -> torch.Tensor:
     # In x[rows], a tuple indexes several axes.
     if isinstance(rows, tuple):
         raise TypeError(f"rows is a tuple, and must be {_WANTED}\n  fix: pass list(rows)")
+    if isinstance(rows, int) and not -(2**63) <= rows < 2**63:
+        raise IndexError(f"row {rows} is out of range")
+    # torch takes no NumPy array that runs backwards.
+    if any(stride < 0 for stride in getattr(rows, "strides", ())):
+        rows = copy.copy(rows)
     try:
         index = rows if isinstance(rows, torch.Tensor) else torch.tensor(rows, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -32,7 +38,8 @@ def resolve(rows: Rows, length: int, device: torch.device) -> torch.Tensor:
     """The places that `rows` names on an axis of `length`: int64, on `device`, and counted from the front."""
     if isinstance(rows, slice):
         places = range(length)[rows]
-        return torch.arange(places.start, places.start + len(places) * places.step, places.step, device=device)
+        step = places.step if len(places) > 1 else 1
+        return torch.arange(places.start, places.start + len(places) * step, step, device=device)
     index = _as_integers(rows)
     if index.numel() == 0:
         return index.to(device)

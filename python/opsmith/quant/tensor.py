@@ -217,3 +217,8 @@ class QuantizedTensor:
             f"QuantizedTensor(format={self.format!r}, {'' if self.symmetric else 'symmetric=False, '}"
             f"group_size={self._group_size}, shape={list(self._shape)}, dtype={self._dtype}, device='{self.device}')"
         )
+
+
+# Its state is plain values that the constructor checks, so torch.load may read it without trusting the file.
+if hasattr(torch.serialization, "add_safe_globals"):
+    torch.serialization.add_safe_globals([QuantizedTensor])
