@@ -2,13 +2,13 @@
 
 from opsmith.errors import BuildError, FallbackWarning
 
-__all__ = ["BuildError", "FallbackWarning", "__version__", "init_inference", "load", "optim", "quant"]
+__all__ = ["BuildError", "FallbackWarning", "__version__", "deepspeed", "init_inference", "load", "optim", "quant"]
 
 # Type checkers know this name. Importing `typing` for it would slow every start of the program.
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
-    from opsmith import optim, quant
+    from opsmith import deepspeed, optim, quant
     from opsmith._bridge import VERSION as __version__
     from opsmith.inference import init_inference
     from opsmith.loader import load
@@ -20,6 +20,8 @@ else:
             from opsmith.loader import load as value
         elif name == "init_inference":
             from opsmith.inference import init_inference as value
+        elif name == "deepspeed":
+            import opsmith.deepspeed as value
         elif name == "optim":
             import opsmith.optim as value
         elif name == "quant":

@@ -1,0 +1,173 @@
+"""Has an unmodified DeepSpeed hand out our builders, and report them as installed."""
+
+import functools
+import importlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from opsmith.deepspeed.op_module import OpModule
+
+
+class Builder:
+    """As much of DeepSpeed's `OpBuilder` as those who use an op call."""
+
+    NAME: str
+    FOLDER: str
+
+    def __init__(self) -> None:
+        self.name = self.NAME
+
+    def absolute_name(self) -> str:
+        return f"deepspeed.ops.{self.FOLDER}.{self.NAME}_op"
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        return True
+
+    def load(self, verbose: bool = False) -> Any:
+        return _loaded_ops().setdefault(self.NAME, OpModule(self.NAME))
+
+    jit_load = load
+
+
+class CPUAdamBuilder(Builder):
+    NAME, FOLDER = "cpu_adam", "adam"
+
+
+class FusedAdamBuilder(Builder):
+    NAME, FOLDER = "fused_adam", "adam"
+
+
+class CPULionBuilder(Builder):
+    NAME, FOLDER = "cpu_lion", "lion"
+
+
+class FusedLionBuilder(Builder):
+    NAME, FOLDER = "fused_lion", "lion"
+
+
+class CPUAdagradBuilder(Builder):
+    NAME, FOLDER = "cpu_adagrad", "adagrad"
+
+
+class QuantizerBuilder(Builder):
+    NAME, FOLDER = "quantizer", "quantizer"
+
+
+class FPQuantizerBuilder(Builder):
+    NAME, FOLDER = "fp_quantizer", "fp_quantizer"
+
+    @staticmethod
+    def get_default_quant_dtype() -> Any:
+        import torch
+
+        return torch.uint8
+
+    @staticmethod
+    def get_quant_range(q_bits: int | None = None) -> float:
+        ranges: dict[int | None, float] = {4: 6.0, 6: 28.0, 8: 480.0, 12: 510.0}
+        if q_bits not in ranges:
+            raise ValueError(f"no format has {q_bits} bits\n  fix: set q_bits to 4, 6, 8 or 12")
+        return ranges[q_bits]
+
+
+def _loaded_ops() -> Any:
+    return importlib.import_module("deepspeed.ops.op_builder.builder").OpBuilder._loaded_ops
+
+
+def _is_too_old() -> bool:
+    try:
+        version = importlib.import_module("deepspeed.git_version_info_installed").version
+    except ModuleNotFoundError:  # a checkout that was never installed
+        return False
+    return [int(number) for number in re.findall(r"\d+", version)[:2]] < [0, 14]
+
+
+def _builders_for(accelerator: Any) -> dict[str, type[Builder]]:
+    import torch
+
+    if accelerator._name not in ("cpu", "cuda"):
+        return {}
+    builders: list[type[Builder]] = [CPUAdamBuilder, CPULionBuilder, CPUAdagradBuilder]
+    # DeepSpeed calls AMD's GPUs cuda too.
+    if accelerator._name == "cpu" or not torch.version.hip:
+        builders += [FusedAdamBuilder, FusedLionBuilder, QuantizerBuilder, FPQuantizerBuilder]
+    return {builder.__name__: builder for builder in builders}
+
+
+def _no_toolkit_means_no(is_compatible: Callable[..., bool]) -> Callable[..., bool]:
+    """Older versions probe every op during their import, which then fails on a GPU machine without nvcc."""
+
+    def probe(*arguments: Any, **options: Any) -> bool:
+        try:
+            return is_compatible(*arguments, **options)
+        except Exception:
+            return False
+
+    return probe
+
+
+def take_over_accelerator(module: ModuleType) -> None:
+    if _is_too_old():
+        return
+    accelerator = getattr(module, "CPU_Accelerator", None) or module.CUDA_Accelerator
+    get_theirs, create_theirs = accelerator.get_op_builder, accelerator.create_op_builder
+
+    @functools.wraps(get_theirs)
+    def get_op_builder(self: Any, class_name: str) -> Any:
+        return _builders_for(self).get(class_name) or get_theirs(self, class_name)
+
+    @functools.wraps(create_theirs)
+    def create_op_builder(self: Any, class_name: str) -> Any:
+        if ours := _builders_for(self).get(class_name):
+            return ours()
+        if (theirs := create_theirs(self, class_name)) is not None:
+            theirs.is_compatible = _no_toolkit_means_no(theirs.is_compatible)
+        return theirs
+
+    accelerator.get_op_builder, accelerator.create_op_builder = get_op_builder, create_op_builder
+
+
+def _rebind(builders: dict[str, type[Builder]]) -> None:
+    """Reaches the modules that took a builder before `enable()`. Those that define builders keep theirs."""
+    for name, module in list(sys.modules.items()):
+        if module and name.startswith("deepspeed.") and not name.startswith("deepspeed.ops.op_builder."):
+            for class_name in builders.keys() & vars(module).keys():
+                setattr(module, class_name, builders[class_name])
+
+
+def _can_compile() -> bool:
+    compiler = os.environ.get("CXX", "").split() or ["c++"]
+    return bool(shutil.which(compiler[0]) and shutil.which("ninja"))
+
+
+def take_over(deepspeed: ModuleType) -> None:
+    if _is_too_old():
+        return
+    accelerator = importlib.import_module("deepspeed.accelerator").get_accelerator()
+    if not (builders := _builders_for(accelerator)):
+        return
+    loaded_ops = _loaded_ops()
+    all_ops = importlib.import_module("deepspeed.ops.op_builder.all_ops").ALL_OPS
+    info: Any = deepspeed.git_version_info
+    installed, compatible = info.installed_ops, info.compatible_ops
+
+    # What was installed for another accelerator does not count, and would hide ours from ds_report.
+    if getattr(info, "accelerator_name", accelerator._name) != accelerator._name:
+        installed.update(dict.fromkeys(installed, False))
+        for module in filter(None, (info, sys.modules.get("deepspeed.env_report"))):
+            module.accelerator_name = accelerator._name
+    for builder in builders.values():
+        # Whoever holds one of DeepSpeed's own builders gets our module from here.
+        loaded_ops[builder.NAME] = OpModule(builder.NAME)
+        all_ops[builder.NAME] = builder()
+        installed[builder.NAME] = compatible[builder.NAME] = True
+    _rebind(builders)
+
+    # On the CPU, init_distributed compiles this shortcut for all-reduce if it is called compatible. Else gloo serves.
+    if compatible.get("deepspeed_shm_comm") and not installed.get("deepspeed_shm_comm") and not _can_compile():
+        compatible["deepspeed_shm_comm"] = False
