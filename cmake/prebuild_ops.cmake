@@ -2,6 +2,13 @@
 set(package "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/opsmith")
 set(ENV{OPSMITH_CACHE} "${package}/prebuilt")
 
+# A switch that was exported for DeepSpeed's install must not leave ops out of ours.
+execute_process(COMMAND "${CMAKE_COMMAND}" -E environment OUTPUT_VARIABLE environment)
+string(REGEX MATCHALL "DS_BUILD_[A-Za-z0-9_]*" switches "${environment}")
+foreach(switch IN LISTS switches)
+  unset(ENV{${switch}})
+endforeach()
+
 execute_process(COMMAND "${package}/bin/opsmith" build --backend cpu COMMAND_ERROR_IS_FATAL ANY)
 
 execute_process(

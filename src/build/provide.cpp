@@ -15,6 +15,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "resolve/deepspeed_names.hpp"
 
 namespace opsmith {
 
@@ -104,8 +105,21 @@ Manifest find_op(const Folders& folders, const std::string& name_or_folder) {
   if (std::find(names.begin(), names.end(), name_or_folder) != names.end()) return read_manifest(folders.ops / path);
   std::error_code ignored;
   if (!path.empty() && fs::exists(fs::symlink_status(path / kManifestName, ignored))) return read_manifest(path);
+  if (const std::string own = own_op_name(name_or_folder); own != name_or_folder) {
+    return read_manifest(folders.ops / own);
+  }
   throw Error("\"" + name_or_folder + "\" is neither a bundled op nor a folder with an " + kManifestName +
               "\n  the bundled ops are: " + join(names, ", "));
+}
+
+std::vector<Manifest> find_ops(const Folders& folders, const std::vector<std::string>& names_or_folders) {
+  std::vector<Manifest> ops;
+  for (const std::string& name : names_or_folders) {
+    Manifest op = find_op(folders, name);
+    const auto is_same = [&](const Manifest& earlier) { return earlier.folder == op.folder; };
+    if (std::none_of(ops.begin(), ops.end(), is_same)) ops.push_back(std::move(op));
+  }
+  return ops;
 }
 
 Provided provide(const Folders& folders, const Manifest& op, const Request& request, const Observer& observer) try {

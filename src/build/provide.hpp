@@ -20,8 +20,12 @@ namespace opsmith {
 // Sorted by name.
 std::vector<std::string> bundled_ops(const Folders& folders);
 
-// A bundled op, or else the op in that folder (UTF-8). Throws Error, listing the bundled ops, if it is neither.
+// A bundled op, else the op in that folder (UTF-8), else the bundled op that DeepSpeed knows by that name. Throws
+// Error, listing the bundled ops, if it is none of them.
 Manifest find_op(const Folders& folders, const std::string& name_or_folder);
+
+// Each op once, however many of the names mean it.
+std::vector<Manifest> find_ops(const Folders& folders, const std::vector<std::string>& names_or_folders);
 
 struct Request {
   Backend backend = Backend::kCpu;

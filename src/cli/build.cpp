@@ -9,6 +9,7 @@
 #include "os/text.hpp"
 #include "probe/driver.hpp"
 #include "probe/python.hpp"
+#include "resolve/deepspeed_names.hpp"
 
 namespace opsmith::cli {
 namespace {
@@ -17,6 +18,7 @@ constexpr int kJsonFormat = 1;
 
 constexpr std::string_view kDetails =
     R"(Builds ops ahead of their first use: those named, those in the folders given, or else all the bundled ones.
+With none named, DS_BUILD_OPS and DS_BUILD_<OP> (0 or 1) choose among them.
 
   --backend cpu|cuda  only this back end. Without it: the CPU one, and the CUDA one if there is a GPU, --arch or
                       TORCH_CUDA_ARCH_LIST
@@ -115,14 +117,17 @@ void print_as_table(const std::vector<Outcome>& outcomes) {
   print_table(rows);
 }
 
+std::vector<std::string> switched_on_ops(const Folders& folders) {
+  const OpSelection selection = select_ops(bundled_ops(folders), variables_starting_with(kSwitchPrefix));
+  for (const std::string& note : selection.notes) print_progress("note: " + note);
+  return selection.ops;
+}
+
 ExitStatus run(const Arguments& arguments) {
   const Choices choices = read_choices(arguments);
   const Folders folders = find_folders();
   const bool named = !arguments.operands().empty();
-  std::vector<Manifest> ops;
-  for (const std::string& name : named ? arguments.operands() : bundled_ops(folders)) {
-    ops.push_back(find_op(folders, name));
-  }
+  const std::vector<Manifest> ops = find_ops(folders, named ? arguments.operands() : switched_on_ops(folders));
 
   std::vector<Outcome> outcomes;
   for (const Manifest& op : ops) {

@@ -1,4 +1,4 @@
-// The program's commands. Each has a file of its own.
+// The program's commands. Each has a file of its own, which disable shares with enable.
 #pragma once
 
 #include <string_view>
@@ -22,5 +22,7 @@ struct Subcommand {
 Subcommand report_command();
 Subcommand build_command();
 Subcommand cache_command();
+Subcommand enable_command();
+Subcommand disable_command();
 
 }  // namespace opsmith::cli

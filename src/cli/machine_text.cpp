@@ -89,12 +89,20 @@ std::string torch_line(const Torch& torch) {
   return listing({torch.version, torch.version.empty() ? "" : gpu, abi, join(torch.architectures, " "), torch.problem});
 }
 
+std::string dropin_state(const Dropin& dropin) {
+  if (dropin.on) return "drop-in on";
+  return dropin.problem.empty() ? "drop-in off (opsmith enable)" : "drop-in enabled, but fails: " + dropin.problem;
+}
+
 void add_python(Rows& rows, const Python& python) {
   add(rows, "Python", {listing({python.version, to_utf8(python.executable), python.problem})});
   add(rows, "torch",
       {python.torch             ? torch_line(*python.torch)
        : python.problem.empty() ? "not installed"
                                 : "not found"});
+  if (!python.dropin) return;
+  add(rows, "DeepSpeed",
+      {listing({python.deepspeed.empty() ? "not installed" : python.deepspeed, dropin_state(*python.dropin)})});
 }
 
 std::string facts_of(const Compiler& compiler) {

@@ -76,10 +76,8 @@ ExitStatus run(const Arguments& arguments) {
   refuse_together(arguments, "--facts", "--check");
   refuse_together(arguments, "--facts", "--python");
   Folders folders = find_folders();
-  std::vector<Manifest> ops;
-  for (const std::string& name : arguments.operands().empty() ? bundled_ops(folders) : arguments.operands()) {
-    ops.push_back(find_op(folders, name));
-  }
+  const std::vector<Manifest> ops =
+      find_ops(folders, arguments.operands().empty() ? bundled_ops(folders) : arguments.operands());
 
   // Made after the probe, so that Ctrl-C does not wait for a hung driver.
   std::optional<DeferredInterrupt> interrupt;

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace opsmith {
@@ -14,6 +16,8 @@ std::string environment_variable(const char* name);
 
 // True also if it is set to nothing.
 bool has_variable(const char* name);
+
+std::map<std::string, std::string> variables_starting_with(std::string_view prefix);
 
 // The folders of PATH, in order.
 std::vector<std::filesystem::path> search_path();

@@ -47,6 +47,18 @@ std::string environment_variable(const char* name) {
 
 bool has_variable(const char* name) { return std::getenv(name) != nullptr; }
 
+std::map<std::string, std::string> variables_starting_with(std::string_view prefix) {
+  std::map<std::string, std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const size_t equals = text.find('=');
+    if (text.starts_with(prefix) && equals != std::string_view::npos) {
+      variables.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+  }
+  return variables;
+}
+
 std::vector<fs::path> search_path() {
   const std::vector<std::string> folders = split(environment_variable("PATH"), ":");
   return {folders.begin(), folders.end()};

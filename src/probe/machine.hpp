@@ -67,12 +67,21 @@ struct Torch {
   std::vector<std::string> architectures{};  // "sm_90", "compute_120"
 };
 
+// What the file that `opsmith enable` writes did as Python started.
+struct Dropin {
+  std::string problem{};  // why the file is there and the drop-in is not on
+  bool on = false;
+  std::filesystem::path file{};
+};
+
 struct Python {
   std::string problem{};
   std::filesystem::path executable{};
   std::string version{};
   std::vector<std::filesystem::path> site_folders{};
-  std::optional<Torch> torch{};  // empty if it is not installed
+  std::optional<Torch> torch{};    // empty if it is not installed
+  std::string deepspeed{};         // its version
+  std::optional<Dropin> dropin{};  // empty if Python did not answer
 };
 
 struct Machine {

@@ -75,12 +75,20 @@ void each_field(Torch& torch, auto field) {
   field("architectures", torch.architectures);
 }
 
+void each_field(Dropin& dropin, auto field) {
+  field("problem", dropin.problem);
+  field("on", dropin.on);
+  field("file", dropin.file);
+}
+
 void each_field(Python& python, auto field) {
   field("problem", python.problem);
   field("executable", python.executable);
   field("version", python.version);
   field("site_folders", python.site_folders);
   field("torch", python.torch);
+  field("deepspeed", python.deepspeed);
+  field("dropin", python.dropin);
 }
 
 void each_field(Compiler& compiler, auto field) {

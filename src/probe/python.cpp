@@ -1,7 +1,9 @@
 #include "probe/python.hpp"
 
 #include "os/environment.hpp"
+#include "os/files.hpp"
 #include "os/text.hpp"
+#include "probe/dropin.hpp"
 #include "probe/torch_files.hpp"
 
 namespace opsmith {
@@ -14,6 +16,7 @@ import sys
 sys.path[:] = [folder for folder in sys.path if folder]
 import os
 facts = [("executable", sys.executable or ""), ("version", sys.version.split()[0])]
+facts.append(("dropin", getattr(sys, "_opsmith_dropin", "")))
 standard = os.path.dirname(os.__file__)
 for folder in sys.path:
     if os.path.isdir(folder) and folder != standard and os.path.basename(folder) != "lib-dynload":
@@ -33,15 +36,6 @@ std::string default_name() {
   return find_program("python3") || !find_program("python") ? "python3" : "python";
 }
 
-std::vector<std::string> facts_in(const std::string& output, const std::string& name) {
-  const std::string mark = "opsmith-" + name + "=";
-  std::vector<std::string> values;
-  for (const std::string& piece : split(output, std::string(1, '\0'))) {
-    if (piece.starts_with(mark) && piece.size() > mark.size()) values.push_back(piece.substr(mark.size()));
-  }
-  return values;
-}
-
 // Python goes on after an error in a .pth file or in sitecustomize. Empty if there was none.
 std::string start_up_error(const std::string& output) {
   std::vector<std::string> lines;
@@ -54,7 +48,27 @@ std::string start_up_error(const std::string& output) {
   return join(lines, " ");
 }
 
+// A .pth file in a folder that is only on PYTHONPATH is never read, so the mark in `sys` decides.
+Dropin dropin_of(const std::string& output, const std::vector<std::filesystem::path>& site_folders) {
+  const std::string outcome = join(facts_in(output, "dropin"), " ");
+  if (outcome.empty()) return {};
+  Dropin dropin{.problem = outcome == "on" ? "" : outcome, .on = outcome == "on"};
+  for (const std::filesystem::path& site : site_folders) {
+    if (dropin.file.empty() && is_file(site / kDropinFileName)) dropin.file = site / kDropinFileName;
+  }
+  return dropin;
+}
+
 }  // namespace
+
+std::vector<std::string> facts_in(const std::string& output, const std::string& name) {
+  const std::string mark = "opsmith-" + name + "=";
+  std::vector<std::string> values;
+  for (const std::string& piece : split(output, std::string(1, '\0'))) {
+    if (piece.starts_with(mark) && piece.size() > mark.size()) values.push_back(piece.substr(mark.size()));
+  }
+  return values;
+}
 
 Python probe_python(const std::string& name, std::chrono::milliseconds patience) {
   const std::string wanted = name.empty() ? default_name() : name;
@@ -74,6 +88,8 @@ Python probe_python(const std::string& name, std::chrono::milliseconds patience)
   for (const std::string& file : facts_in(answer.output, "executable")) python.executable = path_from_utf8(file);
   for (const std::string& site : facts_in(answer.output, "site")) python.site_folders.push_back(path_from_utf8(site));
   for (const std::string& torch : facts_in(answer.output, "torch")) python.torch = read_torch(path_from_utf8(torch));
+  python.deepspeed = deepspeed_version(python.site_folders);
+  python.dropin = dropin_of(answer.output, python.site_folders);
   return python;
 }
 

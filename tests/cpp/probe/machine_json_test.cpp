@@ -22,7 +22,8 @@ Json full_facts() {
     "memory_mhz": 7, "max_memory_mhz": 10}]},
   "python": {"problem": "d", "executable": "/é/python", "version": "3.12.1", "site_folders": ["/site"],
     "torch": {"problem": "e", "version": "2.1.2", "cuda": "12.1", "hip": "6.0", "cxx11_abi": false,
-      "architectures": ["sm_90"]}},
+      "architectures": ["sm_90"]},
+    "deepspeed": "0.19.6", "dropin": {"problem": "h", "on": true, "file": "/site/a.pth"}},
   "tools": {
     "compilers": [{"origin": "CXX=g++", "variable": "CXX", "problem": "f", "command": ["ccache", "g++"],
       "version": "g++ 12", "family": "gcc", "number": "12.2.0", "processor": "aarch64", "glibc_minor": 28,

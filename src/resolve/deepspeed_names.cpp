@@ -1,0 +1,66 @@
+#include "resolve/deepspeed_names.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <optional>
+
+#include "os/error.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+namespace {
+
+constexpr std::array<std::string_view, 5> kOptimizerNames = {"cpu_adam", "fused_adam", "cpu_lion", "fused_lion",
+                                                             "cpu_adagrad"};
+
+// It is a suffix for DeepSpeed's version, not a switch.
+constexpr std::string_view kVersionVariable = "DS_BUILD_STRING";
+
+std::string name_in(const std::string& variable) {
+  std::string name = variable.substr(kSwitchPrefix.size());
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return name;
+}
+
+bool is_on(const std::string& variable, const std::string& value) {
+  if (value == "0" || value == "1") return value == "1";
+  throw Error(variable + " is \"" + value + "\", but must be 0 or 1\n  fix: set it to one of them, or unset it");
+}
+
+}  // namespace
+
+std::string own_op_name(const std::string& name) {
+  return std::find(kOptimizerNames.begin(), kOptimizerNames.end(), name) == kOptimizerNames.end() ? name : "optimizer";
+}
+
+OpSelection select_ops(const std::vector<std::string>& ops, const std::map<std::string, std::string>& switches) {
+  OpSelection selection;
+  std::optional<bool> all;
+  std::map<std::string, bool> wanted;
+  bool asks_for_some = false;
+  for (const auto& [variable, value] : switches) {
+    if (value.empty() || variable == kVersionVariable) continue;
+    const bool on = is_on(variable, value);
+    const std::string op = own_op_name(name_in(variable));
+    if (op == "ops") {
+      all = on;
+      continue;
+    }
+    asks_for_some = asks_for_some || on;
+    wanted[op] = wanted[op] || on;
+    if (std::find(ops.begin(), ops.end(), op) == ops.end()) {
+      selection.notes.emplace_back(variable).append(" is for ").append(op).append(", which opsmith does not have");
+    }
+  }
+
+  std::vector<std::string> left_out;
+  for (const std::string& op : ops) {
+    const bool builds = wanted.contains(op) ? wanted[op] : all.value_or(!asks_for_some);
+    (builds ? selection.ops : left_out).push_back(op);
+  }
+  if (!left_out.empty()) selection.notes.push_back("the DS_BUILD_ variables leave out " + join(left_out, ", "));
+  return selection;
+}
+
+}  // namespace opsmith

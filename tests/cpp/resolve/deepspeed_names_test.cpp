@@ -1,0 +1,48 @@
+#include "resolve/deepspeed_names.hpp"
+
+#include "support.hpp"
+
+namespace opsmith {
+namespace {
+
+using Names = std::vector<std::string>;
+
+OpSelection with(const std::map<std::string, std::string>& switches) {
+  return select_ops({"fp_quantizer", "optimizer", "quantizer"}, switches);
+}
+
+TEST(BuildSwitches, NoneMeansEveryOp) {
+  const OpSelection selection = with({{"DS_BUILD_STRING", "+mine"}, {"DS_BUILD_OPS", ""}});
+  EXPECT_EQ(selection.ops, (Names{"fp_quantizer", "optimizer", "quantizer"}));
+  EXPECT_EQ(selection.notes, Names{});
+}
+
+TEST(BuildSwitches, ASpecificOneWins) {
+  EXPECT_EQ(with({{"DS_BUILD_OPS", "0"}}).ops, Names{});
+  EXPECT_EQ(with({{"DS_BUILD_OPS", "0"}, {"DS_BUILD_QUANTIZER", "1"}}).ops, Names{"quantizer"});
+  EXPECT_EQ(with({{"DS_BUILD_OPS", "1"}, {"DS_BUILD_CPU_LION", "0"}}).ops, (Names{"fp_quantizer", "quantizer"}));
+  EXPECT_EQ(with({{"DS_BUILD_OPS", "1"}, {"DS_BUILD_QUANTIZER", "1"}}).ops.size(), 3U);
+}
+
+TEST(BuildSwitches, AloneTheyPickOrLeaveOut) {
+  EXPECT_EQ(with({{"DS_BUILD_FP_QUANTIZER", "1"}}).ops, Names{"fp_quantizer"});
+  EXPECT_EQ(with({{"DS_BUILD_OPTIMIZER", "0"}}).ops, (Names{"fp_quantizer", "quantizer"}));
+}
+
+TEST(BuildSwitches, AnyNameOfTheOptimizerAsksForIt) {
+  EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "1"}, {"DS_BUILD_FUSED_ADAM", "0"}}).ops, Names{"optimizer"});
+  EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "0"}, {"DS_BUILD_FUSED_ADAM", "1"}}).ops, Names{"optimizer"});
+}
+
+TEST(BuildSwitches, NotesSayWhatIsNotBuilt) {
+  EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "1"}, {"DS_BUILD_UTILS", "1"}}).notes,
+            (Names{"DS_BUILD_UTILS is for utils, which opsmith does not have",
+                   "the DS_BUILD_ variables leave out fp_quantizer, quantizer"}));
+}
+
+TEST(BuildSwitches, AWrongValueIsNamed) {
+  EXPECT_TRUE(fails_saying("DS_BUILD_OPS is \"yes\", but must be 0 or 1", [] { with({{"DS_BUILD_OPS", "yes"}}); }));
+}
+
+}  // namespace
+}  // namespace opsmith
