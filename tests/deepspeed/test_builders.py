@@ -37,7 +37,7 @@ print(len(sys.meta_path) - finders, *sorted(set(sys.modules) - modules))
 @pytest.mark.parametrize(("version", "builder"), [("0.13.5", "theirs"), ("0.14.0+abc", "CPUAdamBuilder")])
 def test_versions_before_0_14_keep_their_builders(version, builder, tmp_path):
     files = {
-        "__init__.py": "",
+        "__init__.py": "def init_inference(model): pass",
         "git_version_info_installed.py": f"version = {version!r}",
         "accelerator/__init__.py": "",
         "accelerator/cpu_accelerator.py": "class CPU_Accelerator:\n"

@@ -154,7 +154,9 @@ def take_over(deepspeed: ModuleType) -> None:
     loaded_ops = _loaded_ops()
     all_ops = importlib.import_module("deepspeed.ops.op_builder.all_ops").ALL_OPS
     info: Any = deepspeed.git_version_info
-    installed, compatible = info.installed_ops, info.compatible_ops
+    installed = info.installed_ops
+    # The newest versions fill this from ALL_OPS on first use, which takes seconds and so is not provoked.
+    compatible = vars(deepspeed.ops).get("__compatible_ops__", {})
 
     # What was installed for another accelerator does not count, and would hide ours from ds_report.
     if getattr(info, "accelerator_name", accelerator._name) != accelerator._name:
@@ -169,5 +171,7 @@ def take_over(deepspeed: ModuleType) -> None:
     _rebind(builders)
 
     # On the CPU, init_distributed compiles this shortcut for all-reduce if it is called compatible. Else gloo serves.
-    if compatible.get("deepspeed_shm_comm") and not installed.get("deepspeed_shm_comm") and not _can_compile():
-        compatible["deepspeed_shm_comm"] = False
+    shortcut = all_ops.get("deepspeed_shm_comm")
+    if shortcut and not installed.get(shortcut.name) and not _can_compile():
+        shortcut.is_compatible = lambda verbose=False: False
+        compatible[shortcut.name] = False

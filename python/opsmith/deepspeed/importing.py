@@ -1,7 +1,7 @@
 """Finds DeepSpeed's modules as Python would, and adapts each as soon as it has run."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -11,23 +11,24 @@ from opsmith.errors import FallbackWarning
 
 def adapt(module: ModuleType) -> None:
     """`module` is `deepspeed`, or that of one of its accelerators."""
-    from opsmith.deepspeed import builders
+    from opsmith.deepspeed import builders, inference
 
-    is_package = module.__name__ == "deepspeed"
-    try:
-        (builders.take_over if is_package else builders.take_over_accelerator)(module)
-    except (AttributeError, ImportError) as error:
-        # DeepSpeed promises none of the names that we rely on, and must still import if one goes.
-        warnings.warn(
-            f"DeepSpeed keeps its own ops, as opsmith does not know this version of it: {error}\n"
-            "  fix: pip install --upgrade opsmith",
-            FallbackWarning,
-            stacklevel=2,
-        )
-    if is_package:
-        from opsmith.deepspeed import inference
-
-        inference.take_over(module)
+    changes: dict[str, Callable[[ModuleType], None]]
+    if module.__name__ == "deepspeed":
+        changes = {"ops": builders.take_over, "init_inference": inference.take_over}
+    else:
+        changes = {"builders": builders.take_over_accelerator}
+    for part, change in changes.items():
+        try:
+            change(module)
+        except (AttributeError, ImportError) as error:
+            # DeepSpeed promises none of the names that we rely on, and must still import if one goes.
+            warnings.warn(
+                f"DeepSpeed keeps its own {part}, as opsmith does not know this version of it: {error}\n"
+                "  fix: pip install --upgrade opsmith",
+                FallbackWarning,
+                stacklevel=2,
+            )
 
 
 class _AdaptingLoader:
