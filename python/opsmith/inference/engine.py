@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import GPT2Model
 
-from opsmith.inference import generation, generation_options, native
+from opsmith.inference import generation, generation_options, native, xtts
 from opsmith.inference.forward import StackForward, accelerate_stack
 from opsmith.inference.head import accelerate_head
 
@@ -59,6 +59,7 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
     for stack in stacks:
         accelerate_stack(stack)
     for parent in model.modules():
+        xtts.accelerate_generate(parent)
         head = getattr(parent, "lm_head", None)
         for child in parent.children():
             if isinstance(head, nn.Module) and isinstance(child.forward, StackForward):

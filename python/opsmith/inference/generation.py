@@ -1,5 +1,6 @@
 """Our own loop for greedy search and sampling."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from opsmith.inference.runner import Request, Runner
 from opsmith.inference.sampling import Progress, Sampler
 
 # What the loop does in the model's place.
-_REPLACED_METHODS = (
+REPLACED_METHODS = (
     "forward",
     "generate",
     "prepare_inputs_for_generation",
@@ -34,7 +35,7 @@ def runner_for(model: Any) -> Runner | None:
     stack: Any = model.transformer
     customised = any(
         name in vars(model) or getattr(type(model), name, None) is not getattr(GPT2LMHeadModel, name, None)
-        for name in _REPLACED_METHODS
+        for name in REPLACED_METHODS
     )
     if customised or is_hooked(model) or is_hooked(stack) or getattr(model.config, "is_causal", None) is False:
         return None
@@ -65,19 +66,41 @@ def generate(model: Any, runner: Runner, options: Options) -> Tensor:
 
     # The last token is never fed back, so it needs no position.
     steps = min(options.most_tokens, limit - longest + 1)
-    tokens = prompt.new_empty((steps, sequences))
     positions = last_positions + torch.arange(1, steps + 1, device=device)[:, None]
     mask = None if options.mask is None else torch.cat([kept, kept.new_ones((sequences, steps))], dim=1)
-    if options.streamer is not None:
-        options.streamer.put(prompt.cpu())
 
     def advance(ids: Tensor, at: Tensor, past: Any) -> tuple[Tensor, Any]:
         result = runner.run(Request(stack.drop(stack.wte(ids) + stack.wpe(at)), mask, past))
         return model.lm_head(result.hidden[:, -1]), result.key_values
 
-    logits, key_values = advance(prompt, prompt_positions, None)
-    sampler = Sampler(runner.stack.op, options, prompt, logits.shape[-1])
+    def after(step: int, picked: Tensor, past: Any) -> tuple[Tensor, Any]:
+        fed = picked if pad_is_a_token else picked.masked_fill(picked == options.pad_token, 0)
+        return advance(fed[:, None], positions[step, :, None], past)
+
     pad_is_a_token = 0 <= options.pad_token < stack.wte.num_embeddings
+    result, finished = decode(runner, options, prompt, steps, lambda: advance(prompt, prompt_positions, None), after)
+    if not finished and steps < options.most_tokens:
+        raise too_long(longest + options.most_tokens - 1, limit)
+    return result
+
+
+def decode(
+    runner: Runner,
+    options: Options,
+    prompt: Tensor,
+    steps: int,
+    first: Callable[[], tuple[Tensor, Any]],
+    after: Callable[[int, Tensor, Any], tuple[Tensor, Any]],
+) -> tuple[Tensor, bool]:
+    """The prompt with up to `steps` more tokens, and whether every sequence has stopped.
+
+    `first()` and `after(step, its tokens, cache)` give the next logits and cache.
+    """
+    tokens = prompt.new_empty((steps, len(prompt)))
+    if options.streamer is not None:
+        options.streamer.put(prompt.cpu())
+    logits, cache = first()
+    sampler = Sampler(runner.stack.op, options, prompt, logits.shape[-1])
     progress = Progress(options.streamer)
     for step in range(steps):
         picked = tokens[step]
@@ -85,12 +108,9 @@ def generate(model: Any, runner: Runner, options: Options) -> Tensor:
         progress.add(picked, sampler.status)
         if progress.finished or step + 1 == steps:
             break
-        fed = picked if pad_is_a_token else picked.masked_fill(picked == options.pad_token, 0)
-        logits, key_values = advance(fed[:, None], positions[step, :, None], key_values)
+        logits, cache = after(step, picked, cache)
     progress.catch_up()
 
     if options.streamer is not None:
         options.streamer.end()
-    if not progress.finished and steps < options.most_tokens:
-        raise too_long(longest + options.most_tokens - 1, limit)
-    return torch.cat([prompt, tokens[: progress.length].t()], dim=1).to(options.prompt.device)
+    return torch.cat([prompt, tokens[: progress.length].t()], dim=1).to(options.prompt.device), progress.finished

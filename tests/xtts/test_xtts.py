@@ -1,0 +1,154 @@
+"""The unmodified XTTS with `use_deepspeed=True`, under the real DeepSpeed if it is installed, else the stand-in."""
+
+import copy
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+import opsmith.deepspeed
+from opsmith.inference.sampling import Sampler
+from opsmith.inference.stack import Stack
+
+example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "xtts.py"))
+CODES = 12
+SPEECH = ("Hello there, said the small model to the large one.", "en")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Stock on fp16-rounded weights, and ours, both loaded from one checkpoint as a user would load it."""
+    opsmith.deepspeed.enable()
+    folder = tmp_path_factory.mktemp("xtts")
+    torch.manual_seed(0)
+    source = example["random_xtts"](small=True)
+    with torch.no_grad():
+        # At their first size the blocks hardly change the codes.
+        for weight in source.gpt.gpt.h.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    source.tokenizer.tokenizer.save(str(folder / "vocab.json"))
+    torch.save({"model": source.state_dict()}, folder / "model.pth")
+
+    def load(use_deepspeed):
+        model = type(source)(source.config)
+        model.load_checkpoint(source.config, checkpoint_dir=str(folder), use_deepspeed=use_deepspeed)
+        model.gpt.max_gen_mel_tokens = CODES
+        return model
+
+    stock, ours = load(False), load(True)
+    stock.gpt.gpt_inference.half().float()
+    (folder / "model.pth").unlink()
+    return stock, ours
+
+
+@pytest.fixture
+def stock(models, device):
+    return models[0].to(device)
+
+
+@pytest.fixture
+def ours(models, device, monkeypatch):
+    """Its stock blocks refuse to run, so agreement with `stock` is the kernels' doing."""
+    blocks, forward = set(models[1].gpt.gpt.h), GPT2Block.forward
+
+    def stock_only(block, *args, **kwargs):
+        assert block not in blocks, "a stock block ran in the accelerated model"
+        return forward(block, *args, **kwargs)
+
+    monkeypatch.setattr(GPT2Block, "forward", stock_only)
+    return models[1].to(device)
+
+
+@pytest.fixture
+def voice(device):
+    torch.manual_seed(1)
+    return torch.randn(1, 32, 128).to(device), torch.randn(1, 512, 1).to(device)
+
+
+def count_calls(monkeypatch, kind, name):
+    calls, method = [], getattr(kind, name)
+    monkeypatch.setattr(kind, name, lambda *args, **kwargs: calls.append(name) or method(*args, **kwargs))
+    return calls
+
+
+def codes(model, voice, **options):
+    torch.manual_seed(2)
+    text = torch.tensor([model.tokenizer.encode(*SPEECH)], device=model.device)
+    with torch.no_grad():
+        return model.gpt.generate(voice[0], text, repetition_penalty=10.0, **options).tolist()
+
+
+def assert_close(found, expected, share):
+    found, expected = torch.as_tensor(found), torch.as_tensor(expected)
+    torch.testing.assert_close(found, expected, rtol=0, atol=share * float(expected.abs().max()))
+
+
+def test_greedy_codes_come_from_our_kernels_and_equal_stock(stock, ours, voice, monkeypatch):
+    steps, picks = count_calls(monkeypatch, Stack, "step"), count_calls(monkeypatch, Sampler, "pick")
+    found = codes(ours, voice, do_sample=False)
+    assert (len(steps), len(picks)) == (CODES - 1, CODES)
+    assert found == codes(stock, voice, do_sample=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "temperature": 0.75, "top_k": 50, "top_p": 0.85},
+        {"do_sample": True, "num_return_sequences": 3},
+        {"do_sample": False, "num_beams": 3},
+    ],
+    ids=["default sampling", "three sequences", "beams"],
+)
+def test_other_searches_equal_stock(stock, ours, voice, options):
+    assert codes(ours, voice, **options) == codes(stock, voice, **options)
+
+
+def test_it_ends_at_the_stop_code(stock, ours, voice, monkeypatch):
+    [expected] = codes(stock, voice, do_sample=False)
+    monkeypatch.setattr(ours.gpt, "stop_audio_token", expected[4])
+    assert codes(ours, voice, do_sample=False) == [expected[:5]]
+
+
+def test_whole_utterance(stock, ours, voice):
+    found, expected = (model.inference(*SPEECH, *voice, do_sample=False) for model in (ours, stock))
+    assert_close(found["gpt_latents"], expected["gpt_latents"], 1e-4)
+    assert_close(found["wav"], expected["wav"], 1e-2)
+
+
+def test_streaming(stock, ours, voice):
+    def stream(model):
+        latents = []
+        with model.hifigan_decoder.register_forward_pre_hook(lambda _, inputs: latents.append(inputs[0])):
+            # Newer versions sample whatever do_sample says.
+            chunks = list(model.inference_stream(*SPEECH, *voice, stream_chunk_size=7, top_k=1))
+        return chunks, latents[-1]
+
+    (found, found_latents), (expected, expected_latents) = stream(ours), stream(stock)
+    assert len(found) == len(expected) == 2
+    assert_close(found_latents, expected_latents, 1e-4)
+    assert_close(torch.cat(found), torch.cat(expected), 1e-2)
+
+
+def test_a_copy_generates_from_its_own_prefix(stock, ours, voice, monkeypatch):
+    codes(ours, (-voice[0],), do_sample=False)
+    monkeypatch.setattr(ours, "gpt", copy.deepcopy(ours.gpt))
+    assert codes(ours, voice, do_sample=False) == codes(stock, voice, do_sample=False)
+
+
+def test_eval_builds_a_new_wrapper_that_still_runs_on_the_kernels(stock, ours, voice, monkeypatch):
+    monkeypatch.setattr(ours.gpt, "gpt_inference", ours.gpt.gpt_inference)
+    ours.eval()
+    assert codes(ours, voice, do_sample=False) == codes(stock, voice, do_sample=False)
+
+
+def test_example(device, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["xtts.py", "--small", "--codes", "4", "--runs", "1"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    picks = count_calls(monkeypatch, Sampler, "pick")
+    example["main"]()
+    rows = capsys.readouterr().out.splitlines()[-3:]
+    assert [row[:24].strip() for row in rows] == ["GPT part", "whole utterance", "first audio, streaming"]
+    assert len(picks) == 2 * 4
