@@ -36,6 +36,8 @@ def models(tmp_path_factory):
         model = type(source)(source.config)
         model.load_checkpoint(source.config, checkpoint_dir=str(folder), use_deepspeed=use_deepspeed)
         model.gpt.max_gen_mel_tokens = CODES
+        # XTTS gives a wrong size here, on which the beam search of transformers 5 fails.
+        model.gpt.gpt_inference.config.vocab_size = model.gpt.num_audio_tokens
         return model
 
     stock, ours = load(False), load(True)
@@ -134,12 +136,12 @@ def test_streaming(stock, ours, voice):
 
 def test_a_copy_generates_from_its_own_prefix(stock, ours, voice, monkeypatch):
     codes(ours, (-voice[0],), do_sample=False)
-    monkeypatch.setattr(ours, "gpt", copy.deepcopy(ours.gpt))
+    monkeypatch.setitem(ours._modules, "gpt", copy.deepcopy(ours.gpt))
     assert codes(ours, voice, do_sample=False) == codes(stock, voice, do_sample=False)
 
 
 def test_eval_builds_a_new_wrapper_that_still_runs_on_the_kernels(stock, ours, voice, monkeypatch):
-    monkeypatch.setattr(ours.gpt, "gpt_inference", ours.gpt.gpt_inference)
+    monkeypatch.setitem(ours.gpt._modules, "gpt_inference", ours.gpt.gpt_inference)
     ours.eval()
     assert codes(ours, voice, do_sample=False) == codes(stock, voice, do_sample=False)
 

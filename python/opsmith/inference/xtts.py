@@ -31,7 +31,9 @@ class _Generate:
         if wrapper is None:
             raise ReferenceError("the XTTS model that this generate belongs to has been deleted")
         runner = _runner_for(wrapper)
-        options = None if runner is None else generation_options.resolve(wrapper, args, kwargs)
+        # TTS 0.22 passes input_tokens=None, which nothing reads.
+        settings = {name: value for name, value in kwargs.items() if name != "input_tokens" or value is not None}
+        options = None if runner is None else generation_options.resolve(wrapper, args, settings)
         if runner is None or options is None or not _is_plain(wrapper, options):
             return type(wrapper).generate(wrapper, *args, **kwargs)
         return _generate(wrapper, runner, options)

@@ -1,0 +1,191 @@
+"""The stand-in for a missing DeepSpeed, and `init_inference` with and without the real one."""
+
+import copy
+import importlib
+import json
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from opsmith.deepspeed import inference, standin
+
+
+def is_deepspeed(name):
+    return name.partition(".")[0] == "deepspeed"
+
+
+@pytest.fixture
+def deepspeed(monkeypatch):
+    """The stand-in, whether or not DeepSpeed is installed."""
+    hidden = {name: sys.modules.pop(name) for name in list(filter(is_deepspeed, sys.modules))}
+    finder = types.SimpleNamespace(find_spec=lambda name, *_: standin.find_spec(name) if name == "deepspeed" else None)
+    monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
+    yield importlib.import_module("deepspeed")
+    for name in list(filter(is_deepspeed, sys.modules)):
+        del sys.modules[name]
+    sys.modules.update(hidden)
+
+
+@pytest.fixture
+def taken_over():
+    """A package whose own init_inference returns its arguments."""
+    package = types.SimpleNamespace(init_inference=lambda model, config=None, **kwargs: (model, config, kwargs))
+    inference.take_over(package)
+    return package
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=32, n_layer=2, n_head=2, n_positions=16)).eval()
+
+
+@pytest.mark.parametrize("package", ["deepspeed", "taken_over"])
+def test_kernel_injection_runs_our_kernels(package, request, model):
+    ids = torch.tensor([[3, 1, 4, 1, 5]])
+    expected = model(ids).logits
+    engine = request.getfixturevalue(package).init_inference(
+        model=model, mp_size=1, dtype=torch.float32, replace_method="auto", replace_with_kernel_inject=True
+    )
+    assert engine.module is model
+    assert model.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(model.transformer.h[0]), "forward", None)
+        torch.testing.assert_close(engine(ids.to(model.device)).logits.cpu(), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        ({}, torch.float16),
+        ({"dtype": "bf16", "tp": {"tp_size": 1}, "max_tokens": 4}, torch.bfloat16),
+        ({"dtype": "torch.half", "checkpoint": None, "enable_cuda_graph": True}, torch.float16),
+    ],
+)
+@pytest.mark.parametrize("as_file", [False, True])
+def test_config_and_aliases(taken_over, model, config, dtype, as_file, tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    assert taken_over.init_inference(model, str(path) if as_file else config, kernel_inject=True).module is model
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"replace_with_kernel_inject": False},
+        {"mp_size": 2},
+        {"tensor_parallel": {"tp_size": 2}},
+        {"dtype": torch.int8},
+        {"quant": {"enabled": True}},
+        {"checkpoint": "checkpoints.json"},
+        {"misspelt": 1},
+    ],
+    ids=str,
+)
+def test_other_calls_are_left_to_deepspeed(deepspeed, taken_over, model, settings):
+    settings = {"replace_with_kernel_inject": True} | settings
+    assert taken_over.init_inference(model, {"max_tokens": 4}, **settings) == (model, {"max_tokens": 4}, settings)
+    with pytest.raises(NotImplementedError, match="needs the real DeepSpeed"):
+        deepspeed.init_inference(model, **settings)
+    assert (model.dtype, model.device.type) == (torch.float32, "cpu")
+
+
+def test_other_models_are_left_to_deepspeed(taken_over):
+    linear = torch.nn.Linear(2, 2)
+    assert taken_over.init_inference(linear, kernel_inject=True) == (linear, None, {"kernel_inject": True})
+
+
+@pytest.mark.parametrize(("config", "message"), [({"dtype": "fp32"}, "given twice"), (3, "pass a dict")])
+def test_bad_config(deepspeed, model, config, message):
+    with pytest.raises(ValueError, match=message):
+        deepspeed.init_inference(model, config, dtype="fp16", kernel_inject=True)
+
+
+@pytest.mark.parametrize(
+    ("code", "error"),
+    [
+        ("deepspeed.initialize", AttributeError),
+        ("deepspeed.ops.adam.ZenFlowCPUAdam", AttributeError),
+        ("from deepspeed import initialize", ImportError),
+        ("import deepspeed.runtime.zero", ImportError),
+        ("from deepspeed.ops.op_builder import CPUAdamBuilder", ImportError),
+    ],
+)
+def test_the_rest_needs_the_real_package(deepspeed, code, error):
+    with pytest.raises(error, match="needs the real DeepSpeed"):
+        exec(code, {"deepspeed": deepspeed})
+    assert not hasattr(deepspeed, "initialize")
+
+
+def test_transformers_and_accelerate_see_no_deepspeed():
+    code = """
+import importlib.machinery, importlib.metadata, sys
+from opsmith.deepspeed import standin
+
+class WithoutDeepSpeed(importlib.machinery.PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return standin.find_spec(name) or super().find_spec(name, path, target)
+
+    @staticmethod
+    def find_distributions(*args):
+        found = importlib.machinery.PathFinder.find_distributions(*args)
+        return (each for each in found if each.metadata["Name"] != "deepspeed")
+
+sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = WithoutDeepSpeed
+import deepspeed
+from accelerate.utils import is_deepspeed_available as for_accelerate
+from transformers.integrations.deepspeed import is_deepspeed_available as for_transformers
+print(deepspeed.__version__.partition("+")[2], bool(for_accelerate()), bool(for_transformers()))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert result.stdout.split() == ["opsmith", "False", "False"], result.stderr
+
+
+@pytest.mark.parametrize(("name", "switch"), [("DeepSpeedCPUAdam", "adamw_mode"), ("FusedAdam", "adam_w_mode")])
+@pytest.mark.parametrize("reference", [torch.optim.AdamW, torch.optim.Adam])
+def test_adam_equals_torch(deepspeed, name, switch, reference):
+    torch.manual_seed(0)
+    ours = torch.randn(37, requires_grad=True)
+    theirs = copy.deepcopy(ours)
+    mode = {} if reference is torch.optim.AdamW else {switch: False}
+    kind = getattr(deepspeed.ops.adam, name)
+    optimizers = kind(iter([ours]), lr=0.1, weight_decay=0.3, **mode), reference([theirs], lr=0.1, weight_decay=0.3)
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn(37)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["DeepSpeedCPUAdam", "FusedAdam"])
+def test_adam_without_bias_correction(deepspeed, name):
+    weight = torch.zeros(3, requires_grad=True)
+    weight.grad = torch.ones(3)
+    getattr(deepspeed.ops.adam, name)([weight], 0.5, False).step()
+    torch.testing.assert_close(weight.detach(), torch.full((3,), -0.5 * 0.1 / 0.001**0.5))
+
+
+@pytest.mark.parametrize(("bits", "error"), [(12, 2**-7), (8, 2**-4), (6, 2**-3), (4, 2**-2)])
+def test_fp_quantize_round_trip(deepspeed, device, bits, error):
+    torch.manual_seed(0)
+    x = (torch.rand(3, 4, 32) + 1).to(device, torch.bfloat16)
+    quantizer = deepspeed.ops.fp_quantizer.FP_Quantize(types.SimpleNamespace(group_size=64))
+    packed = quantizer.quantize(x, q_bits=bits)
+    assert packed.shape == (6, 8 * bits + 4)
+    decoded = quantizer.dequantize(packed, q_bits=bits)
+    torch.testing.assert_close(decoded, x, rtol=error + 2**-7, atol=0)
+    indexes = torch.tensor([2, 0], dtype=torch.int32, device=device)
+    assert torch.equal(quantizer.selective_dequantize(packed, indexes, q_bits=bits), decoded[[2, 0]])
+
+
+def test_fp_quantize_with_separate_scales(deepspeed, device):
+    x = torch.linspace(1, 2, 128).to(device, torch.bfloat16).view(2, 64)
+    quantizer = deepspeed.ops.fp_quantizer.FP_Quantize(group_size=64)
+    codes, scale = quantizer.quantize(x, return_meta_tensor=True)
+    torch.testing.assert_close(quantizer.get_scales(), x.float().amax(1, keepdim=True) / 480)
+    torch.testing.assert_close(quantizer.dequantize(codes, scale=scale), x, rtol=2**-4 + 2**-7, atol=0)
