@@ -162,7 +162,7 @@ def take_over(deepspeed: ModuleType) -> None:
     if getattr(info, "accelerator_name", accelerator._name) != accelerator._name:
         installed.update(dict.fromkeys(installed, False))
         for module in filter(None, (info, sys.modules.get("deepspeed.env_report"))):
-            module.accelerator_name = accelerator._name
+            vars(module)["accelerator_name"] = accelerator._name
     for builder in builders.values():
         # Whoever holds one of DeepSpeed's own builders gets our module from here.
         loaded_ops[builder.NAME] = OpModule(builder.NAME)
