@@ -11,6 +11,9 @@ from opsmith.errors import FallbackWarning
 
 def adapt(module: ModuleType) -> None:
     """`module` is `deepspeed`, or that of one of its accelerators."""
+    if module.__name__ == "deepspeed" and not hasattr(module, "__path__"):
+        # DeepSpeed is a package, so this is a file of the user's.
+        return
     from opsmith.deepspeed import builders, inference
 
     changes: dict[str, Callable[[ModuleType], None]]

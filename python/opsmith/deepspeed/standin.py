@@ -1,13 +1,14 @@
 """What `import deepspeed` gives where DeepSpeed is not installed.
 
-It has no distribution metadata, which is how transformers and accelerate tell that the real package is missing.
+Libraries tell that the real package is missing by its distribution metadata or by `importlib.util.find_spec`, so this
+shows in neither.
 """
 
 import functools
 import importlib
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 # The release whose interface this follows.
@@ -55,7 +56,7 @@ class _Importer:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         top = getattr(sys.modules.get("deepspeed"), "__spec__", None)
-        return find_spec(name) if getattr(top, "origin", None) == _ORIGIN else None
+        return find_spec(name) if name != "deepspeed" and getattr(top, "origin", None) == _ORIGIN else None
 
     @staticmethod
     def create_module(spec: ModuleSpec) -> None:
@@ -74,8 +75,18 @@ class _Importer:
                 finders.append(_Importer)
 
 
+def _is_only_asking() -> bool:
+    """Whether the search under way is `importlib.util.find_spec`'s. Python tells a finder nothing of its caller."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_find_spec":
+        frame = frame.f_back
+    return bool(frame and frame.f_back and frame.f_back.f_globals.get("__name__") == "importlib.util")
+
+
 def find_spec(name: str) -> ModuleSpec | None:
-    """None outside `deepspeed`. Raises ModuleNotFoundError for a part that only the real package has."""
+    """None outside `deepspeed`. Raises ModuleNotFoundError at the import of a part that only the real package has."""
+    if _is_only_asking() and (name == "deepspeed" or name not in _MODULES):
+        return None
     if name in _MODULES:
         loader: Any = _Importer
         return ModuleSpec(name, loader, origin=_ORIGIN, is_package=True)

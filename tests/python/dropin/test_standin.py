@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,6 +120,39 @@ def test_the_rest_needs_the_real_package(deepspeed, code, error):
     with pytest.raises(error, match="needs the real DeepSpeed"):
         exec(code, {"deepspeed": deepspeed})
     assert not hasattr(deepspeed, "initialize")
+
+
+def printed_without_deepspeed(code, *folders):
+    """With the drop-in on, warnings as errors, and no site-packages, where the real one may be."""
+    start = "import sys; sys.path += sys.argv[1:]; import opsmith.deepspeed; opsmith.deepspeed.enable()\n"
+    command = [sys.executable, "-I", "-S", "-Werror", "-c", start + code, Path(standin.__file__).parents[2], *folders]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def test_asking_as_lightning_and_old_transformers_do_finds_no_deepspeed():
+    code = """
+from importlib.util import find_spec
+print(find_spec("deepspeed"))
+import deepspeed
+print(find_spec("deepspeed.ops.adam").name, find_spec("deepspeed.ops.deepspeed4science"))
+"""
+    assert printed_without_deepspeed(code) == ["None", "deepspeed.ops.adam", "None"]
+
+
+def test_a_reloaded_stand_in_is_not_adapted_as_the_real_one():
+    code = """
+import importlib, deepspeed
+before = deepspeed.init_inference
+print(importlib.reload(deepspeed).init_inference is before)
+"""
+    assert printed_without_deepspeed(code) == ["True"]
+
+
+def test_a_users_file_called_deepspeed_is_left_alone(tmp_path):
+    (tmp_path / "deepspeed.py").write_text("def init_inference(model): return 'mine'")
+    assert printed_without_deepspeed("import deepspeed; print(deepspeed.init_inference(0))", tmp_path) == ["mine"]
 
 
 def test_transformers_and_accelerate_see_no_deepspeed():
