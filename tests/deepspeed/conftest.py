@@ -1,6 +1,7 @@
 """These tests need the real DeepSpeed."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -26,6 +27,9 @@ def device(request):
 @pytest.fixture
 def no_compiler(tmp_path):
     """Gives, for a device, an environment in which our ops are already built and nothing more can be."""
+    # Some versions of DeepSpeed run df while they are imported.
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "df").symlink_to(shutil.which("df"))
 
     def environment(device):
         for place in {"cpu", device}:
@@ -34,7 +38,7 @@ def no_compiler(tmp_path):
             opsmith.optim.AdamW([param]).step()
         unset = ("CXX", "CC", "CUDAHOSTCXX", "CUDA_HOME", "CUDA_PATH")
         return {name: value for name, value in os.environ.items() if name not in unset} | {
-            "PATH": str(tmp_path / "nothing"),
+            "PATH": str(tmp_path / "bin"),
             "DS_ACCELERATOR": device,
             "TORCH_CUDA_ARCH_LIST": "9.0a",
             "TORCH_EXTENSIONS_DIR": str(tmp_path / "extensions"),

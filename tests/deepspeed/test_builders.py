@@ -1,19 +1,12 @@
 """DeepSpeed hands out our ops, whenever the drop-in is enabled."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from running import python
 
 OURS = {"cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "cpu_adagrad", "fp_quantizer", "quantizer"}
-
-
-def python(*arguments, **options):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -9,16 +9,6 @@ import torch
 import zero_rank
 
 
-def reference():
-    model = zero_rank.make_model()
-    optimizer = torch.optim.AdamW(model.parameters(), **zero_rank.SETTINGS)
-    for x, y in zero_rank.batches():
-        optimizer.zero_grad()
-        torch.nn.functional.mse_loss(model(x), y).backward()
-        optimizer.step()
-    return [param.detach() for param in model.parameters()]
-
-
 @pytest.mark.parametrize(("accelerator", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
 def test_zero_matches_one_process_adamw(accelerator, ranks, no_compiler, tmp_path):
     runs = [(stage, offload) for stage in (2, 3) for offload in (True, False)]
@@ -34,7 +24,7 @@ def test_zero_matches_one_process_adamw(accelerator, ranks, no_compiler, tmp_pat
         for process in processes:
             process.kill()
 
-    expected = dict.fromkeys(runs, reference())
+    expected = dict.fromkeys(runs, zero_rank.reference())
     for rank in range(ranks):
         trained = dict(zip(runs, torch.load(tmp_path / f"{rank}.pt"), strict=True))
         torch.testing.assert_close(trained, expected, rtol=0, atol=2e-5)

@@ -1,5 +1,7 @@
 """Uses each op through DeepSpeed's own classes, and prints ds_report's table. argv[1] says when to enable."""
 
+import importlib.util
+import inspect
 import sys
 
 import torch
@@ -27,14 +29,38 @@ def check_optimizers(device):
         torch.testing.assert_close(param.detach().cpu(), torch.tensor([-0.25, 0.25]))
 
 
+def check_fp_quantize(device):
+    from deepspeed.ops.fp_quantizer import FP_Quantize
+
+    if "group_size" in inspect.signature(FP_Quantize).parameters:
+        quantizer = FP_Quantize(group_size=64)
+    else:
+        from deepspeed.linear import QuantizationConfig
+
+        quantizer = FP_Quantize(QuantizationConfig(group_size=64))
+    torch.manual_seed(0)
+    # Within one binade every format keeps its full precision.
+    x = ((1 + torch.rand(4, 2, 64)) * torch.randn(4, 2, 64).sign()).to(device, torch.bfloat16)
+    for bits, mantissa_bits in {4: 1, 6: 2, 12: 7, 8: 3}.items():
+        packed = quantizer.quantize(x, q_bits=bits)
+        assert packed.numel() == 8 * (64 * bits // 8 + 4)
+        y = quantizer.dequantize(packed, q_bits=bits)
+        torch.testing.assert_close(y, x, rtol=2 ** -(mantissa_bits + 1) + 2**-8, atol=0)
+    if hasattr(quantizer, "selective_dequantize"):
+        indexes = torch.tensor([3, 1], dtype=torch.int32, device=device)
+        assert torch.equal(quantizer.selective_dequantize(packed, indexes), y[[3, 1]])
+    codes, scales = quantizer.quantize(x, return_meta_tensor=True)
+    assert torch.equal(quantizer.dequantize(codes, scale=scales), y)
+
+
 def check_builders():
     from deepspeed.accelerator import get_accelerator
     from deepspeed.ops import op_builder
 
     from opsmith.quant import deepspeed_fp_quantizer, deepspeed_quantizer
 
-    assert op_builder.FPQuantizerBuilder().load().quantize is deepspeed_fp_quantizer.quantize
-    assert get_accelerator().create_op_builder("QuantizerBuilder").load().quantize is deepspeed_quantizer.quantize
+    assert op_builder.QuantizerBuilder().load().quantize is deepspeed_quantizer.quantize
+    assert get_accelerator().create_op_builder("FPQuantizerBuilder").load().quantize is deepspeed_fp_quantizer.quantize
     assert "opsmith" not in get_accelerator().get_op_builder("AsyncIOBuilder").__module__
     if sys.argv[1] == "after":
         assert TakenEarly().load() is op_builder.CPUAdamBuilder().load()
@@ -44,5 +70,7 @@ if __name__ == "__main__":
     from deepspeed import env_report, get_accelerator
 
     check_optimizers(get_accelerator().device_name())
+    if importlib.util.find_spec("deepspeed.ops.fp_quantizer"):  # from 0.14.1
+        check_fp_quantize(get_accelerator().device_name())
     check_builders()
     env_report.op_report(verbose=False)

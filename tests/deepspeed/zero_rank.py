@@ -1,13 +1,12 @@
 """One rank: trains with each setting in argv[2], and saves the weights in the folder argv[1]."""
 
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
 
 import torch
-
-import opsmith
 
 STEPS, BATCH = 6, 8
 SETTINGS = {"lr": 1e-2, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
@@ -24,7 +23,17 @@ def batches():
         yield torch.randn(BATCH, 13, generator=generator), torch.randn(BATCH, 5, generator=generator)
 
 
-def train(stage, offload, rank, ranks):
+def reference():
+    model = make_model()
+    optimizer = torch.optim.AdamW(model.parameters(), **SETTINGS)
+    for x, y in batches():
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+    return [param.detach() for param in model.parameters()]
+
+
+def make_engine(stage, offload):
     import deepspeed
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
@@ -35,29 +44,43 @@ def train(stage, offload, rank, ranks):
     zero |= {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
     if offload:
         zero["offload_optimizer"] = {"device": "cpu"}
-    config = {"train_micro_batch_size_per_gpu": BATCH // ranks, "gradient_clipping": 0, "zero_optimization": zero}
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    for batch in batches():
-        x, y = (tensor.chunk(ranks)[rank].to(engine.device) for tensor in batch)
+    rows = BATCH // torch.distributed.get_world_size()
+    config = {"train_micro_batch_size_per_gpu": rows, "gradient_clipping": 0, "zero_optimization": zero}
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def train(engine, until=STEPS):
+    """Goes on from the step that the engine has reached, and returns the weights."""
+    import deepspeed
+
+    for batch in list(batches())[engine.global_steps : until]:
+        x, y = (tensor.chunk(engine.world_size)[engine.global_rank].to(engine.device) for tensor in batch)
         engine.backward(torch.nn.functional.mse_loss(engine(x), y))
         engine.step()
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return [param.detach().cpu().clone() for param in model.parameters()]
+    with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
+        return [param.detach().cpu().clone() for param in engine.module.parameters()]
+
+
+@contextlib.contextmanager
+def process_group(address):
+    import deepspeed
+
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend = "nccl" if os.environ["DS_ACCELERATOR"] == "cuda" else "gloo"
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, init_method=address, rank=rank, world_size=ranks)
+    yield rank
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 
 
 def main():
-    opsmith.deepspeed.enable()
-    import deepspeed
+    import opsmith
 
-    folder, rank, ranks = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    backend = "nccl" if os.environ["DS_ACCELERATOR"] == "cuda" else "gloo"
-    deepspeed.init_distributed(
-        backend, auto_mpi_discovery=False, init_method=(folder / "store").as_uri(), rank=rank, world_size=ranks
-    )
-    weights = [train(stage, offload, rank, ranks) for stage, offload in json.loads(sys.argv[2])]
-    torch.save(weights, folder / f"{rank}.pt")
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    opsmith.deepspeed.enable()
+    folder = Path(sys.argv[1])
+    with process_group((folder / "store").as_uri()) as rank:
+        weights = [train(make_engine(stage, offload)) for stage, offload in json.loads(sys.argv[2])]
+        torch.save(weights, folder / f"{rank}.pt")
 
 
 if __name__ == "__main__":
