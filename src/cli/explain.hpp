@@ -1,0 +1,10 @@
+#pragma once
+
+#include <filesystem>
+
+namespace opsmith::cli {
+
+// Prints to standard error why a command failed, from its log. A log that cannot be read is said so, not thrown.
+void explain_failure(const std::filesystem::path& log);
+
+}  // namespace opsmith::cli
