@@ -3,13 +3,14 @@
 #include "build/folders.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
+#include "exec/store.hpp"
 #include "os/text.hpp"
 
 namespace opsmith::cli {
 namespace {
 
 constexpr std::string_view kDetails =
-    R"(  list   show the built libraries: those that came with the package, then those in your cache
+    R"(  list   show the built libraries: those that came with the package, then those in your cache; and what exec keeps
   clean  empty your cache, which is OPSMITH_CACHE or else ~/.cache/opsmith)";
 
 std::string size_name(uintmax_t bytes) { return std::to_string((bytes + 1023) / 1024) + " KiB"; }
@@ -29,10 +30,25 @@ void list(const std::string& title, const std::filesystem::path& cache) {
   print_table(rows);
 }
 
+std::string stored_name(const Stored& stored) {
+  return std::to_string(stored.views.size()) +
+         (stored.views.size() == 1 ? " toolkit folder and " : " toolkit folders and ") +
+         std::to_string(stored.logs.size()) + (stored.logs.size() == 1 ? " log" : " logs");
+}
+
+void list_of_exec(const std::filesystem::path& cache) {
+  const Stored stored = list_stored(cache);
+  if (stored.empty()) return;
+  print_result("kept by exec: " + stored_name(stored));
+  for (const std::filesystem::path& view : stored.views) print_result("  " + to_utf8(view));
+  if (!stored.logs.empty()) print_result("  " + to_utf8(stored.logs.back()) + " (the latest log)");
+}
+
 void clean(const std::filesystem::path& cache) {
   const Cleaned cleaned = clean_cache(cache);
   print_result("removed " + libraries_name(cleaned.libraries) + " (" + size_name(cleaned.bytes) + ") from " +
                to_utf8(cache));
+  if (const Stored stored = clean_stored(cache); !stored.empty()) print_result("removed " + stored_name(stored));
   if (cleaned.busy_slots > 0) print_result("left " + std::to_string(cleaned.busy_slots) + " being built now");
 }
 
@@ -45,6 +61,7 @@ ExitStatus run(const Arguments& arguments) {
   } else {
     list("package", folders.prebuilt);
     list("cache", folders.cache);
+    list_of_exec(folders.cache);
   }
   return ExitStatus::kDone;
 }

@@ -87,7 +87,8 @@ std::vector<fs::path> system_roots() {
 
 }  // namespace
 
-std::vector<FoundToolkit> find_toolkits(const std::vector<fs::path>& site_folders) {
+std::vector<FoundToolkit> find_toolkits(const std::vector<fs::path>& site_folders,
+                                        const std::vector<std::string>& more_variables) {
   std::vector<FoundToolkit> found;
   const auto add = [&](Place place, const Toolkit& toolkit) {
     const auto is_it = [&](const FoundToolkit& known) { return known.toolkit.nvcc == toolkit.nvcc; };
@@ -97,8 +98,10 @@ std::vector<FoundToolkit> find_toolkits(const std::vector<fs::path>& site_folder
     const fs::path nvcc = bin / "nvcc";
     if (is_file(nvcc)) add(place, {.origin = to_utf8(nvcc), .nvcc = runnable(nvcc)});
   };
-  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
-    const std::string setting = environment_variable(variable);
+  std::vector<std::string> variables = {"CUDA_HOME", "CUDA_PATH"};
+  variables.insert(variables.end(), more_variables.begin(), more_variables.end());
+  for (const std::string& variable : variables) {
+    const std::string setting = environment_variable(variable.c_str());
     if (!setting.empty()) add(Place::kVariable, named_by(variable, setting));
   }
   for (const fs::path& folder : search_path()) look_in(Place::kPath, folder);

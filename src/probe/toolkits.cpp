@@ -100,8 +100,9 @@ bool comes_before(const FoundToolkit& one, const FoundToolkit& other) {
 
 }  // namespace
 
-std::vector<Toolkit> probe_toolkits(const std::vector<fs::path>& site_folders, std::chrono::milliseconds patience) {
-  std::vector<FoundToolkit> found = find_toolkits(site_folders);
+std::vector<Toolkit> probe_toolkits(const std::vector<fs::path>& site_folders, std::chrono::milliseconds patience,
+                                    const std::vector<std::string>& more_variables) {
+  std::vector<FoundToolkit> found = find_toolkits(site_folders, more_variables);
   ask(found, patience);
   sort_stably(found.begin(), found.end(), comes_before);
   std::vector<Toolkit> toolkits;

@@ -10,7 +10,7 @@ namespace opsmith {
 Tools probe_tools(Search search, const std::vector<std::filesystem::path>& site_folders,
                   std::chrono::milliseconds patience) {
   if (search != Search::kCompilersAndToolkits) return {.compilers = probe_compilers(search, patience)};
-  auto toolkits = std::async(probe_toolkits, site_folders, patience);
+  auto toolkits = std::async([&] { return probe_toolkits(site_folders, patience); });
   return {probe_compilers(search, patience), toolkits.get()};
 }
 

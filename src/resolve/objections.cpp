@@ -29,7 +29,7 @@ std::string objection_to(const Compiler& compiler, const Needs& needs) {
   if (!compiler.processor.empty() && compiler.processor != needs.platform.processor) {
     return "it makes code for " + compiler.processor + ", not for " + needs.platform.processor;
   }
-  if (!compiler.family.empty() && compiler.number.major < kFirstCompilerWithCpp20) {
+  if (needs.is_op && !compiler.family.empty() && compiler.number.major < kFirstCompilerWithCpp20) {
     return short_name(compiler) + " has no C++20";
   }
   if (!needs.cuda) return {};
@@ -39,8 +39,10 @@ std::string objection_to(const Compiler& compiler, const Needs& needs) {
 
 std::string objection_to(const Toolkit& toolkit, const Needs& needs) {
   if (!toolkit.problem.empty()) return toolkit.problem;
-  if (toolkit.version < kFirstToolkitWithCpp20) return short_name(toolkit) + " has no C++20, which came with 12.0";
-  if (toolkit.static_runtime.empty()) return "it has no libcudart_static.a";
+  if (needs.is_op && toolkit.version < kFirstToolkitWithCpp20) {
+    return short_name(toolkit) + " has no C++20, which came with 12.0";
+  }
+  if (needs.is_op && toolkit.static_runtime.empty()) return "it has no libcudart_static.a";
   if (!survives_nvcc(to_utf8(toolkit.nvcc))) return kUnsafePath;
   if (std::string objection = code_for(needs.target, toolkit).objection; !objection.empty()) return objection;
   const std::string library = missing_library(toolkit, needs);

@@ -18,6 +18,7 @@ struct Needs {
   GpuTarget target{};
   std::vector<std::string> libraries{};
   bool any_host_compiler = false;  // the user has switched nvcc's own check off
+  bool is_op = true;               // someone else's build needs neither C++20 nor the static runtime
 };
 
 std::string objection_to(const Compiler& compiler, const Needs& needs);

@@ -1,0 +1,114 @@
+#include "cli/exec.hpp"
+
+#include "cli/explain.hpp"
+#include "cli/output.hpp"
+#include "exec/command_line.hpp"
+#include "exec/prepare.hpp"
+#include "exec/store.hpp"
+#include "os/files.hpp"
+#include "os/foreground.hpp"
+#include "os/library.hpp"
+#include "os/text.hpp"
+#include "resolve/architecture_list.hpp"
+
+namespace opsmith::cli {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr std::string_view kDetails =
+    R"(Runs a build, such as pip install, cmake or make, with a CUDA toolkit and a compiler that suit each other, the GPU
+and torch. Its output and exit status pass through, and a failure is explained.
+
+  --arch LIST   GPU architectures, as in "8.6;9.0+PTX"; by default TORCH_CUDA_ARCH_LIST, or this machine's GPUs
+  --cpu         the build needs no CUDA
+  --no-torch    the build does not use torch, so the toolchain need not suit it
+  --python EXE  the Python whose torch the build uses, if the command does not show it
+  --dry-run     print the variables and the command, and run nothing
+
+These are filled in wherever they stand in the command:
+
+  @CUDA_HOME@  @NVCC@  @CC@  @CXX@  @JOBS@
+  @TORCH_ARCHS@  8.6;9.0+PTX        @CMAKE_ARCHS@  86-real;90
+  @BAZEL_ARCHS@  sm_86,compute_90   @PLAIN_ARCHS@  86;90
+  @NVCC_ARCHS@   -gencode=arch=compute_86,code=sm_86 ...)";
+
+// A build matters more than its log.
+fs::path place_for_log(const fs::path& cache) try {
+  if (!cache.empty()) return new_log(cache);
+  throw Error("there is no cache that only you can write to");
+} catch (const Error& error) {
+  print_progress(std::string("note: keeping no log: ") + error.what());
+  return {};
+}
+
+ExitStatus run(const Arguments& arguments) {
+  const ExecRequest request{.command = arguments.operands(),
+                            .architectures = arguments.value("--arch").value_or(""),
+                            .dry_run = arguments.has("--dry-run"),
+                            .python = arguments.value("--python").value_or(""),
+                            .cpu_only = arguments.has("--cpu"),
+                            .ignores_torch = arguments.has("--no-torch")};
+  if (request.command.empty()) throw UsageError("a command is needed, as in: opsmith exec -- pip install .");
+  if (request.cpu_only && (arguments.has("--arch") || asks_for_cuda(request.command))) {
+    throw UsageError("--cpu goes with neither --arch nor a placeholder that needs a toolkit");
+  }
+  try {
+    if (arguments.has("--arch") && parse_architecture_list(request.architectures).empty()) {
+      throw Error("--arch names no architecture");
+    }
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+  return static_cast<ExitStatus>(run_with_toolchain(request).status);
+}
+
+}  // namespace
+
+ExecResult run_with_toolchain(const ExecRequest& request) {
+  if (const std::string warning = platform_warning(host_platform(), request.command); !warning.empty()) {
+    print_progress("warning: " + warning);
+  }
+  Prepared prepared = prepare(
+      {request.command, request.architectures, request.python, request.cpu_only, request.ignores_torch}, own_binary());
+  Variables& variables = prepared.settings.variables;
+  for (const auto& [name, value] : request.variables) variables[name] = value;
+  for (const std::string& note : prepared.settings.notes) print_progress("note: " + note);
+  const TorchNeeds& torch = prepared.torch;
+  print_progress("using " + describe(prepared.toolchain) +
+                 (torch.version.empty() ? "" : ", for torch " + torch.version));
+
+  ExecResult result;
+  if (torch.version.empty() || torch.cuda != 0 || !request.architectures.empty()) {
+    result.architectures = prepared.toolchain.architectures;
+  }
+  if (request.dry_run) {
+    print_result(as_script(variables, prepared.command, host_platform()));
+    return result;
+  }
+
+  const fs::path log = place_for_log(prepared.cache);
+  const Ending ending = run_in_foreground(prepared.command, variables, log);
+  result.status = ending.status;
+  if (is_file(log)) result.log = log;
+  if (!ending.start_failure.empty()) {
+    print_error("cannot run " + prepared.command.front() + ": " + ending.start_failure);
+  } else if (ending.status != 0 && !ending.interrupted) {
+    print_error("the command failed with status " + std::to_string(ending.status) +
+                (result.log.empty() ? "" : "; its log is " + to_utf8(log)));
+    if (!result.log.empty()) explain_failure(log);
+  }
+  return result;
+}
+
+Subcommand exec_command() {
+  return {.name = "exec",
+          .synopsis = "[--arch LIST] [--cpu] [--no-torch] [--python EXE] [--dry-run] -- COMMAND ...",
+          .summary = "run any build with a toolchain that fits",
+          .details = kDetails,
+          .options = {{"--arch", true}, {"--cpu"}, {"--no-torch"}, {"--python", true}, {"--dry-run"}},
+          .run = run};
+}
+
+}  // namespace opsmith::cli

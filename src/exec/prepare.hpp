@@ -1,0 +1,27 @@
+// From the user's command to all that is needed to run it on this machine.
+#pragma once
+
+#include "exec/variables.hpp"
+
+namespace opsmith {
+
+struct Wishes {
+  Command command{};
+  std::string architectures{};
+  std::string python{};  // whose torch to suit; empty means the one that the command seems to use
+  bool cpu_only = false;
+  bool ignores_torch = false;
+};
+
+struct Prepared {
+  Command command{};
+  Settings settings{};
+  Toolchain toolchain{};
+  TorchNeeds torch{};
+  std::filesystem::path cache{};  // empty if there is none that can be trusted
+};
+
+// Throws Error, with the fix, if no toolchain can work. `program` is the opsmith program.
+Prepared prepare(const Wishes& wishes, const std::filesystem::path& program);
+
+}  // namespace opsmith
