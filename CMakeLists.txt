@@ -29,7 +29,7 @@ set(OPSMITH_PACKAGE_DIR "${PROJECT_BINARY_DIR}/opsmith")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${OPSMITH_PACKAGE_DIR}")
 file(CONFIGURE OUTPUT "${OPSMITH_PACKAGE_DIR}/checkout.txt" CONTENT "@PROJECT_SOURCE_DIR@" @ONLY)
 
-foreach(part os probe resolve build exec runtime check host cli)
+foreach(part os probe resolve build explain exec runtime check host cli)
   add_subdirectory(src/${part})
 endforeach()
 if(NOT MSVC)

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "explain/explain.hpp"
 #include "os/error.hpp"
 #include "os/text.hpp"
 #include "runtime/call_error.hpp"
@@ -13,7 +14,7 @@ namespace {
 
 [[noreturn]] void raise_build_error(const Error& error) {
   const Ref errors = Ref::take(PyImport_ImportModule("opsmith.errors"));
-  raise(attribute(errors.get(), "BuildError").get(), error.what());
+  raise(attribute(errors.get(), "BuildError").get(), explain::with_explanation(error.what()));
 }
 
 std::vector<std::filesystem::path> site_folders() {

@@ -4,6 +4,7 @@
 #include "build/provide.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
+#include "explain/explain.hpp"
 #include "os/console.hpp"
 #include "os/environment.hpp"
 #include "os/text.hpp"
@@ -87,8 +88,9 @@ Outcome build_one(Folders folders, const Manifest& op, Backend backend, const Ch
         provide(folders, op, {.backend = backend, .architectures = choices.architectures}, observer);
     return {op.name, backend, provided.built ? "built" : "cached", "", provided};
   } catch (const Error& error) {
-    print_error(error.what());
-    return {op.name, backend, "failed", error.what()};
+    const std::string reason = explain::with_explanation(error.what());
+    print_error(reason);
+    return {op.name, backend, "failed", reason};
   }
 }
 

@@ -2,7 +2,11 @@
 
 #include <filesystem>
 
+#include "cli/commands.hpp"
+
 namespace opsmith::cli {
+
+Subcommand explain_command();
 
 // Prints to standard error why a command failed, from its log. A log that cannot be read is said so, not thrown.
 void explain_failure(const std::filesystem::path& log);

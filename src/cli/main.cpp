@@ -5,6 +5,7 @@
 #include "cli/check.hpp"
 #include "cli/commands.hpp"
 #include "cli/exec.hpp"
+#include "cli/explain.hpp"
 #include "cli/new.hpp"
 #include "cli/output.hpp"
 #include "probe/machine.hpp"
@@ -45,8 +46,8 @@ ExitStatus run(const Subcommand& command, const Words& words) {
 }
 
 ExitStatus dispatch(const Words& words) {
-  const std::vector<Subcommand> commands = {report_command(), build_command(),  new_command(),    cache_command(),
-                                            exec_command(),   enable_command(), disable_command()};
+  const std::vector<Subcommand> commands = {report_command(),  build_command(), new_command(),    cache_command(),
+                                            explain_command(), exec_command(),  enable_command(), disable_command()};
   const std::string first = words.empty() ? "" : words[0];
   if (is_help(first)) {
     print_overview(commands);

@@ -1,0 +1,103 @@
+#include "explain/automaton.hpp"
+
+#include <limits>
+
+#include "os/error.hpp"
+
+namespace opsmith::explain {
+namespace {
+
+// Spaces and quotes, then the bytes that make typographic ones in UTF-8, Windows-1252 and GBK. Other letters lose these
+// bytes too, which does no harm, since they lose them in phrases as in logs.
+constexpr std::string_view kIgnoredBytes =
+    " \t'\"`\xc2\xe2\x80\x98\x99\x9c\x9d\x9e\xab\xbb\xa0\xff\x84\x91\x92\x93\x94\xa1\xb0\xb1\xef\xbc";
+
+uint8_t folded(uint8_t byte) {
+  if (byte >= 'A' && byte <= 'Z') return byte | 0x20;
+  if (byte == 0x9a) return ':';  // what is left of the full-width colon
+  return byte == '\\' ? '/' : byte;
+}
+
+}  // namespace
+
+Automaton::Automaton(const std::vector<Phrase>& phrases) : first_ending_(1), endings_(1) {
+  choose_symbols(phrases);
+  size_t most_states = 1;
+  for (const Phrase& phrase : phrases) most_states += phrase.text.size();
+  next_.reserve(most_states * width_);
+  next_.resize(width_);
+  for (const Phrase& phrase : phrases) insert(phrase);
+  add_fallbacks();
+}
+
+void Automaton::choose_symbols(const std::vector<Phrase>& phrases) {
+  constexpr uint8_t kUnused = 1;
+  symbols_.fill(kUnused);
+  for (const char byte : kIgnoredBytes) symbols_[static_cast<uint8_t>(byte)] = kIgnored;
+  width_ = 2;
+  for (const Phrase& phrase : phrases) {
+    for (const char byte : phrase.text) {
+      uint8_t& symbol = symbols_[folded(static_cast<uint8_t>(byte))];
+      if (symbol == kUnused) symbol = static_cast<uint8_t>(width_++);
+    }
+  }
+  for (size_t byte = 0; byte < symbols_.size(); ++byte) symbols_[byte] = symbols_[folded(static_cast<uint8_t>(byte))];
+}
+
+void Automaton::insert(const Phrase& phrase) {
+  std::string_view text = phrase.text;
+  const bool begins_word = text.starts_with('~');
+  if (begins_word) text.remove_prefix(1);
+  const bool ends_word = text.ends_with('~');
+  if (ends_word) text.remove_suffix(1);
+
+  size_t state = 0;
+  size_t length = 0;
+  for (const char byte : text) {
+    const uint8_t symbol = symbols_[static_cast<uint8_t>(byte)];
+    if (symbol == kIgnored) continue;
+    ++length;
+    if (next_[state * width_ + symbol] == 0) {
+      next_[state * width_ + symbol] = static_cast<State>(first_ending_.size());
+      first_ending_.push_back(0);
+      next_.resize(next_.size() + width_);
+    }
+    state = next_[state * width_ + symbol];
+  }
+  if (length == 0 || length >= kLongestPhrase) throw Error("the phrase \"" + phrase.text + "\" is empty or too long");
+  constexpr size_t kMost = std::numeric_limits<State>::max();
+  if (first_ending_.size() > kMost || endings_.size() > kMost) throw Error("the rules have too many phrases");
+  endings_.push_back({phrase.term, first_ending_[state], static_cast<uint8_t>(length), begins_word, ends_word});
+  first_ending_[state] = static_cast<uint16_t>(endings_.size() - 1);
+}
+
+// Where the tree has no branch, a state does as its longest proper suffix does. Breadth first, so that is done by then.
+void Automaton::add_fallbacks() {
+  std::vector<State> suffixes(first_ending_.size());
+  std::vector<State> queue{0};
+  for (size_t done = 0; done < queue.size(); ++done) {
+    const State state = queue[done];
+    State* row = &next_[state * width_];
+    const State* suffix_row = &next_[suffixes[state] * width_];
+    row[kIgnored] = state;
+    for (size_t symbol = kIgnored + 1; symbol < width_; ++symbol) {
+      const State child = row[symbol];
+      if (child == 0) {
+        row[symbol] = suffix_row[symbol];
+        continue;
+      }
+      suffixes[child] = state == 0 ? State{0} : suffix_row[symbol];
+      const uint16_t inherited = first_ending_[suffixes[child]];
+      uint32_t last = first_ending_[child];
+      while (last != 0 && endings_[last].next != 0) last = endings_[last].next;
+      if (last == 0) {
+        first_ending_[child] = inherited;
+      } else {
+        endings_[last].next = inherited;
+      }
+      queue.push_back(child);
+    }
+  }
+}
+
+}  // namespace opsmith::explain

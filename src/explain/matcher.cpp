@@ -1,0 +1,139 @@
+#include "explain/matcher.hpp"
+
+#include <algorithm>
+
+namespace opsmith::explain {
+namespace {
+
+constexpr uint64_t kLinesAbove = 12;
+constexpr size_t kLongestQuote = 600;
+
+void take_quote(Quote& quote, std::string_view line, uint64_t number, Span term) {
+  size_t begin = 0;
+  if (line.size() > kLongestQuote) {
+    begin = std::min(term.end - std::min(term.end, kLongestQuote / 2), line.size() - kLongestQuote);
+  }
+  quote.line = number;
+  quote.text.assign(line.substr(begin, kLongestQuote));
+  quote.term = {std::max(term.begin, begin) - begin, term.end - begin};
+  quote.is_cut_before = begin > 0;
+  quote.is_cut_after = begin + kLongestQuote < line.size();
+}
+
+// "  12 | code" from gcc and clang, "--> 12     code" from IPython, and the same in rich's boxes.
+bool has_line_number(std::string_view line) {
+  const std::string_view head = line.substr(0, 80);
+  bool is_first_word = true;
+  for (size_t at = 0; at < head.size();) {
+    const size_t begin = at;
+    while (at < head.size() && is_digit(head[at])) ++at;
+    if (at == begin) {
+      is_first_word = is_first_word && !is_word_letter(head[at]);
+      ++at;
+    } else if (begin > 0 && head[begin - 1] == ' ' && at - begin <= 5) {
+      const std::string_view rest = head.substr(at);
+      if (rest.starts_with(" | ") || rest.starts_with(" │") || (is_first_word && rest.starts_with("     ")))
+        return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Matcher::Matcher(const Rulebook& book)
+    : book_(book),
+      sightings_(book.terms.size()),
+      first_lines_(book.terms.size()),
+      last_lines_(book.terms.size()),
+      matches_(book.patterns.size()) {}
+
+void Matcher::add(std::string_view line, uint64_t number) {
+  ++tick_;
+  terms_here_.clear();
+  state_ = book_.automaton().scan(line, state_, [this](uint32_t term, Span span) {
+    if (is_here(term)) return;
+    sightings_[term] = {tick_, span};
+    terms_here_.push_back(term);
+  });
+  if (terms_here_.empty() && source_column_ == 0) return;
+
+  const bool is_echo = is_echoed_source(line);
+  const bool counts = !is_echo && !is_warning();
+  patterns_here_.clear();
+  bool is_accounted_for = false;
+  for (const uint32_t index : terms_here_) {
+    const Term& term = book_.terms[index];
+    const Span span = sightings_[index].span;
+    if (term.keeps_first_line && first_lines_[index].line == 0) take_quote(first_lines_[index], line, number, span);
+    if (term.keeps_last_line) take_quote(last_lines_[index], line, number, span);
+    if (!counts) continue;
+    for (const uint32_t pattern : term.begins) {
+      if (!fits(book_.patterns[pattern])) continue;
+      patterns_here_.push_back(pattern);
+      is_accounted_for = is_accounted_for || book_.patterns[pattern].weight < Weight::kError;
+    }
+  }
+  if (patterns_here_.empty() || has_line_number(line)) return;
+
+  for (const uint32_t pattern : patterns_here_) follow(book_.patterns[pattern].weight);
+  for (const uint32_t pattern : patterns_here_) {
+    const Weight weight = book_.patterns[pattern].weight;
+    const bool is_bare_error = weight == Weight::kError || weight == Weight::kCompileError;
+    if (weight > Weight::kProgress && !(is_bare_error && is_accounted_for)) record(pattern, line, number);
+  }
+}
+
+// A warning may quote an error, and an error a warning. What comes first says which the line is.
+bool Matcher::is_warning() const {
+  return is_here(book_.warning) &&
+         !(is_here(book_.error) && sightings_[book_.error].span.end < sightings_[book_.warning].span.end);
+}
+
+// Columns are counted from the frame's, so that any prefix will do.
+bool Matcher::is_echoed_source(std::string_view line) {
+  constexpr size_t kIndent = 2;
+  if (is_here(book_.frame)) {
+    const size_t column = sightings_[book_.frame].span.begin;
+    if (line.substr(column).starts_with("File \"")) {
+      source_column_ = column + kIndent;
+      return false;
+    }
+  }
+  const size_t indent = std::min(source_column_, 2 * kIndent);
+  if (source_column_ >= line.size() || line.find_first_not_of(' ', source_column_ - indent) < source_column_) {
+    source_column_ = 0;
+  }
+  return source_column_ != 0 || is_here(book_.source);
+}
+
+bool Matcher::fits(const CompiledPattern& pattern) const {
+  return std::all_of(pattern.conditions.begin() + 1, pattern.conditions.end(), [this](const Condition& condition) {
+    if (condition.reach == Reach::kLog) return true;
+    const uint64_t seen = sightings_[condition.term].tick;
+    const bool is_met = seen != 0 && tick_ - seen <= (condition.reach == Reach::kAbove ? kLinesAbove : 0);
+    return is_met != condition.is_negated;
+  });
+}
+
+// Once a build has stopped, progress is only that of other jobs or ranks.
+void Matcher::follow(Weight weight) {
+  if (weight == Weight::kSuccess) has_stopped_ = false;
+  if (!has_stopped_ && weight >= Weight::kProgress && weight <= Weight::kStepFailed) ++stage_;
+  if (weight == Weight::kStepFailed || weight == Weight::kBuildStopped) has_stopped_ = true;
+}
+
+void Matcher::record(uint32_t pattern, std::string_view line, uint64_t number) {
+  Match& match = matches_[pattern];
+  if (match.stage == stage_) return;
+  const std::vector<Condition>& conditions = book_.patterns[pattern].conditions;
+  match.stage = stage_;
+  match.tick = tick_;
+  take_quote(match.quote, line, number, sightings_[conditions[0].term].span);
+  match.above.clear();
+  for (const Condition& condition : conditions) {
+    if (condition.reach == Reach::kAbove && !condition.is_negated) match.above.push_back(last_lines_[condition.term]);
+  }
+}
+
+}  // namespace opsmith::explain
