@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.20)
+project(dice LANGUAGES CXX CUDA)
+find_package(CUDAToolkit REQUIRED)
+add_executable(dice dice.cu)
+target_link_libraries(dice PRIVATE CUDA::curand)
