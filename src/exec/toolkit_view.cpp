@@ -183,7 +183,9 @@ ToolkitHome provide_home(const Toolkit& toolkit, const std::vector<fs::path>& si
   } catch (const Error& error) {
     throw Error(needed + "\n  " + error.what() + fix);
   }
-  return {view, view / "bin" / "nvcc", view / kLinkFolder, true};
+  const auto runtime = links.find("lib64/libcudart.so");
+  return {view, view / "bin" / "nvcc", view / kLinkFolder, true,
+          runtime == links.end() ? fs::path() : runtime->second.parent_path()};
 }
 
 }  // namespace opsmith

@@ -15,6 +15,7 @@ struct ToolkitHome {
   std::filesystem::path nvcc{};
   std::filesystem::path link_folder{};  // for LIBRARY_PATH; empty if none is needed
   bool is_view = false;
+  std::filesystem::path run_folder{};  // of libraries that the loader would not find by itself; not in the cache
 };
 
 // The toolkit's own folder if it will do. Otherwise a view in `views`, in which the CUDA wheels in `site_folders` fill

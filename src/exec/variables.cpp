@@ -5,6 +5,7 @@
 #include "exec/choice.hpp"
 #include "probe/paths.hpp"
 #include "resolve/architecture_spelling.hpp"
+#include "resolve/toolkit_code.hpp"
 
 namespace opsmith {
 
@@ -130,19 +131,29 @@ class Setter {
     const fs::path bin = home_.nvcc.parent_path();
     if (!lookups_.same_file(lookups_.find("nvcc").parent_path(), bin)) with_first("PATH", bin);
     if (!home_.link_folder.empty()) with_first("LIBRARY_PATH", home_.link_folder);
+    // CMake takes nvcc's libraries to be on the loader's path, where only an installer puts them.
+    if (!home_.run_folder.empty()) set("LD_RUN_PATH", to_utf8(home_.run_folder), "");
+  }
+
+  // It may differ from TORCH_CUDA_ARCH_LIST on purpose.
+  bool works_in_cmake(const std::string& list) const try {
+    if (list == "all" || list == "all-major") return true;
+    if (list == "native") return !situation_.machine.driver.gpus.empty();
+    const std::vector<Architecture> code = parse_architectures(list);
+    return code_for({.architectures = code}, toolchain_.toolkit).code == code && says(list, code, ';', is_cmakes);
+  } catch (const Error&) {
+    return false;
   }
 
   void set_architectures() {
     const std::vector<Architecture>& code = toolchain_.architectures;
-    const std::string fault =
-        situation_.architectures.empty() ? "the tools would not take it as it is" : "--arch comes first";
-    const std::string for_cmake = given("CUDAARCHS");
-    const bool is_cmakes_own = situation_.architectures.empty() && for_cmake.starts_with("all");
-    set("CUDAARCHS", spell_for_cmake(code), is_cmakes_own || says(for_cmake, code, ';', is_cmakes) ? "" : fault);
+    const bool is_overruled = !situation_.architectures.empty();
+    const std::string fault = is_overruled ? "--arch comes first" : "not every tool would take it as it is";
+    set("CUDAARCHS", spell_for_cmake(code), !is_overruled && works_in_cmake(given("CUDAARCHS")) ? "" : fault);
     // Packages take the variable as a request for CUDA, which such a torch cannot meet.
     if (!situation_.torch.version.empty() && situation_.torch.cuda == 0) return;
-    set("TORCH_CUDA_ARCH_LIST", spell_for_torch(code),
-        says(given("TORCH_CUDA_ARCH_LIST"), code, ' ', is_torchs) ? "" : fault);
+    const bool works_in_torch = says(given("TORCH_CUDA_ARCH_LIST"), code, ' ', is_torchs);
+    set("TORCH_CUDA_ARCH_LIST", spell_for_torch(code), works_in_torch ? "" : fault);
   }
 
   void set_jobs() {
