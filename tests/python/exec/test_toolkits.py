@@ -16,7 +16,7 @@ NVCC = """#!/bin/sh
 case "$1" in
   --version) echo "Cuda compilation tools, release 77.0, V77.0.1" ;;
   --list-gpu-code) echo sm_75 sm_86 sm_88 sm_90 ;;
-  -ccbin) [ -z "$BROKEN" ] || { echo "math.h(79): error: exception specification is incompatible"; exit 1; } ;;
+  -ccbin) [ -z "$BROKEN" ] || { echo "error: exception specification is incompatible under $4"; exit 1; } ;;
 esac
 """
 SHOW = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
@@ -124,8 +124,8 @@ def test_the_folder_follows_the_toolkit_and_is_mended(pypi):
 def test_torch_takes_the_architectures(pypi, monkeypatch):
     from torch.utils.cpp_extension import _get_cuda_arch_flags
 
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", variables(arch="sm_88, 90a,compute_75")["TORCH_CUDA_ARCH_LIST"])
-    assert {flag.split("code=")[-1] for flag in _get_cuda_arch_flags()} == {"sm_75", "compute_75", "sm_90a"}
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", variables(arch="sm_88, 90,compute_75")["TORCH_CUDA_ARCH_LIST"])
+    assert {flag.split("code=")[-1] for flag in _get_cuda_arch_flags()} == {"sm_75", "compute_75", "sm_90"}
 
 
 def test_the_torch_is_that_of_the_command(site):
@@ -149,6 +149,7 @@ def test_a_pair_that_cannot_compile_is_refused(pypi, monkeypatch):
     monkeypatch.setenv("BROKEN", "1")
     result = under_exec("touch", "ran")
     assert result.returncode == 1
-    assert "exception specification" in result.stderr
+    standard = 20 if torch.__version__ >= "2.13" else 17
+    assert f"exception specification is incompatible under -std=c++{standard}" in result.stderr
     assert "fix: conda install" in result.stderr
     assert not Path("ran").exists()
