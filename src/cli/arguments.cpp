@@ -37,4 +37,15 @@ std::optional<std::string> Arguments::value(const std::string& option) const {
   return found == values_.end() ? std::nullopt : std::optional(found->second);
 }
 
+ArchitectureList read_architectures(const Arguments& arguments) {
+  ArchitectureList list;
+  try {
+    list = parse_architecture_list(arguments.value("--arch").value_or(""));
+  } catch (const Error& error) {
+    throw UsageError(std::string("--arch: ") + error.what());
+  }
+  if (arguments.has("--arch") && list.empty()) throw UsageError("--arch names no architecture");
+  return list;
+}
+
 }  // namespace opsmith::cli

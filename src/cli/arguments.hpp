@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "os/error.hpp"
+#include "resolve/architecture_list.hpp"
 
 namespace opsmith::cli {
 
@@ -35,5 +36,8 @@ class Arguments {
   std::vector<std::string> operands_;
   std::map<std::string, std::string> values_;
 };
+
+// The value of --arch, or an empty list without it. Throws UsageError.
+ArchitectureList read_architectures(const Arguments& arguments);
 
 }  // namespace opsmith::cli

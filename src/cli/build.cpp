@@ -46,15 +46,10 @@ Choices read_choices(const Arguments& arguments) {
     choices.backend = parse_backend(*name);
     if (!choices.backend) throw UsageError("--backend is \"" + *name + "\", but must be cpu or cuda");
   }
-  if (const auto list = arguments.value("--arch")) {
-    if (choices.backend == Backend::kCpu) throw UsageError("--arch names GPUs, so it does not go with --backend cpu");
-    try {
-      choices.architectures = parse_architecture_list(*list);
-    } catch (const Error& error) {
-      throw UsageError(std::string("--arch: ") + error.what());
-    }
-    if (choices.architectures.empty()) throw UsageError("--arch names no architecture");
+  if (arguments.has("--arch") && choices.backend == Backend::kCpu) {
+    throw UsageError("--arch names GPUs, so it does not go with --backend cpu");
   }
+  choices.architectures = read_architectures(arguments);
   return choices;
 }
 

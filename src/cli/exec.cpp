@@ -5,11 +5,11 @@
 #include "exec/command_line.hpp"
 #include "exec/prepare.hpp"
 #include "exec/store.hpp"
+#include "os/environment.hpp"
 #include "os/files.hpp"
 #include "os/foreground.hpp"
 #include "os/library.hpp"
 #include "os/text.hpp"
-#include "resolve/architecture_list.hpp"
 
 namespace opsmith::cli {
 
@@ -54,13 +54,7 @@ ExitStatus run(const Arguments& arguments) {
   if (request.cpu_only && (arguments.has("--arch") || asks_for_cuda(request.command))) {
     throw UsageError("--cpu goes with neither --arch nor a placeholder that needs a toolkit");
   }
-  try {
-    if (arguments.has("--arch") && parse_architecture_list(request.architectures).empty()) {
-      throw Error("--arch names no architecture");
-    }
-  } catch (const Error& error) {
-    throw UsageError(error.what());
-  }
+  read_architectures(arguments);
   return static_cast<ExitStatus>(run_with_toolchain(request).status);
 }
 
@@ -74,6 +68,10 @@ ExecResult run_with_toolchain(const ExecRequest& request) {
       {request.command, request.architectures, request.python, request.cpu_only, request.ignores_torch}, own_binary());
   Variables& variables = prepared.settings.variables;
   for (const auto& [name, value] : request.variables) variables[name] = value;
+  if (!request.tools_folder.empty()) {
+    const std::string rest = variables.contains("PATH") ? variables["PATH"] : environment_variable("PATH");
+    variables["PATH"] = to_utf8(request.tools_folder) + (rest.empty() ? "" : list_separator(host_platform()) + rest);
+  }
   for (const std::string& note : prepared.settings.notes) print_progress("note: " + note);
   const TorchNeeds& torch = prepared.torch;
   print_progress("using " + describe(prepared.toolchain) +

@@ -20,6 +20,7 @@ struct ExecRequest {
   std::string python{};  // whose torch to suit; empty means the command's own, else opsmith's
   bool cpu_only = false;
   bool ignores_torch = false;
+  std::filesystem::path tools_folder{};  // goes first on PATH
 };
 
 struct ExecResult {

@@ -122,7 +122,7 @@ class Setter {
   }
 
   void set_search_paths() {
-    const std::string separator = situation_.machine.system.platform.system == "windows" ? ";" : ":";
+    const char separator = list_separator(situation_.machine.system.platform);
     const auto with_first = [&](const std::string& name, const fs::path& folder) {
       const std::string rest = given(name);
       const bool is_first = (rest + separator).starts_with(to_utf8(folder) + separator);

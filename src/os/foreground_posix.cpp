@@ -128,6 +128,10 @@ void become(Command command, const std::map<std::string, std::string>& variables
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   // Python ignores this one, and hands that down to us.
   static_cast<void>(std::signal(SIGXFSZ, SIG_DFL));
+  // Our caller may hold interrupts back as well.
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
   for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
   std::vector<char*> arguments;
   for (std::string& word : command) arguments.push_back(word.data());
@@ -149,7 +153,6 @@ Ending run_in_foreground(const Command& command, const std::map<std::string, std
   const pid_t child = fork();
   if (child < 0) throw_system_error("cannot start " + command[0]);
   if (child == 0) {
-    signals.release();
     dup2(output.writer.number(), STDOUT_FILENO);
     dup2((together ? output : errors).writer.number(), STDERR_FILENO);
     become(command, variables);

@@ -12,6 +12,9 @@ struct Platform {
 
 inline std::string name_of(const Platform& platform) { return platform.system + "-" + platform.processor; }
 
+// Between the folders of a variable such as PATH.
+inline char list_separator(const Platform& platform) { return platform.system == "windows" ? ';' : ':'; }
+
 inline Platform host_platform() {
 #ifdef _WIN32
   const char* system = "windows";

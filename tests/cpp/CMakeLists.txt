@@ -1,10 +1,10 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS build/*.cpp exec/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS build/*.cpp exec/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp wheel/*.cpp)
 add_executable(builder_test ${sources})
 target_include_directories(builder_test PRIVATE .)
-target_link_libraries(builder_test PRIVATE opsmith_build opsmith_exec GTest::gtest_main)
+target_link_libraries(builder_test PRIVATE opsmith_exec opsmith_wheel GTest::gtest_main)
 if(NOT MSVC)
   target_compile_options(builder_test PRIVATE -O0)
 endif()

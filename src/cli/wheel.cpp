@@ -1,0 +1,158 @@
+#include <algorithm>
+
+#include "build/scratch.hpp"
+#include "cli/commands.hpp"
+#include "cli/exec.hpp"
+#include "cli/explain.hpp"
+#include "cli/output.hpp"
+#include "os/console.hpp"
+#include "os/environment.hpp"
+#include "os/files.hpp"
+#include "probe/python.hpp"
+#include "wheel/fetch.hpp"
+#include "wheel/project.hpp"
+#include "wheel/verdict.hpp"
+
+namespace opsmith::cli {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr std::string_view kDetails =
+    R"(Builds a wheel from a Python source folder, archive, requirement or URL, under `opsmith exec`. Then installs it in a
+scratch place, imports it, and says which GPU architectures it holds. Your own packages are left as they are.
+
+  --out DIR    where the wheel goes; dist by default
+  --arch LIST  GPU architectures, in place of this machine's. A wheel that lacks one is then a failure
+  --cpu        the build needs no CUDA)";
+
+struct Job {
+  std::string source;
+  fs::path out;
+  std::string architectures;
+  bool cpu_only = false;
+  Python python;
+};
+
+Job read_job(const Arguments& arguments) {
+  if (arguments.operands().size() != 1 || arguments.operands()[0].empty()) throw UsageError("one source is needed");
+  read_architectures(arguments);
+  const std::string out = arguments.value("--out").value_or("dist");
+  if (out.empty()) throw UsageError("--out names no folder");
+  if (arguments.has("--cpu") && arguments.has("--arch"))
+    throw UsageError("--arch names GPUs, so it does not go with --cpu");
+  const Python python = probe_python("", kProbePatience);
+  if (python.version.empty()) throw Error("Python is needed to build a wheel, but " + python.problem);
+  return {arguments.operands()[0], fs::absolute(path_from_utf8(out)), arguments.value("--arch").value_or(""),
+          arguments.has("--cpu"), python};
+}
+
+// Without isolation, pip leaves the build's own requirements to us. torch compiles side by side only if it finds ninja.
+void add_build_tools(const Project& project, const Overlay& overlay) {
+  std::vector<std::string> tools = project.build_tools;
+  if (!find_program("ninja")) tools.emplace_back("ninja");
+  if (tools.empty()) return;
+  tools.insert(tools.begin(), "--");
+  const Finished pip = overlay.run(overlay.pip_install(tools));
+  if (pip.status != 0) print_progress("warning: the build's own requirements could not be installed:\n" + gist_of(pip));
+}
+
+ExecRequest build_request(const Job& job, const Project& project, const Overlay& overlay, const fs::path& made) {
+  ExecRequest request{.command = overlay.pip({"wheel", "--verbose", "--no-deps", "--wheel-dir", to_utf8(made)}),
+                      .architectures = job.architectures,
+                      .python = to_utf8(job.python.executable),
+                      .cpu_only = job.cpu_only,
+                      .ignores_torch = !project.builds_against_torch};
+  if (project.builds_against_torch) {
+    request.command.emplace_back("--no-build-isolation");
+    request.tools_folder = overlay.interpreter().parent_path();
+  }
+  request.command.push_back(to_utf8(project.folder));
+  // By this convention, torch extensions build their kernels even where they see no GPU.
+  if (!job.architectures.empty() && !has_variable("FORCE_CUDA")) request.variables["FORCE_CUDA"] = "1";
+  return request;
+}
+
+// It is built in `out`, so that it arrives whole or not at all.
+fs::path keep_wheel(const fs::path& made, const fs::path& out) {
+  const std::vector<fs::path> files = list_folder(made);
+  if (files.size() != 1)
+    throw Error("pip made " + std::to_string(files.size()) + " files, where one wheel was expected");
+  fs::path wheel = out / files[0].filename();
+  fs::rename(files[0], wheel);
+  return wheel;
+}
+
+std::string list_of(const std::vector<Architecture>& code) { return code.empty() ? "none" : join(names_of(code), " "); }
+
+void print_inspection(const fs::path& wheel, const Inspection& inspection) {
+  Rows rows = {{"wheel", to_utf8(wheel)}};
+  for (const Inspection::Part& module : inspection.modules) {
+    rows.push_back({"module", module.name + (module.failure.empty() ? " imports" : " does not import")});
+  }
+  for (const Inspection::Part& library : inspection.libraries) {
+    rows.push_back({"library", library.name + (library.failure.empty() ? " loads" : " does not load") +
+                                   "; GPU code: " + list_of(library.gpu_code)});
+  }
+  rows.push_back({"GPU code", list_of(gpu_code_of(inspection))});
+  print_table(rows);
+}
+
+ExitStatus report_on(const Inspection& inspection, const Wanted& wanted, const fs::path& scratch) {
+  const WheelVerdict verdict = judge_wheel(inspection, wanted);
+  for (const std::string& warning : verdict.warnings) print_progress("warning: " + warning);
+  for (const std::string& fault : verdict.faults) print_error(fault);
+  if (verdict.faults.empty()) return ExitStatus::kDone;
+  if (inspection.output.find("Traceback") != std::string::npos) {
+    write_file(scratch / "import.log", inspection.output);
+    explain_failure(scratch / "import.log");
+  }
+  return ExitStatus::kFailed;
+}
+
+ExitStatus run(const Arguments& arguments) {
+  const Job job = read_job(arguments);
+  const Python& python = job.python;
+  const DeferredInterrupt interrupt;
+  const Observer observer{.cancelled = [&] { return interrupt.requested(); }};
+  const ScratchFolder scratch(scratch_parent(temporary_folders()[0], Backend::kCuda));
+  const Overlay builder(python, scratch.path() / "build", observer);
+  print_progress("reading " + job.source);
+  const Project project = read_project(fetch_source(job.source, builder));
+  if (project.builds_against_torch && !python.torch) {
+    throw Error(job.source + " builds against torch, which " + to_utf8(python.executable) +
+                " lacks\n  fix: install the torch that the wheel is to be used with");
+  }
+  make_folders(job.out);
+  const ScratchFolder made(job.out);
+  if (project.builds_against_torch) {
+    print_progress("it builds against torch " + python.torch->version + ", so without isolation");
+    add_build_tools(project, builder);
+  }
+
+  const ExecResult built = run_with_toolchain(build_request(job, project, builder, made.path()));
+  if (built.status != 0) return ExitStatus::kFailed;
+  const fs::path wheel = keep_wheel(made.path(), job.out);
+
+  print_progress("trying " + to_utf8(wheel));
+  const Overlay user(python, scratch.path() / "use", observer);
+  const Inspection inspection = inspect_wheel(wheel, user, project.builds_against_torch);
+  print_inspection(wheel, inspection);
+  return report_on(inspection,
+                   {built.architectures, !job.architectures.empty(), project.has_cuda_sources && !job.cpu_only},
+                   scratch.path());
+}
+
+}  // namespace
+
+Subcommand wheel_command() {
+  return {.name = "wheel",
+          .synopsis = "SOURCE [--out DIR] [--arch LIST] [--cpu]",
+          .summary = "build a Python package's wheel, and check what it holds",
+          .details = kDetails,
+          .options = {{"--out", true}, {"--arch", true}, {"--cpu"}},
+          .run = run};
+}
+
+}  // namespace opsmith::cli

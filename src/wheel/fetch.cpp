@@ -1,0 +1,60 @@
+#include "wheel/fetch.hpp"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "os/files.hpp"
+#include "os/text.hpp"
+#include "wheel/project.hpp"
+
+namespace opsmith {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+bool is_meant_as_path(const std::string& source) {
+  constexpr std::array kArchives = {".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip"};
+  if (source.find("://") != std::string::npos) return false;
+  return source.starts_with('.') || source.find_first_of("/\\") != std::string::npos ||
+         std::any_of(kArchives.begin(), kArchives.end(), [&](const char* end) { return source.ends_with(end); });
+}
+
+// pip unpacks a requirement in pip-download-*/NAME_*, and an archive or a URL in pip-req-build-*. Where it tried
+// several releases, the last is the one that it settled on.
+std::optional<fs::path> last_unpacked(const fs::path& temporary) {
+  std::vector<fs::path> projects;
+  for (const fs::path& folder : list_folder(temporary)) {
+    const std::vector<fs::path> candidates = is_python_project(folder) ? std::vector{folder} : list_folder(folder);
+    std::copy_if(candidates.begin(), candidates.end(), std::back_inserter(projects), is_python_project);
+  }
+  if (projects.empty()) return std::nullopt;
+  return *std::max_element(projects.begin(), projects.end(), [](const fs::path& one, const fs::path& other) {
+    return fs::last_write_time(one) < fs::last_write_time(other);
+  });
+}
+
+}  // namespace
+
+fs::path fetch_source(const std::string& source, const Overlay& overlay) {
+  const fs::path path = fs::absolute(path_from_utf8(source));
+  if (is_python_project(path)) return path;
+  if (source.ends_with(".whl")) throw Error(source + " is a wheel already\n  fix: give it to pip install");
+  if (is_meant_as_path(source) && !is_file(path)) {
+    std::error_code ignored;
+    throw Error(fs::is_directory(path, ignored) ? source + " holds no setup.py or pyproject.toml"
+                                                : "there is no file or folder " + source);
+  }
+  // pip has no command that only unpacks. It goes on to ask the project for its metadata, which may well fail for want
+  // of a toolchain or a build tool, but --no-clean leaves the sources either way.
+  const std::string wanted = is_meant_as_path(source) ? to_utf8(path) : source;
+  const Finished pip =
+      overlay.run(overlay.pip({"download", "--no-deps", "--no-binary=:all:", "--no-build-isolation", "--no-clean",
+                               "--no-cache-dir", "--dest", to_utf8(overlay.temporary()), "--", wanted}));
+  if (const auto folder = last_unpacked(overlay.temporary())) return *folder;
+  throw Error("pip found no Python sources for " + source + ":\n" + gist_of(pip) +
+              "\n  fix: if the project publishes only wheels, name a checkout of it, or git+URL");
+}
+
+}  // namespace opsmith

@@ -1,0 +1,102 @@
+#include "wheel/gpu_code.hpp"
+
+#include <cstdint>
+#include <cstring>
+#include <fstream>
+#include <optional>
+#include <string>
+
+#include "os/error.hpp"
+#include "os/text.hpp"
+
+namespace opsmith {
+namespace {
+
+// A fat binary is this signature (its magic number, version 1 and a header of 16 bytes), the size of its entries, and
+// the entries.
+constexpr std::string_view kSignature{"\x50\xed\x55\xba\x01\x00\x10\x00", 8};
+constexpr uint64_t kHeaderSize = 16;
+
+struct Entry {
+  uint16_t kind, version;
+  uint32_t header_size;
+  uint64_t payload_size;
+  uint32_t unread[3];
+  uint32_t capability;
+  uint32_t name_at, name_size;
+  uint64_t flags;
+};
+
+constexpr uint16_t kPtx = 1;
+constexpr uint16_t kMachineCode = 2;
+constexpr uint64_t kOneCapability = 0x100000;
+constexpr uint64_t kOneFamily = 0x200000;
+constexpr uint32_t kHighestCapability = 999;
+
+std::string bytes_at(std::ifstream& file, uint64_t at, size_t most) {
+  std::string bytes(most, '\0');
+  file.clear();
+  file.seekg(static_cast<std::streamoff>(at));
+  file.read(bytes.data(), static_cast<std::streamsize>(most));
+  bytes.resize(static_cast<size_t>(file.gcount()));
+  return bytes;
+}
+
+template <class Record>
+Record record_at(std::ifstream& file, uint64_t at) {
+  Record record{};
+  const std::string bytes = bytes_at(file, at, sizeof record);
+  std::memcpy(&record, bytes.data(), bytes.size());
+  return record;
+}
+
+char suffix_of(const Entry& entry) {
+  if ((entry.flags & kOneCapability) != 0) return 'a';
+  return (entry.flags & kOneFamily) != 0 ? 'f' : '\0';
+}
+
+// Nothing unless the entries fill the range exactly, which tells a fat binary from a chance match of the signature.
+std::optional<std::vector<Architecture>> entries_between(std::ifstream& file, uint64_t at, uint64_t end) {
+  std::vector<Architecture> found;
+  while (at < end) {
+    const auto entry = record_at<Entry>(file, at);
+    if (entry.header_size < sizeof entry || entry.header_size > end - at) return std::nullopt;
+    at += entry.header_size;
+    if (entry.payload_size > end - at || entry.capability > kHighestCapability) return std::nullopt;
+    at += entry.payload_size;
+    if (entry.kind == kPtx || entry.kind == kMachineCode) {
+      found.push_back({static_cast<int>(entry.capability), suffix_of(entry), entry.kind == kPtx});
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+std::vector<Architecture> gpu_code_in(const std::filesystem::path& file) {
+  constexpr size_t kPiece = size_t{1} << 16;
+  std::error_code error;
+  const uint64_t size = std::filesystem::file_size(file, error);
+  std::ifstream stream(file, std::ios::binary);
+  if (error || !stream) throw Error("cannot read " + to_utf8(file));
+
+  std::vector<Architecture> found;
+  for (uint64_t at = 0; at + kHeaderSize <= size;) {
+    const size_t match = bytes_at(stream, at, kPiece + kSignature.size() - 1).find(kSignature);
+    if (match == std::string::npos) {
+      at += kPiece;
+      continue;
+    }
+    const auto length = record_at<uint64_t>(stream, at + match + kSignature.size());
+    at += match + kHeaderSize;
+    if (at > size || length > size - at) continue;
+    if (const auto entries = entries_between(stream, at, at + length)) {
+      found.insert(found.end(), entries->begin(), entries->end());
+      at += length;
+    }
+  }
+  sort_and_merge(found);
+  return found;
+}
+
+}  // namespace opsmith

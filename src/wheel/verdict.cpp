@@ -1,0 +1,54 @@
+#include "wheel/verdict.hpp"
+
+#include <algorithm>
+
+#include "os/text.hpp"
+
+namespace opsmith {
+namespace {
+
+bool lacks_driver(const Inspection::Part& part) {
+  return part.failure.find("libcuda.so.1: cannot open") != std::string::npos;
+}
+
+// Empty if every GPU that was asked for can run the code.
+std::string gpu_code_shortfall(const std::vector<Architecture>& held, const Wanted& wanted) {
+  if (held.empty()) {
+    if (!wanted.has_cuda_sources && !wanted.by_name) return {};
+    return std::string("the wheel holds no GPU code") +
+           (wanted.has_cuda_sources ? ", though the project has CUDA sources" : "") +
+           "\n  fix: look in its build instructions for the variable or option that switches CUDA on";
+  }
+  std::vector<Architecture> missing = wanted.architectures;
+  std::erase_if(missing, [&](const Architecture& gpu) {
+    return std::any_of(held.begin(), held.end(),
+                       [&](const Architecture& code) { return runs_on(code, gpu.capability); });
+  });
+  if (missing.empty()) return {};
+  return "none of the wheel's GPU code runs on " + join(names_of(missing), ", ") +
+         "\n  fix: delete what an earlier build left in the project's folder, or use its own option for architectures";
+}
+
+}  // namespace
+
+WheelVerdict judge_wheel(const Inspection& inspection, const Wanted& wanted) {
+  WheelVerdict verdict{.warnings = inspection.notes};
+  for (const auto* parts : {&inspection.modules, &inspection.libraries}) {
+    for (const Inspection::Part& part : *parts) {
+      if (lacks_driver(part)) {
+        verdict.warnings.push_back(part.name + " could not be tried, since this machine has no NVIDIA driver");
+      } else if (!part.failure.empty()) {
+        verdict.faults.push_back(part.name + " does not load: " + part.failure);
+      }
+    }
+  }
+  if (inspection.modules.empty() && inspection.libraries.empty()) {
+    verdict.warnings.emplace_back("the wheel holds nothing to import");
+  }
+  if (const std::string shortfall = gpu_code_shortfall(gpu_code_of(inspection), wanted); !shortfall.empty()) {
+    (wanted.by_name ? verdict.faults : verdict.warnings).push_back(shortfall);
+  }
+  return verdict;
+}
+
+}  // namespace opsmith

@@ -1,0 +1,67 @@
+#include "wheel/project.hpp"
+
+#include "support.hpp"
+
+namespace opsmith {
+namespace {
+
+using Words = std::vector<std::string>;
+
+Project project_with(const std::map<std::string, std::string>& files) {
+  const Tree tree;
+  for (const auto& [name, content] : files) tree.write(name, content);
+  return read_project(tree / ".");
+}
+
+TEST(Project, SeesTorchHoweverSetupImportsIt) {
+  for (const char* setup :
+       {"import torch", "try:\r\n    import os, torch as t\r\n", "\xef\xbb\xbfimport torch.utils",
+        "def f():\n\tfrom torch.utils.cpp_extension import (\n", "if True: import os; import torch"}) {
+    EXPECT_TRUE(project_with({{"setup.py", setup}}).builds_against_torch) << setup;
+  }
+}
+
+TEST(Project, IsNotMisledByTheWordTorch) {
+  for (const char* setup : {"# import torch", "import torchvision", "setup(install_requires=['torch'])",
+                            "import numpy as torch", "from lamps import torch"}) {
+    EXPECT_FALSE(project_with({{"setup.py", setup}, {"lib.py", "import torch"}}).builds_against_torch) << setup;
+  }
+}
+
+TEST(Project, FollowsImportsThroughItsOwnModules) {
+  std::map<std::string, std::string> files = {{"setup.py", "from tools import build"},
+                                              {"tools/build.py", "from . import flags"},
+                                              {"tools/flags.py", "from ..tools.build import x"}};
+  EXPECT_FALSE(project_with(files).builds_against_torch);
+  files["tools/flags.py"] += "\nimport torch";
+  EXPECT_TRUE(project_with(files).builds_against_torch);
+}
+
+TEST(Project, SeesTorchInCMake) {
+  EXPECT_TRUE(project_with({{"CMakeLists.txt", "  FIND_PACKAGE (Torch REQUIRED)"}}).builds_against_torch);
+  EXPECT_FALSE(project_with({{"CMakeLists.txt", "# find_package(Torch)"}}).builds_against_torch);
+}
+
+TEST(Project, ReadsBuildRequirementsLessTorch) {
+  const Project project = project_with({{"pyproject.toml", R"([tool.x]
+requires = ["wrong"]
+[ build-system ]  # a comment
+"requires" = [  # not ]
+  "setuptools[core] >= 64", 'Torch>=2.1',
+  # "old",
+  "tomli; python_version < \"3.11\"",
+]
+backend-path = ["."])"}});
+  EXPECT_EQ(project.build_tools, (Words{"setuptools[core] >= 64", "tomli; python_version < \"3.11\""}));
+  EXPECT_TRUE(project.builds_against_torch);
+  EXPECT_EQ(project_with({{"pyproject.toml", "build-system.requires=['a']"}}).build_tools, Words{"a"});
+  EXPECT_EQ(project_with({{"pyproject.toml", "[project]"}}).build_tools, (Words{"setuptools", "wheel"}));
+}
+
+TEST(Project, CountsOnlyItsOwnCudaSources) {
+  EXPECT_TRUE(project_with({{"a/b/k.cu", ""}}).has_cuda_sources);
+  EXPECT_FALSE(project_with({{".git/k.cu", ""}, {"env/site-packages/k.cu", ""}}).has_cuda_sources);
+}
+
+}  // namespace
+}  // namespace opsmith

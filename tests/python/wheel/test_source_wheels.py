@@ -1,0 +1,137 @@
+"""`opsmith wheel` on Python projects, with the real pip and compilers and no package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import distributions
+from pathlib import Path
+
+import pytest
+from tiny_op import PROGRAM, isolate, opsmith
+
+# A build back end of the project's own, so that pip has nothing to download.
+BACKEND = """
+import importlib.util, os, shlex, subprocess, zipfile
+
+def build_wheel(folder, *_, **__):
+    for command in {commands!r}:
+        subprocess.run(shlex.split(os.path.expandvars(command)), check=True)
+    name = "toy-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(os.path.join(folder, name), "w") as wheel:
+        for file in os.listdir("toy"):
+            wheel.write("toy/" + file)
+        wheel.writestr("tests/__init__.py", "raise ImportError")
+        wheel.writestr("toy/saw_torch.txt", str(bool(importlib.util.find_spec("torch"))))
+        wheel.writestr("toy-1.0.dist-info/METADATA", "Metadata-Version: 2.1\\nName: toy\\nVersion: 1.0\\n")
+        wheel.writestr("toy-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
+        wheel.writestr("toy-1.0.dist-info/RECORD", "")
+    return name
+"""
+WHEEL = "toy-1.0-py3-none-any.whl"
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    isolate(tmp_path, monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    yield
+    assert names_in(tmp_path / "tmp") == []
+
+
+def make_project(folder, commands=(), requires=(), files=None):
+    (folder / "toy").mkdir(parents=True)
+    for name, text in {
+        "pyproject.toml": f"[build-system]\nrequires = {list(requires)}\nbuild-backend = 'own'\nbackend-path = ['.']",
+        "own.py": BACKEND.format(commands=commands),
+        "toy/__init__.py": "",
+        "k.cu": "__global__ void fill(float* x) { *x = 1; }",
+        **(files or {}),
+    }.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+def names_in(folder):
+    return [path.name for path in Path(folder).iterdir()]
+
+
+def saw_torch(wheel):
+    return zipfile.ZipFile(wheel).read("toy/saw_torch.txt") == b"True"
+
+
+def test_a_folder_is_built_in_isolation_and_its_gpu_code_is_named(tmp_path):
+    command = "$CUDACXX -shared -Xcompiler -fPIC k.cu -o toy/libk.so -gencode=arch=compute_90a,code=sm_90a"
+    project = make_project(tmp_path / "my toy é", [command + " -gencode=arch=compute_75,code=compute_75"])
+    result = opsmith("wheel", project, "--arch", "9.0a", "--out", "my wheels")
+    assert result.returncode == 0, result.stderr
+    assert [line.split(None, 1) for line in result.stdout.splitlines()[-4:]] == [
+        ["wheel", str(tmp_path / "my wheels" / WHEEL)],
+        ["module", "toy imports"],
+        ["library", "toy/libk.so loads; GPU code: compute_75 sm_90a"],
+        ["GPU", "code  compute_75 sm_90a"],
+    ]
+    assert names_in("my wheels") == [WHEEL]
+    assert not saw_torch(f"my wheels/{WHEEL}")
+    assert not list(distributions(name="toy", path=sys.path))
+
+
+def test_a_requirement_that_needs_torch_sees_ours_and_a_cpu_only_build_is_named(tmp_path, monkeypatch):
+    make_project(tmp_path / "source" / "toy-1.0", requires=["torch"])
+    shutil.make_archive(tmp_path / "index" / "toy-1.0", "gztar", tmp_path / "source", "toy-1.0")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "index"))
+    result = opsmith("wheel", "toy==1.0")
+    assert result.returncode == 0, result.stderr
+    assert "warning: the wheel holds no GPU code, though the project has CUDA sources" in result.stderr
+    assert saw_torch(f"dist/{WHEEL}")
+
+
+def test_every_fault_of_an_archives_wheel_is_named_and_the_wheel_is_kept(tmp_path):
+    files = {"toy/__init__.py": "import absent_module", "a.cpp": "int gone(); int f() { return gone(); }"}
+    make_project(tmp_path / "source" / "toy-1.0", ["$CXX -shared -fPIC a.cpp -o toy/liba.so"], files=files)
+    result = opsmith("wheel", shutil.make_archive(tmp_path / "toy-1.0", "zip", tmp_path / "source"), "--arch", "8.0")
+    assert result.returncode == 1
+    assert "error: toy does not load: ModuleNotFoundError: No module named 'absent_module'" in result.stderr
+    assert "undefined symbol: _Z4gonev" in result.stderr.split("error: toy/liba.so does not load")[1]
+    assert "error: the wheel holds no GPU code" in result.stderr
+    assert names_in("dist") == [WHEEL]
+
+
+def test_a_failed_build_is_explained(tmp_path):
+    result = opsmith(
+        "wheel", make_project(tmp_path / "toy", ["$CXX -c a.cpp"], files={"a.cpp": "#include <NvInfer.h>"})
+    )
+    assert result.returncode == 1
+    assert "extra-sdk-missing" in result.stderr
+    assert names_in("dist") == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ([], 2, "one source is needed"),
+        (["a", "--arch", "big"], 2, "--arch"),
+        (["./tmp"], 1, "holds no setup.py or pyproject.toml"),
+        (["absent.tar.gz"], 1, "there is no file or folder absent.tar.gz"),
+        ([WHEEL], 1, "is a wheel already"),
+        (["--", "--version"], 1, "pip found no Python sources for --version"),
+    ],
+)
+def test_bad_input(arguments, status, words):
+    result = opsmith("wheel", *arguments)
+    assert result.returncode == status
+    assert words in result.stderr
+    assert not os.path.lexists("dist")
+
+
+def test_a_stopped_build_ends_and_leaves_nothing(tmp_path):
+    project = make_project(tmp_path / "toy", ["sh -c 'echo compiling >&2; exec sleep 20'"])
+    with subprocess.Popen([*PROGRAM, "wheel", project, "--cpu"], stderr=subprocess.PIPE, text=True) as process:
+        assert any("compiling" in line for line in process.stderr)
+        process.terminate()
+        assert process.wait() != 0
+    assert names_in("dist") == []
