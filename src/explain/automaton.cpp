@@ -27,7 +27,7 @@ Automaton::Automaton(const std::vector<Phrase>& phrases) : first_ending_(1), end
   next_.reserve(most_states * width_);
   next_.resize(width_);
   for (const Phrase& phrase : phrases) insert(phrase);
-  add_fallbacks();
+  lay_out(add_fallbacks());
 }
 
 void Automaton::choose_symbols(const std::vector<Phrase>& phrases) {
@@ -72,7 +72,7 @@ void Automaton::insert(const Phrase& phrase) {
 }
 
 // Where the tree has no branch, a state does as its longest proper suffix does. Breadth first, so that is done by then.
-void Automaton::add_fallbacks() {
+std::vector<Automaton::State> Automaton::add_fallbacks() {
   std::vector<State> suffixes(first_ending_.size());
   std::vector<State> queue{0};
   for (size_t done = 0; done < queue.size(); ++done) {
@@ -98,6 +98,22 @@ void Automaton::add_fallbacks() {
       queue.push_back(child);
     }
   }
+  return queue;
+}
+
+// Text keeps to the shallow states, so these lie together where the processor's first cache can hold them.
+void Automaton::lay_out(const std::vector<State>& order) {
+  std::vector<State> places(order.size());
+  for (size_t place = 0; place < order.size(); ++place) places[order[place]] = static_cast<State>(place);
+  std::vector<State> next(next_.size());
+  std::vector<uint16_t> first_ending(order.size());
+  for (size_t place = 0; place < order.size(); ++place) {
+    first_ending[place] = first_ending_[order[place]];
+    const State* row = &next_[order[place] * width_];
+    for (size_t symbol = 0; symbol < width_; ++symbol) next[symbol * order.size() + place] = places[row[symbol]];
+  }
+  next_ = std::move(next);
+  first_ending_ = std::move(first_ending);
 }
 
 }  // namespace opsmith::explain

@@ -38,13 +38,16 @@ class Automaton {
   State scan(std::string_view text, State state, Found&& found) const {
     std::array<uint32_t, kLongestPhrase> offsets;  // of the latest bytes that count
     size_t counted = 0;
+    const State* const next = next_.data();
+    const size_t states = first_ending_.size();
+    const uint16_t* const first_ending = first_ending_.data();
     for (size_t at = 0; at < text.size(); ++at) {
       const uint8_t symbol = symbols_[static_cast<uint8_t>(text[at])];
       offsets[counted % kLongestPhrase] = static_cast<uint32_t>(at);
       counted += symbol != kIgnored;
-      state = next_[state * width_ + symbol];
-      if (first_ending_[state] == 0 || symbol == kIgnored) continue;
-      for (uint32_t index = first_ending_[state]; index != 0; index = endings_[index].next) {
+      state = (next + symbol * states)[state];
+      if (first_ending[state] == 0 || symbol == kIgnored) continue;
+      for (uint32_t index = first_ending[state]; index != 0; index = endings_[index].next) {
         const Ending& ending = endings_[index];
         if (ending.ends_word && at + 1 < text.size() && is_word_letter(text[at + 1])) continue;
         const bool is_whole = ending.length <= counted;
@@ -70,11 +73,12 @@ class Automaton {
 
   void choose_symbols(const std::vector<Phrase>& phrases);
   void insert(const Phrase& phrase);
-  void add_fallbacks();
+  std::vector<State> add_fallbacks();
+  void lay_out(const std::vector<State>& order);
 
   std::array<uint8_t, 256> symbols_{};
   size_t width_ = 0;
-  std::vector<State> next_;  // a row for each state, a column for each symbol
+  std::vector<State> next_;  // by state and symbol while it is built, then by symbol and state
   std::vector<uint16_t> first_ending_;
   std::vector<Ending> endings_;
 };

@@ -11,8 +11,8 @@ namespace opsmith::explain {
 // Gets a line and its number, from 1. Blank lines are left out.
 using LineSink = std::function<void(std::string_view, uint64_t)>;
 
-// Drops escape sequences and control characters. A huge line comes in pieces with one number, and so do the states of a
-// progress bar.
+// Drops escape sequences and control characters. A huge line comes in overlapping pieces with one number, and so do the
+// states of a progress bar.
 class LineSplitter {
  public:
   static constexpr size_t kLongestPiece = size_t{1} << 16;
@@ -26,6 +26,7 @@ class LineSplitter {
   enum class Escape { kNone, kBegun, kControl, kCommand };
 
   void add_special(char byte);
+  void cut();
   void flush();
 
   LineSink sink_;

@@ -23,6 +23,8 @@ void take_quote(Quote& quote, std::string_view line, uint64_t number, Span term)
 // "  12 | code" from gcc and clang, "--> 12     code" from IPython, and the same in rich's boxes.
 bool has_line_number(std::string_view line) {
   const std::string_view head = line.substr(0, 80);
+  const auto has = [&](std::string_view part) { return head.find(part) != std::string_view::npos; };
+  if (!has("|") && !has("│") && !has("     ")) return false;
   bool is_first_word = true;
   for (size_t at = 0; at < head.size();) {
     const size_t begin = at;

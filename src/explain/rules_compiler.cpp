@@ -8,7 +8,7 @@ std::vector<Rule> compiler_rules() {
   return {
       {"host-compiler-missing",
        {{kSure, "cc1plus & cannot execute|error trying to exec|execvp|posix_spawnp"},
-        {kSure, "{$compiler}:{$not_a_command|$no_such_file}|not found: $compiler & !which: no"},
+        {kSure, "{$compiler}:{$not_a_command|$no_such_file}|not found: $compiler & !which: no|nvcc:"},
         {kSure,
          "{no such file or directory:|unable to execute|error: command} {|/usr/bin/}{$compiler}~ & "
          "$no_such_file|failed: none"},
@@ -71,7 +71,7 @@ std::vector<Rule> compiler_rules() {
        "Install a newer one (`conda install cxx-compiler`, or a gcc-toolset), set CC and CXX, and check that c++ as "
        "well as gcc resolves to it. `opsmith exec -- COMMAND` picks the one that fits."},
       {"cxx-standard-too-low",
-       {{kSure, "$standard_needed"},
+       {{kSure, "$standard_needed & $error"},
         {kSure,
          "only available with -std=|requires at least /std:c++|requires compiler flag /std:c++|must be enabled with "
          "the -std & $error"},
@@ -166,7 +166,7 @@ std::vector<Rule> compiler_rules() {
         {kLikely,
          "no module named {fcntl|resource|pwd|grp|termios}~|module os has no attribute "
          "{sysconf|fork|uname|getuid|geteuid}"}},
-       "A Windows build reached something that is only for Unix[: {word}].",
+       "A Windows build reached something that is only for Unix[: {word}][, for {flag}].",
        "Turn that op off (for DeepSpeed, set DS_BUILD_AIO=0 and DS_BUILD_GDS=0, or DS_BUILD_OPS=0), use a Windows "
        "wheel, or build under WSL."},
   };

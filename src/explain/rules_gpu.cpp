@@ -52,7 +52,7 @@ std::vector<Rule> gpu_rules() {
          "supported by the triton"},
         {kSure,
          "only supported on gpus with compute capability|requires compute capability|is not supported in this "
-         "architecture"},
+         "architecture & ^$error"},
         {kSure,
          "__h{add|sub|mul|div|fma|neg|gt|lt|ge|le|eq|max|min}{|2}~|__dp4a|__nanosleep|__reduce_add_sync|~h2{exp|div}|~"
          "hexp~|~wmma~|~nvcuda~ & is undefined|must be a namespace name|must be a class or namespace & @$old_target"},

@@ -26,7 +26,9 @@ std::vector<Rule> loader_rules() {
        {{kSure,
          "{version|in file} lib{nvjitlink|cublas|cudnn|cudart|cusparse|cusolver|cufft|nvrtc|cupti|nccl} & undefined "
          "symbol|not defined in file|not found"},
-        {kSure, "$undefined{__nvjitlink|nvjitlink|cublas|cudnn|cusparse|cusolver|nccl|cupti|nvrtc|cuda|cufft}"},
+        {kSure,
+         "$undefined{__nvjitlink|nvjitlink|cublas|cudnn|cusparse|cusolver|nccl|cupti|nvrtc|cufft|cuda{graph|get|launch|"
+         "stream|mem|library}}"},
         {kSure, "lib{cublas|cudnn|cusparse|cusolver|cufft} & undefined symbol & !$undefined$torch_symbol"},
         {kLikely, "cudnn version incompatibility|loaded runtime cudnn library"}},
        "The loader took an older copy of a CUDA library[ ({older_library})], which lacks a symbol that another needs[: "

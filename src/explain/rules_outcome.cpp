@@ -22,7 +22,7 @@ std::vector<Rule> outcome_rules() {
          "build backend returned an error|process completed with exit code|failed (exitcode|cmake "
          "{build|configuration} failed"},
         {kAftermath, "$unloadable|dll load failed|no module named & torch_extensions|.so:|.pyd & !{:|(}lib"},
-        {kAftermath, "$unloadable|dll load failed & ^_import_module_from_library"}},
+        {kAftermath, "$unloadable|dll load failed|no module named & ^_import_module_from_library"}},
        "Something failed, but the log holds only the aftermath: the compiler's own message is not in it.",
        "Run it again in one process, verbosely (`pip install -v`, or verbose=True), after clearing the extension's "
        "build folder[ under {extensions_root}]. Keep all output from the first FAILED: line: `COMMAND > build.log "
@@ -47,6 +47,7 @@ std::vector<Rule> outcome_rules() {
         {kHarmless,
          "unable to register cu|df: |error checking compiler version|categoryinfo|fullyqualifiederrorid|~0 "
          "error|error: {none|0}~|error_file:"},
+        {kHarmless, "no module named triton|error caught was & ^matching triton is not available"},
         {kHarmless, "linkerror|compileerror & ^-l{aio|cufile}~|{aio|cufile}.lib|test.c"},
         {kProgress,
          "building extension module|running build_ext|time to load|during handling of the above exception|-- "

@@ -101,7 +101,7 @@ std::vector<Rule> package_rules() {
          "untested triton version|please install triton|requires triton|triton is {required|not installed}|cannot find "
          "a working triton"},
         {kSure, "{pre-compile|jit load the} {sparse_attn|fp_quantizer} & @untested triton|please install triton"},
-        {kSure, "no module named triton~ & !triton."},
+        {kSure, "no module named triton~ & !triton. & !^matching triton is not available"},
         {kLikely, "no matching distribution found for triton|tritonmissing"}},
        "The op will not load, because Triton is absent or not a version that it accepts[ (found {triton})].",
        "Update the package, or install a triton that the message names. For DeepSpeed's FP quantizer, `opsmith enable` "
@@ -144,7 +144,7 @@ std::vector<Rule> package_rules() {
        "Pick the wheel whose tags are among those that `pip debug --verbose` lists, or switch to the Python that it is "
        "for."},
       {"extension-not-built",
-       {{kLikely, "no module named & $native_name & !torch._c~"},
+       {{kLikely, "no module named & $native_name & !torch._c~ & ^$error & !^_import_module_from_library"},
         {kLikely, "cannot import name $native_name|name _c is not defined|has no attribute _c~"},
         {kLikely,
          "not compiled with {gpu|cuda} support|need to compile c++ extensions|was compiled without gpu "

@@ -83,8 +83,8 @@ std::vector<Rule> toolkit_rules() {
         {kLikely,
          "__nv_fp8|__nv_fp4|cuda_r_8f_|cuda_r_16bf|cublas_compute_|cutensormap|cudalaunchattribute|cudalaunchkernelex "
          "& $undeclared"}},
-       "The nvcc in use is too old for this source[: it lacks {standard}][: it lacks {cuda_header}]. An old "
-       "/usr/bin/nvcc that comes first on PATH often does this.",
+       "The nvcc in use is too old for this source[: it lacks {standard}][: it lacks {cuda_header}][: it lacks "
+       "{flag}]. An old /usr/bin/nvcc that comes first on PATH often does this.",
        "Install a newer toolkit, set CUDA_HOME to it and put its bin folder first on PATH, or build with `opsmith exec "
        "-- COMMAND`."},
       {"cuda-api-removed",

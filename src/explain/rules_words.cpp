@@ -37,9 +37,7 @@ std::vector<Word> words() {
        "öffnen|ouvrir le fichier d'objet partagé|abrir el {fichero|archivo} del objeto compartido|невозможно открыть "
        "разделяемый|无法打开共享|共有オブジェクトファイルを開けません|.so.{$digit|1$digit}: cannot open"},
       {"no_procedure",
-       "procedure|prozedur|procédure|proc\xe9"
-       "dure|proc\x82"
-       "dure|proceso "
+       "procedure|prozedur|procédure|proc\351dure|proc\202dure|proceso "
        "especificado|procedimiento|procedimento|procedura|процедура|指定的程序|プロシージャ|프로시저|"
        "\xb6\xa8\xb5\xc4\xb3\xcc\xd0\xf2|\xf0\xee\xf6\xe5\xe4\xf3\xf0|\xe0\xae\xe6\xa5\xa4\xe3\xe0|"
        "\x83\x76\x83\x8d\x83\x56"},
@@ -104,8 +102,8 @@ std::vector<Word> words() {
 
       // What kind of run it was.
       {"windows",
-       "cl.exe|winerror|link : fatal|win_amd64|win-amd64|/lib/site-packages|/appdata/|microsoft "
-       "visual|~c1083|lnk1181|~nmake~|program files"},
+       "cl.exe|winerror|link : fatal|.win-amd64|/lib/site-packages|c:/users/|microsoft "
+       "visual|~c1083|lnk1181|~nmake~|c:/program files"},
       {"rocm", "hipcc|__hip_platform_|use_rocm=1|/opt/rocm|+rocm|--offload-arch=gfx|replaced kernel launches"},
       {"cpu_torch", "py3{$digit|1$digit}_cpu|{$digit}+cpu|torch.version.cuda {=|:|is} none"},
       {"packaging", "setup.py|build_meta|pyproject.toml|pip-build-env|build backend|requirements to build|egg_info"},
@@ -136,6 +134,7 @@ std::vector<Value> values() {
       {"driver_library", "libcuda.so|libnvidia-ml.so|nvcuda.dll", kWord},
       {"extensions_root", "/torch_extensions", kWord, kLog},
       {"feature", "feature|~instruction|identifier|modifier", kNextWord},
+      {"flag", "unknown option|invalid numeric argument", kNextWord},
       {"gpu_arch", "with cuda capability", kNextWord, kLog},
       {"half", "$half", kWord},
       {"host", "current installed version of", kNextWord},
@@ -163,8 +162,11 @@ std::vector<Value> values() {
       {"standard", "c++{14|17|20|23|1z|2a}", kWord},
       {"symbol", "undefined symbol:", kNextWord},
       {"symbol_version", "version {glibc|glibcxx|cxxabi}_", kWord},
-      {"toolkit_cuda", "{detected|installed} cuda version", kNextVersion},
-      {"torch_cuda", "torch was compiled with|~pytorch (|pytorch binaries were compiled with cuda", kNextVersion, kLog},
+      {"toolkit_cuda", "{detected|installed} cuda version|same cuda versions.,", kNextVersion},
+      {"torch_cuda",
+       "torch was compiled with|~pytorch (|same cuda versions., 1{1|2|3}.{$digit},|pytorch binaries were compiled with "
+       "cuda",
+       kNextVersion, kLog},
       {"torch_cuda_file", "cuda_cmake_macros.h|c10_cuda|torch_cuda", kWord},
       {"torch_name", "deprecatedtypeproperties|$included{thc/|th/|aten/|c10/|torch/}|~at_check|~thcstate", kWord},
       {"triton", "triton version", kNextVersion},

@@ -1,0 +1,135 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <functional>
+#include <set>
+
+#include "explain/explain.hpp"
+#include "explain/rulebook.hpp"
+#include "samples.hpp"
+
+namespace opsmith::explain {
+namespace {
+
+using Change = std::function<std::string(const std::string&)>;
+
+Explanation explained(std::string_view log) { return explain_text(log, Run::kMayHavePassed); }
+
+std::string lower(std::string text) {
+  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter | 0x20) : letter;
+  return text;
+}
+
+void expect_answers(const std::vector<Sample>& samples) {
+  for (const Sample& sample : samples) {
+    const Explanation answer = explained(sample.bytes);
+    EXPECT_EQ(answer.cause, sample.cause) << sample.name;
+    EXPECT_NE(lower(answer.summary + answer.fix).find(lower(sample.detail)), std::string::npos)
+        << sample.name << describe(answer);
+    EXPECT_EQ(answer.evidence.empty(), answer.cause == kNothingFailed) << sample.name;
+  }
+}
+
+void expect_causes_after(const Change& change) {
+  for (const Sample& sample : whole_logs()) {
+    EXPECT_EQ(explained(change(decode_text(sample.bytes))).cause, sample.cause) << sample.name;
+  }
+}
+
+Change on_each_line(const Change& change) {
+  return [change](const std::string& log) {
+    std::string changed;
+    for (const std::string& line : split(log, "\n")) changed += change(line);
+    return changed;
+  };
+}
+
+// As a console does, which gives colour codes no room.
+std::string wrapped(std::string line, size_t width, bool at_words) {
+  for (size_t at = 0; (at = line.find('\x1b')) != std::string::npos;) line.erase(at, line.find('m', at) + 1 - at);
+  std::string lines;
+  while (true) {
+    size_t end = 0;
+    for (size_t columns = 0; end < line.size() && (columns < width || (line[end] & 0xc0) == 0x80); ++end) {
+      columns += (line[end] & 0xc0) != 0x80;
+    }
+    if (end == line.size()) return lines + line + "\n";
+    const size_t space = line.rfind(' ', end);
+    const bool has_space = at_words && space != std::string::npos && space > line.find_first_not_of(' ');
+    lines += line.substr(0, has_space ? space : end) + "\n";
+    line.erase(0, has_space ? space + 1 : end);
+  }
+}
+
+TEST(Causes, OfWholeLogs) {
+  ASSERT_GE(whole_logs().size(), 72U);
+  expect_answers(whole_logs());
+}
+
+TEST(Causes, InOtherWordings) { expect_answers(wordings()); }
+
+TEST(Causes, SurviveLineEndsAndColours) {
+  for (const std::string end : {"\r\n", "\r", "\r\r\n", "\n\n"}) {
+    expect_causes_after(on_each_line([&](const std::string& line) { return line + end; }));
+  }
+  expect_causes_after(on_each_line([](std::string line) {
+    if (line.find('\x1b') == std::string::npos) line.insert(line.size() / 2, "\x1b[01;31m\x1b[K\x1b]8;;link\a\x1b(B");
+    return line + "\x1b[0m\n";
+  }));
+}
+
+TEST(Causes, SurvivePrefixes) {
+  for (const std::string prefix : {"> ", "      ", "[rank12]: ", "2026-02-11T10:04:31.5120000Z ", "#9 41.20 ",
+                                   "gpu-3  | ", " 7: ", "(Worker pid=9) ERROR 01-05 12:12:01 [core.py:2] "}) {
+    SCOPED_TRACE(prefix);
+    expect_causes_after(on_each_line([&](const std::string& line) { return prefix + line + "\n"; }));
+  }
+  expect_causes_after(
+      [](const std::string& log) { return "**Describe the bug**\nIt fails:\n```text\n" + log + "\n```\n"; });
+}
+
+TEST(Causes, SurviveWrapping) {
+  for (const size_t width : {80, 97, 120}) {
+    for (const bool at_words : {false, true}) {
+      SCOPED_TRACE(std::to_string(width) + (at_words ? " at words" : ""));
+      expect_causes_after(on_each_line([&](const std::string& line) { return wrapped(line, width, at_words); }));
+    }
+  }
+}
+
+TEST(Causes, SurviveHarmlessOutputAroundThem) {
+  std::string noise;
+  for (const Sample& sample : whole_logs()) {
+    if (sample.name == "003.log" || sample.name == "045.log") noise += decode_text(sample.bytes);
+  }
+  expect_causes_after([&](const std::string& log) { return noise + log + "\nCleaning up...\n"; });
+}
+
+TEST(Causes, OfARunKnownToHaveFailedAreNeverNone) {
+  EXPECT_EQ(explained("").cause, kNothingFailed);
+  EXPECT_EQ(explain_text("", Run::kFailed).cause, kCauseNotInLog);
+  EXPECT_EQ(explain_text("a.c:1:1: error: no\nSuccessfully installed b\n", Run::kFailed).cause, kUnknownCause);
+}
+
+TEST(Causes, ThatAreUnknownComeWithTheFirstRealError) {
+  const Explanation answer =
+      explained("a.cpp:1:1: warning: odd\nFAILED: a.o\na.cpp:2:1: error: first\na.cpp:3:1: error: second\n");
+  ASSERT_EQ(answer.cause, kUnknownCause);
+  EXPECT_EQ(answer.evidence.at(0).line, 3U);
+  EXPECT_EQ(answer.evidence.at(0).text, "a.cpp:2:1: error: first");
+}
+
+TEST(Rules, EachHaveASampleAndARowInTheManual) {
+  std::set<std::string, std::less<>> sampled;
+  for (const auto& samples : {whole_logs(), wordings()}) {
+    for (const Sample& sample : samples) sampled.insert(sample.cause);
+  }
+  const std::string manual = read_from_checkout("docs/explain.md");
+  for (const Rule& rule : Rulebook::get().rules) {
+    EXPECT_TRUE(sampled.contains(rule.cause)) << rule.cause;
+    EXPECT_NE(manual.find("| `" + std::string(rule.cause) + "` |"), std::string::npos) << rule.cause;
+  }
+}
+
+}  // namespace
+}  // namespace opsmith::explain
