@@ -26,7 +26,8 @@ std::vector<Rule> compiler_rules() {
         {kLikely,
          "$included{cstddef|cstdint|cstdlib|cmath|iostream|vector|string|type_traits|memory|algorithm|bits/"
          "c++config.h}~ & $absent & !@$windows"},
-        {kLikely, "-lstdc++ & $cannot_link & !-shared"}},
+        {kLikely, "-lstdc++ & $cannot_link & !-shared"},
+        {kSure, "{g++|gcc|clang|clang++}-{$digit|1$digit}: & $not_a_command|$no_such_file & !$error|which: no|nvcc:"}},
        "There is no C++ compiler, or gcc lacks its C++ half[: {compiler} cannot be run].",
        "Install g++ of the same version as gcc (`sudo apt install g++`, `conda install cxx-compiler`, or `xcode-select "
        "--install`), or point CC and CXX at a complete pair."},
@@ -73,9 +74,13 @@ std::vector<Rule> compiler_rules() {
       {"cxx-standard-too-low",
        {{kSure, "$standard_needed & $error"},
         {kSure,
-         "only available with -std=|requires at least /std:c++|requires compiler flag /std:c++|must be enabled with "
+         "only available with -std=|requires compiler flag /std:c++|must be enabled with "
          "the -std & $error"},
-        {kLikely, "is only available from c++{14|17|20} onwards"},
+        {kSure, "require{|s} at least /std:c++ & error c"},
+        {kLikely, "$compiler_error & ~std~ & @{$standard_note}"},
+        {kLikely,
+         "std has no member {$newest_std}~|{$newest_std}{|:} is not a member of std|{$newest_std} in namespace std & "
+         "@std{=|:}{c|gnu}++{11|14|17}"},
         {kLikely,
          "std has no member {$newer_std}|{$newer_std} is not a member of std|{$newer_std} in namespace "
          "std|{$newer_std}: is not a member of std & @std{=|:}{c|gnu}++{11|14}"}},
@@ -97,7 +102,8 @@ std::vector<Rule> compiler_rules() {
       {"python-headers-missing",
        {{kSure, "$included{python.h|pyconfig.h|patchlevel.h|x86_64-linux-gnu/python3} & $absent"},
         {kSure, "python3{|$digit|1$digit}{|t|_d}.lib|-lpython3 & $cannot_link & !-shared"},
-        {kSure, "could not find python & _include_dirs|development|_libraries & ^cmake error"}},
+        {kSure, "could not find python & _include_dirs|development|_libraries & ^cmake error"},
+        {kSure, "python dependency not found & $error"}},
        "The interpreter's development files (Python.h, or its import library) are absent[: {python_file} was not "
        "found].",
        "Install them for that exact Python version[: `sudo apt install python{python}-dev`]. On Windows, an embedded "
@@ -111,7 +117,8 @@ std::vector<Rule> compiler_rules() {
          "-l{omp|gomp|iomp5}~|library {omp|gomp}~|libgomp.spec|{libomp|vcomp|libiomp5md}.lib & $cannot_link|cannot "
          "read spec & !-shared"},
         {kSure, "could not find openmp & ^cmake error"},
-        {kLikely, "{undefined symbol:|undefined reference to|flat namespace} {|_}{omp_|gomp_|__kmpc_}"}},
+        {kLikely, "{undefined symbol:|undefined reference to|flat namespace} {|_}{omp_|gomp_|__kmpc_}"},
+        {kSure, "cannot find lib{omp|gomp|iomp5}. & $linker"}},
        "The compiler has no OpenMP support, header (omp.h) or runtime[: {word}].",
        "Install libomp (`sudo apt install libomp-dev`, or `brew install libomp`), use gcc, or build without -fopenmp."},
       {"simd-flags-mismatch",
@@ -128,7 +135,7 @@ std::vector<Rule> compiler_rules() {
          "command [where, cl|cannot find compiler cl.exe|msvc is required to load|unable to find vcvarsall|compiler: "
          "cl is not found"},
         {kSure,
-         "~cl{|.exe}~ & is not recognized|command cl{|.exe} failed: none|command cl{|.exe} failed: [winerror "
+         "~cl{|.exe}~ & $not_a_windows_command|command cl{|.exe} failed: none|command cl{|.exe} failed: [winerror "
          "2|$no_windows_file & !error checking compiler"},
         {kSure,
          "could not find any instance of visual studio|unable to find a compatible visual studio|couldn't find visual "
@@ -136,7 +143,8 @@ std::vector<Rule> compiler_rules() {
         {kSure, "no cmake_{cxx|c}_compiler could be found|cmake_{cxx|c}_compiler not set & @$windows"},
         {kLikely,
          "createprocess failed|createprocess: the system cannot & @error checking compiler version for cl & !^/nvcc"},
-        {kLikely, "error: command cl{|.exe} failed & !exit {code|status}"}},
+        {kLikely, "error: command cl{|.exe} failed & !exit {code|status}"},
+        {kLikely, "error: [winerror 2] & @error checking compiler version for cl"}},
        "Microsoft's C++ compiler (cl.exe) is not installed, or not visible in this shell.",
        "Install the Visual Studio Build Tools with \"Desktop development with C++\", and build from the x64 Native "
        "Tools prompt."},

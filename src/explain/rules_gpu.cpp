@@ -21,16 +21,20 @@ std::vector<Rule> gpu_rules() {
          "{compute_|sm_}$real_arch"},
         {kLikely,
          "invalid literal for int|could not convert string to float|values to unpack & "
-         "^_get_cuda_arch_flags|compute_capability_args|filter_ccs|cuda_arch_list"}},
+         "^_get_cuda_arch_flags|compute_capability_args|filter_ccs|cuda_arch_list"},
+        {kSure, "is not one of the following & ^cuda_architectures|cudaarchs"}},
        "An architecture[, {arch},] is malformed, or the build code does not know it.",
-       "Write the list as in `export TORCH_CUDA_ARCH_LIST=\"8.6;9.0\"`. If it was worked out from a new GPU, update "
+       "Write the list as in `export TORCH_CUDA_ARCH_LIST=\"8.6;9.0\"`, or for CMake "
+       "`-DCMAKE_CUDA_ARCHITECTURES=\"86;90\"`. If it was worked out from a new GPU, update "
        "torch or the package."},
       {"arch-unsupported-by-toolkit",
        {{kSure, "architecture {compute_|sm_}$real_arch & unsupported gpu|unsupported cuda gpu"},
         {kSure, "value {compute_|sm_}$real_arch & is not defined for option"},
-        {kLikely, "is required for compute capability|is required for gpus with compute capability & error:"}},
-       "This nvcc cannot compile for {word}: that GPU is newer than the toolkit, or the toolkit has dropped it.",
-       "Choose a toolkit that covers {word} (sm_89 and sm_90 came in 11.8, sm_100 and sm_120 in 12.8, and CUDA 13 "
+        {kLikely, "is required for compute capability|is required for gpus with compute capability & error:"},
+        {kSure, "invalid value for --gpu-architecture"}},
+       "This toolkit cannot compile for the GPU[ ({target})]: that GPU is newer than the toolkit, or the toolkit has "
+       "dropped it.",
+       "Choose a toolkit that covers it (sm_89 and sm_90 came in 11.8, sm_100 and sm_120 in 12.8, and CUDA 13 "
        "starts at sm_75), or take it out of TORCH_CUDA_ARCH_LIST or CMAKE_CUDA_ARCHITECTURES."},
       {"arch-list-empty",
        {{kSure, "indexerror: list index out of range & ^_get_cuda_arch_flags|arch_list[-1]|compute_capability_args"},
@@ -41,7 +45,8 @@ std::vector<Rule> gpu_rules() {
          "is set to native, but no {gpu|nvidia gpu}|failed to detect a default cuda architecture & "
          "!@$compiler_error|nvcc fatal"},
         {kSure, "unsupported gpu architecture & !architecture {compute_|sm_}$digit & @$no_gpu"},
-        {kLikely, "torch_cuda_arch_list & error: & no gpu|not set|gpus visible|no cuda device|must be set"}},
+        {kLikely, "torch_cuda_arch_list & error: & no gpu|not set|gpus visible|no cuda device|must be set"},
+        {kLikely, "specify the target {gpu architecture|compute capabilit} & $error"}},
        "No GPU was visible during the build, and no architecture was given.",
        "Name your GPUs, as in `export TORCH_CUDA_ARCH_LIST=\"8.6;9.0\"` (CMAKE_CUDA_ARCHITECTURES for CMake), or build "
        "where the GPU is visible."},
@@ -54,7 +59,8 @@ std::vector<Rule> gpu_rules() {
          "only supported on gpus with compute capability|requires compute capability|is not supported in this "
          "architecture & ^$error"},
         {kSure,
-         "__h{add|sub|mul|div|fma|neg|gt|lt|ge|le|eq|max|min}{|2}~|__dp4a|__nanosleep|__reduce_add_sync|~h2{exp|div}|~"
+         "__h{add|sub|mul|div|fma|neg|gt|lt|ge|le|eq|max|min}{|2}~|__dp4a|__nanosleep|__reduce_{add|min|max|and|or|xor}"
+         "_sync|__match_{any|all}_sync|~h2{exp|div}|~"
          "hexp~|~wmma~|~nvcuda~ & is undefined|must be a namespace name|must be a class or namespace & @$old_target"},
         {kSure, "~atomicadd~ & no instance of overloaded & @$old_target"},
         {kLikely,
@@ -93,7 +99,8 @@ std::vector<Rule> gpu_rules() {
          "found no nvidia driver|couldn't communicate with the nvidia driver|driver not "
          "loaded|nvmlerror_{drivernotloaded|librarynotfound}"},
         {kSure, "cuda driver is a stub library|cuda_error_stub_library|could not select device driver"},
-        {kLikely, "$no_device & !@nvidia driver on your system is too old"}},
+        {kLikely, "$no_device & !@nvidia driver on your system is too old"},
+        {kLikely, "~0 active drivers & $error"}},
        "No NVIDIA driver[ ({driver_library})] is visible to the process.",
        "Install the driver, start the container with GPU access (`docker run --gpus all`), or move to a GPU node. "
        "nvidia-smi must work in the same place."},

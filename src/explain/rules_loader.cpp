@@ -17,7 +17,9 @@ std::vector<Rule> loader_rules() {
          "!@$build_stopped"},
         {kLikely,
          ".so{|.} not found in the system path|could not locate {cudnn|zlibwapi|cublas}|unable to load any of|.dll is "
-         "not found or cannot be loaded"}},
+         "not found or cannot be loaded"},
+        {kSure, "failed to open {|lib}nvrtc-builtins"},
+        {kLikely, "cuda setup failed despite gpu & @required library version not found|libcudart.so not found"}},
        "The extension[ {imported}] is there, but a library that it needs[, {library},] cannot be found as it loads.",
        "Install that exact version of the library and add its folder to LD_LIBRARY_PATH (on Windows, "
        "os.add_dll_directory), or use a build made for the CUDA that is installed. If the library is torch's, import "
@@ -30,7 +32,8 @@ std::vector<Rule> loader_rules() {
          "$undefined{__nvjitlink|nvjitlink|cublas|cudnn|cusparse|cusolver|nccl|cupti|nvrtc|cufft|cuda{graph|get|launch|"
          "stream|mem|library}}"},
         {kSure, "lib{cublas|cudnn|cusparse|cusolver|cufft} & undefined symbol & !$undefined$torch_symbol"},
-        {kLikely, "cudnn version incompatibility|loaded runtime cudnn library"}},
+        {kLikely, "cudnn version incompatibility|loaded runtime cudnn library"},
+        {kLikely, "but jax was built against version & which is newer"}},
        "The loader took an older copy of a CUDA library[ ({older_library})], which lacks a symbol that another needs[: "
        "{symbol}].",
        "Take the older toolkit out of LD_LIBRARY_PATH (try `unset LD_LIBRARY_PATH`), or put the matching copy first."},
@@ -41,7 +44,8 @@ std::vector<Rule> loader_rules() {
         {kSure,
          "winerror 127]|{pytorch|cuda|hip} version mismatch! deepspeed ops|operator torchvision::nms does not exist"},
         {kSure, "were compiled with different cuda|couldn't load custom c++ ops"},
-        {kLikely, "{wasn't|was not} {build|built} with cuda support|operator wasn't built & @xformers was built for"}},
+        {kLikely, "{wasn't|was not} {build|built} with cuda support|operator wasn't built & @xformers was built for"},
+        {kSure, "undefined symbol: {at|c10|torch|caffe2}::"}},
        "The binary[ {imported}] was built for another torch version[ ({built_for})] or C++ string ABI[: this torch "
        "lacks {symbol}].",
        "Install the build that matches this torch, or rebuild it: `pip install --force-reinstall --no-deps "

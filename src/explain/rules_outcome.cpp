@@ -22,7 +22,8 @@ std::vector<Rule> outcome_rules() {
          "build backend returned an error|process completed with exit code|failed (exitcode|cmake "
          "{build|configuration} failed"},
         {kAftermath, "$unloadable|dll load failed|no module named & torch_extensions|.so:|.pyd & !{:|(}lib"},
-        {kAftermath, "$unloadable|dll load failed|no module named & ^_import_module_from_library"}},
+        {kAftermath, "$unloadable|dll load failed|no module named & ^_import_module_from_library"},
+        {kAftermath, "ld returned|linker command failed & !@$linker|undefined reference|successfully installed"}},
        "Something failed, but the log holds only the aftermath: the compiler's own message is not in it.",
        "Run it again in one process, verbosely (`pip install -v`, or verbose=True), after clearing the extension's "
        "build folder[ under {extensions_root}]. Keep all output from the first FAILED: line: `COMMAND > build.log "
@@ -30,7 +31,11 @@ std::vector<Rule> outcome_rules() {
       {"unknown",
        {{kCompileError,
          "$compiler_error|fatal error|undefined reference to|nvcc fatal|ptxas fatal|ptx, line|cmake error|error "
-         "lnk|ld: cannot find & !ptxas info"},
+         "lnk & !ptxas info"},
+        {kCompileError,
+         "$linker & $no_such_file|not found|cannot|can not|relocation|file format|missing from command line|kann "
+         "nicht|ne peut|no se puede|找不到"},
+        {kCompileError, "multiple definition of|undefined symbols for architecture"},
         {kCompileError, "{gcc|g++|c++|clang|clang++|cc1plus|ld|lld|ninja}: error|nvcc error|nvlink error"},
         {kError,
          "error:|exception:|~fatal:|segmentation fault|core dumped|keyboardinterrupt|assertionerror~|command not "
@@ -45,8 +50,8 @@ std::vector<Rule> outcome_rules() {
          "collect2|ld returned|linker command failed|compilation terminated|not a git repository|no names "
          "found|dependency resolver does not"},
         {kHarmless,
-         "unable to register cu|df: |error checking compiler version|categoryinfo|fullyqualifiederrorid|~0 "
-         "error|error: {none|0}~|error_file:"},
+         "unable to register cu|~df: |error checking compiler version|categoryinfo|fullyqualifiederrorid|~0 "
+         "error|~error: {none|0}~|error_file:"},
         {kHarmless, "no module named triton|error caught was & ^matching triton is not available"},
         {kHarmless, "linkerror|compileerror & ^-l{aio|cufile}~|{aio|cufile}.lib|test.c"},
         {kProgress,

@@ -59,8 +59,9 @@ std::vector<Rule> package_rules() {
        {{kSure,
          "ninja is required to|due to ninja not being installed|unable to find a build program corresponding to ninja"},
         {kSure,
-         "ninja:$not_a_command|not found: ninja|{no such file or directory|permission denied}: ninja~|ninja is not "
-         "recognized|could not detect ninja"},
+         "ninja:$not_a_command|not found: ninja|{no such file or directory|permission denied}: ninja~|ninja "
+         "$not_a_windows_command|"
+         "could not detect ninja"},
         {kLikely, "no module named ninja|command [ninja, --version]"}},
        "The build needs ninja and cannot run it. Often it is installed, but not on the worker's PATH.",
        "Run `pip install ninja`, and put the environment's bin folder on PATH on every node."},

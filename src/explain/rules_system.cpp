@@ -62,7 +62,7 @@ std::vector<Rule> system_rules() {
          "linker input file not found|{gcc|g++|c++|clang|clang++}: error: & $no_such_file & "
          "!.{c|cc|cpp|cxx|cu|o|so|a}~|$output_file"},
         {kLikely, "cannot specify -o with -c|cannot specify -o when generating multiple|don't know what to do with"},
-        {kLikely, "ld: cannot find & $no_such_file & !cannot find {-l|/|crt}|.{o|a}~"}},
+        {kLikely, "ld: cannot find & $no_such_file & !cannot find {-l|/|crt}|.{o|a|so}~"}},
        "A path with a space in it was not quoted, and so was split into two arguments.",
        "Move the project, the environment or the toolkit to a path without spaces, or quote the path in the build "
        "script."},

@@ -28,11 +28,13 @@ std::vector<Rule> toolkit_rules() {
          "could not find {cuda |cudatoolkit}(missing|cuda toolkit not found|cannot find the cuda libraries & ^cmake "
          "error"},
         {kLikely,
-         "nvcc:$not_a_command|not found: nvcc|nvcc is not recognized|no such file or directory: nvcc|nvcc: "
+         "nvcc:$not_a_command|not found: nvcc|nvcc $not_a_windows_command|no such file or directory: nvcc|nvcc: "
          "$no_such_file"},
         {kLikely,
          "nvcc was not found|nvcc not found|{cannot|could not|unable to} find {nvcc|cuda~|the cuda toolkit} & "
-         "^$error"}},
+         "^$error"},
+        {kLikely, "libdevice not found at & $error"},
+        {kLikely, "cmake error & ^looking for a cuda compiler - notfound"}},
        "No CUDA toolkit was found: there is no nvcc. A driver and a GPU build of torch do not include one.",
        "Install a toolkit with the major version of torch's CUDA[ ({torch_cuda})] and set CUDA_HOME to its folder, or "
        "use a prebuilt wheel. `opsmith exec -- COMMAND` finds a toolkit that is installed, or says which to get."},
@@ -48,7 +50,8 @@ std::vector<Rule> toolkit_rules() {
         {kSure,
          "$no_windows_file & filenotfounderror & "
          "^get_cuda_bare_metal_version|installed_cuda_version|_check_cuda_version|get_cuda_version"},
-        {kLikely, "createprocess failed|createprocess: the system cannot & ^/nvcc"}},
+        {kLikely, "createprocess failed|createprocess: the system cannot & ^/nvcc"},
+        {kLikely, "couldn't find cuda library root"}},
        "A toolkit's location is set, but there is no nvcc[ at {nvcc}]. A stray colon, a runtime-only image or an "
        "environment without the compiler does this.",
        "Set CUDA_HOME to the one folder that holds bin/nvcc (it is not a list, like PATH), or install the compiler "
@@ -82,13 +85,15 @@ std::vector<Rule> toolkit_rules() {
         {kLikely, "{cuda|nvcc} version & too old|or higher|or later|or newer|at least & $error & !driver"},
         {kLikely,
          "__nv_fp8|__nv_fp4|cuda_r_8f_|cuda_r_16bf|cublas_compute_|cutensormap|cudalaunchattribute|cudalaunchkernelex "
-         "& $undeclared"}},
+         "& $undeclared"},
+        {kLikely, "ptxas too old & $error"},
+        {kLikely, "requires cuda {$digit} & or {above|higher|later|newer} & ^cmake error"}},
        "The nvcc in use is too old for this source[: it lacks {standard}][: it lacks {cuda_header}][: it lacks "
        "{flag}]. An old /usr/bin/nvcc that comes first on PATH often does this.",
        "Install a newer toolkit, set CUDA_HOME to it and put its bin folder first on PATH, or build with `opsmith exec "
        "-- COMMAND`."},
       {"cuda-api-removed",
-       {{kSure, "cudadeviceprop & $no_member"},
+       {{kSure, "cuda{deviceprop|pointerattributes} & $no_member"},
         {kSure,
          "namespace {cub|thrust} has no member|is not a member of {cub|thrust}~|in namespace {cub|thrust}~ & $error & "
          "!@$rocm"},

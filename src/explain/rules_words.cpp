@@ -28,6 +28,9 @@ std::vector<Word> words() {
       {"not_a_command",
        "{|command }not found|{befehl|kommando} nicht gefunden|commande introuvable|no se encontró la orden|команда не "
        "найдена|未找到命令"},
+      {"not_a_windows_command",
+       "is not recognized|ist entweder falsch geschrieben|n'est pas reconnu|no se reconoce como|не является "
+       "внутренней|不是内部或外部命令"},
       {"denied",
        "permission denied|access is denied|keine berechtigung|permission non accordée|permiso denegado|Отказано в "
        "доступе|权限不够"},
@@ -65,6 +68,9 @@ std::vector<Word> words() {
        "}c++{14|17|20}|c++{14|17|20} {|or later |or higher |or newer }is required"},
       {"newer_std",
        "optional|variant|string_view|is_same_v|is_enum_v|nullopt|void_t|byte|enable_if_t|make_unique|clamp|filesystem"},
+      {"newest_std", "span|ranges|numbers|bit_cast|source_location|remove_cvref_t|same_as|integral"},
+      {"standard_note",
+       "{only available from|available only with|erst ab|disponible à partir de|bara tillgänglig från} c++"},
       {"build_stopped",
        "ninja: build stopped|error building extension|error compiling objects|failed with exit "
        "{code|status}|make{|[$digit]}: ***|configuring incomplete|build did not complete|command [ninja, -v|~build "
@@ -94,7 +100,8 @@ std::vector<Word> words() {
        "_z{n|nk|nr|nkr|tin|tvn}{2at|3c10|5torch|6caffe2|4c10d}|_zn8pybind116detail11type_casterin2at|thp{variable|"
        "dtype}|aoti_torch_|torch_"},
       {"dependency",
-       "torch|numpy|pydantic|transformers|huggingface_hub|triton|scipy|setuptools|jax|accelerate|diffusers|packaging|"
+       "torch|torchvision|torchaudio|pkg_resources|numpy|pydantic|transformers|huggingface_hub|triton|scipy|setuptools|"
+       "jax|accelerate|diffusers|packaging|"
        "collections"},
       {"native_name",
        "_cuda~|_cuda_|._c~|~_c~|_c~|_ext~|_kernels~|_lib~|_op~|_ops~|_cpp~|_backend~|_extension~|_cext~|fused_|"
@@ -162,6 +169,7 @@ std::vector<Value> values() {
       {"standard", "c++{14|17|20|23|1z|2a}", kWord},
       {"symbol", "undefined symbol:", kNextWord},
       {"symbol_version", "version {glibc|glibcxx|cxxabi}_", kWord},
+      {"target", "{architecture|value} {compute_|sm_}$digit|for {|gpus with }compute capability $digit", kWord},
       {"toolkit_cuda", "{detected|installed} cuda version|same cuda versions.,", kNextVersion},
       {"torch_cuda",
        "torch was compiled with|~pytorch (|same cuda versions., 1{1|2|3}.{$digit},|pytorch binaries were compiled with "
