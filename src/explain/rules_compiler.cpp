@@ -73,9 +73,7 @@ std::vector<Rule> compiler_rules() {
        "well as gcc resolves to it. `opsmith exec -- COMMAND` picks the one that fits."},
       {"cxx-standard-too-low",
        {{kSure, "$standard_needed & $error"},
-        {kSure,
-         "only available with -std=|requires compiler flag /std:c++|must be enabled with "
-         "the -std & $error"},
+        {kSure, "only available with -std=|requires compiler flag /std:c++|must be enabled with the -std & $error"},
         {kSure, "require{|s} at least /std:c++ & error c"},
         {kLikely, "$compiler_error & ~std~ & @{$standard_note}"},
         {kLikely,

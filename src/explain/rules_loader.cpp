@@ -45,7 +45,8 @@ std::vector<Rule> loader_rules() {
          "winerror 127]|{pytorch|cuda|hip} version mismatch! deepspeed ops|operator torchvision::nms does not exist"},
         {kSure, "were compiled with different cuda|couldn't load custom c++ ops"},
         {kLikely, "{wasn't|was not} {build|built} with cuda support|operator wasn't built & @xformers was built for"},
-        {kSure, "undefined symbol: {at|c10|torch|caffe2}::"}},
+        {kSure, "undefined symbol: {at|c10|torch|caffe2}::"},
+        {kLikely, "undefined reference to {at|c10|torch}:: & __cxx11|std::string"}},
        "The binary[ {imported}] was built for another torch version[ ({built_for})] or C++ string ABI[: this torch "
        "lacks {symbol}].",
        "Install the build that matches this torch, or rebuild it: `pip install --force-reinstall --no-deps "
@@ -55,14 +56,16 @@ std::vector<Rule> loader_rules() {
          "version {glibcxx|cxxabi|gcc}_ & not found|required by|libstdc++.so|libgcc_s.so & !undefined reference"},
         {kSure,
          "$undefined{_zst28__throw_bad_array_new_length|_znst15__exception_ptr|__cxa_call_terminate|_zst21__glibcxx_"
-         "assert|_zst21ios_base_library|_znst10filesystem|_znst7__cxx11|_zttnst7__cxx11}"}},
+         "assert|_zst21ios_base_library|_znst10filesystem|_znst7__cxx11|_zttnst7__cxx11}"},
+        {kLikely, "glibcxx_3.4.{2|3}$digit & undefined reference & !@libcufile.so|try using -rpath"}},
        "The libstdc++ that was loaded[, {runtime},] is older than the one that the extension was compiled against[: it "
        "lacks {symbol_version}].",
        "Update that libstdc++ (in conda, `conda install -c conda-forge libstdcxx-ng`), or compile with the "
        "environment's own compiler."},
       {"glibc-too-old",
        {{kSure, "version glibc_ & not found|required by|lib{c|m}.so.6 & !undefined reference"},
-        {kSure, "$undefined{__libc_single_threaded|__isoc23_}"}},
+        {kSure, "$undefined{__libc_single_threaded|__isoc23_}"},
+        {kLikely, "glibc_2.{2|3|4}$digit & undefined reference & !@libcufile.so|try using -rpath"}},
        "The binary needs a newer glibc[ ({symbol_version})] than this system has.",
        "Build it from source, take a wheel made for older systems, or use a newer container. Do not replace the "
        "system's glibc."},

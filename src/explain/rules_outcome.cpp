@@ -8,7 +8,7 @@ std::vector<Rule> outcome_rules() {
   return {
       {"cause-not-in-log",
        {{kStepFailed, "~failed: & .{o|obj|so|pyd|a|lib}~|[code= & !error:|load failed"},
-        {kBuildStopped, "$build_stopped"},
+        {kBuildStopped, "$build_stopped & !linker command failed"},
         {kAftermath,
          "ds_opt_{adam|adagrad|lion}|returned non-zero exit status|exits with return code|childfailederror|exited with "
          "{code|exit code} {1|2}"},
@@ -30,8 +30,8 @@ std::vector<Rule> outcome_rules() {
        "2>&1`."},
       {"unknown",
        {{kCompileError,
-         "$compiler_error|fatal error|undefined reference to|nvcc fatal|ptxas fatal|ptx, line|cmake error|error "
-         "lnk & !ptxas info"},
+         "$compiler_error|fatal error|undefined reference to|nvcc fatal|ptxas fatal|ptx, line|cmake error|error lnk & "
+         "!ptxas info"},
         {kCompileError,
          "$linker & $no_such_file|not found|cannot|can not|relocation|file format|missing from command line|kann "
          "nicht|ne peut|no se puede|找不到"},
@@ -44,7 +44,9 @@ std::vector<Rule> outcome_rules() {
        "Start from that line, and search the package's issues for it. `opsmith report` shows whether this machine's "
        "toolchain works."},
       {"none",
-       {{kHarmless, "{aio|cufile}.lib|-l{aio|cufile}~|libcufile.so|~test.{c|o|obj}~|conftest.c|cmaketmp|cmakescratch"},
+       {{kHarmless,
+         "{aio|cufile}.lib|-l{aio|cufile}~|library {aio|cufile} not "
+         "found|libcufile.so|~test.{c|o|obj}~|conftest.c|cmaketmp|cmakescratch"},
         {kHarmless, "undefined reference to & @libcufile.so & ^libcufile.so|compiler_compat/ld"},
         {kHarmless,
          "collect2|ld returned|linker command failed|compilation terminated|not a git repository|no names "
@@ -52,6 +54,7 @@ std::vector<Rule> outcome_rules() {
         {kHarmless,
          "unable to register cu|~df: |error checking compiler version|categoryinfo|fullyqualifiederrorid|~0 "
          "error|~error: {none|0}~|error_file:"},
+        {kHarmless, "{absolute|relative|squared|~train|training|validation|~test|~mean|~max} error: $digit"},
         {kHarmless, "no module named triton|error caught was & ^matching triton is not available"},
         {kHarmless, "linkerror|compileerror & ^-l{aio|cufile}~|{aio|cufile}.lib|test.c"},
         {kProgress,

@@ -60,8 +60,7 @@ std::vector<Rule> package_rules() {
          "ninja is required to|due to ninja not being installed|unable to find a build program corresponding to ninja"},
         {kSure,
          "ninja:$not_a_command|not found: ninja|{no such file or directory|permission denied}: ninja~|ninja "
-         "$not_a_windows_command|"
-         "could not detect ninja"},
+         "$not_a_windows_command|could not detect ninja"},
         {kLikely, "no module named ninja|command [ninja, --version]"}},
        "The build needs ninja and cannot run it. Often it is installed, but not on the worker's PATH.",
        "Run `pip install ninja`, and put the environment's bin folder on PATH on every node."},
@@ -111,7 +110,8 @@ std::vector<Rule> package_rules() {
        {{kSure, "missing and no known rule to make it|no rule to make target & .{c|cc|cpp|cxx|cu|h|hpp|cuh}~"},
         {kSure, "cannot find source file|cannot open source file & ^cmake error|c1083|c1xx"},
         {kSure,
-         "{cc1plus|cc1|c1xx|clang|clang++|gcc|g++|c++}: $error & $no_such_file & .{c|cc|cpp|cxx|cu}~ & !$output_file"},
+         "{cc1plus|cc1|c1xx|clang|clang++|gcc|g++|c++}: {$error|$fatal_error} & $no_such_file & .{c|cc|cpp|cxx|cu}~ & "
+         "!$output_file"},
         {kLikely,
          "filenotfounderror|error: [errno 2]|can't copy & .{c|cc|cpp|cxx|cu|h|cuh|txt|md|pyx}~ & "
          "@$packaging|cpp_extension.py"},

@@ -41,7 +41,8 @@ std::vector<Rule> system_rules() {
         {kSure,
          "$denied & {could not|cannot|can't|unable to} {create|open|write|make}|opening {dependency|output|build "
          "log|deps log}|mkdir|ninja: error"},
-        {kLikely, "could not open output file|could not create build|cannot update time stamp of directory"}},
+        {kLikely, "could not open output file|could not create build|cannot update time stamp of directory"},
+        {kLikely, "unable to (re)create the private pkgredirects"}},
        "This user may not write to the build or the cache folder[: {path}].",
        "Point TORCH_EXTENSIONS_DIR (or HOME, or the package's build folder) at a place that you can write to."},
       {"stale-build-lock",

@@ -31,10 +31,9 @@ std::vector<Rule> toolkit_rules() {
          "nvcc:$not_a_command|not found: nvcc|nvcc $not_a_windows_command|no such file or directory: nvcc|nvcc: "
          "$no_such_file"},
         {kLikely,
-         "nvcc was not found|nvcc not found|{cannot|could not|unable to} find {nvcc|cuda~|the cuda toolkit} & "
-         "^$error"},
+         "nvcc was not found|nvcc not found|{cannot|could not|unable to} find {nvcc|cuda~|the cuda toolkit} & ^$error"},
         {kLikely, "libdevice not found at & $error"},
-        {kLikely, "cmake error & ^looking for a cuda compiler - notfound"}},
+        {kLikely, "~cuda~ & ^cmake error & @looking for a cuda compiler - notfound"}},
        "No CUDA toolkit was found: there is no nvcc. A driver and a GPU build of torch do not include one.",
        "Install a toolkit with the major version of torch's CUDA[ ({torch_cuda})] and set CUDA_HOME to its folder, or "
        "use a prebuilt wheel. `opsmith exec -- COMMAND` finds a toolkit that is installed, or says which to get."},
@@ -155,7 +154,8 @@ std::vector<Rule> toolkit_rules() {
       {"driver-stub-missing",
        {{kSure, "-lcuda~|-l:libcuda.so|-lnvidia-ml & $cannot_link & !-shared|skipping incompatible"},
         {kSure, "libcuda.so cannot found & !@found no nvidia driver"},
-        {kLikely, "cuda_cuda_library|cuda::cuda_driver|cuda_driver_library & ^cmake error"}},
+        {kLikely, "cuda_cuda_library|cuda::cuda_driver|cuda_driver_library & ^cmake error"},
+        {kLikely, "undefined reference to cu & @libcuda.so.1, needed by & !cufile"}},
        "The linker cannot resolve -lcuda: there is no unversioned libcuda.so on its path.",
        "Add the toolkit's stubs: `export LIBRARY_PATH=\"$CUDA_HOME/lib64/stubs:$LIBRARY_PATH\"`. Never put them on "
        "LD_LIBRARY_PATH."},

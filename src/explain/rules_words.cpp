@@ -14,6 +14,9 @@ std::vector<Word> words() {
       {"compiler_error",
        "{$digit|)}:{|fatal |catastrophic }error{:| c| #}|{$digit}: "
        "{fehler|erreur|errore|ошибка|错误|エラー}|schwerwiegender fehler|致命错误"},
+      {"fatal_error",
+       "fatal error|schwerwiegender fehler|erreur fatale|error fatal|errore fatale|фатальная "
+       "ошибка|致命错误|致命的エラー"},
       {"frame", "~file~"},
       {"source", "~raise~|.warn(|.warning("},
       {"digit", "0|1|2|3|4|5|6|7|8|9"},
@@ -47,15 +50,14 @@ std::vector<Word> words() {
 
       // What compilers and linkers say. A colon comes before the header that is missing, and not the one that wants it.
       {"included", ":|source file"},
-      {"absent",
-       "$no_such_file|file not found|c1083|{cannot|could not} open source file|fatal error|schwerwiegender "
-       "fehler|erreur fatale|error fatal|errore fatale|фатальная ошибка|致命错误|致命的エラー"},
+      {"absent", "$no_such_file|file not found|c1083|{cannot|could not} open source file|$fatal_error"},
       {"undeclared",
        "is undefined|was not declared|has not been declared|undeclared identifier|identifier not found|does not name a "
-       "type|unknown type name|~c{2065|3861}~|nicht {deklariert|definiert}|pas été déclaré|尚未声明"},
+       "type|unknown type name|~c{2065|3861}~|nicht {deklariert|definiert}|pas été déclaré|no se declaró|нет "
+       "декларации|尚未声明"},
       {"no_member",
-       "has no member|no member named|is not a member of|no {type|template} named|~c2039~|kein element|pas de "
-       "membre|没有名为"},
+       "has no member|no member named|is not a member of|no {type|template} named|~c2039~|kein element|pas {de|un} "
+       "membre|no es un miembro|не содержит элемента|не является элементом|没有名为|的成员"},
       {"unknown_option",
        "unknown argument|unbekannte kommandozeilenoption|nicht erkannte|non reconnue|no se "
        "reconoce|无法识别|нераспознанный"},
@@ -101,8 +103,7 @@ std::vector<Word> words() {
        "dtype}|aoti_torch_|torch_"},
       {"dependency",
        "torch|torchvision|torchaudio|pkg_resources|numpy|pydantic|transformers|huggingface_hub|triton|scipy|setuptools|"
-       "jax|accelerate|diffusers|packaging|"
-       "collections"},
+       "jax|accelerate|diffusers|packaging|collections"},
       {"native_name",
        "_cuda~|_cuda_|._c~|~_c~|_c~|_ext~|_kernels~|_lib~|_op~|_ops~|_cpp~|_backend~|_extension~|_cext~|fused_|"
        "multiscaledeformableattention"},
