@@ -3,7 +3,6 @@
 #include "cli/explain.hpp"
 #include "cli/output.hpp"
 #include "exec/command_line.hpp"
-#include "exec/prepare.hpp"
 #include "exec/store.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
@@ -44,41 +43,45 @@ fs::path place_for_log(const fs::path& cache) try {
 }
 
 ExitStatus run(const Arguments& arguments) {
-  const ExecRequest request{.command = arguments.operands(),
-                            .architectures = arguments.value("--arch").value_or(""),
-                            .dry_run = arguments.has("--dry-run"),
-                            .python = arguments.value("--python").value_or(""),
-                            .cpu_only = arguments.has("--cpu"),
-                            .ignores_torch = arguments.has("--no-torch")};
-  if (request.command.empty()) throw UsageError("a command is needed, as in: opsmith exec -- pip install .");
-  if (request.cpu_only && (arguments.has("--arch") || asks_for_cuda(request.command))) {
+  const Wishes wishes{.command = arguments.operands(),
+                      .architectures = arguments.value("--arch").value_or(""),
+                      .python = arguments.value("--python").value_or(""),
+                      .cpu_only = arguments.has("--cpu"),
+                      .ignores_torch = arguments.has("--no-torch")};
+  if (wishes.command.empty()) throw UsageError("a command is needed, as in: opsmith exec -- pip install .");
+  if (wishes.cpu_only && (arguments.has("--arch") || asks_for_cuda(wishes.command))) {
     throw UsageError("--cpu goes with neither --arch nor a placeholder that needs a toolkit");
   }
   read_architectures(arguments);
-  return static_cast<ExitStatus>(run_with_toolchain(request).status);
+  return static_cast<ExitStatus>(run_with_toolchain({.wishes = wishes, .dry_run = arguments.has("--dry-run")}).status);
 }
 
 }  // namespace
 
 ExecResult run_with_toolchain(const ExecRequest& request) {
-  if (const std::string warning = platform_warning(host_platform(), request.command); !warning.empty()) {
+  const Wishes& wishes = request.wishes;
+  if (const std::string warning = platform_warning(host_platform(), wishes.command); !warning.empty()) {
     print_progress("warning: " + warning);
   }
-  Prepared prepared = prepare(
-      {request.command, request.architectures, request.python, request.cpu_only, request.ignores_torch}, own_binary());
+  Prepared prepared = prepare(wishes, own_binary());
   Variables& variables = prepared.settings.variables;
   for (const auto& [name, value] : request.variables) variables[name] = value;
-  if (!request.tools_folder.empty()) {
-    const std::string rest = variables.contains("PATH") ? variables["PATH"] : environment_variable("PATH");
-    variables["PATH"] = to_utf8(request.tools_folder) + (rest.empty() ? "" : list_separator(host_platform()) + rest);
+  if (!request.first_on_path.empty() || !request.last_on_path.empty()) {
+    std::vector<std::string> folders = {to_utf8(request.first_on_path),
+                                        variables.contains("PATH") ? variables["PATH"] : environment_variable("PATH"),
+                                        to_utf8(request.last_on_path)};
+    std::erase(folders, "");
+    variables["PATH"] = join(folders, std::string(1, list_separator(host_platform())));
   }
   for (const std::string& note : prepared.settings.notes) print_progress("note: " + note);
   const TorchNeeds& torch = prepared.torch;
-  print_progress("using " + describe(prepared.toolchain) +
-                 (torch.version.empty() ? "" : ", for torch " + torch.version));
+  if (!prepared.toolchain.compiler.command.empty()) {
+    print_progress("using " + describe(prepared.toolchain) +
+                   (torch.version.empty() ? "" : ", for torch " + torch.version));
+  }
 
   ExecResult result;
-  if (torch.version.empty() || torch.cuda != 0 || !request.architectures.empty()) {
+  if (torch.version.empty() || torch.cuda != 0 || !wishes.architectures.empty()) {
     result.architectures = prepared.toolchain.architectures;
   }
   if (request.dry_run) {
@@ -89,13 +92,12 @@ ExecResult run_with_toolchain(const ExecRequest& request) {
   const fs::path log = place_for_log(prepared.cache);
   const Ending ending = run_in_foreground(prepared.command, variables, log);
   result.status = ending.status;
-  if (is_file(log)) result.log = log;
   if (!ending.start_failure.empty()) {
     print_error("cannot run " + prepared.command.front() + ": " + ending.start_failure);
   } else if (ending.status != 0 && !ending.interrupted) {
     print_error("the command failed with status " + std::to_string(ending.status) +
-                (result.log.empty() ? "" : "; its log is " + to_utf8(log)));
-    if (!result.log.empty()) explain_failure(log);
+                (is_file(log) ? "; its log is " + to_utf8(log) : ""));
+    if (is_file(log)) explain_failure(log);
   }
   return result;
 }

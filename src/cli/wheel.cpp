@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "build/scratch.hpp"
 #include "cli/commands.hpp"
 #include "cli/exec.hpp"
@@ -50,25 +48,56 @@ Job read_job(const Arguments& arguments) {
 
 // Without isolation, pip leaves the build's own requirements to us. torch compiles side by side only if it finds ninja.
 void add_build_tools(const Project& project, const Overlay& overlay) {
+  if (!find_program("ninja") && overlay.run(overlay.pip_install({"ninja"})).status != 0) {
+    print_progress("note: ninja could not be installed, so torch compiles one file at a time");
+  }
+  if (project.build_tools.empty()) return;
   std::vector<std::string> tools = project.build_tools;
-  if (!find_program("ninja")) tools.emplace_back("ninja");
-  if (tools.empty()) return;
   tools.insert(tools.begin(), "--");
   const Finished pip = overlay.run(overlay.pip_install(tools));
   if (pip.status != 0) print_progress("warning: the build's own requirements could not be installed:\n" + gist_of(pip));
 }
 
-ExecRequest build_request(const Job& job, const Project& project, const Overlay& overlay, const fs::path& made) {
-  ExecRequest request{.command = overlay.pip({"wheel", "--verbose", "--no-deps", "--wheel-dir", to_utf8(made)}),
-                      .architectures = job.architectures,
-                      .python = to_utf8(job.python.executable),
-                      .cpu_only = job.cpu_only,
-                      .ignores_torch = !project.builds_against_torch};
-  if (project.builds_against_torch) {
-    request.command.emplace_back("--no-build-isolation");
-    request.tools_folder = overlay.interpreter().parent_path();
+// Offline, pip cannot fill an isolated environment, though the user may well have the tools.
+bool can_isolate(const Project& project, const Overlay& overlay) {
+  if (project.build_tools.empty()) return true;
+  Command fetch = overlay.pip({"download", "--no-deps", "--retries=2", "--dest", to_utf8(overlay.temporary()), "--"});
+  fetch.insert(fetch.end(), project.build_tools.begin(), project.build_tools.end());
+  const Finished pip = overlay.run(fetch);
+  if (pip.status == 0) return true;
+  print_progress("note: its build requirements cannot be fetched, so it is built with those that you have:\n" +
+                 gist_of(pip));
+  return false;
+}
+
+// False if the build is to go without torch. Only running setup.py would show whether an import of it is optional.
+bool settle_torch(const Job& job, const Project& project) {
+  if (!project.builds_against_torch || job.python.torch) return project.builds_against_torch;
+  const std::string lack = " torch, which " + to_utf8(job.python.executable) + " lacks\n  fix: ";
+  const std::string fix = "install the torch that the wheel is to be used with";
+  if (project.requires_torch) throw Error(job.source + " builds against" + lack + fix);
+  print_progress("warning: the build goes on without" + lack + "if it needs torch, " + fix);
+  return false;
+}
+
+ExecRequest build_request(const Job& job, const Project& project, bool with_torch, const Overlay& overlay,
+                          const fs::path& made) {
+  ExecRequest request{
+      .wishes = {.command = overlay.pip({"wheel", "--verbose", "--no-deps", "--wheel-dir", to_utf8(made)}),
+                 .architectures = job.architectures,
+                 .python = to_utf8(job.python.executable),
+                 .cpu_only = job.cpu_only,
+                 .ignores_torch = !with_torch,
+                 .may_need_no_tools = !project.has_cuda_sources && job.architectures.empty()}};
+  if (with_torch || !can_isolate(project, overlay)) {
+    request.wishes.command.emplace_back("--no-build-isolation");
+    request.first_on_path = overlay.interpreter().parent_path();
+    // pip counts the user's cmake or ninja as installed, even if their environment is not active.
+    request.last_on_path = job.python.executable.parent_path();
   }
-  request.command.push_back(to_utf8(project.folder));
+  request.wishes.command.push_back(file_url(project.folder));
+  // A pip that is stopped leaves its temporary files.
+  request.variables["TMPDIR"] = to_utf8(overlay.temporary());
   // By this convention, torch extensions build their kernels even where they see no GPU.
   if (!job.architectures.empty() && !has_variable("FORCE_CUDA")) request.variables["FORCE_CUDA"] = "1";
   return request;
@@ -120,24 +149,21 @@ ExitStatus run(const Arguments& arguments) {
   const Overlay builder(python, scratch.path() / "build", observer);
   print_progress("reading " + job.source);
   const Project project = read_project(fetch_source(job.source, builder));
-  if (project.builds_against_torch && !python.torch) {
-    throw Error(job.source + " builds against torch, which " + to_utf8(python.executable) +
-                " lacks\n  fix: install the torch that the wheel is to be used with");
-  }
+  const bool with_torch = settle_torch(job, project);
   make_folders(job.out);
   const ScratchFolder made(job.out);
-  if (project.builds_against_torch) {
+  if (with_torch && python.torch) {
     print_progress("it builds against torch " + python.torch->version + ", so without isolation");
     add_build_tools(project, builder);
   }
 
-  const ExecResult built = run_with_toolchain(build_request(job, project, builder, made.path()));
+  const ExecResult built = run_with_toolchain(build_request(job, project, with_torch, builder, made.path()));
   if (built.status != 0) return ExitStatus::kFailed;
   const fs::path wheel = keep_wheel(made.path(), job.out);
 
   print_progress("trying " + to_utf8(wheel));
   const Overlay user(python, scratch.path() / "use", observer);
-  const Inspection inspection = inspect_wheel(wheel, user, project.builds_against_torch);
+  const Inspection inspection = inspect_wheel(wheel, user, with_torch);
   print_inspection(wheel, inspection);
   return report_on(inspection,
                    {built.architectures, !job.architectures.empty(), project.has_cuda_sources && !job.cpu_only},

@@ -162,6 +162,23 @@ Toolchain choose_toolchain(const Situation& situation, const Trial& trial) {
   return toolchain;
 }
 
+Toolchain choose_what_there_is(Situation situation, const Trial& trial) {
+  const std::string why = "; `opsmith exec --dry-run -- make` says why";
+  try {
+    return choose_toolchain(situation, trial);
+  } catch (const Error&) {
+    situation.cuda = CudaWish::kNone;
+  }
+  Toolchain toolchain;
+  try {
+    toolchain = choose_toolchain(situation, trial);
+    toolchain.notes.push_back("no CUDA toolkit is usable, so this builds for the CPU only" + why);
+  } catch (const NoToolchain&) {
+    toolchain.notes.push_back("no C++ compiler is usable, so this goes on without one" + why);
+  }
+  return toolchain;
+}
+
 std::string c_name_of(const std::string& cpp_name) {
   constexpr std::pair<std::string_view, std::string_view> kPairs[] = {
       {"clang++", "clang"}, {"g++", "gcc"}, {"nvc++", "nvc"}, {"c++", "cc"}, {"icpx", "icx"}, {"cl.exe", "cl.exe"}};

@@ -9,6 +9,9 @@ namespace opsmith {
 // fix, where CUDA is clearly wanted and cannot be had, or where there is no compiler.
 Toolchain choose_toolchain(const Situation& situation, const Trial& trial);
 
+// The same for a build that may need neither: what cannot be had is left out, with a note. That may be the compiler.
+Toolchain choose_what_there_is(Situation situation, const Trial& trial);
+
 // The C compiler that comes with a C++ one: "x86_64-conda-linux-gnu-gcc", "clang-16". Empty if the name does not tell.
 std::string c_name_of(const std::string& cpp_name);
 

@@ -89,10 +89,17 @@ Prepared prepare(const Wishes& wishes, const fs::path& program) {
   }
 
   const int standard = situation.torch.cuda == 0 ? 0 : situation.torch.rules.standard;
-  prepared.toolchain = choose_toolchain(situation, [&](const Toolchain& pair) {
+  const Trial trial = [&](const Toolchain& pair) {
     if (pair.architectures.empty()) return std::string();
     return try_pair(pair.toolkit, path_from_utf8(pair.compiler.command[0]), standard, prepared.cache);
-  });
+  };
+  prepared.toolchain =
+      wishes.may_need_no_tools ? choose_what_there_is(situation, trial) : choose_toolchain(situation, trial);
+  if (prepared.toolchain.compiler.command.empty()) {
+    prepared.settings.notes = prepared.toolchain.notes;
+    prepared.command = wishes.command;
+    return prepared;
+  }
   const Toolkit& toolkit = prepared.toolchain.toolkit;
   ToolkitHome home;
   try {

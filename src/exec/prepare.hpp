@@ -11,6 +11,7 @@ struct Wishes {
   std::string python{};  // whose torch to suit; empty means the one that the command seems to use
   bool cpu_only = false;
   bool ignores_torch = false;
+  bool may_need_no_tools = false;  // then it goes without CUDA, or without a compiler, sooner than be refused
 };
 
 struct Prepared {

@@ -38,7 +38,7 @@ std::optional<fs::path> last_unpacked(const fs::path& temporary) {
 }  // namespace
 
 fs::path fetch_source(const std::string& source, const Overlay& overlay) {
-  const fs::path path = fs::absolute(path_from_utf8(source));
+  fs::path path = fs::absolute(path_from_utf8(source));
   if (is_python_project(path)) return path;
   if (source.ends_with(".whl")) throw Error(source + " is a wheel already\n  fix: give it to pip install");
   if (is_meant_as_path(source) && !is_file(path)) {
@@ -48,7 +48,7 @@ fs::path fetch_source(const std::string& source, const Overlay& overlay) {
   }
   // pip has no command that only unpacks. It goes on to ask the project for its metadata, which may well fail for want
   // of a toolchain or a build tool, but --no-clean leaves the sources either way.
-  const std::string wanted = is_meant_as_path(source) ? to_utf8(path) : source;
+  const std::string wanted = is_meant_as_path(source) ? file_url(path) : source;
   const Finished pip =
       overlay.run(overlay.pip({"download", "--no-deps", "--no-binary=:all:", "--no-build-isolation", "--no-clean",
                                "--no-cache-dir", "--dest", to_utf8(overlay.temporary()), "--", wanted}));

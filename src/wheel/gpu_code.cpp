@@ -1,13 +1,13 @@
 #include "wheel/gpu_code.hpp"
 
 #include <cstdint>
-#include <cstring>
 #include <fstream>
 #include <optional>
 #include <string>
 
 #include "os/error.hpp"
 #include "os/text.hpp"
+#include "wheel/records.hpp"
 
 namespace opsmith {
 namespace {
@@ -32,23 +32,6 @@ constexpr uint16_t kMachineCode = 2;
 constexpr uint64_t kOneCapability = 0x100000;
 constexpr uint64_t kOneFamily = 0x200000;
 constexpr uint32_t kHighestCapability = 999;
-
-std::string bytes_at(std::ifstream& file, uint64_t at, size_t most) {
-  std::string bytes(most, '\0');
-  file.clear();
-  file.seekg(static_cast<std::streamoff>(at));
-  file.read(bytes.data(), static_cast<std::streamsize>(most));
-  bytes.resize(static_cast<size_t>(file.gcount()));
-  return bytes;
-}
-
-template <class Record>
-Record record_at(std::ifstream& file, uint64_t at) {
-  Record record{};
-  const std::string bytes = bytes_at(file, at, sizeof record);
-  std::memcpy(&record, bytes.data(), bytes.size());
-  return record;
-}
 
 char suffix_of(const Entry& entry) {
   if ((entry.flags & kOneCapability) != 0) return 'a';

@@ -8,6 +8,7 @@
 #include "probe/python.hpp"
 #include "wheel/gpu_code.hpp"
 #include "wheel/project.hpp"
+#include "wheel/run_path.hpp"
 
 namespace opsmith {
 
@@ -18,12 +19,14 @@ namespace {
 using Part = Inspection::Part;
 
 // Tries each argument: a module's name, or a library's absolute path. One library may need another, so those that fail
-// get a second turn. The last word on each is "+", or "-" and the reason.
+// get a second turn. The last word on each is "+", or "-" and the reason. faulthandler ends one that hangs,
+// even in native code, and prints "Timeout (".
 constexpr const char* kTryEach = R"py(
-import ctypes, importlib, os, sys, traceback
+import ctypes, faulthandler, importlib, os, sys, traceback
 def attempt(index, name, last_turn):
     say = lambda text: os.write(1, ("\0opsmith-%d=%s\0" % (index, text)).encode(errors="replace"))
     say("-Python crashed")
+    faulthandler.dump_traceback_later(300, exit=True)
     try:
         ctypes.CDLL(name) if os.path.isabs(name) else importlib.import_module(name)
     except BaseException as error:
@@ -47,19 +50,41 @@ bool is_library(const fs::path& file) {
          name.find(".so.") != std::string::npos;
 }
 
-// Empty for a file that no import leads to, such as metadata.
-std::string top_module_of(const fs::path& file_in_wheel) {
-  const std::string top = to_utf8(*file_in_wheel.begin());
-  const bool in_folder = file_in_wheel.has_parent_path();
+// The outermost package that holds the file. Importing a namespace runs nothing, so a package in one stands for itself,
+// as does a module that has the project's name. Empty for a file that no import leads to, such as metadata.
+std::string module_of(const fs::path& packages, const fs::path& file, const std::string& project) {
+  const std::string leaf = to_utf8(file.filename());
   // A library called libfoo.so is there for others to link.
-  const bool importable =
-      file_in_wheel.extension() == ".py" ||
-      (!in_folder && is_library(file_in_wheel) && !(top.starts_with("lib") && split(top, ".").size() == 2));
-  const std::string name = in_folder ? top : top.substr(0, top.find('.'));
-  return importable && name.find_first_of(".- ") == std::string::npos ? name : "";
+  const bool is_extension =
+      (leaf.ends_with(".so") || leaf.ends_with(".pyd")) && !(leaf.starts_with("lib") && split(leaf, ".").size() == 2);
+  if (!is_extension && !leaf.ends_with(".py")) return {};
+  std::string name;
+  fs::path folder = packages;
+  for (const fs::path& step : file.parent_path()) {
+    if (to_utf8(step).find_first_of(".- ") != std::string::npos) return {};
+    name += to_utf8(step);
+    folder /= step;
+    if (is_file(folder / "__init__.py")) return name;
+    name += '.';
+  }
+  name += leaf.substr(0, leaf.find('.'));
+  if (name.find_first_of("- ") != std::string::npos) return {};
+  return distribution_name(name) == project ? name : name.substr(0, name.find('.'));
 }
 
-// Projects ship folders such as tests and examples by accident, so a module that has the project's name stands for all.
+// Projects ship folders such as tests by accident, so the modules that have the project's name stand for all.
+void keep_the_projects_own(std::set<std::string>& modules, const std::string& project) {
+  const auto drop_unless_all = [&](const auto& is_stray) {
+    if (!std::all_of(modules.begin(), modules.end(), is_stray)) std::erase_if(modules, is_stray);
+  };
+  const auto top_of = [](const std::string& name) { return name.substr(0, name.find('.')); };
+  drop_unless_all([&](const std::string& name) {
+    return distribution_name(name) != project && distribution_name(top_of(name)) != project;
+  });
+  const std::set<std::string> strays = {"benchmarks", "docs", "examples", "setup", "test", "tests"};
+  drop_unless_all([&](const std::string& name) { return strays.contains(top_of(name)); });
+}
+
 Inspection contents_of(const fs::path& packages, const std::string& project) {
   Inspection inspection;
   std::set<std::string> modules;
@@ -67,15 +92,14 @@ Inspection contents_of(const fs::path& packages, const std::string& project) {
   for (const fs::path& file : files) {
     if (!is_file(file)) continue;
     const fs::path relative = file.lexically_relative(packages);
-    modules.insert(top_module_of(relative));
-    if (is_library(file)) inspection.libraries.push_back({.name = to_utf8(relative), .gpu_code = gpu_code_in(file)});
+    modules.insert(module_of(packages, relative, project));
+    if (!is_library(file)) continue;
+    inspection.libraries.push_back(
+        {.name = to_utf8(relative), .gpu_code = gpu_code_in(file), .run_path = fixed_run_path_of(file)});
   }
   modules.erase("");
-  const auto own = std::find_if(modules.begin(), modules.end(),
-                                [&](const auto& name) { return distribution_name(name) == project; });
-  for (const std::string& name : modules) {
-    if (own == modules.end() || name == *own) inspection.modules.push_back({.name = name});
-  }
+  keep_the_projects_own(modules, project);
+  for (const std::string& name : modules) inspection.modules.push_back({.name = name});
   return inspection;
 }
 
@@ -88,10 +112,12 @@ void try_parts(Inspection& inspection, const Overlay& overlay, bool import_torch
     command.push_back(to_utf8(overlay.packages() / path_from_utf8(library.name)));
 
   const Finished tried = overlay.run(command);
+  const bool hung = tried.output.find("Timeout (") != std::string::npos;
   for (std::vector<Part>* parts : {&inspection.modules, &inspection.libraries}) {
     for (Part& part : *parts) {
       const std::vector<std::string> words = facts_in(tried.output, std::to_string(index++));
-      part.failure = words.empty() ? "Python crashed before it got here" : words.back().substr(1);
+      part.failure = words.empty() ? "Python ended before it got here" : words.back().substr(1);
+      if (hung && part.failure == "Python crashed") part.failure = "it hung, and was stopped";
     }
   }
   for (const std::string& piece : split(tried.output, std::string(1, '\0'))) {
@@ -103,12 +129,12 @@ void try_parts(Inspection& inspection, const Overlay& overlay, bool import_torch
 
 Inspection inspect_wheel(const fs::path& wheel, const Overlay& overlay, bool import_torch_first) {
   const Finished installed =
-      overlay.run(overlay.pip_install({"--no-deps", "--no-index", "--ignore-installed", "--", to_utf8(wheel)}));
+      overlay.run(overlay.pip_install({"--no-deps", "--no-index", "--ignore-installed", "--", file_url(wheel)}));
   if (installed.status != 0) throw Error(to_utf8(wheel) + " does not install:\n" + gist_of(installed));
   const std::string file_name = to_utf8(wheel.filename());
   Inspection inspection = contents_of(overlay.packages(), distribution_name(file_name.substr(0, file_name.find('-'))));
 
-  const Finished completed = overlay.run(overlay.pip_install({"--", to_utf8(wheel)}));
+  const Finished completed = overlay.run(overlay.pip_install({"--", file_url(wheel)}));
   if (completed.status != 0) {
     inspection.notes.push_back("what the wheel requires could not be installed beside it:\n" + gist_of(completed));
   }

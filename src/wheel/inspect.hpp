@@ -15,6 +15,7 @@ struct Inspection {
     std::string name{};  // of a module, or a library's path in the wheel
     std::string failure{};
     std::vector<Architecture> gpu_code{};
+    std::vector<std::string> run_path{};  // its absolute folders
   };
 
   std::vector<Part> modules{};

@@ -13,12 +13,12 @@ namespace fs = std::filesystem;
 
 namespace {
 
-// Its arguments are the new folder, then the user's folders of packages. ensurepip's wheel runs without being
-// installed.
+// Its arguments are the new folder, then the user's folders of packages. ensurepip's wheel is unpacked, since
+// Python would compile it anew for each run.
 constexpr const char* kMakeEnvironment = R"py(
 import sys
 sys.path[:] = [folder for folder in sys.path if folder]
-import glob, importlib.util, os, subprocess, venv
+import glob, importlib.util, os, subprocess, venv, zipfile
 builder = venv.EnvBuilder(symlinks=os.name != "nt")
 builder.create(sys.argv[1])
 python = builder.ensure_directories(sys.argv[1]).env_exe
@@ -32,7 +32,10 @@ if importlib.util.find_spec("pip"):
 elif spec := importlib.util.find_spec("ensurepip"):
     wheels = glob.glob(os.path.join(glob.escape(os.path.dirname(spec.origin)), "_bundled", "pip-*.whl"))
     wheels += glob.glob("/usr/share/python-wheels/pip-*.whl")
-    facts += [("pip", os.path.join(wheel, "pip")) for wheel in wheels[:1]]
+    if wheels:
+        zipfile.ZipFile(wheels[0]).extractall(os.path.join(sys.argv[1], "spare"))
+        start = "import runpy, sys; sys.path.insert(0, %a); runpy.run_module('pip', None, '__main__', True)"
+        facts += [("pip", "-c"), ("pip", start % os.path.join(sys.argv[1], "spare"))]
 os.write(1, os.fsencode("".join("\0opsmith-%s=%s\0" % fact for fact in facts)))
 )py";
 
@@ -81,6 +84,24 @@ Finished Overlay::run(const Command& command) const {
     if (auto finished = group.wait_for_any(Observer::kInterval)) return std::move(*finished);
     observer_.stop_if_cancelled();
   }
+}
+
+std::string file_url(const fs::path& path) {
+  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/:._-";
+  constexpr std::string_view kDigits = "0123456789ABCDEF";
+  // pip would fold ".." away without regard to links.
+  const std::u8string text =
+      (is_file(path) ? fs::canonical(path.parent_path()) / path.filename() : fs::canonical(path)).generic_u8string();
+  std::string url = text.starts_with(u8'/') ? "file://" : "file:///";
+  for (const size_t byte : text) {
+    const auto letter = static_cast<char>(byte);
+    if (kPlain.find(letter) != std::string_view::npos) {
+      url += letter;
+    } else {
+      url += {'%', kDigits[byte / 16], kDigits[byte % 16]};
+    }
+  }
+  return url;
 }
 
 std::string gist_of(const Finished& pip) {

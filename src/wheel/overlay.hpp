@@ -36,6 +36,9 @@ class Overlay {
   Command pip_;
 };
 
+// An absolute path as pip takes it whole. In a plain path it reads a semicolon as a marker, and brackets as extras.
+std::string file_url(const std::filesystem::path& path);
+
 // What pip printed, from its first error on and cut to a few indented lines.
 std::string gist_of(const Finished& pip);
 

@@ -128,6 +128,9 @@ Project read_project(const fs::path& folder) {
   project.build_tools =
       build_requirements(text_of(folder / "pyproject.toml")).value_or(std::vector<std::string>{"setuptools", "wheel"});
   const auto is_torch = [](const std::string& requirement) { return distribution_name(requirement) == "torch"; };
+  project.requires_torch = std::any_of(project.build_tools.begin(), project.build_tools.end(), [&](const auto& tool) {
+    return is_torch(tool) && tool.find(';') == std::string::npos;
+  });
   project.builds_against_torch =
       std::erase_if(project.build_tools, is_torch) > 0 || setup_imports_torch(folder) || cmake_needs_torch(folder);
   return project;

@@ -11,7 +11,8 @@ namespace opsmith {
 struct Project {
   std::filesystem::path folder{};
   std::vector<std::string> build_tools{};  // its build requirements as pip reads them, less torch
-  bool builds_against_torch = false;
+  bool builds_against_torch = false;       // where there is one: the import may be optional
+  bool requires_torch = false;             // as a build requirement with no condition
   bool has_cuda_sources = false;
 };
 

@@ -1,6 +1,7 @@
 #include "wheel/verdict.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "os/text.hpp"
 
@@ -41,6 +42,15 @@ WheelVerdict judge_wheel(const Inspection& inspection, const Wanted& wanted) {
         verdict.faults.push_back(part.name + " does not load: " + part.failure);
       }
     }
+  }
+  std::set<std::string> folders;
+  for (const Inspection::Part& library : inspection.libraries) {
+    folders.insert(library.run_path.begin(), library.run_path.end());
+  }
+  if (!folders.empty()) {
+    verdict.warnings.push_back("the wheel looks for libraries in folders that other machines may lack: " +
+                               join(std::vector(folders.begin(), folders.end()), ", ") +
+                               "\n  fix: before you hand it on, run auditwheel repair, or patchelf --remove-rpath");
   }
   if (inspection.modules.empty() && inspection.libraries.empty()) {
     verdict.warnings.emplace_back("the wheel holds nothing to import");

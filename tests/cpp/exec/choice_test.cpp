@@ -70,6 +70,15 @@ TEST(ExecChoice, RefusesWithAToolkitOfTorchsRelease) {
   EXPECT_TRUE(fails_saying("gxx=13", [] { choose(machine({cuda(12080)}, {gcc(14)}, 12080)); }));
 }
 
+TEST(ExecChoice, ABuildThatMayNeedNoToolsTakesWhatThereIs) {
+  const Trial passes = [](const Toolchain&) { return ""; };
+  EXPECT_FALSE(choose_what_there_is(machine({cuda(13000)}, {gcc(12)}), passes).architectures.empty());
+  const Toolchain plain = choose_what_there_is(machine({cuda(12080)}, {gcc(12)}, 13000), passes);
+  EXPECT_TRUE(plain.architectures.empty());
+  EXPECT_EQ(plain.compiler.number.major, 12);
+  EXPECT_TRUE(tells(choose_what_there_is(machine({}, {}), passes).notes, "no C++ compiler"));
+}
+
 TEST(ExecChoice, TheCompilerSuitsNvccAndTorch) {
   const std::vector compilers = {gcc(15), gcc(14), gcc(8), gcc(10), gcc(11)};
   EXPECT_EQ(choose(machine({cuda(12080)}, compilers)).compiler.number.major, 14);

@@ -58,6 +58,12 @@ backend-path = ["."])"}});
   EXPECT_EQ(project_with({{"pyproject.toml", "[project]"}}).build_tools, (Words{"setuptools", "wheel"}));
 }
 
+TEST(Project, RequiresTorchOnlyIfItSaysSo) {
+  EXPECT_TRUE(project_with({{"pyproject.toml", "build-system.requires=['torch>=2']"}}).requires_torch);
+  EXPECT_FALSE(project_with({{"pyproject.toml", R"(build-system.requires=['torch; os_name=="nt"'])"}}).requires_torch);
+  EXPECT_FALSE(project_with({{"setup.py", "try: import torch\nexcept ImportError: pass"}}).requires_torch);
+}
+
 TEST(Project, CountsOnlyItsOwnCudaSources) {
   EXPECT_TRUE(project_with({{"a/b/k.cu", ""}}).has_cuda_sources);
   EXPECT_FALSE(project_with({{".git/k.cu", ""}, {"env/site-packages/k.cu", ""}}).has_cuda_sources);

@@ -4,8 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
 from importlib.metadata import distributions
+from importlib.resources import files as files_of
 from pathlib import Path
 
 import pytest
@@ -13,15 +15,15 @@ from tiny_op import PROGRAM, isolate, opsmith
 
 # A build back end of the project's own, so that pip has nothing to download.
 BACKEND = """
-import importlib.util, os, shlex, subprocess, zipfile
+import glob, importlib.util, os, shlex, subprocess, zipfile
 
 def build_wheel(folder, *_, **__):
     for command in {commands!r}:
         subprocess.run(shlex.split(os.path.expandvars(command)), check=True)
     name = "toy-1.0-py3-none-any.whl"
     with zipfile.ZipFile(os.path.join(folder, name), "w") as wheel:
-        for file in os.listdir("toy"):
-            wheel.write("toy/" + file)
+        for file in glob.glob("toy/**", recursive=True):
+            wheel.write(file)
         wheel.writestr("tests/__init__.py", "raise ImportError")
         wheel.writestr("toy/saw_torch.txt", str(bool(importlib.util.find_spec("torch"))))
         wheel.writestr("toy-1.0.dist-info/METADATA", "Metadata-Version: 2.1\\nName: toy\\nVersion: 1.0\\n")
@@ -29,6 +31,7 @@ def build_wheel(folder, *_, **__):
         wheel.writestr("toy-1.0.dist-info/RECORD", "")
     return name
 """
+NATIVE = files_of("opsmith") / "bin" / "opsmith"
 WHEEL = "toy-1.0-py3-none-any.whl"
 
 
@@ -52,7 +55,9 @@ def make_project(folder, commands=(), requires=(), files=None):
         "k.cu": "__global__ void fill(float* x) { *x = 1; }",
         **(files or {}),
     }.items():
-        (folder / name).write_text(text)
+        if text is not None:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
     return folder
 
 
@@ -66,17 +71,17 @@ def saw_torch(wheel):
 
 def test_a_folder_is_built_in_isolation_and_its_gpu_code_is_named(tmp_path):
     command = "$CUDACXX -shared -Xcompiler -fPIC k.cu -o toy/libk.so -gencode=arch=compute_90a,code=sm_90a"
-    project = make_project(tmp_path / "my toy é", [command + " -gencode=arch=compute_75,code=compute_75"])
-    result = opsmith("wheel", project, "--arch", "9.0a", "--out", "my wheels")
+    project = make_project(tmp_path / "my toy; é #%41 [1]", [command + " -gencode=arch=compute_75,code=compute_75"])
+    result = opsmith("wheel", project, "--arch", "9.0a", "--out", "my; wheels")
     assert result.returncode == 0, result.stderr
     assert [line.split(None, 1) for line in result.stdout.splitlines()[-4:]] == [
-        ["wheel", str(tmp_path / "my wheels" / WHEEL)],
+        ["wheel", str(tmp_path / "my; wheels" / WHEEL)],
         ["module", "toy imports"],
         ["library", "toy/libk.so loads; GPU code: compute_75 sm_90a"],
         ["GPU", "code  compute_75 sm_90a"],
     ]
-    assert names_in("my wheels") == [WHEEL]
-    assert not saw_torch(f"my wheels/{WHEEL}")
+    assert names_in("my; wheels") == [WHEEL]
+    assert not saw_torch(f"my; wheels/{WHEEL}")
     assert not list(distributions(name="toy", path=sys.path))
 
 
@@ -92,13 +97,39 @@ def test_a_requirement_that_needs_torch_sees_ours_and_a_cpu_only_build_is_named(
 
 def test_every_fault_of_an_archives_wheel_is_named_and_the_wheel_is_kept(tmp_path):
     files = {"toy/__init__.py": "import absent_module", "a.cpp": "int gone(); int f() { return gone(); }"}
-    make_project(tmp_path / "source" / "toy-1.0", ["$CXX -shared -fPIC a.cpp -o toy/liba.so"], files=files)
+    make_project(
+        tmp_path / "source" / "toy-1.0",
+        ["$CXX -shared -fPIC a.cpp -o toy/liba.so -Wl,-rpath,/only/here:$ORIGIN"],
+        files=files,
+    )
     result = opsmith("wheel", shutil.make_archive(tmp_path / "toy-1.0", "zip", tmp_path / "source"), "--arch", "8.0")
     assert result.returncode == 1
     assert "error: toy does not load: ModuleNotFoundError: No module named 'absent_module'" in result.stderr
     assert "undefined symbol: _Z4gonev" in result.stderr.split("error: toy/liba.so does not load")[1]
     assert "error: the wheel holds no GPU code" in result.stderr
+    assert "other machines may lack: /only/here\n" in result.stderr
     assert names_in("dist") == [WHEEL]
+
+
+def test_plain_python_needs_no_torch_toolkit_or_index(tmp_path, monkeypatch):
+    venv.create(tmp_path / "bare")
+    monkeypatch.setenv("OPSMITH_PYTHON", str(tmp_path / "bare" / "bin" / "python"))
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "--no-such-flag")
+    files = {"k.cu": None, "setup.py": "try: import torch\nexcept ImportError: pass"}
+    project = make_project(tmp_path / "toy", requires=["not-in-any-index"], files=files)
+    result = subprocess.run([NATIVE, "wheel", project], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    for words in ("goes on without torch", "built with those that you have", "builds for the CPU only"):
+        assert words in result.stderr
+
+
+def test_a_package_in_a_namespace_is_imported_and_a_hang_is_named(tmp_path):
+    # It brings the watchdog's deadline forward.
+    hang = "import faulthandler, time; faulthandler.dump_traceback_later(0.01, exit=True); time.sleep(60)"
+    files = {"toy/__init__.py": None, "toy/inner/__init__.py": hang}
+    result = opsmith("wheel", make_project(tmp_path / "toy", files=files), "--cpu")
+    assert result.returncode == 1
+    assert "error: toy.inner does not load: it hung" in result.stderr
 
 
 def test_a_failed_build_is_explained(tmp_path):
