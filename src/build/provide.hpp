@@ -13,6 +13,7 @@
 #include "build/folders.hpp"
 #include "build/manifest.hpp"
 #include "build/observer.hpp"
+#include "probe/platform.hpp"
 #include "resolve/architecture_list.hpp"
 
 namespace opsmith {
@@ -33,6 +34,7 @@ struct Request {
   // code for every GPU here, TORCH_CUDA_ARCH_LIST.
   std::optional<int> device{};
   ArchitectureList architectures{};
+  Platform platform = host_platform();  // where the library is to run
 };
 
 struct Provided {

@@ -23,13 +23,14 @@ std::string failure_of(const Finished& finished) {
 }  // namespace
 
 std::vector<Answer> ask_all(const std::vector<Command>& commands, std::chrono::milliseconds timeout,
-                            const std::filesystem::path& temporary) {
+                            const std::filesystem::path& temporary,
+                            const std::map<std::string, std::string>& variables) {
   using Clock = std::chrono::steady_clock;
   const Clock::time_point deadline = Clock::now() + timeout;
   if (commands.empty()) return {};
   std::vector<Answer> answers(commands.size(), {.failure = "did not answer in time"});
   try {
-    ProcessGroup group(temporary);
+    ProcessGroup group(temporary, variables);
     for (size_t id = 0; id < commands.size(); ++id) {
       try {
         group.start(id, commands[id]);

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,8 +28,9 @@ struct Finished {
 // this process dies by any means.
 class ProcessGroup {
  public:
-  // The programs keep their temporary files in `temporary`, if it is given.
-  explicit ProcessGroup(const std::filesystem::path& temporary = {});
+  // The programs keep their temporary files in `temporary`, if it is given, and get `variables` over ours.
+  explicit ProcessGroup(const std::filesystem::path& temporary = {},
+                        const std::map<std::string, std::string>& variables = {});
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
   ~ProcessGroup();
@@ -51,6 +53,7 @@ struct Answer {
 
 // Runs the programs side by side, for `timeout` in all. Never throws for their faults.
 std::vector<Answer> ask_all(const std::vector<Command>& commands, std::chrono::milliseconds timeout,
-                            const std::filesystem::path& temporary = {});
+                            const std::filesystem::path& temporary = {},
+                            const std::map<std::string, std::string>& variables = {});
 
 }  // namespace opsmith

@@ -35,12 +35,15 @@ std::vector<char*> null_terminated(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-std::vector<std::string> environment_with(const std::filesystem::path& temporary) {
+std::vector<std::string> environment_with(const std::filesystem::path& temporary,
+                                          std::map<std::string, std::string> changes) {
+  if (!temporary.empty()) changes["TMPDIR"] = temporary.string();
   std::vector<std::string> variables;
-  if (!temporary.empty()) variables.push_back("TMPDIR=" + temporary.string());
   for (char** variable = environ; *variable != nullptr; ++variable) {
-    if (temporary.empty() || !std::string_view(*variable).starts_with("TMPDIR=")) variables.emplace_back(*variable);
+    const std::string_view text = *variable;
+    if (!changes.contains(std::string(text.substr(0, text.find('='))))) variables.emplace_back(text);
   }
+  for (const auto& [name, value] : changes) variables.push_back(name + "=" + value);
   return variables;
 }
 
@@ -141,8 +144,9 @@ struct ProcessGroup::State {
 
 // The group's leader waits for the end of a pipe that only this process writes to, then kills the group. That covers
 // SIGKILL and grandchildren, which neither a signal handler nor PR_SET_PDEATHSIG does.
-ProcessGroup::ProcessGroup(const std::filesystem::path& temporary) : state_(std::make_unique<State>()) {
-  state_->environment = environment_with(temporary);
+ProcessGroup::ProcessGroup(const std::filesystem::path& temporary, const std::map<std::string, std::string>& variables)
+    : state_(std::make_unique<State>()) {
+  state_->environment = environment_with(temporary, variables);
   Pipe lifeline = make_pipe();
   state_->leader = spawn({"/bin/sh", "-c", "read line; kill -s KILL 0"}, {}, {.input = lifeline.read_end.number()});
   state_->lifeline = std::move(lifeline.write_end);

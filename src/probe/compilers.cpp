@@ -101,6 +101,7 @@ void read_macros(Compiler& compiler, const std::string& macros) {
     compiler.number = {value("__GNUC__"), value("__GNUC_MINOR__"), value("__GNUC_PATCHLEVEL__")};
   }
   compiler.processor = value("__x86_64__") != 0 ? "x86_64" : value("__aarch64__") != 0 ? "aarch64" : "other";
+  compiler.system = value("_WIN32") != 0 ? "windows" : "linux";
   compiler.glibc_minor = value("__GLIBC_MINOR__");
   compiler.libstdcxx = value("_GLIBCXX_RELEASE");
 }

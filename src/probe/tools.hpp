@@ -18,12 +18,14 @@ struct Compiler {
   std::string problem{};   // why it does not run; if so, the fields below mean nothing
   Command command{};       // more than one word for "ccache g++"
   std::string version{};   // the first line of --version
-  std::string family{};    // "gcc", "clang", or empty for any other
+  std::string family{};    // "gcc", "clang", "msvc", or empty for any other
   Version number{};
   std::string processor{};  // that it makes code for, spelt as in Platform
   int glibc_minor = 0;      // of the headers that it reads, which need not be the running glibc's; 0 under another libc
   int libstdcxx = 0;        // the gcc release whose C++ headers it reads; 0 under another library
   bool has_static_runtime = false;
+  std::string system = "linux";                    // that it makes code for, spelt as in Platform
+  std::map<std::string, std::string> variables{};  // what must be set to run it, as vcvars does for MSVC
 };
 
 struct Toolkit {
