@@ -1,9 +1,8 @@
 #include "probe/system.hpp"
 
-#include <fstream>
-
 #include "os/environment.hpp"
 #include "os/fields.hpp"
+#include "probe/processor.hpp"
 
 namespace opsmith {
 namespace {
@@ -17,30 +16,6 @@ std::string distribution() {
   return {};
 }
 
-// Reads no further than the first core, since the kernel is slow to describe hundreds.
-std::string cpu_name() {
-  std::ifstream cores("/proc/cpuinfo");
-  for (std::string line; std::getline(cores, line) && !line.empty();) {
-    if (const auto name = field_of(line, "model name")) return *name;
-  }
-  return {};
-}
-
-std::vector<std::string> instruction_sets() {
-#if defined(__aarch64__)
-  return {"neon"};
-#elif defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl")) {
-    return {"avx2", "avx512"};
-  }
-  return {"avx2"};
-#else
-  return {};
-#endif
-}
-
 }  // namespace
 
 System probe_system() {
@@ -48,7 +23,7 @@ System probe_system() {
                 .distribution = distribution(),
                 .kernel = kernel_release(),
                 .glibc_minor = glibc_minor(),
-                .cpu = cpu_name(),
+                .cpu = processor_name(),
                 .instruction_sets = instruction_sets(),
                 .cores = usable_cores(),
                 .memory_total = total_memory(),
