@@ -1,0 +1,75 @@
+# Gets what the tasks need: system packages with apt, and the rest into .venv/ and build/.
+
+# One minor version throughout: a newer nvvm or crt breaks nvcc. clang wants cuRAND's headers to parse CUDA.
+readonly NVCC_PACKAGES=(nvidia-{cuda-nvcc,nvvm,cuda-crt,cuda-runtime,cuda-cccl}=='13.0.*' 'nvidia-curand==10.4.0.*')
+readonly TOOLS=$PWD/build/tools/bin
+export PATH=$PATH:$TOOLS UV_SYSTEM_CERTS=1
+
+say() { printf '== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2; }
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+system_install() {
+  command -v apt-get >/dev/null || die "install your system's equivalent of these Debian packages: $*"
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  say "installing $*"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
+}
+
+python_can_build() {
+  python3 -c 'import ensurepip, os, sysconfig as s; os.stat(s.get_path("include") + "/Python.h")' 2>/dev/null
+}
+
+uv_install() { "$TOOLS/uv" pip install --quiet "$@"; }
+
+need_tools() {
+  [[ -n ${CXX:-} ]] || command -v c++ >/dev/null || system_install g++
+  python_can_build || system_install python3 python3-venv python3-dev ca-certificates
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' || die "python3 must be 3.10 or newer"
+  "$TOOLS/python" -c 'import scikit_build_core' 2>/dev/null && return
+  python3 -m venv build/tools
+  "$TOOLS/python" -m pip install --quiet uv cmake ninja nlohmann-json==3.12.0 scikit-build-core
+}
+
+need_googletest() {
+  ${CXX:-c++} -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || system_install libgtest-dev
+}
+
+need_nvcc() {
+  if [[ ! -x ${CUDA_HOME:-}/bin/nvcc ]] && ! command -v nvcc >/dev/null; then
+    say "installing nvcc"
+    uv_install --python "$TOOLS/python" --target build/cuda "${NVCC_PACKAGES[@]}"
+    export CUDA_HOME=$PWD/build/cuda/nvidia/cu13
+  fi
+}
+
+need_micromamba() {
+  command -v micromamba >/dev/null ||
+    die "this task takes packages from conda-forge, and needs micromamba on PATH: see https://mamba.readthedocs.io"
+}
+
+need_venv() {
+  [[ -x .venv/bin/python ]] || python3 -m venv .venv
+  say "installing torch and transformers"
+  uv_install --python .venv/bin/python torch transformers "$@"
+}
+
+# Leaves one wheel in build/dist, and its CMake build in build/wheel.
+need_wheel() {
+  local inputs=(CMakeLists.txt pyproject.toml cmake include ops python src) stamp=build/dist/started
+  [[ -f $stamp && -z $(find "${inputs[@]}" -name __pycache__ -prune -o -newer $stamp -print -quit) ]] && return
+  say "building opsmith"
+  rm -rf build/dist
+  mkdir -p build/dist
+  touch $stamp.new
+  "$TOOLS/uv" build --wheel --no-build-isolation --python "$TOOLS/python" --out-dir build/dist \
+    --config-setting build-dir=build/wheel --config-setting cmake.define.OPSMITH_TESTS=OFF
+  mv $stamp.new $stamp
+}
+
+# Usage: install_wheel PYTHON [WHEEL]
+install_wheel() { uv_install --python "$1" --reinstall-package opsmith "${2:-$(echo build/dist/opsmith-*.whl)}"; }
