@@ -5,10 +5,8 @@ need_release_toolchain() {
   local folder=$1 platform=linux-64
   [[ $(uname -m) == aarch64 ]] && platform=linux-aarch64
   [[ -f $folder/ready ]] && return
-  need_micromamba
   say "installing CUDA 12.8, gcc and the headers of glibc 2.28"
-  micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge --always-copy \
-    python=3.10 "gxx_impl_$platform=13" "sysroot_$platform=2.28" \
+  conda_install "$folder" --always-copy python=3.10 "gxx_impl_$platform=13" "sysroot_$platform=2.28" \
     cuda-version=12.8 cuda-nvcc-tools "cuda-nvcc-dev_$platform" cuda-cudart-dev cuda-cudart-static cuda-cccl
   # conda's gcc would make every library look in this folder first, on every user's machine.
   sed -i 's/%{!static:-rpath [^}]*}//' "$folder"/lib/gcc/*/*/specs

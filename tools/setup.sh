@@ -52,6 +52,12 @@ need_micromamba() {
     die "this task takes packages from conda-forge, and needs micromamba on PATH: see https://mamba.readthedocs.io"
 }
 
+# Usage: conda_install FOLDER ARGUMENT ...
+conda_install() {
+  need_micromamba
+  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(realpath -m "$1")" "${@:2}"
+}
+
 need_venv() {
   [[ -x .venv/bin/python ]] || python3 -m venv .venv
   say "installing torch and transformers"
