@@ -174,6 +174,8 @@ inline int32_t fail(const OpsmithContext* context, int32_t status, const char* m
   return status;
 }
 
+inline void destroy_handle(void* handle) { delete static_cast<Handle*>(handle); }
+
 #if defined(__CUDACC__) || defined(OPSMITH_BACKEND_CUDA)
 inline constexpr int32_t kBackendDevice = OPSMITH_DEVICE_CUDA;
 #else
@@ -220,11 +222,12 @@ template <auto Body>
 int32_t opsmith::detail::entry(const OpsmithContext* context, const OpsmithValue* values, int32_t count,
                                OpsmithValue* result) {
   try {
+    const OpsmithEntry self = entry<Body>;
     const OpsmithFunction* row = opsmith_table()->functions;
-    while (row->entry != &entry<Body>) ++row;
+    while (row->entry != self) ++row;
     require(context->device.type == kBackendDevice, row->name, " was called on the back end of another device");
     require(count == arity(Body), row->name, " takes ", arity(Body), " arguments, but got ", count);
-    *result = invoke(Body, row->signature, context, values, std::make_index_sequence<arity(Body)>{});
+    *result = detail::invoke(Body, row->signature, context, values, std::make_index_sequence<arity(Body)>{});
     return OPSMITH_OK;
   } catch (const OpError& error) {
     return fail(context, error.status(), error.what());
@@ -238,10 +241,11 @@ int32_t opsmith::detail::entry(const OpsmithContext* context, const OpsmithValue
 }
 
 // Defines the library's table. Use it once for each back end, outside any namespace.
-#define OPSMITH_OP(...)                                                                                                \
-  extern "C" OPSMITH_EXPORT const OpsmithTable* opsmith_table() {                                                      \
-    static constexpr OpsmithFunction kFunctions[] = {__VA_ARGS__};                                                     \
-    static constexpr OpsmithTable kTable = {OPSMITH_ABI_VERSION, sizeof kFunctions / sizeof kFunctions[0], kFunctions, \
-                                            [](void* handle) { delete static_cast<opsmith::Handle*>(handle); }};       \
-    return &kTable;                                                                                                    \
+#define OPSMITH_OP(...)                                                                                     \
+  extern "C" OPSMITH_EXPORT const OpsmithTable* opsmith_table() {                                           \
+    static constexpr OpsmithFunction kFunctions[] = {__VA_ARGS__};                                          \
+    static constexpr OpsmithTable kTable = {OPSMITH_ABI_VERSION,                                            \
+                                            static_cast<int32_t>(sizeof kFunctions / sizeof kFunctions[0]), \
+                                            kFunctions, opsmith::detail::destroy_handle};                   \
+    return &kTable;                                                                                         \
   }

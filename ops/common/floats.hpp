@@ -86,7 +86,7 @@ constexpr bool is_float(Type type) {
 }
 
 // Calls body(Element{}) for a type that passed is_float.
-#ifdef __NVCC__
+#if defined(__NVCC__) && defined(__CUDACC__)
 #pragma nv_exec_check_disable
 #endif
 template <class Body>

@@ -109,17 +109,19 @@ struct FloatCodec : FloatScheme {
   }
 };
 
+template <bool HasZero, class Body>
+void with_width(const FloatScheme& scheme, Body body) {
+  switch (scheme.bits()) {
+    case 4: return body(FloatCodec<4, HasZero>{scheme});
+    case 6: return body(FloatCodec<6, HasZero>{scheme});
+    case 8: return body(FloatCodec<8, HasZero>{scheme});
+    default: return body(FloatCodec<12, HasZero>{scheme});
+  }
+}
+
 template <class Body>
 void with_codec(const FloatScheme& scheme, Body body) {
-  const auto with_width = [&]<bool HasZero>() {
-    switch (scheme.bits()) {
-      case 4: return body(FloatCodec<4, HasZero>{scheme});
-      case 6: return body(FloatCodec<6, HasZero>{scheme});
-      case 8: return body(FloatCodec<8, HasZero>{scheme});
-      default: return body(FloatCodec<12, HasZero>{scheme});
-    }
-  };
-  scheme.element.has_zero ? with_width.template operator()<true>() : with_width.template operator()<false>();
+  scheme.element.has_zero ? with_width<true>(scheme, body) : with_width<false>(scheme, body);
 }
 
 }  // namespace opsmith::quant
