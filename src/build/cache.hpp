@@ -1,6 +1,6 @@
 // Built libraries on disk. A slot holds the builds of one content key, which differ in compiler and architectures:
 //
-//   <cache>/ops-v1/<op>-<back end>-<key>/<variant>/{<op>_<back end>.so, entry.json}
+//   <cache>/ops-v1/<op>-<back end>-<key>/<variant>/{<op>_<back end>.so or .dll, entry.json}
 #pragma once
 
 #include <cstddef>
@@ -21,6 +21,7 @@ struct Slot {
   std::string op;
   Backend backend = Backend::kCpu;
   std::string key;
+  bool foreign = false;  // for another kind of machine, so this one's C library says nothing of its entries
 };
 
 std::filesystem::path folder_of(const std::filesystem::path& cache, const Slot& slot);

@@ -25,8 +25,8 @@ constexpr size_t kNameDigits = 12;
 constexpr const char* kRecordName = "entry.json";
 
 // Profilers and debuggers show this name, so it says which op it is.
-fs::path library_name(const std::string& op, Backend backend) {
-  return fs::path(op + "_" + name_of(backend) + ".so").filename();
+fs::path library_name(const Entry& entry) {
+  return path_from_utf8(entry.op + "_" + name_of(entry.backend) + (entry.is_dll ? ".dll" : ".so")).filename();
 }
 
 // A library names each glibc version that it takes a symbol from.
@@ -43,16 +43,18 @@ int needed_glibc_minor(std::string_view library) {
 std::string text_of(const Json& record) { return record.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
 Json record_of(const Entry& entry) {
-  return {{"format", kFormat},
-          {"op", entry.op},
-          {"backend", name_of(entry.backend)},
-          {"size", entry.size},
-          {"compiler", entry.compiler},
-          {"glibc_minor", entry.glibc_minor},
-          {"toolkit_version", entry.toolkit_version},
-          {"architectures", join(names_of(entry.architectures), ";")},
-          {"own_libraries", entry.own_libraries},
-          {"toolkit_libraries", entry.toolkit_libraries}};
+  Json record = {{"format", kFormat},
+                 {"op", entry.op},
+                 {"backend", name_of(entry.backend)},
+                 {"size", entry.size},
+                 {"compiler", entry.compiler},
+                 {"glibc_minor", entry.glibc_minor},
+                 {"toolkit_version", entry.toolkit_version},
+                 {"architectures", join(names_of(entry.architectures), ";")},
+                 {"own_libraries", entry.own_libraries},
+                 {"toolkit_libraries", entry.toolkit_libraries}};
+  if (entry.is_dll) record["system"] = "windows";
+  return record;
 }
 
 // Nothing that is read here may be a pipe or a device, or the load would hang.
@@ -82,12 +84,13 @@ void write_entry(const fs::path& folder, const fs::path& library, const std::str
                  const Toolchain& toolchain, const Dependencies& dependencies) {
   const std::string content = read_file(library);
   Entry entry;
-  entry.library = folder / library_name(op, backend);
   entry.op = op;
   entry.backend = backend;
+  entry.is_dll = library.extension() == ".dll";
+  entry.library = folder / library_name(entry);
   entry.size = content.size();
   entry.compiler = toolchain.compiler.version;
-  entry.glibc_minor = needed_glibc_minor(content);
+  entry.glibc_minor = entry.is_dll ? 0 : needed_glibc_minor(content);
   entry.toolkit_version = toolchain.toolkit.version;
   entry.architectures = toolchain.architectures;
   for (const fs::path& file : dependencies.toolkit) entry.toolkit_libraries.push_back(to_utf8(file));
@@ -127,7 +130,8 @@ std::optional<Entry> read_entry(const fs::path& folder) {
     entry.own_libraries = record.value("own_libraries", std::vector<std::string>());
     entry.toolkit_libraries = record.value("toolkit_libraries", std::vector<std::string>());
     entry.checksum = record.value("checksum", "");
-    entry.library = folder / library_name(entry.op, entry.backend);
+    entry.is_dll = record.value("system", "linux") == "windows";
+    entry.library = folder / library_name(entry);
 
     std::error_code ignored;
     if (fs::file_size(entry.library, ignored) != entry.size) return std::nullopt;

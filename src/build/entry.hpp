@@ -18,6 +18,7 @@ struct Entry {
   std::filesystem::path library;
   std::string op;
   Backend backend = Backend::kCpu;
+  bool is_dll = false;
   uintmax_t size = 0;
   std::string compiler;
   int glibc_minor = 0;  // the library needs glibc 2.N

@@ -81,6 +81,10 @@ bool is_shared_library(std::string_view name) {
   return name.substr(0, name.find_last_not_of(".0123456789") + 1).ends_with(".so");
 }
 
+bool is_part_of_windows_runtime(std::string_view name) {
+  return name == "m" || name == "c" || name == "pthread" || name == "dl" || name == "rt" || name == "stdc++";
+}
+
 Linkage link_libraries(const Strings& names, const std::vector<fs::path>& files, const Toolkit& toolkit) {
   Linkage linkage;
   if (names.empty() && files.empty()) return linkage;

@@ -21,6 +21,9 @@ SortedFlags sort_flags(const std::vector<std::string>& flags, Backend backend);
 // True for "libx.so" and "libx.so.1.2".
 bool is_shared_library(std::string_view name);
 
+// True for "m", "pthread" and the like, which have no library of their own there.
+bool is_part_of_windows_runtime(std::string_view name);
+
 // Where a built op looks for copies of its own shared libraries, from its folder.
 inline constexpr const char* kOwnFolder = "lib";
 

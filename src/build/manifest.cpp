@@ -81,7 +81,10 @@ void add_library(Recipe& recipe, const Section& section, const std::string& item
   if (item.starts_with('-')) {
     section.reject("libraries", "holds " + item + "\n  fix: give the name alone, as in \"m\"; options go in \"flags\"");
   }
-  if (item.find('/') != std::string::npos || item.ends_with(".a") || item.ends_with(".o") || is_shared_library(item)) {
+  const bool is_windows_file = (item.ends_with(".lib") || item.ends_with(".obj") || item.ends_with(".dll")) &&
+                               is_file(section.folder() / path_from_utf8(item));
+  if (is_windows_file || item.find('/') != std::string::npos || item.ends_with(".a") || item.ends_with(".o") ||
+      is_shared_library(item)) {
     if (item.find('/') == std::string::npos && !is_file(section.folder() / path_from_utf8(item))) {
       section.reject("libraries", "names " + item + ", but there is no such file in the op's folder\n  fix: name a " +
                                       "library of the system or the toolkit as the linker does: \"m\" for libm.so");

@@ -1,7 +1,8 @@
 #include "build/plan.hpp"
 
-#include <string_view>
+#include <algorithm>
 
+#include "build/msvc_plan.hpp"
 #include "opsmith/abi.h"
 #include "os/error.hpp"
 #include "os/text.hpp"
@@ -15,6 +16,8 @@ namespace {
 using Strings = std::vector<std::string>;
 
 void append(Strings& list, const Strings& more) { list.insert(list.end(), more.begin(), more.end()); }
+
+bool is_windows(const Platform& platform) { return platform.system == "windows"; }
 
 struct InstructionSet {
   const char* name;
@@ -36,13 +39,19 @@ std::vector<InstructionSet> instruction_sets(const Platform& platform) {
   return sets;
 }
 
-Unit plain_unit(const std::string& source, const Recipe& recipe, Backend backend) {
+Unit plain_unit(const std::string& source, const Recipe& recipe, Backend backend, const Platform& platform) {
   Unit unit{source, "", {"-std=c++20", "-O3"}, recipe.defines};
+  Strings for_host = {"-fPIC", "-fno-math-errno", "-fvisibility=hidden"};
+  if (is_windows(platform)) {
+    for_host = {"-fno-math-errno"};
+    // So that std::min and M_PI mean what they do on Linux.
+    append(unit.defines, {"NOMINMAX", "_USE_MATH_DEFINES"});
+  }
   if (backend == Backend::kCuda) {
-    append(unit.flags, {"--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fno-math-errno,-fvisibility=hidden"});
+    append(unit.flags, {"--expt-relaxed-constexpr", "-Xcompiler=" + join(for_host, ",")});
     unit.defines.emplace_back("OPSMITH_BACKEND_CUDA");
   } else {
-    append(unit.flags, {"-fPIC", "-fno-math-errno", "-fvisibility=hidden"});
+    append(unit.flags, for_host);
   }
   append(unit.flags, sort_flags(recipe.flags, backend).compile);
   return unit;
@@ -72,12 +81,56 @@ Command nvcc_compile(const Blueprint& blueprint, const Unit& unit, const Toolcha
 
   Command command = {to_utf8(toolchain.toolkit.nvcc), "-ccbin", toolchain.compiler.command[0]};
   append(command, unit.flags);
-  for (const Architecture& code : toolchain.architectures) {
-    const Architecture source{code.capability, code.suffix, true};
-    command.push_back("-gencode=arch=" + name_of(source) + ",code=" + name_of(code));
-  }
+  append(command, gencode_arguments(toolchain));
   append(command, {"-Xcompiler=@" + stem + ".rsp", "-c", stand_in});
   return command;
+}
+
+void add_linking_for_linux(Blueprint& blueprint) {
+  // What the op brings in may leave threads running, as OpenMP does, so it must stay in memory.
+  Strings& flags = blueprint.link_flags;
+  if (!flags.empty() || !blueprint.libraries.empty() || !blueprint.library_files.empty()) {
+    flags.emplace_back("-Wl,-z,nodelete");
+  }
+  flags.insert(flags.begin(), {"-shared", "-pthread", "-Wl,-z,defs,--gc-sections"});
+}
+
+void keep_self_contained(Blueprint& blueprint, const std::string& op) {
+  std::erase_if(blueprint.libraries, is_part_of_windows_runtime);
+  for (const fs::path& file : blueprint.library_files) {
+    if (!is_shared_library(to_utf8(file.filename())) && file.extension() != ".dll") continue;
+    throw Error(op + " links the shared library " + to_utf8(file) + ", but an op for Windows is one DLL" +
+                "\n  fix: name a static library in its \"libraries\"");
+  }
+}
+
+void link_for_linux(const Blueprint& blueprint, const Toolchain& toolchain, Plan& plan) {
+  const fs::path exports = plan.scratch / "exports.map";
+  plan.files.push_back({exports, "{ global: " OPSMITH_TABLE_SYMBOL "; local: *; };\n"});
+  Command& link = plan.link.command;
+  const Linkage linkage = link_libraries(blueprint.libraries, blueprint.library_files, toolchain.toolkit);
+  append(link, linkage.arguments);
+  plan.dependencies = linkage.dependencies;
+  append(link, {"-Xlinker", "--version-script=" + to_utf8(exports), "-o", to_utf8(plan.library)});
+  if (blueprint.backend == Backend::kCuda) append(link, {to_utf8(toolchain.toolkit.static_runtime), "-ldl", "-lrt"});
+  if (toolchain.compiler.has_static_runtime) append(link, {"-static-libstdc++", "-static-libgcc"});
+}
+
+// Nothing in the DLL depends on the time or on the scratch folder's name.
+void link_with_mingw(const Blueprint& blueprint, Plan& plan) {
+  Command& link = plan.link.command;
+  append(link, {"-shared", "-static",
+                "-Wl,--exclude-all-symbols,--gc-sections,--no-insert-timestamp,--disable-auto-image-base"});
+  const auto has_debug_flag = [](const Unit& unit) {
+    return std::any_of(unit.flags.begin(), unit.flags.end(),
+                       [](const std::string& flag) { return flag.starts_with("-g"); });
+  };
+  // The static runtimes' own debugging data would be most of the file.
+  if (std::none_of(blueprint.units.begin(), blueprint.units.end(), has_debug_flag)) link.emplace_back("-s");
+  link.emplace_back("-Wl,--start-group");
+  for (const fs::path& file : blueprint.library_files) link.push_back(to_utf8(file));
+  for (const std::string& name : blueprint.libraries) link.push_back("-l" + name);
+  append(link, {"-Wl,--end-group", "-o", to_utf8(plan.library)});
 }
 
 }  // namespace
@@ -89,28 +142,27 @@ Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend bac
   }
   const Recipe& recipe = found->second;
 
-  Blueprint blueprint{backend,     platform, op.folder,
-                      {op.folder}, {},       {"-shared", "-pthread", "-Wl,-z,defs,--gc-sections"}};
+  Blueprint blueprint{backend, platform, op.folder, {op.folder}, {}, sort_flags(recipe.flags, backend).link};
   for (const std::string& folder : recipe.include_dirs) {
     blueprint.include_path.push_back(op.folder / path_from_utf8(folder));
   }
   blueprint.include_path.push_back(folders.include);
   blueprint.include_path.push_back(folders.ops);
 
-  const Strings link_flags = sort_flags(recipe.flags, backend).link;
-  append(blueprint.link_flags, link_flags);
   blueprint.libraries = recipe.libraries;
   for (const std::string& file : recipe.library_files)
     blueprint.library_files.push_back(op.folder / path_from_utf8(file));
-  // What the op brings in may leave threads running, as OpenMP does, so it must stay in memory.
-  if (!link_flags.empty() || !recipe.libraries.empty() || !recipe.library_files.empty()) {
-    blueprint.link_flags.emplace_back("-Wl,-z,nodelete");
+  if (is_windows(platform)) {
+    keep_self_contained(blueprint, op.name);
+  } else {
+    add_linking_for_linux(blueprint);
   }
 
-  for (const std::string& source : recipe.sources) blueprint.units.push_back(plain_unit(source, recipe, backend));
+  for (const std::string& source : recipe.sources)
+    blueprint.units.push_back(plain_unit(source, recipe, backend, platform));
   for (const InstructionSet& set : instruction_sets(platform)) {
     for (const std::string& source : recipe.simd_sources) {
-      Unit& unit = blueprint.units.emplace_back(plain_unit(source, recipe, backend));
+      Unit& unit = blueprint.units.emplace_back(plain_unit(source, recipe, backend, platform));
       unit.isa = set.name;
       append(unit.flags, set.flags);
       append(unit.defines, {"OPSMITH_ISA=" + unit.isa, set.macro});
@@ -127,42 +179,56 @@ Strings preprocessor_arguments(const Blueprint& blueprint, const Unit& unit) {
 }
 
 Command host_compile(const Blueprint& blueprint, const Unit& unit, const Toolchain& toolchain) {
+  if (toolchain.compiler.family == "msvc") return cl_compile(blueprint, unit, toolchain.compiler);
   Command command = toolchain.compiler.command;
   append(command, unit.flags);
+  // On Windows gcc spills AVX registers to stack slots that it has not aligned (its bug 54412).
+  if (is_windows(blueprint.platform) && toolchain.compiler.family == "gcc") {
+    command.emplace_back("-Wa,-muse-unaligned-vector-move");
+  }
   append(command, preprocessor_arguments(blueprint, unit));
   append(command, {"-c", to_utf8(blueprint.folder / path_from_utf8(unit.source))});
   return command;
 }
 
 Plan make_plan(const Blueprint& blueprint, const Toolchain& toolchain, const fs::path& scratch) {
+  if (toolchain.compiler.family == "msvc") return make_msvc_plan(blueprint, toolchain, scratch);
   const bool cuda = blueprint.backend == Backend::kCuda;
-  const fs::path exports = scratch / "exports.map";
-  Plan plan{scratch, {}, {}, {"link", toolchain.compiler.command}, scratch / "op.so"};
-  plan.files.push_back({exports, "{ global: " OPSMITH_TABLE_SYMBOL "; local: *; };\n"});
-
-  Command& link = plan.link.command;
+  const bool windows = is_windows(blueprint.platform);
+  Plan plan{.scratch = scratch,
+            .link = {"link", toolchain.compiler.command},
+            .library = scratch / (windows ? "op.dll" : "op.so"),
+            .variables = toolchain.compiler.variables};
   for (const Unit& unit : blueprint.units) {
-    const std::string stem = to_utf8(scratch / ("opsmith_unit_" + std::to_string(plan.compiles.size())));
+    const std::string stem = unit_stem(plan);
     Command command =
         cuda ? nvcc_compile(blueprint, unit, toolchain, stem, plan.files) : host_compile(blueprint, unit, toolchain);
     append(command, {"-o", stem + ".o"});
-    plan.compiles.push_back({unit.isa.empty() ? unit.source : unit.source + " for " + unit.isa, command});
-    link.push_back(stem + ".o");
+    plan.compiles.push_back({label_of(unit), command});
+    plan.link.command.push_back(stem + ".o");
   }
-
-  append(link, blueprint.link_flags);
-  const Linkage linkage = link_libraries(blueprint.libraries, blueprint.library_files, toolchain.toolkit);
-  append(link, linkage.arguments);
-  plan.dependencies = linkage.dependencies;
-  append(link, {"-Xlinker", "--version-script=" + to_utf8(exports), "-o", to_utf8(plan.library)});
-  if (cuda) append(link, {to_utf8(toolchain.toolkit.static_runtime), "-ldl", "-lrt"});
-  if (toolchain.compiler.has_static_runtime) append(link, {"-static-libstdc++", "-static-libgcc"});
+  append(plan.link.command, blueprint.link_flags);
+  if (windows) {
+    link_with_mingw(blueprint, plan);
+  } else {
+    link_for_linux(blueprint, toolchain, plan);
+  }
   return plan;
 }
 
-bool is_plain_path(const fs::path& path) {
-  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-+";
-  return to_utf8(path).find_first_not_of(kPlain) == std::string::npos;
+std::string unit_stem(const Plan& plan) {
+  return to_utf8(plan.scratch / ("opsmith_unit_" + std::to_string(plan.compiles.size())));
+}
+
+std::string label_of(const Unit& unit) { return unit.isa.empty() ? unit.source : unit.source + " for " + unit.isa; }
+
+Strings gencode_arguments(const Toolchain& toolchain) {
+  Strings arguments;
+  for (const Architecture& code : toolchain.architectures) {
+    const Architecture source{code.capability, code.suffix, true};
+    arguments.push_back("-gencode=arch=" + name_of(source) + ",code=" + name_of(code));
+  }
+  return arguments;
 }
 
 }  // namespace opsmith

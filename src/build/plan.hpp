@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -22,7 +23,8 @@ struct Unit {
   std::vector<std::string> defines;
 };
 
-// All that decides what a library does. The content key is made from it.
+// All that decides what a library does. The content key is made from it, so it is the same for every compiler: flags
+// are spelt as for gcc, and the plan translates them.
 struct Blueprint {
   Backend backend = Backend::kCpu;
   Platform platform;
@@ -55,17 +57,23 @@ struct GeneratedFile {
 
 struct Plan {
   std::filesystem::path scratch;
-  std::vector<GeneratedFile> files;  // written first
-  std::vector<Step> compiles;        // run in any order
-  Step link;
+  std::vector<GeneratedFile> files{};  // written first
+  std::vector<Step> compiles{};        // run in any order
+  Step link{};
   std::filesystem::path library;
   Dependencies dependencies{};
+  std::map<std::string, std::string> variables{};      // set for every step
+  std::vector<std::filesystem::path> include_first{};  // put at the front of the variable INCLUDE
+  bool tools_chatter = false;                          // they name their files even when all is well
 };
 
-// For CUDA, `scratch` must be a plain path: it is the only one that nvcc is given.
+// For CUDA, `scratch` must be a plain path: it is the only one that nvcc is given. Throws Error for a flag that the
+// compiler has no counterpart of.
 Plan make_plan(const Blueprint& blueprint, const Toolchain& toolchain, const std::filesystem::path& scratch);
 
-// True if neither a shell nor nvcc's option parser finds anything special in it.
-bool is_plain_path(const std::filesystem::path& path);
+// What the plans of all compilers share. The stem is the path of the next unit's files, short of their extension.
+std::string unit_stem(const Plan& plan);
+std::string label_of(const Unit& unit);
+std::vector<std::string> gencode_arguments(const Toolchain& toolchain);
 
 }  // namespace opsmith

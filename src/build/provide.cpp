@@ -16,6 +16,7 @@
 #include "os/files.hpp"
 #include "os/text.hpp"
 #include "resolve/deepspeed_names.hpp"
+#include "resolve/target.hpp"
 
 namespace opsmith {
 
@@ -35,6 +36,7 @@ Entry build(const Blueprint& blueprint, const Slot& slot, const Toolchain& toolc
             const Observer& observer) {
   std::vector<std::string> details = names_of(toolchain.architectures);
   details.insert(details.begin(), name_of(slot.backend));
+  if (slot.foreign) details.push_back(name_of(blueprint.platform));
   const std::string title = slot.op + " (" + join(details, " ") + ")";
   // In the slot where possible, because the next build clears away there what a killed one left.
   const ScratchFolder scratch(scratch_parent(writer.folder(), slot.backend));
@@ -70,7 +72,7 @@ Provided build_in_turn(const Folders& folders, const Manifest& op, const Bluepri
       return;
     }
     // First, since an editor is most wanted when the sources do not compile.
-    write_compile_commands(folders, blueprint, toolchain);
+    if (!slot.foreign) write_compile_commands(folders, blueprint, toolchain);
     try {
       provided = provided_by(build(blueprint, slot, toolchain, writer, observer), true);
     } catch (const CompileError&) {
@@ -79,7 +81,7 @@ Provided build_in_turn(const Folders& folders, const Manifest& op, const Bluepri
     }
   };
   try {
-    build_with_best_toolchain(folders, op, slot.backend, target, observer, attempt);
+    build_with_best_toolchain(folders, op, slot.backend, blueprint.platform, target, observer, attempt);
   } catch (const Error& error) {
     observer.stop_if_cancelled();
     if (refused && content_key(blueprint) == slot.key) failure.leave(error.what());
@@ -123,9 +125,16 @@ std::vector<Manifest> find_ops(const Folders& folders, const std::vector<std::st
 }
 
 Provided provide(const Folders& folders, const Manifest& op, const Request& request, const Observer& observer) try {
-  const Blueprint blueprint = make_blueprint(folders, op, request.backend, host_platform());
+  const Blueprint blueprint = make_blueprint(folders, op, request.backend, request.platform);
+  const bool foreign = is_foreign(request.platform);
+  if (foreign && request.backend == Backend::kCuda) {
+    const std::string there = name_of(request.platform);
+    throw Error("cannot build " + op.name + " (cuda) for " + there +
+                ": a CUDA back end is built on its own kind of machine" + "\n  fix: build it on " + there +
+                ", which needs no GPU with --arch; or use --backend cpu");
+  }
   const GpuTarget target = choose_target(request, op.backends.at(request.backend).min_capability);
-  const Slot slot{op.name, request.backend, content_key(blueprint)};
+  const Slot slot{op.name, request.backend, content_key(blueprint), foreign};
   if (const auto entry = find_trusted_entry(folders, slot, target)) return provided_by(*entry, false);
   return build_in_turn(folders, op, blueprint, slot, target, observer);
 } catch (const fs::filesystem_error& error) {

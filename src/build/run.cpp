@@ -13,6 +13,21 @@ namespace {
 
 std::string trimmed(const std::string& output) { return output.substr(0, output.find_last_not_of("\r\n") + 1); }
 
+// A diagnostic, in any language, has a colon and a space after its place.
+std::string remarks(const Plan& plan, const std::string& output) {
+  return plan.tools_chatter && output.find(": ") == std::string::npos ? "" : trimmed(output);
+}
+
+std::map<std::string, std::string> variables_of(const Plan& plan) {
+  std::map<std::string, std::string> variables = plan.variables;
+  if (plan.include_first.empty()) return variables;
+  std::string folders;
+  for (const std::filesystem::path& folder : plan.include_first) folders += to_utf8(folder) + ";";
+  // A developer prompt has set it already.
+  variables.try_emplace("INCLUDE", environment_variable("INCLUDE")).first->second.insert(0, folders);
+  return variables;
+}
+
 bool says_any(const std::string& output, std::initializer_list<std::string_view> phrases) {
   return std::any_of(phrases.begin(), phrases.end(),
                      [&](std::string_view phrase) { return output.find(phrase) != std::string::npos; });
@@ -30,16 +45,18 @@ bool is_nearly_full(const std::filesystem::path& folder) {
 // that was killed, so its words count as well as its status.
 std::string machine_fault(const Plan& plan, const Finished& finished) {
   const std::string& output = finished.output;
-  if (says_any(output, {"No space left on device", "Disk quota exceeded", "File too large", "File size limit"}) ||
+  if (says_any(output, {"No space left on device", "Disk quota exceeded", "File too large", "File size limit",
+                        "not enough space on the disk"}) ||
       is_nearly_full(plan.scratch)) {
-    return "make room on the disk that holds " + to_utf8(plan.scratch.parent_path()) +
-           ", or set OPSMITH_CACHE and TMPDIR to folders on another";
+    return "make room on the disk that holds " + to_utf8(plan.scratch.parent_path()) + ", or set OPSMITH_CACHE and " +
+           (host_platform().system == "windows" ? "TMP" : "TMPDIR") + " to folders on another";
   }
   constexpr int kSignalled = 128;
   constexpr int kLastSignal = 64;
   if ((finished.status > kSignalled && finished.status <= kSignalled + kLastSignal) ||
-      says_any(output, {"signal terminated program", "terminated with signal", "failed due to signal",
-                        "died due to signal", "out of memory", "memory exhausted", "Cannot allocate memory"})) {
+      says_any(output,
+               {"signal terminated program", "terminated with signal", "failed due to signal", "died due to signal",
+                "out of memory", "memory exhausted", "Cannot allocate memory", "out of heap space"})) {
     return "build it again; if memory ran out, set MAX_JOBS=1";
   }
   return {};
@@ -75,7 +92,7 @@ void run_plan(const Plan& plan, const std::string& title, int jobs, const Observ
   std::vector<Step> steps = plan.compiles;
   steps.push_back(plan.link);
 
-  ProcessGroup group(plan.scratch);
+  ProcessGroup group(plan.scratch, variables_of(plan));
   size_t started = 0;
   while (started < steps.size() || group.running() > 0) {
     observer.stop_if_cancelled();
@@ -87,7 +104,7 @@ void run_plan(const Plan& plan, const std::string& title, int jobs, const Observ
                     step.label);
     } else if (const auto finished = group.wait_for_any(Observer::kInterval)) {
       if (finished->status != 0) report_failure(plan, title, steps[finished->id], *finished);
-      if (!finished->output.empty()) observer.tell(trimmed(finished->output));
+      if (const std::string said = remarks(plan, finished->output); !said.empty()) observer.tell(said);
     }
   }
 }

@@ -7,6 +7,8 @@
 #include "build/trial.hpp"
 #include "os/environment.hpp"
 #include "os/text.hpp"
+#include "probe/compilers.hpp"
+#include "resolve/target.hpp"
 
 namespace opsmith {
 
@@ -17,10 +19,11 @@ Needs needs_of(const Manifest& op, Backend backend, const GpuTarget& target, con
           allows_any_host_compiler(join(recipe.flags, " ") + " " + nvcc_flags)};
 }
 
-void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backend backend, const GpuTarget& target,
-                               const Observer& observer, const std::function<void(const Toolchain&)>& build) {
+void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backend backend, const Platform& platform,
+                               const GpuTarget& target, const Observer& observer,
+                               const std::function<void(const Toolchain&)>& build) {
   const Needs needs =
-      needs_of(op, backend, target, host_platform(),
+      needs_of(op, backend, target, platform,
                environment_variable("NVCC_PREPEND_FLAGS") + " " + environment_variable("NVCC_APPEND_FLAGS"));
   for (const std::string& note : target.notes) observer.tell("note: " + note);
   Trials trials(folders, observer);
@@ -38,6 +41,10 @@ void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backe
       return fault;
     }
   };
+  if (is_foreign(platform)) {
+    resolve_cross(probe_cross_compilers(triples_of(platform), kProbePatience), needs, attempt);
+    return;
+  }
   if (needs.cuda) {
     resolve(probe_tools(Search::kCompilersAndToolkits, folders.site_folders), needs, attempt);
     return;

@@ -15,9 +15,11 @@ namespace opsmith {
 Needs needs_of(const Manifest& op, Backend backend, const GpuTarget& target, const Platform& platform,
                const std::string& nvcc_flags);
 
-// Calls `build` with this machine's best toolchain. A build that works is its own trial. After a CompileError the trial
-// compile tells whose fault it was: the op's, and the error stands, or the toolchain's, and the next one has its turn.
-void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backend backend, const GpuTarget& target,
-                               const Observer& observer, const std::function<void(const Toolchain&)>& build);
+// Calls `build` with the best toolchain here for that platform. A build that works is its own trial. After a
+// CompileError the trial compile tells whose fault it was: the op's, and the error stands, or the toolchain's, and the
+// next one has its turn.
+void build_with_best_toolchain(const Folders& folders, const Manifest& op, Backend backend, const Platform& platform,
+                               const GpuTarget& target, const Observer& observer,
+                               const std::function<void(const Toolchain&)>& build);
 
 }  // namespace opsmith

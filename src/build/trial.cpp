@@ -43,6 +43,13 @@ std::string question_of(const Blueprint& blueprint, const Toolchain& toolchain) 
        {"NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"}) {
     parts.push_back(environment_variable(variable));
   }
+  // cl lists no headers for the record to rest on, but these name the version of each set.
+  if (toolchain.compiler.family == "msvc") {
+    for (const char* name : {"INCLUDE", "LIB", "CL", "_CL_"}) {
+      const auto found = toolchain.compiler.variables.find(name);
+      parts.push_back(found == toolchain.compiler.variables.end() ? environment_variable(name) : found->second);
+    }
+  }
   for (const char* helper : {"as", "ld"}) parts.push_back(to_utf8(find_program(helper).value_or(fs::path())));
   return join(parts, "\n");
 }
@@ -114,7 +121,8 @@ std::string first_error(const std::string& output) {
   const std::vector<std::string> lines = split(output, "\r\n");
   if (lines.empty()) return "it printed nothing";
   const auto names_a_fault = [](const std::string& line) {
-    constexpr std::string_view kWords[] = {"error:", "error :", "Error:", "fatal", "cannot", "undefined reference"};
+    constexpr std::string_view kWords[] = {"error:", "error :", ": error ", "error D",
+                                           "Error:", "fatal",   "cannot",   "undefined reference"};
     return std::any_of(std::begin(kWords), std::end(kWords),
                        [&](std::string_view word) { return line.find(word) != std::string::npos; });
   };

@@ -1,6 +1,7 @@
 #include "build/trust.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "os/environment.hpp"
 #include "os/error.hpp"
@@ -38,7 +39,8 @@ void require_trusted(const Folders& folders, const fs::path& path) {
 }
 
 std::optional<Entry> find_trusted_entry(const Folders& folders, const Slot& slot, const GpuTarget& target) {
-  std::optional<Entry> entry = find_entry({folders.prebuilt, folders.cache}, slot, target, glibc_minor());
+  const int glibc = slot.foreign ? std::numeric_limits<int>::max() : glibc_minor();
+  std::optional<Entry> entry = find_entry({folders.prebuilt, folders.cache}, slot, target, glibc);
   if (!entry) return entry;
   const fs::path folder = entry->library.parent_path();
   require_trusted(folders, folder);

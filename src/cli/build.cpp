@@ -11,6 +11,7 @@
 #include "probe/driver.hpp"
 #include "probe/python.hpp"
 #include "resolve/deepspeed_names.hpp"
+#include "resolve/target.hpp"
 
 namespace opsmith::cli {
 namespace {
@@ -25,11 +26,14 @@ With none named, DS_BUILD_OPS and DS_BUILD_<OP> (0 or 1) choose among them.
                       TORCH_CUDA_ARCH_LIST
   --arch LIST         GPU architectures, in place of this machine's: "7.5;9.0", 9.0a, 7.5+PTX, compute_75 (PTX only),
                       Ampere, native, all
+  --target T          for another kind of machine: linux-x86_64, linux-aarch64 or windows-x86_64, or a triple. It
+                      takes the compiler in CXX, or one on PATH such as aarch64-linux-gnu-g++. CPU back ends only
   --json              print the results as JSON)";
 
 struct Choices {
   std::optional<Backend> backend;
   ArchitectureList architectures;
+  Platform platform = host_platform();
 };
 
 struct Outcome {
@@ -50,6 +54,11 @@ Choices read_choices(const Arguments& arguments) {
     throw UsageError("--arch names GPUs, so it does not go with --backend cpu");
   }
   choices.architectures = read_architectures(arguments);
+  try {
+    choices.platform = parse_target(arguments.value("--target").value_or("native"));
+  } catch (const Error& error) {
+    throw UsageError(std::string("--target: ") + error.what());
+  }
   return choices;
 }
 
@@ -63,11 +72,11 @@ std::vector<Backend> backends_to_build(const Manifest& op, const Choices& choice
   return backends;
 }
 
-// Empty unless it is a CUDA back end that nobody asked for, with no GPU to build it for.
+// Empty unless it is a CUDA back end that nobody asked for, with no GPU to build it for or for another target.
 std::string reason_to_skip(Backend backend, const Choices& choices) {
-  const bool asked_for =
-      choices.backend || !choices.architectures.empty() || !environment_variable("TORCH_CUDA_ARCH_LIST").empty();
-  if (backend == Backend::kCpu || asked_for || !probe_driver().gpus.empty()) return {};
+  if (backend == Backend::kCpu || choices.backend || !choices.architectures.empty()) return {};
+  if (is_foreign(choices.platform)) return "a CUDA back end is built on " + name_of(choices.platform) + " itself";
+  if (!environment_variable("TORCH_CUDA_ARCH_LIST").empty() || !probe_driver().gpus.empty()) return {};
   return "no GPU here; --arch builds for one elsewhere";
 }
 
@@ -80,7 +89,8 @@ Outcome build_one(Folders folders, const Manifest& op, Backend backend, const Ch
   const Observer observer{print_progress, [&] { return interrupt.requested(); }};
   try {
     const Provided provided =
-        provide(folders, op, {.backend = backend, .architectures = choices.architectures}, observer);
+        provide(folders, op, {.backend = backend, .architectures = choices.architectures, .platform = choices.platform},
+                observer);
     return {op.name, backend, provided.built ? "built" : "cached", "", provided};
   } catch (const Error& error) {
     const std::string reason = explain::with_explanation(error.what());
@@ -141,10 +151,10 @@ ExitStatus run(const Arguments& arguments) {
 
 Subcommand build_command() {
   return {.name = "build",
-          .synopsis = "[OP or DIR ...] [--backend cpu|cuda] [--arch LIST] [--json]",
+          .synopsis = "[OP or DIR ...] [--backend cpu|cuda] [--arch LIST] [--target T] [--json]",
           .summary = "build ops ahead of their first use",
           .details = kDetails,
-          .options = {{"--backend", true}, {"--arch", true}, {"--json"}},
+          .options = {{"--backend", true}, {"--arch", true}, {"--target", true}, {"--json"}},
           .run = run};
 }
 

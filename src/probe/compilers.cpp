@@ -179,4 +179,21 @@ std::vector<Compiler> probe_compilers(Search search, std::chrono::milliseconds p
   return compilers;
 }
 
+std::vector<Compiler> probe_cross_compilers(const std::vector<std::string>& triples,
+                                            std::chrono::milliseconds patience) {
+  std::vector<Compiler> compilers;
+  if (const std::string setting = environment_variable("CXX"); !setting.empty())
+    compilers.push_back(named_by("CXX", setting));
+  constexpr int kOldest = 11;
+  constexpr int kNewest = 20;
+  for (const std::string& triple : triples) {
+    // Debian's other MinGW has no std::mutex.
+    for (const char* name : {"-g++-posix", "-g++", "-clang++"}) add_if_new(compilers, triple + name);
+    for (int release = kNewest; release >= kOldest; --release)
+      add_if_new(compilers, triple + "-g++-" + std::to_string(release));
+  }
+  ask(compilers, patience);
+  return compilers;
+}
+
 }  // namespace opsmith

@@ -7,4 +7,8 @@ namespace opsmith {
 
 std::vector<Compiler> probe_compilers(Search search, std::chrono::milliseconds patience);
 
+// The one that CXX names, then those on PATH whose names start with one of the triples.
+std::vector<Compiler> probe_cross_compilers(const std::vector<std::string>& triples,
+                                            std::chrono::milliseconds patience);
+
 }  // namespace opsmith

@@ -26,6 +26,9 @@ bool is_toolkit_library(const std::string& name) {
 
 std::string objection_to(const Compiler& compiler, const Needs& needs) {
   if (!compiler.problem.empty()) return compiler.problem;
+  if (!compiler.system.empty() && compiler.system != needs.platform.system) {
+    return "it makes code for " + compiler.system + ", not for " + needs.platform.system;
+  }
   if (!compiler.processor.empty() && compiler.processor != needs.platform.processor) {
     return "it makes code for " + compiler.processor + ", not for " + needs.platform.processor;
   }
