@@ -34,9 +34,10 @@ void add_system(Rows& rows, const System& system) {
   add(rows, "CPU",
       {listing({system.cpu, std::to_string(system.cores) + (system.cores == 1 ? " core" : " cores"),
                 join(system.instruction_sets, " ")})});
+  const std::string shm = "; /dev/shm free " + mebibytes(system.shm_free) + " of " + mebibytes(system.shm_total);
   add(rows, "memory",
-      {"free " + mebibytes(system.memory_free) + " of " + mebibytes(system.memory_total) + "; /dev/shm free " +
-       mebibytes(system.shm_free) + " of " + mebibytes(system.shm_total)});
+      {"free " + mebibytes(system.memory_free) + " of " + mebibytes(system.memory_total) +
+       (system.platform.system == "windows" ? "" : shm)});
 }
 
 std::string driver_line(const Machine& machine) {
@@ -112,11 +113,15 @@ std::string facts_of(const Compiler& compiler) {
 
 std::string facts_of(const Toolkit& toolkit) {
   const std::vector<int>& known = toolkit.capabilities;
-  return listing(
-      {short_name(toolkit), toolkit.kind,
-       known.empty() ? "" : name_of(Architecture{known.front()}) + " to " + name_of(Architecture{known.back()}),
-       toolkit.max_gcc == 0 ? "" : "gcc up to " + std::to_string(toolkit.max_gcc),
-       toolkit.max_clang == 0 ? "" : "clang up to " + std::to_string(toolkit.max_clang)});
+  const std::string codes =
+      known.empty() ? "" : name_of(Architecture{known.front()}) + " to " + name_of(Architecture{known.back()});
+  if (toolkit.nvcc.extension() == ".exe") {
+    return listing({short_name(toolkit), toolkit.kind, codes,
+                    toolkit.max_msvc == 0 ? "" : "up to " + msvc_name(toolkit.max_msvc)});
+  }
+  return listing({short_name(toolkit), toolkit.kind, codes,
+                  toolkit.max_gcc == 0 ? "" : "gcc up to " + std::to_string(toolkit.max_gcc),
+                  toolkit.max_clang == 0 ? "" : "clang up to " + std::to_string(toolkit.max_clang)});
 }
 
 template <class Tool>

@@ -64,14 +64,24 @@ std::string quoted_for_powershell(std::string word) {
   return "'" + word + "'";
 }
 
-// As in "jax[cuda12]", "C:\src\jaxlib" or "--wheels=jax-cuda-plugin", but not "ajax".
-bool names_jax(std::string word) {
-  for (char& letter : word) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+// vcvars may set a name such as "ProgramFiles(x86)".
+std::string powershell_variable(const std::string& name) {
+  if (in_capitals(name).find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == std::string::npos) {
+    return "$env:" + name;
   }
-  const std::vector<std::string> parts = split(word, "/\\[]=<>~!,:;@#._- ");
+  std::string text = "${env:";
+  for (const char letter : name) {
+    if (letter == '`' || letter == '{' || letter == '}') text += '`';
+    text += letter;
+  }
+  return text + "}";
+}
+
+// As in "jax[cuda12]", "C:\src\jaxlib" or "--wheels=jax-cuda-plugin", but not "ajax".
+bool names_jax(const std::string& word) {
+  const std::vector<std::string> parts = split(in_capitals(word), "/\\[]=<>~!,:;@#._- ");
   return std::any_of(parts.begin(), parts.end(),
-                     [](const std::string& part) { return part == "jax" || part == "jaxlib"; });
+                     [](const std::string& part) { return part == "JAX" || part == "JAXLIB"; });
 }
 
 // jax's own build script, run from its checkout, need not name jax.
@@ -109,8 +119,8 @@ std::string as_script(const Variables& variables, const Command& command, const 
   const bool windows = is_windows(platform);
   std::string script;
   for (const auto& [name, value] : variables) {
-    script +=
-        windows ? "$env:" + name + " = " + quoted_for_powershell(value) : "export " + name + "=" + quoted_for_sh(value);
+    script += windows ? powershell_variable(name) + " = " + quoted_for_powershell(value)
+                      : "export " + name + "=" + quoted_for_sh(value);
     script += '\n';
   }
   std::vector<std::string> words;

@@ -21,9 +21,11 @@ constexpr const char* kSource = "#include <functional>\n__global__ void fill(flo
 
 }  // namespace
 
-std::string try_pair(const Toolkit& toolkit, const fs::path& host, int standard, const fs::path& cache) {
-  if (!survives_nvcc(to_utf8(host))) return "nvcc would hand the $, ` or quote in its path to a shell";
-  Command command = {to_utf8(toolkit.nvcc), "-ccbin", to_utf8(host), "-c"};
+std::string try_pair(const Toolkit& toolkit, const Compiler& host, int standard, const fs::path& cache) {
+  if (!survives_nvcc(host.command[0])) return "nvcc would hand the $, ` or quote in its path to a shell";
+  Command command = {to_utf8(toolkit.nvcc), "-ccbin", host.command[0], "-c"};
+  // Or nvcc would run vcvars again, for the default toolset.
+  if (host.family == "msvc") command.emplace_back("--use-local-env");
   if (standard != 0) command.push_back("-std=c++" + std::to_string(standard));
   std::string question = join(command, "\n");
   for (const char* variable : {"NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH"}) {
@@ -36,14 +38,14 @@ std::string try_pair(const Toolkit& toolkit, const fs::path& host, int standard,
   const auto file = [&](const char* name) { return to_utf8(scratch.path() / name); };
   write_file(scratch.path() / "trial.cu", kSource);
   command.insert(command.end(), {file("trial.cu"), "-o", file("trial.o"), "-MD", "-MF", file("trial.d")});
-  const Answer answer = ask_all({command}, kPatience, scratch.path())[0];
+  const Answer answer = ask_all({command}, kPatience, scratch.path(), host.variables)[0];
   if (!answer.failure.empty()) {
     return answer.output.empty() ? "the trial compile " + answer.failure
                                  : "the trial compile failed: " + first_error(answer.output);
   }
   std::set<std::string> files = parse_dependencies(read_if_there(scratch.path() / "trial.d"));
   files.erase(file("trial.cu"));
-  files.insert({to_utf8(toolkit.nvcc), to_utf8(host)});
+  files.insert({to_utf8(toolkit.nvcc), host.command[0]});
   record.write("", files);
   return {};
 }

@@ -10,7 +10,6 @@ namespace opsmith {
 
 // Compiles a few lines under that C++ standard, or nvcc's own if it is 0. It gives nothing if that works, else the
 // first error. A pass is remembered in `cache`, if one is given, until a file that it read changes.
-std::string try_pair(const Toolkit& toolkit, const std::filesystem::path& host, int standard,
-                     const std::filesystem::path& cache);
+std::string try_pair(const Toolkit& toolkit, const Compiler& host, int standard, const std::filesystem::path& cache);
 
 }  // namespace opsmith

@@ -24,7 +24,11 @@ std::string python_of(const Command& command) {
   const std::string name = file_name(program);
   if (name.starts_with("python")) return to_utf8(program);
   std::vector<fs::path> folders;
-  if (name.starts_with("pip") || name.starts_with("pytest")) folders.push_back(program.parent_path());
+  if (name.starts_with("pip") || name.starts_with("pytest")) {
+    folders.push_back(program.parent_path());
+    // Outside a virtual environment, Windows has python.exe above the Scripts folder.
+    if (file_name(folders[0]) == "Scripts") folders.push_back(folders[0].parent_path());
+  }
   if (const fs::path venv = path_from_utf8(environment_variable("VIRTUAL_ENV")); !venv.empty()) {
     folders.insert(folders.end(), {venv / "bin", venv / "Scripts"});
   }
@@ -39,7 +43,7 @@ std::string python_of(const Command& command) {
 Situation look_around(const Wishes& wishes, const fs::path& program) {
   Situation situation{
       .machine = probe_machine(program, wishes.python.empty() ? python_of(wishes.command) : wishes.python),
-      .inherited = variables_starting_with(""),
+      .inherited = inherited_variables(host_platform()),
       .architectures = wishes.architectures};
   Python& python = situation.machine.python;
   if (!wishes.python.empty() && python.version.empty()) {
@@ -91,7 +95,7 @@ Prepared prepare(const Wishes& wishes, const fs::path& program) {
   const int standard = situation.torch.cuda == 0 ? 0 : situation.torch.rules.standard;
   const Trial trial = [&](const Toolchain& pair) {
     if (pair.architectures.empty()) return std::string();
-    return try_pair(pair.toolkit, path_from_utf8(pair.compiler.command[0]), standard, prepared.cache);
+    return try_pair(pair.toolkit, pair.compiler, standard, prepared.cache);
   };
   prepared.toolchain =
       wishes.may_need_no_tools ? choose_what_there_is(situation, trial) : choose_toolchain(situation, trial);
@@ -111,8 +115,10 @@ Prepared prepare(const Wishes& wishes, const fs::path& program) {
     throw Error(distrust);
   }
 
-  const Lookups lookups{program_or_nothing, same_file,
-                        [&](const fs::path& host) { return try_pair(toolkit, host, standard, prepared.cache); }};
+  const auto try_host = [&](const fs::path& host) {
+    return try_pair(toolkit, {.command = {to_utf8(host)}}, standard, prepared.cache);
+  };
+  const Lookups lookups{program_or_nothing, same_file, try_host};
   prepared.settings = settings_for(situation, prepared.toolchain, home, lookups);
   prepared.command =
       fill_placeholders(wishes.command, prepared.settings.variables, prepared.toolchain.architectures, platform);

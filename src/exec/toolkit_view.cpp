@@ -156,7 +156,11 @@ bool is_conventional(const Toolkit& toolkit, const fs::path& root) {
 ToolkitHome provide_home(const Toolkit& toolkit, const std::vector<fs::path>& site_folders, const Platform& platform,
                          const fs::path& views) {
   const fs::path root = toolkit.nvcc.parent_path().parent_path();
-  if (platform.system == "windows") return {root, toolkit.nvcc};
+  if (platform.system == "windows") {
+    // Builds look in lib/x64, but conda's CUDA 12 has its libraries in lib.
+    const fs::path libraries = toolkit.static_runtime.parent_path();
+    return {root, toolkit.nvcc, file_name(libraries) == "lib" ? libraries : fs::path()};
+  }
   if (toolkit.kind == "debian") {
     const fs::path usr = root.parent_path().parent_path();
     return {usr, usr / "bin" / "nvcc"};

@@ -13,7 +13,7 @@ namespace opsmith {
 struct ToolkitHome {
   std::filesystem::path root{};
   std::filesystem::path nvcc{};
-  std::filesystem::path link_folder{};  // for LIBRARY_PATH; empty if none is needed
+  std::filesystem::path link_folder{};  // for LIBRARY_PATH, or LIB on Windows; empty if none is needed
   bool is_view = false;
   std::filesystem::path run_folder{};  // of libraries that the loader would not find by itself; not in the cache
 };

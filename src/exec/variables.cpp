@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "exec/choice.hpp"
+#include "probe/msvc.hpp"
 #include "probe/paths.hpp"
 #include "resolve/architecture_spelling.hpp"
 #include "resolve/toolkit_code.hpp"
@@ -38,8 +39,12 @@ class Setter {
 
   Settings settle() && {
     settings_.notes = toolchain_.notes;
-    set_cpp_compiler();
-    set_c_compiler();
+    if (toolchain_.compiler.family == "msvc") {
+      set_msvc();
+    } else {
+      set_cpp_compiler();
+      set_c_compiler();
+    }
     if (has_cuda()) {
       set_toolkit();
       set_search_paths();
@@ -53,7 +58,17 @@ class Setter {
 
  private:
   bool has_cuda() const { return !toolchain_.architectures.empty(); }
-  std::string given(const std::string& name) const { return value_of(situation_.inherited, name); }
+  bool on_windows() const { return situation_.machine.system.platform.system == "windows"; }
+  std::string given(const std::string& name) const {
+    return value_of(situation_.inherited, on_windows() ? in_capitals(name) : name);
+  }
+
+  void put_first(const std::string& name, const fs::path& folder) {
+    const char separator = list_separator(situation_.machine.system.platform);
+    const std::string rest = settings_.variables.contains(name) ? settings_.variables[name] : given(name);
+    const bool is_first = (rest + separator).starts_with(to_utf8(folder) + separator);
+    settings_.variables[name] = is_first ? rest : to_utf8(folder) + (rest.empty() ? "" : separator + rest);
+  }
 
   // The user's value stays unless there is a `fault` in it.
   void set(const std::string& name, const std::string& value, const std::string& fault) {
@@ -70,6 +85,26 @@ class Setter {
   std::string fault_as_host(const std::string& setting) const {
     const fs::path program = setting.empty() ? fs::path() : lookups_.find(setting);
     return program.empty() ? "nvcc needs the name of one program" : lookups_.try_host(program);
+  }
+
+  // setuptools, torch and nvcc all take the cl that is first on PATH. Its bare name is also the one value of CC and CXX
+  // that no tool splits at a space or escapes.
+  void set_msvc() {
+    const Compiler& msvc = toolchain_.compiler;
+    settings_.variables = msvc.variables;
+    // Or setuptools would run vcvars again, for the newest toolset.
+    settings_.variables["DISTUTILS_USE_SDK"] = "1";
+    const fs::path cl = lookups_.find(msvc.command.back());
+    if (msvc.variables.empty() && !lookups_.same_file(lookups_.find("cl"), cl)) put_first("PATH", cl.parent_path());
+    const auto fault_in = [&](const char* name) -> std::string {
+      const std::vector<std::string> words = split(given(name), " \t");
+      const bool is_bare = runs_cl(words) && words.back().find_first_of("/\\") == std::string::npos;
+      return is_bare || lookups_.same_file(lookups_.find(given(name)), cl) ? "" : "it is not " + short_name(msvc);
+    };
+    for (const char* name : {"CC", "CXX"}) set(name, "cl", fault_in(name));
+    for (const char* name : {"CUDAHOSTCXX", "NVCC_CCBIN"}) {
+      if (has_cuda() && !given(name).empty()) set(name, to_utf8(cl), fault_in(name));
+    }
   }
 
   // CXX need not be nvcc's host, so "ccache g++" can stay.
@@ -122,15 +157,9 @@ class Setter {
   }
 
   void set_search_paths() {
-    const char separator = list_separator(situation_.machine.system.platform);
-    const auto with_first = [&](const std::string& name, const fs::path& folder) {
-      const std::string rest = given(name);
-      const bool is_first = (rest + separator).starts_with(to_utf8(folder) + separator);
-      settings_.variables[name] = is_first ? rest : to_utf8(folder) + (rest.empty() ? "" : separator + rest);
-    };
     const fs::path bin = home_.nvcc.parent_path();
-    if (!lookups_.same_file(lookups_.find("nvcc").parent_path(), bin)) with_first("PATH", bin);
-    if (!home_.link_folder.empty()) with_first("LIBRARY_PATH", home_.link_folder);
+    if (!lookups_.same_file(lookups_.find("nvcc").parent_path(), bin)) put_first("PATH", bin);
+    if (!home_.link_folder.empty()) put_first(on_windows() ? "LIB" : "LIBRARY_PATH", home_.link_folder);
     // CMake takes nvcc's libraries to be on the loader's path, where only an installer puts them.
     if (!home_.run_folder.empty()) set("LD_RUN_PATH", to_utf8(home_.run_folder), "");
   }

@@ -1,14 +1,17 @@
 #include "probe/compilers.hpp"
 
 #include <algorithm>
+#include <future>
 #include <span>
 #include <tuple>
 
 #include "os/environment.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
+#include "probe/msvc.hpp"
 #include "probe/ordering.hpp"
 #include "probe/paths.hpp"
+#include "probe/windows_names.hpp"
 
 namespace opsmith {
 
@@ -141,16 +144,23 @@ void read_answers(Compiler& compiler, std::span<const Answer> answers) {
 
 void ask(std::vector<Compiler>& compilers, std::chrono::milliseconds patience) {
   std::vector<Command> questions;
-  for (const Compiler& compiler : compilers) {
-    if (compiler.problem.empty()) add_questions(questions, compiler.command);
+  std::vector<Compiler*> asked;
+  std::vector<std::future<void>> microsofts;
+  for (Compiler& compiler : compilers) {
+    if (!compiler.problem.empty()) continue;
+    if (runs_cl(compiler.command)) {
+      microsofts.push_back(std::async(std::launch::async, ask_msvc, std::ref(compiler), patience));
+    } else {
+      add_questions(questions, asked.emplace_back(&compiler)->command);
+    }
   }
   const std::vector<Answer> answers = ask_all(questions, patience);
   std::span<const Answer> left = answers;
-  for (Compiler& compiler : compilers) {
-    if (!compiler.problem.empty()) continue;
-    read_answers(compiler, left.first(kQuestions));
+  for (Compiler* compiler : asked) {
+    read_answers(*compiler, left.first(kQuestions));
     left = left.subspan(kQuestions);
   }
+  for (std::future<void>& answer : microsofts) answer.get();
 }
 
 // The numbers of different families cannot be compared, and gcc suits nvcc best.
@@ -160,18 +170,32 @@ bool comes_before(const Compiler& one, const Compiler& other) {
 
 }  // namespace
 
-std::vector<Compiler> probe_compilers(Search search, std::chrono::milliseconds patience) {
+std::vector<Compiler> probe_compilers(Search search, std::chrono::milliseconds patience, const Platform& platform) {
   std::vector<Compiler> compilers;
   for (const char* variable : {"CUDAHOSTCXX", "CXX"}) {
     const std::string setting = environment_variable(variable);
     if (!setting.empty()) compilers.push_back(named_by(variable, setting));
   }
   const size_t named = compilers.size();
+  const auto wants_more = [&] { return search != Search::kFirstCompilers || compilers.size() == named; };
+  const bool on_windows = platform.system == "windows";
+  if (on_windows) add_if_new(compilers, "cl.exe");
+  if (on_windows && wants_more()) {
+    for (const Compiler& found : find_msvc(platform, patience)) {
+      if (!found.problem.empty()) {
+        compilers.push_back(found);
+      } else if (wants_more()) {
+        add_if_new(compilers, found.command[0]);
+      }
+    }
+  }
   for (const char* name : {"g++", "c++", "clang++"}) {
-    if (search != Search::kFirstCompilers || compilers.size() == named) add_if_new(compilers, name);
+    // On Windows c++.exe is a copy of one of the others, not a link that could be recognised.
+    if (on_windows && std::string_view(name) == "c++") continue;
+    if (wants_more()) add_if_new(compilers, program_name(name, platform));
   }
   const auto plain = static_cast<std::ptrdiff_t>(compilers.size());
-  if (search != Search::kFirstCompilers) {
+  if (search != Search::kFirstCompilers && !on_windows) {
     for (const fs::path& program : other_programs()) add_if_new(compilers, to_utf8(program));
   }
   ask(compilers, patience);

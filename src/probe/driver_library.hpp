@@ -13,6 +13,10 @@ inline constexpr const char* kDriverMismatch =
 // "580.65.06", or empty if the module is not loaded. `root` is the folder that holds proc and sys.
 std::string kernel_module_version(const std::filesystem::path& root = "/");
 
+// Where a Windows driver keeps nvcuda.dll or nvml.dll. The loader's own search would also take a file that lies in the
+// current folder or on PATH. Throws Error if there is none.
+std::filesystem::path windows_driver_file(const std::string& name);
+
 class DriverLibrary {
  public:
   static constexpr int kNoSuchFunction = -1;

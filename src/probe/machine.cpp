@@ -52,7 +52,7 @@ Machine read_answer(const Answer& answer) {
 Machine probe_machine(const std::filesystem::path& program, const std::string& python,
                       std::chrono::milliseconds patience) {
   const Clock::time_point deadline = Clock::now() + patience;
-  auto compilers = std::async(probe_compilers, Search::kCompilers, patience);
+  auto compilers = std::async(probe_compilers, Search::kCompilers, patience, host_platform());
   auto driver = std::async([&] {
     const std::string self = to_utf8(program);
     return ask_all({{self, kDriverCommand, kCudaQuestion}, {self, kDriverCommand, kNvmlQuestion}}, patience);

@@ -91,6 +91,7 @@ void each_field(Python& python, auto field) {
   field("dropin", python.dropin);
 }
 
+// Its variables are left out, since they repeat the user's whole PATH.
 void each_field(Compiler& compiler, auto field) {
   field("origin", compiler.origin);
   field("variable", compiler.variable);
@@ -103,6 +104,8 @@ void each_field(Compiler& compiler, auto field) {
   field("glibc_minor", compiler.glibc_minor);
   field("libstdcxx", compiler.libstdcxx);
   field("has_static_runtime", compiler.has_static_runtime);
+  field("system", compiler.system);
+  field("min_cuda", compiler.min_cuda, Spelling::kCudaVersion);
 }
 
 void each_field(Toolkit& toolkit, auto field) {
@@ -115,6 +118,8 @@ void each_field(Toolkit& toolkit, auto field) {
   field("capabilities", toolkit.capabilities, Spelling::kCapability);
   field("max_gcc", toolkit.max_gcc);
   field("max_clang", toolkit.max_clang);
+  field("min_msvc", toolkit.min_msvc);
+  field("max_msvc", toolkit.max_msvc);
   field("static_runtime", toolkit.static_runtime);
   field("libraries", toolkit.libraries);
 }

@@ -19,7 +19,7 @@ facts = [("executable", sys.executable or ""), ("version", sys.version.split()[0
 facts.append(("dropin", getattr(sys, "_opsmith_dropin", "")))
 standard = os.path.dirname(os.__file__)
 for folder in sys.path:
-    if os.path.isdir(folder) and folder != standard and os.path.basename(folder) != "lib-dynload":
+    if os.path.isdir(folder) and folder != standard and os.path.basename(folder) not in ("lib-dynload", "DLLs"):
         facts.append(("site", os.path.abspath(folder)))
 try:
     from importlib.util import find_spec
@@ -33,6 +33,8 @@ os._exit(0)
 
 std::string default_name() {
   if (std::string own = environment_variable("OPSMITH_PYTHON"); !own.empty()) return own;
+  // There python3 is seldom more than a signpost to the Microsoft Store.
+  if (host_platform().system == "windows") return "python";
   return find_program("python3") || !find_program("python") ? "python3" : "python";
 }
 

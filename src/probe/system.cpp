@@ -19,8 +19,9 @@ std::string distribution() {
 }  // namespace
 
 System probe_system() {
+  const bool on_windows = host_platform().system == "windows";
   System system{.platform = host_platform(),
-                .distribution = distribution(),
+                .distribution = on_windows ? "Windows" : distribution(),
                 .kernel = kernel_release(),
                 .glibc_minor = glibc_minor(),
                 .cpu = processor_name(),
@@ -28,6 +29,7 @@ System probe_system() {
                 .cores = usable_cores(),
                 .memory_total = total_memory(),
                 .memory_free = free_memory()};
+  if (on_windows) return system;
   // WSL 1 spells it with a capital.
   system.wsl = system.kernel.find("icrosoft") != std::string::npos;
   std::error_code error;

@@ -7,7 +7,7 @@
 #include "os/files.hpp"
 #include "probe/driver.hpp"
 #include "probe/paths.hpp"
-#include "probe/platform.hpp"
+#include "probe/windows_names.hpp"
 
 namespace opsmith {
 
@@ -44,7 +44,8 @@ Folders folders_after(const std::string& option, const std::string& words) {
 std::string kind_of(const fs::path& root) {
   if (file_name(root) == "nvidia-cuda-toolkit") return "debian";
   if (file_name(root.parent_path()) == "nvidia" && parse_count(file_name(root).erase(0, 2))) return "pypi";
-  return is_folder(root / "conda-meta") ? "conda" : "installer";
+  const fs::path prefix = file_name(root) == "Library" ? root.parent_path() : root;
+  return is_folder(prefix / "conda-meta") ? "conda" : "installer";
 }
 
 // The folders that nvcc names come first. They are not enough: Debian's leaves /usr to the host compiler, and the first
@@ -72,6 +73,13 @@ Layout layout_of(const fs::path& root, const std::string& kind, const std::strin
                             {top / "lib64", top / "lib", top / "lib" / (processor + "-linux-gnu")});
   }
   return layout;
+}
+
+// conda's CUDA 12 keeps its import libraries in lib itself.
+Layout windows_layout(const fs::path& root, const Platform& platform) {
+  return {.programs = {root / "bin", root / "nvvm" / "bin"},
+          .headers = {root / "include"},
+          .libraries = {root / "lib" / (platform.processor == "aarch64" ? "arm64" : "x64"), root / "lib"}};
 }
 
 // Empty if none has it.
@@ -111,6 +119,19 @@ std::map<std::string, fs::path> shared_libraries(const Folders& folders, const s
   return libraries;
 }
 
+// A DLL is linked through its import library.
+std::map<std::string, fs::path> import_libraries(const Folders& folders, const std::string& kind) {
+  std::map<std::string, fs::path> libraries;
+  for (const fs::path& folder : folders) {
+    for (const fs::path& file : list_folder(folder)) {
+      const std::string library = to_utf8(file.stem());
+      if (file.extension() != ".lib" || library.ends_with("_static")) continue;
+      if (kind != "conda" || is_nvidias(library)) libraries.emplace(library, file);
+    }
+  }
+  return libraries;
+}
+
 // The number in the last `comparison` before `complaint`, or 0. The header has such lines for other compilers too.
 int limit_before(const std::string& header, const std::string& complaint, const std::string& comparison) {
   const size_t error = header.find(complaint);
@@ -123,6 +144,9 @@ void read_compiler_limits(Toolkit& toolkit, const std::string& host_config) {
   toolkit.max_gcc = limit_before(host_config, "#error -- unsupported GNU version", "#if __GNUC__ >");
   const int too_new = limit_before(host_config, "#error -- unsupported clang version", "(__clang_major__ >=");
   toolkit.max_clang = std::max(too_new - 1, 0);
+  const std::string complaint = "#error -- unsupported Microsoft Visual Studio version";
+  toolkit.min_msvc = limit_before(host_config, complaint, "#if _MSC_VER <");
+  toolkit.max_msvc = std::max(limit_before(host_config, complaint, "|| _MSC_VER >=") - 1, 0);
 }
 
 // nvcc's wheel does not pin the versions of its parts. The libraries are left to the trial: CUDA 13.5 has CCCL 13.3.
@@ -142,13 +166,13 @@ std::string mixed_wheels(const fs::path& site_folder, int version) {
   return "its wheels are of mixed versions: nvcc " + cuda_version_name(version) + " with " + join(strays, " and ");
 }
 
-std::string missing_parts(const Layout& layout, const std::string& kind) {
+std::string missing_parts(const Layout& layout, const std::string& kind, const Platform& platform) {
   std::vector<std::string> missing;
   const auto need = [&](const Folders& folders, const std::string& part, const std::string& wheel) {
     if (find_in(folders, part).empty()) missing.push_back(kind == "pypi" ? part + " (from " + wheel + ")" : part);
   };
-  need(layout.programs, "cicc", "nvidia-nvvm");
-  need(layout.programs, "ptxas", "nvidia-cuda-nvcc");
+  need(layout.programs, program_name("cicc", platform), "nvidia-nvvm");
+  need(layout.programs, program_name("ptxas", platform), "nvidia-cuda-nvcc");
   need(layout.headers, "cuda_runtime.h", "nvidia-cuda-runtime");
   need(layout.headers, "crt/host_config.h", "nvidia-cuda-crt");
   return missing.empty() ? "" : "it has no " + join(missing, " and no ");
@@ -156,7 +180,7 @@ std::string missing_parts(const Layout& layout, const std::string& kind) {
 
 }  // namespace
 
-void read_toolkit_files(Toolkit& toolkit, const std::string& dry_run) {
+void read_toolkit_files(Toolkit& toolkit, const std::string& dry_run, const Platform& platform) {
   if (const fs::path bin = path_from_utf8(setting_of(dry_run, "_HERE_")); bin.is_absolute() && is_file(bin / "nvcc")) {
     toolkit.nvcc = real_path(bin / "nvcc");
   }
@@ -166,11 +190,12 @@ void read_toolkit_files(Toolkit& toolkit, const std::string& dry_run) {
     toolkit.nvcc = root / "bin" / "nvcc";
   }
   toolkit.kind = kind_of(root);
-  const Layout layout = layout_of(root, toolkit.kind, dry_run);
+  const bool on_windows = platform.system == "windows";
+  const Layout layout = on_windows ? windows_layout(root, platform) : layout_of(root, toolkit.kind, dry_run);
   read_compiler_limits(toolkit, read_if_there(find_in(layout.headers, "crt/host_config.h")));
-  toolkit.static_runtime = find_in(layout.libraries, "libcudart_static.a");
-  toolkit.libraries = shared_libraries(layout.libraries, toolkit.kind);
-  toolkit.problem = missing_parts(layout, toolkit.kind);
+  toolkit.static_runtime = find_in(layout.libraries, on_windows ? "cudart_static.lib" : "libcudart_static.a");
+  toolkit.libraries = (on_windows ? import_libraries : shared_libraries)(layout.libraries, toolkit.kind);
+  toolkit.problem = missing_parts(layout, toolkit.kind, platform);
   if (toolkit.problem.empty() && toolkit.kind == "pypi") {
     toolkit.problem = mixed_wheels(root.parent_path().parent_path(), toolkit.version);
   }

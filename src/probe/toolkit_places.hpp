@@ -15,6 +15,6 @@ struct FoundToolkit {
 
 // Each nvcc once, by order of place. Scripts that hand over to another nvcc are not seen through.
 std::vector<FoundToolkit> find_toolkits(const std::vector<std::filesystem::path>& site_folders,
-                                        const std::vector<std::string>& more_variables = {});
+                                        const std::vector<std::string>& more_variables, const Platform& platform);
 
 }  // namespace opsmith

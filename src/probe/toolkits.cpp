@@ -53,7 +53,7 @@ std::unique_ptr<ScratchFolder> scratch_for_nvcc() {
 
 enum Question : size_t { kVersion, kGpuCodes, kDryRun, kQuestions };
 
-void read_answers(Toolkit& toolkit, std::span<const Answer> answers) {
+void read_answers(Toolkit& toolkit, std::span<const Answer> answers, const Platform& platform) {
   toolkit.version = version_in(answers[kVersion].output);
   if (!answers[kVersion].failure.empty()) {
     toolkit.problem = "nvcc " + answers[kVersion].failure;
@@ -63,7 +63,7 @@ void read_answers(Toolkit& toolkit, std::span<const Answer> answers) {
     toolkit.problem = "nvcc --list-gpu-code " + answers[kGpuCodes].failure;
   } else {
     toolkit.capabilities = capabilities_in(answers[kGpuCodes].output);
-    read_toolkit_files(toolkit, answers[kDryRun].output);
+    read_toolkit_files(toolkit, answers.size() > kDryRun ? answers[kDryRun].output : "", platform);
   }
 }
 
@@ -74,21 +74,26 @@ Command dry_run_of(const std::string& nvcc) {
   return command;
 }
 
-void ask(std::vector<FoundToolkit>& found, std::chrono::milliseconds patience) {
+void ask(std::vector<FoundToolkit>& found, std::chrono::milliseconds patience, const Platform& platform) {
+  // On Windows a dry run would wait for vcvars, to tell of a layout that does not vary.
+  const bool runs_dry = platform.system != "windows";
+  const size_t each = runs_dry ? kQuestions : kDryRun;
   std::vector<Command> questions;
   for (const auto& [place, toolkit] : found) {
     if (!toolkit.problem.empty()) continue;
     const std::string nvcc = to_utf8(toolkit.nvcc);
-    questions.insert(questions.end(), {{nvcc, "--version"}, {nvcc, "--list-gpu-code"}, dry_run_of(nvcc)});
+    questions.insert(questions.end(), {{nvcc, "--version"}, {nvcc, "--list-gpu-code"}});
+    if (runs_dry) questions.push_back(dry_run_of(nvcc));
   }
   if (questions.empty()) return;
-  const std::unique_ptr<ScratchFolder> scratch = scratch_for_nvcc();
-  const std::vector<Answer> answers = ask_all(questions, patience, scratch ? scratch->path() : "/tmp");
+  const std::unique_ptr<ScratchFolder> scratch = runs_dry ? scratch_for_nvcc() : nullptr;
+  const fs::path temporary = scratch ? scratch->path() : fs::path(runs_dry ? "/tmp" : "");
+  const std::vector<Answer> answers = ask_all(questions, patience, temporary);
   std::span<const Answer> left = answers;
   for (auto& [place, toolkit] : found) {
     if (!toolkit.problem.empty()) continue;
-    read_answers(toolkit, left.first(kQuestions));
-    left = left.subspan(kQuestions);
+    read_answers(toolkit, left.first(each), platform);
+    left = left.subspan(each);
   }
 }
 
@@ -101,9 +106,9 @@ bool comes_before(const FoundToolkit& one, const FoundToolkit& other) {
 }  // namespace
 
 std::vector<Toolkit> probe_toolkits(const std::vector<fs::path>& site_folders, std::chrono::milliseconds patience,
-                                    const std::vector<std::string>& more_variables) {
-  std::vector<FoundToolkit> found = find_toolkits(site_folders, more_variables);
-  ask(found, patience);
+                                    const std::vector<std::string>& more_variables, const Platform& platform) {
+  std::vector<FoundToolkit> found = find_toolkits(site_folders, more_variables, platform);
+  ask(found, patience, platform);
   sort_stably(found.begin(), found.end(), comes_before);
   std::vector<Toolkit> toolkits;
   for (const FoundToolkit& next : found) {

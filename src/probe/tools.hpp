@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "os/process.hpp"
+#include "probe/platform.hpp"
 #include "probe/version.hpp"
 
 namespace opsmith {
@@ -26,6 +27,7 @@ struct Compiler {
   bool has_static_runtime = false;
   std::string system = "linux";                    // that it makes code for, spelt as in Platform
   std::map<std::string, std::string> variables{};  // what must be set to run it, as vcvars does for MSVC
+  int min_cuda = 0;  // the oldest toolkit that MSVC's library takes, as Toolkit::version; 0 if it does not say
 };
 
 struct Toolkit {
@@ -41,6 +43,8 @@ struct Toolkit {
   std::filesystem::path static_runtime{};  // empty if the toolkit has none
   // Its shared libraries, by the linker's name: "curand" gives ".../libcurand.so.10", with or without a libcurand.so.
   std::map<std::string, std::filesystem::path> libraries{};
+  int min_msvc = 0;  // the range of _MSC_VER that its crt/host_config.h accepts; 0 if it does not say
+  int max_msvc = 0;
 };
 
 struct Tools {
@@ -56,7 +60,8 @@ inline constexpr std::chrono::milliseconds kProbePatience{10'000};
 // Those that variables name come first, then those on PATH, then the rest. A compiler that both variables name is
 // listed for each; otherwise nothing is listed twice. Toolkits are also sought in `site_folders`, Python's folders of
 // packages, and in the one that holds opsmith. The tools are asked side by side, and one that hangs costs a time-out.
+// `platform` is that of the machine, not of what is to be built.
 Tools probe_tools(Search search, const std::vector<std::filesystem::path>& site_folders = {},
-                  std::chrono::milliseconds patience = kProbePatience);
+                  std::chrono::milliseconds patience = kProbePatience, const Platform& platform = host_platform());
 
 }  // namespace opsmith

@@ -7,6 +7,7 @@
 #include "os/files.hpp"
 #include "os/text.hpp"
 #include "probe/elf.hpp"
+#include "probe/pe.hpp"
 
 namespace opsmith {
 
@@ -22,9 +23,11 @@ std::string assigned_text(const std::string& source, const std::string& name) {
   return value.substr(open + 1, value.find(value[open], open + 1) - open - 1);
 }
 
-// conda keeps some of the libraries in <prefix>/lib, above python3.N/site-packages/torch.
+// conda keeps some of the libraries in <prefix>/lib, above python3.N/site-packages/torch. On Windows they are in
+// <prefix>/Library/bin, and torch is in <prefix>/Lib/site-packages.
 fs::path find_library(const fs::path& package, const std::string& name) {
-  for (const fs::path& folder : {package / "lib", package.parent_path().parent_path().parent_path()}) {
+  const fs::path above = package.parent_path().parent_path().parent_path();
+  for (const fs::path& folder : {package / "lib", above, above / "Library" / "bin"}) {
     if (is_file(folder / name)) return folder / name;
   }
   throw Error("there is no " + to_utf8(package / "lib" / name));
@@ -52,8 +55,7 @@ bool is_architecture(const std::string& word) {
 }
 
 // The string behind torch.cuda.get_arch_list().
-std::vector<std::string> architectures_in(const fs::path& bindings) {
-  const std::string constants = read_elf_section(bindings, ".rodata");
+std::vector<std::string> architectures_in(const std::string& constants) {
   std::vector<std::string> longest;
   for (const char* prefix : {"sm_", "compute_"}) {
     for (const std::string& text : strings_with(constants, prefix)) {
@@ -66,7 +68,7 @@ std::vector<std::string> architectures_in(const fs::path& bindings) {
 
 }  // namespace
 
-Torch read_torch(const fs::path& package) {
+Torch read_torch(const fs::path& package, const Platform& platform) {
   Torch torch;
   try {
     const fs::path file = package / "version.py";
@@ -76,8 +78,15 @@ Torch read_torch(const fs::path& package) {
     torch.cuda = assigned_text(source, "cuda");
     torch.hip = assigned_text(source, "hip");
     if (torch.version.empty()) throw Error(to_utf8(file) + " names no version");
+    if (platform.system == "windows") {
+      // The choice of ABI is libstdc++'s, so there is none here.
+      const fs::path bindings = find_library(package, "torch_python.dll");
+      if (!torch.cuda.empty()) torch.architectures = architectures_in(read_pe_section(bindings, ".rdata"));
+      return torch;
+    }
     torch.cxx11_abi = has_cxx11_abi(find_library(package, "libc10.so"));
-    if (!torch.cuda.empty()) torch.architectures = architectures_in(find_library(package, "libtorch_python.so"));
+    if (torch.cuda.empty()) return torch;
+    torch.architectures = architectures_in(read_elf_section(find_library(package, "libtorch_python.so"), ".rodata"));
   } catch (const Error& error) {
     torch.problem = error.what();
   }

@@ -6,6 +6,6 @@
 namespace opsmith {
 
 // `package` is the folder that holds version.py.
-Torch read_torch(const std::filesystem::path& package);
+Torch read_torch(const std::filesystem::path& package, const Platform& platform = host_platform());
 
 }  // namespace opsmith

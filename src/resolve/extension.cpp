@@ -20,6 +20,13 @@ int first_refused(const Compiler& compiler, const Toolkit& toolkit, const TorchR
   return found == bounds.end() ? 0 : found->second;
 }
 
+// torch has no upper bounds of its own there.
+std::string torch_objection_on_windows(const Compiler& compiler, const TorchNeeds& torch) {
+  if (compiler.family != "msvc") return "torch for Windows takes only MSVC's cl";
+  if (torch.rules.standard < 20 || has_cpp20(compiler)) return {};
+  return short_name(compiler) + " has no C++20, which torch needs";
+}
+
 std::string torch_objection_to(const Toolkit& toolkit, const TorchNeeds& torch) {
   if (torch.cuda == 0) return {};
   if (cuda_major(toolkit.version) != cuda_major(torch.cuda)) {
@@ -63,7 +70,9 @@ TorchNeeds needs_of(const std::optional<Torch>& torch, const TorchRules& rules) 
 }
 
 std::string torch_objection_to(const Compiler& compiler, const Toolkit& toolkit, const TorchNeeds& torch) {
-  if (torch.version.empty() || compiler.family.empty()) return {};
+  if (torch.version.empty()) return {};
+  if (compiler.system == "windows") return torch_objection_on_windows(compiler, torch);
+  if (compiler.family.empty()) return {};
   const std::string takes = "torch " + torch.version + " takes " + compiler.family;
   if (const int oldest = oldest_compiler(compiler.family, torch); compiler.number.major < oldest) {
     return takes + " from " + std::to_string(oldest) + ", not " + short_name(compiler);

@@ -13,6 +13,14 @@ namespace {
 constexpr int kOldestInCuda12 = 50;
 constexpr int kOldestInCuda13 = 75;
 constexpr const char* kInstallCompiler = "apt install g++ (or dnf install gcc-c++), version 11 or newer; or set CXX";
+// The workload's recommended parts include the Windows SDK.
+constexpr const char* kInstallMsvc =
+    "winget install Microsoft.VisualStudio.2022.BuildTools --override \"--passive --wait --add "
+    "Microsoft.VisualStudio.Workload.VCTools --includeRecommended\"";
+constexpr const char* kInstallOlderMsvc =
+    "in the Visual Studio Installer for 2022, add the component \"MSVC v143 - VS 2022 C++ x64/x86 build tools "
+    "(v14.39-17.9)\"";
+constexpr int kFirstToolkitForMsvc1940 = 12040;
 
 constexpr const char* kOrMend = "; or mend a fault listed above";
 
@@ -68,8 +76,20 @@ std::string install_library(const std::string& library, const Toolkit& toolkit) 
   return "install the part of CUDA " + release + " that has lib" + library;
 }
 
+std::string install_compiler(const Tools& tools, const Needs& needs) {
+  if (needs.platform.system != "windows") return kInstallCompiler;
+  const auto lacks_sdk = [](const Compiler& compiler) { return compiler.problem.starts_with("it has no Windows SDK"); };
+  if (std::any_of(tools.compilers.begin(), tools.compilers.end(), lacks_sdk)) {
+    return "in the Visual Studio Installer, add the component \"Windows 11 SDK\"";
+  }
+  return kInstallMsvc;
+}
+
 // conda's compilers bring an old glibc's headers, so they also mend a toolkit that is older than the system's glibc.
 std::string install_host_compiler(const Toolkit& toolkit, const Needs& needs) {
+  if (needs.platform.system == "windows") {
+    return toolkit.version < kFirstToolkitForMsvc1940 ? kInstallOlderMsvc : kInstallMsvc;
+  }
   const std::string version = toolkit.max_gcc == 0 ? "" : "=" + std::to_string(toolkit.max_gcc);
   const std::string processor = needs.platform.processor == "x86_64" ? "64" : needs.platform.processor;
   return "conda install -c conda-forge gxx" + version + " sysroot_linux-" + processor + "=2.28";
@@ -80,11 +100,12 @@ std::string install_host_compiler(const Toolkit& toolkit, const Needs& needs) {
 std::string remedy_for(const Tools& tools, const Needs& needs) {
   const auto is_usable = [&](const Compiler& compiler) { return objection_to(compiler, needs).empty(); };
   const bool has_compiler = std::any_of(tools.compilers.begin(), tools.compilers.end(), is_usable);
-  if (!needs.cuda) return std::string(kInstallCompiler) + (has_compiler ? kOrMend : "");
+  const std::string compiler_fix = install_compiler(tools, needs);
+  if (!needs.cuda) return compiler_fix + (has_compiler ? kOrMend : "");
 
   for (const Toolkit& toolkit : tools.toolkits) {
     if (objection_to(toolkit, needs).empty())
-      return has_compiler ? install_host_compiler(toolkit, needs) : kInstallCompiler;
+      return has_compiler ? install_host_compiler(toolkit, needs) : compiler_fix;
   }
   Needs without_libraries = needs;
   without_libraries.libraries.clear();
@@ -96,7 +117,7 @@ std::string remedy_for(const Tools& tools, const Needs& needs) {
     if (std::string fix = correct_the_list(toolkit, needs.target); !fix.empty()) return fix;
   }
   const auto is_broken = [](const Toolkit& toolkit) { return !toolkit.problem.empty(); };
-  return install_toolkit(needs.target) + (has_compiler ? "" : std::string("; and ") + kInstallCompiler) +
+  return install_toolkit(needs.target) + (has_compiler ? "" : "; and " + compiler_fix) +
          (std::any_of(tools.toolkits.begin(), tools.toolkits.end(), is_broken) ? kOrMend : "");
 }
 

@@ -27,10 +27,10 @@ Json full_facts() {
   "tools": {
     "compilers": [{"origin": "CXX=g++", "variable": "CXX", "problem": "f", "command": ["ccache", "g++"],
       "version": "g++ 12", "family": "gcc", "number": "12.2.0", "processor": "aarch64", "glibc_minor": 28,
-      "libstdcxx": 12, "has_static_runtime": true}],
+      "libstdcxx": 12, "has_static_runtime": true, "system": "windows", "min_cuda": "12.4"}],
     "toolkits": [{"origin": "CUDA_HOME=/c", "variable": "CUDA_HOME", "problem": "g", "nvcc": "/c/bin/nvcc",
       "kind": "conda", "version": "13.10", "capabilities": ["7.5", "12.1"], "max_gcc": 15, "max_clang": 20,
-      "static_runtime": "/c/a", "libraries": {"curand": "/c/b"}}]},
+      "min_msvc": 1920, "max_msvc": 1949, "static_runtime": "/c/a", "libraries": {"curand": "/c/b"}}]},
   "variables": {"CUDA_VISIBLE_DEVICES": ""}})");
 }
 
@@ -49,7 +49,7 @@ void vary(Json& json, std::mt19937& random) {
   for (Json& member : json) {
     if (member.is_structured()) {
       if (!member.contains("curand") && !member.contains("CUDA_VISIBLE_DEVICES")) vary(member, random);
-    } else if (json.is_object() && !member.is_boolean() && random() % 3 == 0) {
+    } else if (json.is_object() && !member.is_boolean() && member != "windows" && random() % 3 == 0) {
       member = nullptr;
     } else if (member.is_number()) {
       member = random() % 1'000'000 + 1;
@@ -75,6 +75,11 @@ TEST(MachineJson, MissingKeysAreUnknownAndNewOnesAreIgnored) {
   EXPECT_TRUE(facts["python"]["torch"].is_null());
 }
 
+TEST(MachineJson, ACompilerThatNamesNoSystemIsLinuxs) {
+  const Machine machine = machine_from_json(Json::parse(R"({"tools": {"compilers": [{"family": "gcc"}]}})"));
+  EXPECT_EQ(machine.tools.compilers.at(0).system, "linux");
+}
+
 TEST(MachineJson, AWrongValueIsNamedByItsKey) {
   const auto refused = [](const char* text, const char* words) {
     return fails_saying(words, [&] { machine_from_json(Json::parse(text)); });
@@ -87,8 +92,8 @@ TEST(MachineJson, AWrongValueIsNamedByItsKey) {
 }
 
 TEST(MachineJson, BytesThatAreNotUtf8AreReplaced) {
-  const Json facts = machine_to_json({.python = {.executable = "/caf\xe9/python"}});
-  EXPECT_EQ(facts["python"]["executable"], "/caf\uFFFD/python");
+  const Json facts = machine_to_json({.python = {.problem = "caf\xe9"}});
+  EXPECT_EQ(facts["python"]["problem"], "caf\uFFFD");
 }
 
 }  // namespace
