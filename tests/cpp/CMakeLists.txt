@@ -10,6 +10,7 @@ if(NOT MSVC)
 endif()
 gtest_discover_tests(builder_test)
 
+add_subdirectory(probe/stand_in)
 add_subdirectory(runtime)
 add_subdirectory(check)
 add_subdirectory(host)

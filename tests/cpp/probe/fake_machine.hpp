@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 
+#include "os/environment.hpp"
+#include "os/text.hpp"
 #include "support.hpp"
 
 namespace opsmith {
@@ -18,22 +20,29 @@ class FakeMachine : public testing::Test {
   }
 
   void TearDown() override {
-    for (const auto& [name, value] : saved_) value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
+    for (const auto& [name, value] : saved_) assign(name, value);
   }
 
   void unset(const std::string& name) {
-    const char* value = std::getenv(name.c_str());
-    saved_.emplace(name, value == nullptr ? std::nullopt : std::optional<std::string>(value));
-    unsetenv(name.c_str());
+    saved_.emplace(name, has_variable(name.c_str()) ? std::optional(environment_variable(name.c_str())) : std::nullopt);
+    assign(name, std::nullopt);
   }
 
   void set(const std::string& name, const std::string& value) {
     unset(name);
-    setenv(name.c_str(), value.c_str(), 1);
+    assign(name, value);
   }
 
-  std::string at(const std::string& name) const { return std::filesystem::weakly_canonical(tree_ / "") / name; }
-  void write(const std::string& name, const std::string& content = "") const { tree_.write(name, content); }
+  std::filesystem::path path_at(const std::string& name) const {
+    return (std::filesystem::canonical(tree_ / "") / path_from_utf8(name)).make_preferred();
+  }
+
+  std::string at(const std::string& name) const { return to_utf8(path_at(name)); }
+
+  void write(const std::string& name, const std::string& content = "") const {
+    std::filesystem::create_directories(path_at(name).parent_path());
+    write_file(path_at(name), content);
+  }
 
   void script(const std::string& name, const std::string& body) const {
     write(name, "#!/bin/sh\n" + body + "\n");
@@ -59,6 +68,14 @@ class FakeMachine : public testing::Test {
   }
 
  private:
+  static void assign(const std::string& name, const std::optional<std::string>& value) {
+#ifdef _WIN32
+    _wputenv_s(path_from_utf8(name).c_str(), path_from_utf8(value.value_or("")).c_str());
+#else
+    value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
+#endif
+  }
+
   Tree tree_;
   std::map<std::string, std::optional<std::string>> saved_;
 };
