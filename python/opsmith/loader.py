@@ -52,7 +52,9 @@ class Op:
 
 
 def load(name_or_folder: str | os.PathLike[str]) -> Op:
-    """Opens a bundled op, or the op in a folder. Each back end is built at its first use, if no cache has it.
+    """Opens a bundled op, the op in a folder, or one that its own wheel has installed.
+
+    Each back end is built at its first use, if no wheel or cache has it.
 
     Raises BuildError if there is no such op or its manifest is wrong, and ValueError if OPSMITH_CPU is.
     """

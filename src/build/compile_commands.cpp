@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "build/installed.hpp"
 #include "build/json_file.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
@@ -82,6 +83,8 @@ std::optional<Json> commands_to_keep(const fs::path& file, Backend replaced) {
 void write_compile_commands(const Folders& folders, const Blueprint& blueprint, const Toolchain& toolchain) try {
   std::error_code ignored;
   if (fs::equivalent(blueprint.folder.parent_path(), folders.ops, ignored)) return;
+  // pip would leave the file behind when it removes the op.
+  if (is_file(blueprint.folder.parent_path() / kInstalledRecord)) return;
   // The administrator could write there all the same.
   constexpr fs::perms kWrite = fs::perms::owner_write | fs::perms::group_write | fs::perms::others_write;
   if ((fs::status(blueprint.folder).permissions() & kWrite) == fs::perms::none) return;

@@ -29,6 +29,7 @@ class Transcript {
   explicit Transcript(const Blueprint& blueprint) : include_path_(blueprint.include_path) {}
 
   const std::string& text() const { return text_; }
+  const std::vector<fs::path>& files() const { return files_; }
 
   void add(std::string_view field) { text_.append(std::to_string(field.size())).append(":").append(field); }
 
@@ -38,6 +39,7 @@ class Transcript {
   }
 
   void add_file(const fs::path& file) {
+    files_.push_back(file);
     if (!seen_.insert(fs::canonical(file)).second) return;
     const std::string content = read_file(file);
     add(content);
@@ -83,6 +85,7 @@ class Transcript {
 
   std::vector<fs::path> include_path_;
   std::set<fs::path> seen_;
+  std::vector<fs::path> files_;
   std::string text_;
 };
 
@@ -105,6 +108,14 @@ std::string content_key(const Blueprint& blueprint) {
     transcript.add_file(blueprint.folder / source);
   }
   return sha256(transcript.text()).substr(0, kKeyDigits);
+}
+
+std::set<fs::path> source_files(const Blueprint& blueprint) {
+  Transcript transcript(blueprint);
+  for (const Unit& unit : blueprint.units) transcript.add_file(blueprint.folder / path_from_utf8(unit.source));
+  std::set<fs::path> files;
+  for (const fs::path& file : transcript.files()) files.insert(file.lexically_normal());
+  return files;
 }
 
 }  // namespace opsmith

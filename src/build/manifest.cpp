@@ -26,7 +26,7 @@ bool holds(const Strings& list, const std::string& item) {
 }
 
 Strings keys_of(const std::string& section) {
-  if (section.empty()) return {"format", "name", "include_dirs", "defines", "libraries", "cpu", "cuda"};
+  if (section.empty()) return {"format", "name", "version", "include_dirs", "defines", "libraries", "cpu", "cuda"};
   return {"sources", section == "cpu" ? "simd_sources" : "min_arch", "include_dirs", "defines", "flags", "libraries"};
 }
 
@@ -58,14 +58,40 @@ void check_keys(const Section& section) {
 // The name becomes part of file names.
 std::string read_name(const Section& top) {
   std::string name = top.string("name");
-  const auto is_allowed = [](char letter) {
-    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') || (letter >= '0' && letter <= '9') ||
-           letter == '_';
-  };
-  if (name.empty() || name.size() > 64 || !std::all_of(name.begin(), name.end(), is_allowed)) {
-    top.reject("name", "must be 1 to 64 letters, digits or underscores");
-  }
+  if (!is_op_name(name)) top.reject("name", "must be 1 to 64 letters, digits or underscores");
   return name;
+}
+
+// Takes `mark` and a number with no leading zero from the front of `text`, or takes nothing.
+bool take_number(std::string_view& text, std::string_view mark) {
+  if (!text.starts_with(mark)) return false;
+  const std::string_view rest = text.substr(mark.size());
+  const size_t digits = std::min(rest.find_first_not_of("0123456789"), rest.size());
+  if (digits == 0 || (digits > 1 && rest[0] == '0')) return false;
+  text = rest.substr(digits);
+  return true;
+}
+
+// Python's normal form, since installers compare it with the one in a wheel's file name.
+bool is_version(std::string_view text) {
+  if (!take_number(text, "")) return false;
+  while (take_number(text, ".")) continue;
+  for (const char* stage : {"a", "b", "rc"}) {
+    if (take_number(text, stage)) break;
+  }
+  take_number(text, ".post");
+  take_number(text, ".dev");
+  const bool has_label = text.size() > 1 && text[0] == '+' && text[1] >= 'a' && text[1] <= 'z';
+  return text.empty() || (has_label && text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789", 1) == text.npos);
+}
+
+std::string read_version(const Section& top) {
+  if (!top.has("version")) return {};
+  std::string version = top.string("version");
+  if (!is_version(version)) {
+    top.reject("version", "must be like 1.2.0, 2.0rc1, 1.0.dev3 or 1.0+cu128, but is \"" + version + "\"");
+  }
+  return version;
 }
 
 int read_min_capability(const Section& cuda) {
@@ -135,6 +161,14 @@ Recipe read_recipe(const Section& top, Backend backend) {
 
 }  // namespace
 
+bool is_op_name(std::string_view name) {
+  const auto is_allowed = [](char letter) {
+    return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') || (letter >= '0' && letter <= '9') ||
+           letter == '_';
+  };
+  return !name.empty() && name.size() <= 64 && std::all_of(name.begin(), name.end(), is_allowed);
+}
+
 Manifest read_manifest(const fs::path& folder) {
   Manifest manifest;
   manifest.folder = fs::weakly_canonical(fs::absolute(folder));
@@ -150,6 +184,7 @@ Manifest read_manifest(const fs::path& folder) {
   check_keys(top);
   if (!top.has("format")) top.reject("format", "is missing; add \"format\": " + std::to_string(kFormat));
   manifest.name = read_name(top);
+  manifest.version = read_version(top);
   for (const Backend backend : {Backend::kCpu, Backend::kCuda}) {
     if (top.has(name_of(backend))) manifest.backends[backend] = read_recipe(top, backend);
   }

@@ -38,7 +38,12 @@ struct Manifest {
   std::string name;
   std::filesystem::path folder;  // absolute
   std::map<Backend, Recipe> backends;
+  std::string version{};              // of its wheel; empty if it gives none
+  std::filesystem::path installed{};  // where its own wheel put it, if it was found there: see installed.hpp
 };
+
+// True for 1 to 64 letters, digits and underscores.
+bool is_op_name(std::string_view name);
 
 // Throws Error, naming the file and the key, for any mistake.
 Manifest read_manifest(const std::filesystem::path& folder);

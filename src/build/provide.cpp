@@ -6,15 +6,18 @@
 #include "build/compile_commands.hpp"
 #include "build/content_key.hpp"
 #include "build/failure_note.hpp"
+#include "build/installed.hpp"
 #include "build/plan.hpp"
 #include "build/run.hpp"
 #include "build/scratch.hpp"
+#include "build/shortfall.hpp"
 #include "build/toolchains.hpp"
 #include "build/trust.hpp"
 #include "os/environment.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "probe/python.hpp"
 #include "resolve/deepspeed_names.hpp"
 #include "resolve/target.hpp"
 
@@ -91,40 +94,8 @@ Provided build_in_turn(const Folders& folders, const Manifest& op, const Bluepri
   return provided;
 }
 
-}  // namespace
-
-std::vector<std::string> bundled_ops(const Folders& folders) {
-  std::vector<std::string> names;
-  for (const fs::path& folder : list_folder(folders.ops)) {
-    if (is_file(folder / kManifestName)) names.push_back(to_utf8(folder.filename()));
-  }
-  return names;
-}
-
-Manifest find_op(const Folders& folders, const std::string& name_or_folder) {
-  const std::vector<std::string> names = bundled_ops(folders);
-  const fs::path path = path_from_utf8(name_or_folder);
-  if (std::find(names.begin(), names.end(), name_or_folder) != names.end()) return read_manifest(folders.ops / path);
-  std::error_code ignored;
-  if (!path.empty() && fs::exists(fs::symlink_status(path / kManifestName, ignored))) return read_manifest(path);
-  if (const std::string own = own_op_name(name_or_folder); own != name_or_folder) {
-    return read_manifest(folders.ops / own);
-  }
-  throw Error("\"" + name_or_folder + "\" is neither a bundled op nor a folder with an " + kManifestName +
-              "\n  the bundled ops are: " + join(names, ", "));
-}
-
-std::vector<Manifest> find_ops(const Folders& folders, const std::vector<std::string>& names_or_folders) {
-  std::vector<Manifest> ops;
-  for (const std::string& name : names_or_folders) {
-    Manifest op = find_op(folders, name);
-    const auto is_same = [&](const Manifest& earlier) { return earlier.folder == op.folder; };
-    if (std::none_of(ops.begin(), ops.end(), is_same)) ops.push_back(std::move(op));
-  }
-  return ops;
-}
-
-Provided provide(const Folders& folders, const Manifest& op, const Request& request, const Observer& observer) try {
+Provided provide_from_sources(const Folders& folders, const Manifest& op, const Request& request,
+                              const Observer& observer) {
   const Blueprint blueprint = make_blueprint(folders, op, request.backend, request.platform);
   const bool foreign = is_foreign(request.platform);
   if (foreign && request.backend == Backend::kCuda) {
@@ -136,7 +107,75 @@ Provided provide(const Folders& folders, const Manifest& op, const Request& requ
   const GpuTarget target = choose_target(request, op.backends.at(request.backend).min_capability);
   const Slot slot{op.name, request.backend, content_key(blueprint), foreign};
   if (const auto entry = find_trusted_entry(folders, slot, target)) return provided_by(*entry, false);
-  return build_in_turn(folders, op, blueprint, slot, target, observer);
+  try {
+    return build_in_turn(folders, op, blueprint, slot, target, observer);
+  } catch (const NoToolchain& error) {
+    throw NoToolchain(with_packaged_code(error.what(), folders, op.name, target));
+  }
+}
+
+Provided provide_installed(const Folders& folders, const Manifest& op, const Request& request,
+                           const Observer& observer) {
+  const auto recipe = op.backends.find(request.backend);
+  if (recipe == op.backends.end()) {
+    throw Error("the wheel of " + op.name + " has no " + name_of(request.backend) + " back end");
+  }
+  const GpuTarget target = choose_target(request, recipe->second.min_capability);
+  const InstalledLibrary library = find_installed_library(op, request.backend, request.platform, target);
+  if (!library.file.empty()) return {library.file, library.architectures};
+  try {
+    return provide_from_sources(folders, sources_of(op), request, observer);
+  } catch (const Error& error) {
+    throw Error(library.lack + "\n  " + error.what());
+  }
+}
+
+// Empty if only a wheel can have brought that op.
+fs::path folder_meant(const Folders& folders, const std::string& name_or_folder) {
+  const std::vector<std::string> names = bundled_ops(folders);
+  fs::path path = path_from_utf8(name_or_folder);
+  if (std::find(names.begin(), names.end(), name_or_folder) != names.end()) return folders.ops / path;
+  std::error_code ignored;
+  if (!path.empty() && fs::exists(fs::symlink_status(path / kManifestName, ignored))) return path;
+  const std::string own = own_op_name(name_or_folder);
+  return own == name_or_folder ? fs::path() : folders.ops / own;
+}
+
+}  // namespace
+
+std::vector<std::string> bundled_ops(const Folders& folders) {
+  std::vector<std::string> names;
+  for (const fs::path& folder : list_folder(folders.ops)) {
+    if (is_file(folder / kManifestName)) names.push_back(to_utf8(folder.filename()));
+  }
+  return names;
+}
+
+Manifest find_op(const Folders& folders, const std::string& name_or_folder) {
+  if (const fs::path folder = folder_meant(folders, name_or_folder); !folder.empty()) return read_manifest(folder);
+  if (std::optional<Manifest> op = find_installed_op(folders, name_or_folder)) return std::move(*op);
+  const std::vector<std::string> installed = installed_ops(folders);
+  throw Error("\"" + name_or_folder + "\" is neither a bundled op nor a folder with an " + kManifestName +
+              ", and no wheel has installed it\n  the bundled ops are: " + join(bundled_ops(folders), ", ") +
+              (installed.empty() ? "" : "\n  the installed ops are: " + join(installed, ", ")));
+}
+
+std::vector<Manifest> find_ops(Folders folders, const std::vector<std::string>& names_or_folders,
+                               const std::string& python) {
+  std::vector<Manifest> ops;
+  for (const std::string& name : names_or_folders) {
+    if (folders.site_folders.empty() && folder_meant(folders, name).empty()) {
+      folders.site_folders = probe_python(python, kProbePatience).site_folders;
+    }
+    Manifest op = find_op(folders, name);
+    const auto is_same = [&](const Manifest& earlier) { return earlier.folder == op.folder; };
+    if (std::none_of(ops.begin(), ops.end(), is_same)) ops.push_back(std::move(op));
+  }
+  return ops;
+}
+
+Provided provide(const Folders& folders, const Manifest& op, const Request& request, const Observer& observer) try {
+  return (op.installed.empty() ? provide_from_sources : provide_installed)(folders, op, request, observer);
 } catch (const fs::filesystem_error& error) {
   throw Error("cannot build " + op.name + ": " + to_utf8(error.path1()) + ": " + error.code().message());
 }

@@ -21,12 +21,14 @@ namespace opsmith {
 // Sorted by name.
 std::vector<std::string> bundled_ops(const Folders& folders);
 
-// A bundled op, else the op in that folder (UTF-8), else the bundled op that DeepSpeed knows by that name. Throws
-// Error, listing the bundled ops, if it is none of them.
+// A bundled op, else the op in that folder (UTF-8), else the bundled op that DeepSpeed knows by that name, else
+// the op that a wheel has installed under it. Throws Error, listing the ops that there are, if it is none of them.
 Manifest find_op(const Folders& folders, const std::string& name_or_folder);
 
-// Each op once, however many of the names mean it.
-std::vector<Manifest> find_ops(const Folders& folders, const std::vector<std::string>& names_or_folders);
+// For the command line: each op once, however many of the names mean it. If a name can only be an installed op's, it
+// asks `python`, as probe_python takes it, where to look.
+std::vector<Manifest> find_ops(Folders folders, const std::vector<std::string>& names_or_folders,
+                               const std::string& python = "");
 
 struct Request {
   Backend backend = Backend::kCpu;
@@ -43,8 +45,8 @@ struct Provided {
   bool built = false;  // by this call, rather than found in a cache
 };
 
-// Finds the library in the package or the user's cache, or builds it. Safe to call from many threads and processes.
-// Throws Error, with the compiler's own words if it was the compiler that failed.
+// Finds the library in the op's wheel, the package or the user's cache, or builds it. Safe to call from many threads
+// and processes. Throws Error, with the compiler's own words if it was the compiler that failed.
 Provided provide(const Folders& folders, const Manifest& op, const Request& request, const Observer& observer = {});
 
 }  // namespace opsmith

@@ -5,8 +5,10 @@
 
 #include "build/cache.hpp"
 #include "build/content_key.hpp"
+#include "build/installed.hpp"
 #include "build/plan.hpp"
 #include "build/run.hpp"
+#include "build/shortfall.hpp"
 #include "build/toolchains.hpp"
 #include "build/trust.hpp"
 #include "os/error.hpp"
@@ -18,6 +20,8 @@ namespace opsmith {
 namespace fs = std::filesystem;
 
 namespace {
+
+constexpr const char* kNoGpu = "; but there is no GPU here to run it";
 
 // Only trying tells: permissions say nothing of a read-only mount, nor to root.
 void require_writable(const fs::path& cache) try {
@@ -56,14 +60,41 @@ Survey::Survey(Machine machine, std::vector<TrialOutcome> trials)
     : machine_(std::move(machine)), outcomes_(std::move(trials)) {}
 
 OpState Survey::state_of(const Manifest& op, Backend backend) {
+  if (op.installed.empty()) return state_from_sources(op, backend);
   OpState state{op.name, backend};
+  InstalledLibrary library;
   try {
-    GpuTarget target;
-    if (backend == Backend::kCuda) {
-      target =
-          default_target(machine_.driver, variable("TORCH_CUDA_ARCH_LIST"), op.backends.at(backend).min_capability);
-      state.notes = target.notes;
+    const GpuTarget target = target_of(op, backend);
+    library = find_installed_library(op, backend, machine_.system.platform, target);
+    if (library.file.empty()) {
+      state = state_from_sources(sources_of(op), backend);
+    } else {
+      state = {op.name, backend, Status::kReady, "in its wheel", "", library.file, library.architectures, target.notes};
+      if (backend == Backend::kCuda) state.reason += ", for " + join(names_of(library.architectures), " ");
+      if (backend == Backend::kCuda && target.gpus.empty()) {
+        state.status = Status::kBuildable;
+        state.reason += kNoGpu;
+      }
     }
+  } catch (const std::runtime_error& error) {
+    state.set_unavailable(error.what());
+  }
+  if (state.status == Status::kUnavailable && !library.lack.empty()) state.reason.insert(0, library.lack + "\n  ");
+  if (state.status != Status::kUnavailable && !library.lack.empty()) state.notes.push_back(library.lack);
+  return state;
+}
+
+GpuTarget Survey::target_of(const Manifest& op, Backend backend) const {
+  if (backend == Backend::kCpu) return {};
+  return default_target(machine_.driver, variable("TORCH_CUDA_ARCH_LIST"), op.backends.at(backend).min_capability);
+}
+
+OpState Survey::state_from_sources(const Manifest& op, Backend backend) {
+  OpState state{op.name, backend};
+  GpuTarget target;
+  try {
+    target = target_of(op, backend);
+    state.notes = target.notes;
     const bool has_device = backend == Backend::kCpu || !target.gpus.empty();
     if (has_device && find_library(op, target, state)) return state;
     if (here_) {
@@ -78,10 +109,12 @@ OpState Survey::state_of(const Manifest& op, Backend backend) {
     require_libraries(chosen, needs, op.backends.at(backend));
     if (has_device || !find_library(op, settled(target, chosen), state)) state.reason = "with " + describe(chosen);
     if (find_outcome(outcomes_, chosen) == nullptr) state.reason += ", by versions alone: no trial is on record";
-    if (!has_device) state.reason += "; but there is no GPU here to run it";
+    if (!has_device) state.reason += kNoGpu;
     state.status = Status::kBuildable;
     state.architectures = chosen.architectures;
     state.notes.insert(state.notes.end(), chosen.notes.begin(), chosen.notes.end());
+  } catch (const NoToolchain& error) {
+    state.set_unavailable(here_ ? with_packaged_code(error.what(), here_->folders, op.name, target) : error.what());
   } catch (const std::runtime_error& error) {
     state.set_unavailable(error.what());
   }

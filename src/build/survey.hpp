@@ -70,6 +70,8 @@ class Survey {
     Trials trials;
   };
 
+  OpState state_from_sources(const Manifest& op, Backend backend);
+  GpuTarget target_of(const Manifest& op, Backend backend) const;
   bool find_library(const Manifest& op, const GpuTarget& target, OpState& state) const;
   void require_libraries(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe);
   std::string nvcc_flags() const;

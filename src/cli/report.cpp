@@ -77,7 +77,8 @@ ExitStatus run(const Arguments& arguments) {
   refuse_together(arguments, "--facts", "--python");
   Folders folders = find_folders();
   const std::vector<Manifest> ops =
-      find_ops(folders, arguments.operands().empty() ? bundled_ops(folders) : arguments.operands());
+      find_ops(folders, arguments.operands().empty() ? bundled_ops(folders) : arguments.operands(),
+               arguments.value("--python").value_or(""));
 
   // Made after the probe, so that Ctrl-C does not wait for a hung driver.
   std::optional<DeferredInterrupt> interrupt;

@@ -1,0 +1,19 @@
+// Words for a library that was built elsewhere and does not suit this machine's GPU.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "build/folders.hpp"
+#include "resolve/gpu_target.hpp"
+
+namespace opsmith {
+
+// "holds sm_80 from CUDA 12.8, but the driver runs CUDA 11.8; one for CUDA 12.0 or newer would run it".
+std::string describe_shortfall(const std::vector<Architecture>& code, int toolkit_version, const GpuTarget& target);
+
+// `failure`, of a build for the target, with a line on each CUDA library of that op in the package that will not do.
+std::string with_packaged_code(const std::string& failure, const Folders& folders, const std::string& op,
+                               const GpuTarget& target);
+
+}  // namespace opsmith
