@@ -16,6 +16,7 @@ constexpr uint64_t kEntrySize = 16;
 constexpr uint64_t kValueAt = 8;
 
 constexpr uint64_t kDynamicType = 6;
+constexpr uint64_t kNeededTag = 1;
 constexpr uint64_t kSonameTag = 14;
 
 // Little-endian. Zero beyond the end, which also ends every list.
@@ -26,23 +27,32 @@ uint64_t number_at(std::string_view bytes, uint64_t offset, size_t size) {
   return number;
 }
 
-}  // namespace
-
-std::string soname_of(std::string_view library) {
+std::vector<std::string> names_tagged(std::string_view library, uint64_t tag) {
   if (!library.starts_with("\177ELF\2\1")) return {};
   const uint64_t sections = number_at(library, kSectionsAt, 8);
   for (uint64_t index = 0; index < number_at(library, kSectionCountAt, 2); ++index) {
     const uint64_t section = sections + index * kSectionSize;
     if (number_at(library, section + kTypeAt, 4) != kDynamicType) continue;
     const uint64_t strings = sections + number_at(library, section + kLinkAt, 4) * kSectionSize;
-    uint64_t entry = number_at(library, section + kOffsetAt, 8);
-    for (; number_at(library, entry, 8) != kSonameTag; entry += kEntrySize) {
-      if (number_at(library, entry, 8) == 0) return {};
+    std::vector<std::string> names;
+    for (uint64_t entry = number_at(library, section + kOffsetAt, 8); number_at(library, entry, 8) != 0;
+         entry += kEntrySize) {
+      if (number_at(library, entry, 8) != tag) continue;
+      const uint64_t name = number_at(library, strings + kOffsetAt, 8) + number_at(library, entry + kValueAt, 8);
+      if (name < library.size()) names.emplace_back(library.substr(name, library.find('\0', name) - name));
     }
-    const uint64_t name = number_at(library, strings + kOffsetAt, 8) + number_at(library, entry + kValueAt, 8);
-    return name < library.size() ? std::string(library.substr(name, library.find('\0', name) - name)) : "";
+    return names;
   }
   return {};
 }
+
+}  // namespace
+
+std::string soname_of(std::string_view library) {
+  const std::vector<std::string> names = names_tagged(library, kSonameTag);
+  return names.empty() ? "" : names[0];
+}
+
+std::vector<std::string> libraries_needed_by(std::string_view library) { return names_tagged(library, kNeededTag); }
 
 }  // namespace opsmith

@@ -2,6 +2,7 @@
 #include "cli/commands.hpp"
 #include "cli/exec.hpp"
 #include "cli/explain.hpp"
+#include "cli/op_wheel.hpp"
 #include "cli/output.hpp"
 #include "os/console.hpp"
 #include "os/environment.hpp"
@@ -18,12 +19,16 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr std::string_view kDetails =
-    R"(Builds a wheel from a Python source folder, archive, requirement or URL, under `opsmith exec`. Then installs it in a
-scratch place, imports it, and says which GPU architectures it holds. Your own packages are left as they are.
+    R"(For an op's folder, builds a wheel that opsmith.load(name) finds once it is installed, with no compiler.
 
-  --out DIR    where the wheel goes; dist by default
-  --arch LIST  GPU architectures, in place of this machine's. A wheel that lacks one is then a failure
-  --cpu        the build needs no CUDA)";
+Otherwise builds one from a Python source folder, archive, requirement or URL, under `opsmith exec`. Then installs it in
+a scratch place, imports it, and says which GPU architectures it holds. Your own packages are left as they are.
+
+  --out DIR     where the wheel goes; dist by default
+  --arch LIST   GPU architectures, in place of the common ones for an op, and of this machine's for a Python package,
+                whose wheel is then a failure if it lacks one
+  --cpu         the build needs no CUDA
+  --no-sources  for an op: leave out the sources, which serve GPUs that the wheel does not cover)";
 
 struct Job {
   std::string source;
@@ -33,17 +38,25 @@ struct Job {
   Python python;
 };
 
-Job read_job(const Arguments& arguments) {
+// Checks what both kinds of source share.
+fs::path read_out_folder(const Arguments& arguments) {
   if (arguments.operands().size() != 1 || arguments.operands()[0].empty()) throw UsageError("one source is needed");
   read_architectures(arguments);
   const std::string out = arguments.value("--out").value_or("dist");
   if (out.empty()) throw UsageError("--out names no folder");
   if (arguments.has("--cpu") && arguments.has("--arch"))
     throw UsageError("--arch names GPUs, so it does not go with --cpu");
+  return fs::absolute(path_from_utf8(out));
+}
+
+Job read_job(const Arguments& arguments, const fs::path& out) {
+  for (const std::string option : {"--no-sources"}) {
+    if (arguments.has(option))
+      throw UsageError(option + " is for an op, but " + arguments.operands()[0] + " is not an op's folder");
+  }
   const Python python = probe_python("", kProbePatience);
   if (python.version.empty()) throw Error("Python is needed to build a wheel, but " + python.problem);
-  return {arguments.operands()[0], fs::absolute(path_from_utf8(out)), arguments.value("--arch").value_or(""),
-          arguments.has("--cpu"), python};
+  return {arguments.operands()[0], out, arguments.value("--arch").value_or(""), arguments.has("--cpu"), python};
 }
 
 // Without isolation, pip leaves the build's own requirements to us. torch compiles side by side only if it finds ninja.
@@ -141,7 +154,9 @@ ExitStatus report_on(const Inspection& inspection, const Wanted& wanted, const f
 }
 
 ExitStatus run(const Arguments& arguments) {
-  const Job job = read_job(arguments);
+  const fs::path out = read_out_folder(arguments);
+  if (const auto folder = op_folder_in(arguments.operands()[0])) return run_op_wheel(*folder, out, arguments);
+  const Job job = read_job(arguments, out);
   const Python& python = job.python;
   const DeferredInterrupt interrupt;
   const Observer observer{.cancelled = [&] { return interrupt.requested(); }};
@@ -174,10 +189,10 @@ ExitStatus run(const Arguments& arguments) {
 
 Subcommand wheel_command() {
   return {.name = "wheel",
-          .synopsis = "SOURCE [--out DIR] [--arch LIST] [--cpu]",
-          .summary = "build a Python package's wheel, and check what it holds",
+          .synopsis = "SOURCE [--out DIR] [--arch LIST] [--cpu] [--no-sources]",
+          .summary = "build the wheel of an op, or of a Python package",
           .details = kDetails,
-          .options = {{"--out", true}, {"--arch", true}, {"--cpu"}},
+          .options = {{"--out", true}, {"--arch", true}, {"--cpu"}, {"--no-sources"}},
           .run = run};
 }
 

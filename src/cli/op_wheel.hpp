@@ -1,0 +1,17 @@
+// `opsmith wheel`, where the source is an op.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "cli/commands.hpp"
+
+namespace opsmith::cli {
+
+// Nothing unless `source` is an op.json, or a folder that has one and is not a Python project.
+std::optional<std::filesystem::path> op_folder_in(const std::string& source);
+
+ExitStatus run_op_wheel(const std::filesystem::path& folder, const std::filesystem::path& out,
+                        const Arguments& arguments);
+
+}  // namespace opsmith::cli
