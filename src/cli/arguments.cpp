@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "resolve/target.hpp"
+
 namespace opsmith::cli {
 
 Arguments::Arguments(const std::vector<std::string>& words, const std::vector<Option>& options) {
@@ -46,6 +48,12 @@ ArchitectureList read_architectures(const Arguments& arguments) {
   }
   if (arguments.has("--arch") && list.empty()) throw UsageError("--arch names no architecture");
   return list;
+}
+
+Platform read_target(const Arguments& arguments) try {
+  return parse_target(arguments.value("--target").value_or("native"));
+} catch (const Error& error) {
+  throw UsageError(std::string("--target: ") + error.what());
 }
 
 }  // namespace opsmith::cli

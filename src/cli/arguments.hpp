@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "os/error.hpp"
+#include "probe/platform.hpp"
 #include "resolve/architecture_list.hpp"
 
 namespace opsmith::cli {
@@ -39,5 +40,8 @@ class Arguments {
 
 // The value of --arch, or an empty list without it. Throws UsageError.
 ArchitectureList read_architectures(const Arguments& arguments);
+
+// The value of --target, or this machine without it. Throws UsageError.
+Platform read_target(const Arguments& arguments);
 
 }  // namespace opsmith::cli

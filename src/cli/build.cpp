@@ -54,11 +54,7 @@ Choices read_choices(const Arguments& arguments) {
     throw UsageError("--arch names GPUs, so it does not go with --backend cpu");
   }
   choices.architectures = read_architectures(arguments);
-  try {
-    choices.platform = parse_target(arguments.value("--target").value_or("native"));
-  } catch (const Error& error) {
-    throw UsageError(std::string("--target: ") + error.what());
-  }
+  choices.platform = read_target(arguments);
   return choices;
 }
 

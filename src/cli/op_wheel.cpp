@@ -44,6 +44,7 @@ std::optional<fs::path> op_folder_in(const std::string& source) {
 ExitStatus run_op_wheel(const fs::path& folder, const fs::path& out, const Arguments& arguments) {
   const OpWheelRequest request{.out = out,
                                .architectures = read_architectures(arguments),
+                               .platform = read_target(arguments),
                                .cpu_only = arguments.has("--cpu"),
                                .with_sources = !arguments.has("--no-sources")};
   const Manifest op = read_manifest(folder);

@@ -28,6 +28,7 @@ a scratch place, imports it, and says which GPU architectures it holds. Your own
   --arch LIST   GPU architectures, in place of the common ones for an op, and of this machine's for a Python package,
                 whose wheel is then a failure if it lacks one
   --cpu         the build needs no CUDA
+  --target T    for an op: another kind of machine, as `opsmith build` takes it. The CPU back end only
   --no-sources  for an op: leave out the sources, which serve GPUs that the wheel does not cover)";
 
 struct Job {
@@ -50,7 +51,7 @@ fs::path read_out_folder(const Arguments& arguments) {
 }
 
 Job read_job(const Arguments& arguments, const fs::path& out) {
-  for (const std::string option : {"--no-sources"}) {
+  for (const std::string option : {"--target", "--no-sources"}) {
     if (arguments.has(option))
       throw UsageError(option + " is for an op, but " + arguments.operands()[0] + " is not an op's folder");
   }
@@ -189,10 +190,10 @@ ExitStatus run(const Arguments& arguments) {
 
 Subcommand wheel_command() {
   return {.name = "wheel",
-          .synopsis = "SOURCE [--out DIR] [--arch LIST] [--cpu] [--no-sources]",
+          .synopsis = "SOURCE [--out DIR] [--arch LIST] [--cpu] [--target T] [--no-sources]",
           .summary = "build the wheel of an op, or of a Python package",
           .details = kDetails,
-          .options = {{"--out", true}, {"--arch", true}, {"--cpu"}, {"--no-sources"}},
+          .options = {{"--out", true}, {"--arch", true}, {"--cpu"}, {"--target", true}, {"--no-sources"}},
           .run = run};
 }
 

@@ -86,7 +86,7 @@ OpBinaries build_binaries(const Folders& folders, const Manifest& op, const Requ
     observer.tell("warning: with " + flag + ", the op may crash on other processors; simd_sources is the safe way");
   }
   OpBinaries binaries;
-  build_with_best_toolchain(folders, op, backend, target, observer, [&](const Toolchain& toolchain) {
+  build_with_best_toolchain(folders, op, backend, request.platform, target, observer, [&](const Toolchain& toolchain) {
     const ScratchFolder scratch(scratch_parent(temporary_folders()[0], backend));
     const Plan plan = portable(make_plan(blueprint, toolchain, scratch.path()), blueprint, toolchain);
     run_plan(plan, op.name + " (" + name_of(backend) + ")", job_limit(), observer);

@@ -8,6 +8,7 @@
 #include "os/files.hpp"
 #include "os/text.hpp"
 #include "resolve/deepspeed_names.hpp"
+#include "resolve/target.hpp"
 #include "resolve/toolchain.hpp"
 #include "wheel/op_binaries.hpp"
 #include "wheel/op_sources.hpp"
@@ -32,6 +33,10 @@ void refuse_what_cannot_work(const Folders& folders, const Manifest& op, const O
   }
   if (!request.architectures.empty() && !op.backends.contains(Backend::kCuda)) {
     throw Error(op.name + " has no cuda back end in " + file + "\n  fix: leave out --arch");
+  }
+  if (is_foreign(request.platform) && (!request.architectures.empty() || !op.backends.contains(Backend::kCpu))) {
+    throw Error("a CUDA back end is built on its own kind of machine\n  fix: make the wheel on " +
+                name_of(request.platform) + ", which needs no GPU");
   }
 }
 
@@ -82,7 +87,9 @@ OpWheel make_op_wheel(const Folders& folders, const Manifest& op, const OpWheelR
   int glibc_minor = 0;
   bool has_outside_needs = false;
   for (const auto& [backend, recipe] : op.backends) {
-    if (request.cpu_only && backend != Backend::kCpu) {
+    if (backend == Backend::kCuda && (request.cpu_only || is_foreign(request.platform))) {
+      if (!request.cpu_only)
+        observer.tell("note: the wheel gets no CUDA library, which is built on " + record.platform + " itself");
       if (!sources.empty()) record.backends[backend].min_capability = recipe.min_capability;
       continue;
     }

@@ -75,12 +75,8 @@ void relocate_toolkit(Plan& plan, const Toolkit& toolkit) {
 
 Plan portable(Plan plan, const Blueprint& blueprint, const Toolchain& toolchain) {
   const bool cuda = blueprint.backend == Backend::kCuda;
-  Command& link = plan.link.command;
   if (cuda) fix_private_names(plan);
-  if (toolchain.compiler.family == "msvc") {
-    link.emplace_back("/Brepro");
-    return plan;
-  }
+  if (toolchain.compiler.family == "msvc") return plan;  // it links with /Brepro as it is
 
   Strings options = fixed_macros(plan, blueprint);
   if (cuda) {
@@ -91,12 +87,8 @@ Plan portable(Plan plan, const Blueprint& blueprint, const Toolchain& toolchain)
   }
   for (Step& step : plan.compiles) step.command.insert(step.command.end(), options.begin(), options.end());
   // The symbol table names nvcc's temporary files.
-  link.emplace_back("-s");
-  if (blueprint.platform.system == "windows") {
-    link.emplace_back("-Wl,--no-insert-timestamp,--disable-auto-image-base");
-  } else {
-    relocate_toolkit(plan, toolchain.toolkit);
-  }
+  plan.link.command.emplace_back("-s");
+  relocate_toolkit(plan, toolchain.toolkit);
   return plan;
 }
 
