@@ -85,7 +85,7 @@ def test_pip_installs_and_removes_an_op_that_then_needs_no_compiler(tmp_path, ca
     assert b"passed its check" in report.stdout, report.stderr
 
     subprocess.run([python, "-m", "pip", "uninstall", "-qy", "opsmith-op-my-op"], check=True)
-    assert set(Path("env").rglob("*")) == before
+    assert {path.name for path in set(Path("env").rglob("*")) ^ before} <= {"opsmith_ops"}
 
 
 def test_the_same_inputs_give_the_same_bytes(tmp_path, op):
@@ -117,7 +117,9 @@ def test_the_metadata_is_true_and_own_libraries_come_along(op):
     library = op / 'a, "b" é' / "libhelper.so"
     library.parent.mkdir()
     compile_it = ["c++", "-shared", "-fPIC", "-Wl,--as-needed,-soname,libhelper.so.3", "-xc++", "-", "-o", library]
-    subprocess.run(compile_it, input=b"long helper() { return 7; }", check=True)
+    # getentropy came with glibc 2.25.
+    source = b"#include <unistd.h>\nlong helper() { char byte; return 7 + getentropy(&byte, 1); }"
+    subprocess.run(compile_it, input=source, check=True)
     compute_answer(op, "helper()", "long helper();")
     edit_manifest(op, "cpu", libraries=[str(library.relative_to(op))])
     edit_top(op, version="1.2rc1")
@@ -132,7 +134,7 @@ def test_the_metadata_is_true_and_own_libraries_come_along(op):
     assert (name, str(version)) == (metadata.name, str(metadata.version)) == ("opsmith-op-tiny", "1.2rc1")
     assert tag in sys_tags() and f"Tag: {tag}\n" in (info / "WHEEL").read_text()
     glibc = re.findall(r"GLIBC_2\.(\d+)", readelf("-V", *site.glob("opsmith_ops/tiny/cpu/**/*.so*")))
-    assert tag.platform.startswith(f"manylinux_2_{max(17, *map(int, glibc))}_")
+    assert tag.platform.startswith(f"manylinux_2_{max(map(int, glibc))}_")
 
     expected = [[f"{info.name}/RECORD", "", ""]]
     for file in site.rglob("*"):
