@@ -91,10 +91,10 @@ Strings link_arguments(const Blueprint& blueprint, const Toolchain& toolchain, D
   for (const fs::path& file : blueprint.library_files) arguments.push_back(to_utf8(file));
   const Toolkit& toolkit = toolchain.toolkit;
   for (const std::string& name : blueprint.libraries) {
-    arguments.push_back(library_for_link(name));
-    if (const auto found = toolkit.libraries.find(name); found != toolkit.libraries.end()) {
-      dependencies.toolkit.push_back(found->second);
-    }
+    const auto found = toolkit.libraries.find(name);
+    const bool in_toolkit = found != toolkit.libraries.end();
+    arguments.push_back(in_toolkit ? to_utf8(found->second) : library_for_link(name));
+    if (in_toolkit) dependencies.toolkit.push_back(found->second);
   }
   if (blueprint.backend == Backend::kCuda) {
     append(arguments, {"/LIBPATH:" + to_utf8(toolkit.static_runtime.parent_path()), to_utf8(toolkit.static_runtime)});

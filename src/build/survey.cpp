@@ -106,6 +106,8 @@ OpState Survey::state_from_sources(const Manifest& op, Backend backend) {
     const Needs needs = needs_of(op, backend, target, machine_.system.platform, nvcc_flags());
     const Toolchain chosen =
         resolve(machine_.tools, needs, [&](const Toolchain& tried) { return try_out(tried, needs); });
+    // A plan throws for flags that this compiler cannot be given.
+    if (here_) make_plan(make_blueprint(here_->folders, op, backend, needs.platform), chosen, {});
     require_libraries(chosen, needs, op.backends.at(backend));
     if (has_device || !find_library(op, settled(target, chosen), state)) state.reason = "with " + describe(chosen);
     if (find_outcome(outcomes_, chosen) == nullptr) state.reason += ", by versions alone: no trial is on record";

@@ -1,0 +1,7 @@
+# `./dev qemu` builds and runs it, since it needs the bundled ops for each processor.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(kernels_test EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(kernels_test PRIVATE opsmith_runtime GTest::gtest_main)
+if(NOT MSVC)
+  target_compile_options(kernels_test PRIVATE -O0)
+endif()

@@ -1,0 +1,61 @@
+#include "bundled_op.hpp"
+
+#include "os/environment.hpp"
+#include "os/error.hpp"
+#include "os/text.hpp"
+#include "runtime/device.hpp"
+#include "runtime/isa.hpp"
+#include "runtime/named_call.hpp"
+
+namespace opsmith::kernels {
+namespace {
+
+std::filesystem::path library_of(const std::string& op) {
+  for (const std::string& line : split(environment_variable("KERNELS_LIBRARIES"), "\n")) {
+    if (std::filesystem::path file = path_from_utf8(line); file.stem() == op + "_cpu") return file;
+  }
+  throw Error("KERNELS_LIBRARIES names no library of " + op + "\n  fix: run ./dev qemu");
+}
+
+}  // namespace
+
+std::vector<int32_t> offered_instruction_sets() {
+  const int32_t best = runtime::detect_isa();
+  std::vector<int32_t> sets = {OPSMITH_ISA_BASELINE};
+  if (best == OPSMITH_ISA_AVX512) sets.push_back(OPSMITH_ISA_AVX2);
+  if (best != OPSMITH_ISA_BASELINE) sets.push_back(best);
+  return sets;
+}
+
+std::string name_of_isa(int32_t isa) {
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "neon"};
+  return kNames[isa];
+}
+
+OpsmithValue argument(std::nullptr_t /*none*/) { return {}; }
+OpsmithValue argument(bool flag) { return {OPSMITH_BOOL, 0, {.integer = flag ? 1 : 0}}; }
+OpsmithValue argument(int number) { return argument(int64_t{number}); }
+OpsmithValue argument(int64_t number) { return {OPSMITH_INT, 0, {.integer = number}}; }
+OpsmithValue argument(double number) { return {OPSMITH_FLOAT, 0, {.real = number}}; }
+OpsmithValue argument(const char* text) { return {OPSMITH_STRING, 0, {.string = text}}; }
+OpsmithValue argument(const Array& array) { return {OPSMITH_TENSOR, 0, {.tensor = array.tensor()}}; }
+OpsmithValue argument(const List& items) {
+  return {OPSMITH_LIST, static_cast<int64_t>(items.size()), {.items = items.data()}};
+}
+
+BundledOp::BundledOp(const std::string& name, int32_t isa)
+    : library_(runtime::OpLibrary::load(library_of(name), runtime::kCpu)), isa_(isa) {}
+
+OpsmithValue BundledOp::call_with(const char* function, const List& arguments) {
+  runtime::Result result = library_->call(runtime::function_named(*library_, function), {.isa = isa_}, arguments);
+  if (auto* handle = std::get_if<runtime::OwnedHandle>(&result)) {
+    return handles_.emplace_back(std::move(*handle)).argument_for(*library_);
+  }
+  const auto* number = std::get_if<int64_t>(&result);
+  return number != nullptr ? argument(*number) : OpsmithValue{};
+}
+
+INSTANTIATE_TEST_SUITE_P(Offered, Kernels, testing::ValuesIn(offered_instruction_sets()),
+                         [](const auto& test) { return name_of_isa(test.param); });
+
+}  // namespace opsmith::kernels

@@ -1,0 +1,32 @@
+#include "bundled_op.hpp"
+#include "os/environment.hpp"
+
+namespace opsmith::kernels {
+namespace {
+
+// Whoever starts the test knows the processor, and says so in KERNELS_BEST_ISA.
+TEST(InstructionSets, AreThoseOfTheProcessor) {
+  EXPECT_EQ(name_of_isa(offered_instruction_sets().back()), environment_variable("KERNELS_BEST_ISA"));
+}
+
+// A one that shares a lane with a large number is lost before that number is taken away again.
+TEST_P(Kernels, ProductsAreSummedInVectorsOfTheChosenWidth) {
+  BundledOp op("transformer_inference", GetParam());
+  constexpr int64_t kColumns = 64;
+  const Array ones(Type::kFloat32, {1, kColumns}, Values(kColumns, 1));
+  const auto shares_a_lane = [&](size_t column) {
+    Values values(kColumns);
+    values[0] = 0x1p30;
+    values[column] = 1;
+    values[kColumns / 2] = -0x1p30;
+    const Array out(Type::kFloat32, {1, 1});
+    op.call("linear", Array(Type::kFloat32, {1, kColumns}, values), ones, nullptr, out);
+    return out.values()[0] == 0;
+  };
+  const size_t lanes = GetParam() == OPSMITH_ISA_AVX512 ? 16 : GetParam() == OPSMITH_ISA_AVX2 ? 8 : 4;
+  EXPECT_TRUE(shares_a_lane(lanes));
+  EXPECT_FALSE(shares_a_lane(lanes / 2));
+}
+
+}  // namespace
+}  // namespace opsmith::kernels
