@@ -32,7 +32,7 @@ void print_contents(const OpWheel& wheel) {
 
 std::optional<fs::path> op_folder_in(const std::string& source) {
   const fs::path path = fs::absolute(path_from_utf8(source));
-  const fs::path folder = path.filename() == kManifestName ? path.parent_path() : path;
+  fs::path folder = path.filename() == kManifestName ? path.parent_path() : path;
   std::error_code ignored;
   if (!fs::exists(fs::symlink_status(folder / kManifestName, ignored))) return std::nullopt;
   if (folder != path || !is_python_project(folder)) return folder;
