@@ -26,7 +26,7 @@ Variables windows_variables() { return inherited_variables({"windows", ""}); }
 
 std::optional<fs::path> find_vswhere(const Variables& inherited) {
   for (const char* variable : {"PROGRAMFILES(X86)", "PROGRAMFILES"}) {
-    const fs::path vswhere =
+    fs::path vswhere =
         path_from_utf8(value_of(inherited, variable)) / "Microsoft Visual Studio" / "Installer" / "vswhere.exe";
     if (vswhere.is_absolute() && is_file(vswhere)) return vswhere;
   }

@@ -81,9 +81,8 @@ std::optional<Toolset> toolset_of(const fs::path& cl) {
   const std::string target = processor_word(file_name(cl.parent_path()));
   const std::string host = processor_word(file_name(host_folder).erase(0, std::string_view("Host").size()));
   const fs::path folder = host_folder.parent_path().parent_path();
-  const Toolset toolset{folder,
-                        folder.parent_path().parent_path().parent_path() / "Auxiliary" / "Build" / "vcvarsall.bat",
-                        file_name(folder), host == target ? target : host + "_" + target};
+  Toolset toolset{folder, folder.parent_path().parent_path().parent_path() / "Auxiliary" / "Build" / "vcvarsall.bat",
+                  file_name(folder), host == target ? target : host + "_" + target};
   const bool is_number = toolset.version.find_first_not_of("0123456789.") == std::string::npos;
   if (host.empty() || target.empty() || !is_number || !is_file(toolset.vcvarsall)) return std::nullopt;
   return toolset;

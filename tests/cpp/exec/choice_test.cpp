@@ -155,7 +155,7 @@ TEST(ExecVariables, NamesAndReplacesWhatCannotWork) {
     Situation situation = machine({cuda(13000)}, {gcc(12)}, 13000);
     situation.inherited[one[0]] = one[1];
     const Settings set = settings(situation);
-    EXPECT_EQ(set.variables.at(one[0]), one[2]);
+    EXPECT_EQ(path_from_utf8(set.variables.at(one[0])), path_from_utf8(one[2]));
     EXPECT_TRUE(tells(set.notes, one[0] + "=" + one[1])) << one[1];
   }
 }
