@@ -13,11 +13,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-if(MSVC)
-  add_compile_options(/W4 /utf-8)
-else()
-  add_compile_options(-Wall -Wextra -Wpedantic -Wshadow)
-endif()
+include(cmake/system.cmake)
 include_directories(include src)
 
 find_package(Threads REQUIRED)
@@ -26,7 +22,6 @@ include(cmake/static_runtime.cmake)
 
 # The build folder is laid out as the package is, so the program and the bridge work from there too.
 set(OPSMITH_PACKAGE_DIR "${PROJECT_BINARY_DIR}/opsmith")
-set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${OPSMITH_PACKAGE_DIR}")
 file(CONFIGURE OUTPUT "${OPSMITH_PACKAGE_DIR}/checkout.txt" CONTENT "@PROJECT_SOURCE_DIR@" @ONLY)
 
 foreach(part os probe resolve build explain exec wheel runtime check host cli)
@@ -39,7 +34,6 @@ if(NOT MSVC)
   endforeach()
 endif()
 if(OPSMITH_BRIDGE)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   add_subdirectory(src/bridge)
 endif()
 include(cmake/package.cmake)

@@ -6,7 +6,7 @@ include(CMakePushCheckState)
 # Unused parts of the runtime would otherwise raise the glibc version that is needed.
 set(static_runtime_options -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections)
 add_library(opsmith_static_runtime INTERFACE)
-if(NOT MSVC)
+if(NOT WIN32)
   cmake_push_check_state(RESET)
   set(CMAKE_REQUIRED_LINK_OPTIONS ${static_runtime_options})
   check_cxx_source_compiles("int main() { delete new int; }" OPSMITH_HAS_STATIC_RUNTIME)

@@ -8,19 +8,39 @@ from typing import NoReturn
 
 import opsmith
 
+if sys.platform == "win32":
+    import subprocess
+
+    _PROGRAM = "opsmith.exe"
+
+    def _hand_over(command: list[str]) -> NoReturn:
+        # Windows has no exec: os.execv would return to the shell at once, and lose the status and the quoting.
+        # Ctrl-C reaches the program too, and we stay until it has cleaned up.
+        for key in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(key, lambda *_: None)
+        status = subprocess.call(command)
+        # A crash's status has its top bit set, and sys.exit takes a signed number.
+        sys.exit(status - (status >> 31 << 32))
+
+else:
+    _PROGRAM = "opsmith"
+
+    def _hand_over(command: list[str]) -> NoReturn:
+        # Python ignores this signal, and the program would inherit that.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execv(command[0], command)
+
 
 def main() -> NoReturn:
     # An editable install spreads the package over the checkout and site-packages.
-    programs = [Path(folder, "bin", "opsmith") for folder in opsmith.__path__]
+    programs = [Path(folder, "bin", _PROGRAM) for folder in opsmith.__path__]
     program = next((path for path in programs if path.is_file()), None)
     if program is None:
         sys.exit(f"error: there is no {programs[0]}\n  fix: install opsmith with pip, which builds it")
     # The program cannot tell by itself which interpreter it was installed for.
     os.environ["OPSMITH_PYTHON"] = sys.executable or ""
-    # Python ignores this signal, and the program would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
-        os.execv(program, [str(program), *sys.argv[1:]])
+        _hand_over([str(program), *sys.argv[1:]])
     except OSError as error:
         sys.exit(f"error: cannot run {program}: {error.strerror}\n  fix: install opsmith again on this machine")
 

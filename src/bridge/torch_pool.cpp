@@ -15,12 +15,14 @@ constexpr unsigned kUsualTeam = 0;
 TorchPool::TorchPool() {
   find_in_torch("torch_parallel_for", parallel_for_);
   find_in_torch("GOMP_parallel", run_team_);
+  find_in_torch("_vcomp_fork", fork_team_);
   find_in_torch("omp_get_num_threads", team_size_);
   find_in_torch("omp_get_thread_num", place_in_team_);
 }
 
 bool TorchPool::is_reachable() const {
-  return parallel_for_ != nullptr || (run_team_ != nullptr && team_size_ != nullptr && place_in_team_ != nullptr);
+  const bool has_team = run_team_ != nullptr || fork_team_ != nullptr;
+  return parallel_for_ != nullptr || (has_team && team_size_ != nullptr && place_in_team_ != nullptr);
 }
 
 runtime::Threads TorchPool::threads(int32_t count) {
@@ -42,7 +44,12 @@ void TorchPool::run(const runtime::Loop& loop) const {
       const int part = place_in_team_();
       if (part < parts) loop.run_part(part, parts);
     };
-    run_team_([](void* body) { (*static_cast<decltype(run_own_part)*>(body))(); }, &run_own_part, kUsualTeam, 0);
+    const Body body = [](void* part) { (*static_cast<decltype(run_own_part)*>(part))(); };
+    if (run_team_ != nullptr) {
+      run_team_(body, &run_own_part, kUsualTeam, 0);
+    } else {
+      fork_team_(/*in_parallel=*/1, /*arguments=*/1, body, &run_own_part);
+    }
   }
 }
 

@@ -8,6 +8,7 @@
 #include "os/exposure.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "os/tree.hpp"
 
 namespace opsmith {
 
@@ -50,10 +51,43 @@ std::unique_ptr<FileLock> open_lock(const fs::path& cache, const fs::path& slot_
 
 bool is_usable(const Entry& entry) { return has_its_libraries(entry) && is_intact(entry); }
 
+// False if a part is in use, which Windows does not remove.
+bool remove_unless_in_use(const fs::path& path) {
+  const std::error_code fault = remove_tree(path);
+  if (fault && !is_in_use(fault)) throw Error("cannot remove " + to_utf8(path) + ": " + fault.message());
+  return !fault;
+}
+
+// Named by content, so a folder of that name holds the same library unless it is damaged. A damaged one that is in use
+// loses its record, which ends it as an entry, and the new one goes beside it.
+fs::path place_for(const fs::path& slot_folder, const std::string& name) {
+  for (int attempt = 1;; ++attempt) {
+    fs::path variant = slot_folder / path_from_utf8(attempt == 1 ? name : name + "-" + std::to_string(attempt));
+    const std::optional<Entry> old = read_entry(variant);
+    if ((old && is_usable(*old)) || remove_unless_in_use(variant)) return variant;
+  }
+}
+
+// The library goes first, so that an entry that is in use stays whole. True if all but the lock is gone.
+bool empty_slot(const fs::path& slot_folder, Cleaned& cleaned) {
+  const size_t in_use_before = cleaned.in_use;
+  for (const fs::path& path : list_folder(slot_folder)) {
+    if (path.filename() == kLockName) continue;
+    const std::optional<Entry> entry = read_entry(path);
+    if ((entry && !remove_unless_in_use(entry->library)) || !remove_unless_in_use(path)) {
+      ++cleaned.in_use;
+    } else if (entry) {
+      ++cleaned.libraries;
+      cleaned.bytes += entry->size;
+    }
+  }
+  return cleaned.in_use == in_use_before;
+}
+
 }  // namespace
 
 fs::path folder_of(const fs::path& cache, const Slot& slot) {
-  return cache / kLayout / (slot.op + "-" + name_of(slot.backend) + "-" + slot.key);
+  return cache / kLayout / path_from_utf8(slot.op + "-" + name_of(slot.backend) + "-" + slot.key);
 }
 
 std::optional<Entry> find_entry(const std::vector<fs::path>& caches, const Slot& slot, const GpuTarget& target,
@@ -89,8 +123,7 @@ SlotWriter::SlotWriter(const fs::path& cache, Slot slot, const Observer& observe
   // Without the lock, a scratch folder may belong to a build that is still running.
   if (attempt != FileLock::Attempt::kTaken) return;
   for (const fs::path& path : list_folder(folder_)) {
-    std::error_code ignored;
-    if (to_utf8(path.filename()).starts_with(ScratchFolder::kPrefix)) fs::remove_all(path, ignored);
+    if (to_utf8(path.filename()).starts_with(ScratchFolder::kPrefix)) static_cast<void>(remove_tree(path));
   }
 }
 
@@ -100,11 +133,8 @@ Entry SlotWriter::publish(const fs::path& library, const Toolchain& toolchain, c
   const fs::path staged = scratch.path() / "entry";
   write_entry(staged, library, slot_.op, slot_.backend, toolchain, dependencies);
 
-  // Named by content, so a folder of that name holds the same library unless it is damaged.
-  const fs::path variant = folder_ / entry_name(library);
-  if (const auto old = read_entry(variant); !old || !is_usable(*old)) fs::remove_all(variant);
-  std::error_code error;
-  fs::rename(staged, variant, error);
+  const fs::path variant = place_for(folder_, entry_name(library));
+  const std::error_code error = move_path(staged, variant);
   std::optional<Entry> entry = read_entry(variant);
   if (!entry) throw Error("cannot add " + to_utf8(variant) + " to the cache: " + error.message());
   return std::move(*entry);
@@ -131,11 +161,10 @@ Cleaned clean_cache(const fs::path& cache) {
       ++cleaned.busy_slots;
       continue;
     }
-    for (const Entry& entry : entries_in(slot_folder)) {
-      ++cleaned.libraries;
-      cleaned.bytes += entry.size;
-    }
-    fs::remove_all(slot_folder);
+    if (!empty_slot(slot_folder, cleaned) || remove_unless_in_use(slot_folder)) continue;
+    // Some file systems of Windows keep the folder until our own lock is closed.
+    lock.reset();
+    if (list_folder(slot_folder).empty()) remove_unless_in_use(slot_folder);
   }
   return cleaned;
 }

@@ -55,6 +55,7 @@ struct Cleaned {
   size_t libraries = 0;
   uintmax_t bytes = 0;
   size_t busy_slots = 0;  // left alone, because a build is running there
+  size_t in_use = 0;      // left alone, because a program has the library loaded and the system is Windows
 };
 
 // Removes only what the builder made: the cache folder itself may hold other things.

@@ -11,6 +11,7 @@
 #include "os/files.hpp"
 #include "os/library.hpp"
 #include "os/text.hpp"
+#include "os/tree.hpp"
 
 namespace opsmith {
 
@@ -133,8 +134,7 @@ std::optional<Entry> read_entry(const fs::path& folder) {
     entry.is_dll = record.value("system", "linux") == "windows";
     entry.library = folder / library_name(entry);
 
-    std::error_code ignored;
-    if (fs::file_size(entry.library, ignored) != entry.size) return std::nullopt;
+    if (size_of_file(entry.library) != entry.size) return std::nullopt;
     return entry;
   } catch (const Json::exception&) {
     return std::nullopt;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "os/crash.hpp"
 #include "os/environment.hpp"
 #include "os/error.hpp"
 #include "os/files.hpp"
@@ -51,9 +52,7 @@ std::string machine_fault(const Plan& plan, const Finished& finished) {
     return "make room on the disk that holds " + to_utf8(plan.scratch.parent_path()) + ", or set OPSMITH_CACHE and " +
            (host_platform().system == "windows" ? "TMP" : "TMPDIR") + " to folders on another";
   }
-  constexpr int kSignalled = 128;
-  constexpr int kLastSignal = 64;
-  if ((finished.status > kSignalled && finished.status <= kSignalled + kLastSignal) ||
+  if (!crash_code(finished.status).empty() ||
       says_any(output,
                {"signal terminated program", "terminated with signal", "failed due to signal", "died due to signal",
                 "out of memory", "memory exhausted", "Cannot allocate memory", "out of heap space"})) {

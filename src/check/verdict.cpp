@@ -1,32 +1,21 @@
 #include "check/verdict.hpp"
 
-#include <csignal>
 #include <string_view>
 
 #include "check/element.hpp"
+#include "os/crash.hpp"
 #include "os/error.hpp"
 #include "os/text.hpp"
 
 namespace opsmith::check {
 namespace {
 
-constexpr int kSignalled = 128;
 constexpr std::string_view kErrorMark = "error: ";
 
 std::string one_line(std::string_view text) {
   std::vector<std::string> lines = split(text, "\r\n");
   for (std::string& line : lines) line.erase(0, line.find_first_not_of(" \t"));
   return printable(join(lines, "; "));
-}
-
-std::string describe_signal(int signal) {
-  switch (signal) {
-    case SIGSEGV: return "a segmentation fault";
-    case SIGILL: return "an illegal instruction";
-    case SIGFPE: return "an arithmetic fault";
-    case SIGABRT: return "an abort";
-    default: return "signal " + std::to_string(signal);
-  }
 }
 
 // The op may have printed before it, and the message may hold the mark again.
@@ -41,7 +30,7 @@ std::string sum_up(const Finished& child) {
   if (std::string error = reported_error(child.output); child.status == 1 && !error.empty()) return error;
   const std::vector<std::string> lines = split(child.output, "\r\n");
   const std::string last_words = lines.empty() || lines.back() == kPassed ? "" : ": " + one_line(lines.back());
-  if (child.status > kSignalled) return "crashed with " + describe_signal(child.status - kSignalled) + last_words;
+  if (const std::string cause = crash_cause(child.status); !cause.empty()) return "crashed with " + cause + last_words;
   return "the op ended the process with status " + std::to_string(child.status) + last_words;
 }
 

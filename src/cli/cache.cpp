@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::string_view kDetails =
     R"(  list   show the built libraries: those that came with the package, then those in your cache; and what exec keeps
-  clean  empty your cache, which is OPSMITH_CACHE or else ~/.cache/opsmith)";
+  clean  empty your cache, which is OPSMITH_CACHE or else ~/.cache/opsmith (on Windows, %LOCALAPPDATA%\opsmith))";
 
 std::string size_name(uintmax_t bytes) { return std::to_string((bytes + 1023) / 1024) + " KiB"; }
 
@@ -50,6 +50,9 @@ void clean(const std::filesystem::path& cache) {
                to_utf8(cache));
   if (const Stored stored = clean_stored(cache); !stored.empty()) print_result("removed " + stored_name(stored));
   if (cleaned.busy_slots > 0) print_result("left " + std::to_string(cleaned.busy_slots) + " being built now");
+  if (cleaned.in_use > 0) {
+    print_result("left " + libraries_name(cleaned.in_use) + " in use; close the programs that run ops, and clean again");
+  }
 }
 
 ExitStatus run(const Arguments& arguments) {

@@ -8,6 +8,7 @@
 #include "cli/explain.hpp"
 #include "cli/new.hpp"
 #include "cli/output.hpp"
+#include "os/console.hpp"
 #include "probe/machine.hpp"
 
 namespace opsmith::cli {
@@ -80,9 +81,13 @@ ExitStatus dispatch(const Words& words) {
 }  // namespace
 }  // namespace opsmith::cli
 
+#ifdef _WIN32
+int wmain(int count, wchar_t** words) {
+#else
 int main(int count, char** words) {
+#endif
   try {
-    return static_cast<int>(opsmith::cli::dispatch({words + 1, words + count}));
+    return static_cast<int>(opsmith::cli::dispatch(opsmith::start_program(count, words)));
   } catch (const std::exception& error) {
     opsmith::cli::print_error(error.what());
     return static_cast<int>(opsmith::cli::ExitStatus::kFailed);

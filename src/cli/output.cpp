@@ -11,12 +11,10 @@
 namespace opsmith::cli {
 namespace {
 
-bool write_line(std::FILE* stream, const std::string& line) {
-  return std::fputs((line + "\n").c_str(), stream) >= 0 && std::fflush(stream) == 0;
-}
+bool write_line(std::FILE* stream, const std::string& line) { return write_text(stream, line + "\n"); }
 
 bool wants_colour(std::FILE* stream) {
-  return is_terminal(stream) && environment_variable("NO_COLOR").empty() && environment_variable("TERM") != "dumb";
+  return environment_variable("NO_COLOR").empty() && environment_variable("TERM") != "dumb" && enable_colour(stream);
 }
 
 }  // namespace

@@ -13,7 +13,15 @@ constexpr std::array kInterrupts = {SIGINT, SIGTERM, SIGHUP};
 
 }  // namespace
 
+std::vector<std::string> start_program(int count, NativeLetter** words) { return {words + 1, words + count}; }
+
 bool is_terminal(std::FILE* stream) { return isatty(fileno(stream)) != 0; }
+
+bool enable_colour(std::FILE* stream) { return is_terminal(stream); }
+
+bool write_text(std::FILE* stream, std::string_view text) {
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+}
 
 struct DeferredInterrupt::State {
   sigset_t deferred;

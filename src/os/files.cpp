@@ -1,40 +1,25 @@
 #include "os/files.hpp"
 
-#include <algorithm>
-
 #include "os/error.hpp"
 #include "os/text.hpp"
+#include "os/tree.hpp"
 
 namespace opsmith {
 
 namespace fs = std::filesystem;
 
-bool is_file(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(path, ignored);
-}
-
-std::vector<fs::path> list_folder(const fs::path& folder) {
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
-    paths.push_back(item->path());
-  }
-  std::sort(paths.begin(), paths.end());
-  return paths;
+std::string size_in_words(uintmax_t bytes) {
+  constexpr uintmax_t kMiB = uintmax_t{1} << 20;
+  return bytes % kMiB == 0 ? std::to_string(bytes / kMiB) + " MiB" : std::to_string(bytes) + " bytes";
 }
 
 void replace_file(const fs::path& file, std::string_view content) {
   const ScratchFolder scratch(file.parent_path());
   write_file(scratch.path() / "new", content);
-  std::error_code error;
-  fs::rename(scratch.path() / "new", file, error);
+  const std::error_code error = move_path(scratch.path() / "new", file);
   if (error) throw Error("cannot write " + to_utf8(file) + ": " + error.message());
 }
 
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
-}
+ScratchFolder::~ScratchFolder() { static_cast<void>(remove_tree(path_)); }
 
 }  // namespace opsmith

@@ -30,7 +30,7 @@ void write_file(const std::filesystem::path& file, std::string_view content,
 // Readers see the old content or the new, never a part, and a failure leaves the old.
 void replace_file(const std::filesystem::path& file, std::string_view content);
 
-// A new folder that only this user can enter. It is removed with all that it holds.
+// A new folder that other users cannot change. It is removed with all that it holds.
 class ScratchFolder {
  public:
   static constexpr std::string_view kPrefix = "opsmith-scratch-";

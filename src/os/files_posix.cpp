@@ -7,6 +7,7 @@
 #include "os/descriptor_posix.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
+#include "os/tree.hpp"
 
 namespace opsmith {
 
@@ -30,6 +31,21 @@ std::string read_up_to(const Descriptor& input, size_t limit, const std::string&
 
 }  // namespace
 
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+std::vector<fs::path> list_folder(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator item(folder, error), end; !error && item != end; item.increment(error)) {
+    paths.push_back(item->path());
+  }
+  std::sort(paths.begin(), paths.end());
+  return paths;
+}
+
 std::string read_file(const fs::path& file) {
   const std::string failure = "cannot read " + file.string();
   const Descriptor input(open(file.c_str(), O_RDONLY | O_CLOEXEC));
@@ -45,11 +61,7 @@ std::string read_small_file(const fs::path& file, size_t limit) {
   if (!input || fstat(input.number(), &facts) != 0) throw_system_error(failure);
   if (!S_ISREG(facts.st_mode)) throw Error(failure + ": it is a folder, a pipe or a device, not a plain file");
   std::string content = read_up_to(input, limit, failure);
-  if (content.size() > limit) {
-    constexpr size_t kMiB = size_t{1} << 20;
-    throw Error(failure + ": it is larger than " +
-                (limit % kMiB == 0 ? std::to_string(limit / kMiB) + " MiB" : std::to_string(limit) + " bytes"));
-  }
+  if (content.size() > limit) throw Error(failure + ": it is larger than " + size_in_words(limit));
   return content;
 }
 

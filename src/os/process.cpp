@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "os/crash.hpp"
 #include "os/error.hpp"
 #include "os/fields.hpp"
 #include "os/text.hpp"
@@ -10,12 +11,9 @@ namespace opsmith {
 namespace {
 
 std::string failure_of(const Finished& finished) {
-  constexpr int kSignalled = 128;
-  constexpr int kLastSignal = 64;
   constexpr size_t kLongestQuote = 300;
   if (finished.status == 0) return {};
-  const int signal = finished.status - kSignalled;
-  if (signal > 0 && signal <= kLastSignal) return "crashed with signal " + std::to_string(signal);
+  if (const std::string crash = crash_code(finished.status); !crash.empty()) return "crashed with " + crash;
   const std::string line = first_line_of(finished.output).substr(0, kLongestQuote);
   return "failed with status " + std::to_string(finished.status) + (line.empty() ? "" : ": " + line);
 }
