@@ -27,11 +27,11 @@ typedef struct OpsmithSink {
 
 /* These two return a status. Unless it is OPSMITH_OK, `error` has been given a message. */
 OPSMITH_HOST_API int32_t opsmith_open(const char* name_or_folder, OpsmithDevice device, OpsmithSink progress,
-                                    OpsmithOp** op, OpsmithSink error);
+                                      OpsmithOp** op, OpsmithSink error);
 /* On entry, result->kind is the kind wanted, or OPSMITH_NONE to drop the result. A handle among the arguments is one
  * that an earlier call returned. A returned one is null if the function made none. */
 OPSMITH_HOST_API int32_t opsmith_call(OpsmithOp* op, const char* function, void* stream, const OpsmithValue* arguments,
-                                    int32_t count, OpsmithValue* result, OpsmithSink error);
+                                      int32_t count, OpsmithValue* result, OpsmithSink error);
 
 /* Both take null. A handle may outlive its op. */
 OPSMITH_HOST_API void opsmith_close(OpsmithOp* op);

@@ -51,7 +51,8 @@ void clean(const std::filesystem::path& cache) {
   if (const Stored stored = clean_stored(cache); !stored.empty()) print_result("removed " + stored_name(stored));
   if (cleaned.busy_slots > 0) print_result("left " + std::to_string(cleaned.busy_slots) + " being built now");
   if (cleaned.in_use > 0) {
-    print_result("left " + libraries_name(cleaned.in_use) + " in use; close the programs that run ops, and clean again");
+    print_result("left " + libraries_name(cleaned.in_use) +
+                 " in use; close the programs that run ops, and clean again");
   }
 }
 

@@ -46,7 +46,8 @@ std::optional<MEMORYSTATUSEX> memory_status() {
 // The system's copy, not the C runtime's: each DLL may have a runtime of its own, which misses later changes.
 std::string environment_variable(const char* name) {
   const std::wstring wide = widen(name);
-  return narrow(text_from([&](wchar_t* text, DWORD room) { return GetEnvironmentVariableW(wide.c_str(), text, room); }));
+  return narrow(
+      text_from([&](wchar_t* text, DWORD room) { return GetEnvironmentVariableW(wide.c_str(), text, room); }));
 }
 
 bool has_variable(const char* name) { return GetEnvironmentVariableW(widen(name).c_str(), nullptr, 0) != 0; }

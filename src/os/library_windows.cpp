@@ -91,7 +91,8 @@ fs::path own_binary() {
   HMODULE module = nullptr;
   GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT,
                      reinterpret_cast<const wchar_t*>(&load), &module);
-  const std::wstring name = text_from([&](wchar_t* text, DWORD room) { return GetModuleFileNameW(module, text, room); });
+  const std::wstring name =
+      text_from([&](wchar_t* text, DWORD room) { return GetModuleFileNameW(module, text, room); });
   return path_from_utf8(without_long_prefix(narrow(name)));
 }
 

@@ -36,8 +36,9 @@ FileLock::~FileLock() {
 
 FileLock::Attempt FileLock::try_take() {
   OVERLAPPED start{};
-  state_->is_taken = state_->is_taken ||
-                     LockFileEx(state_->file.get(), LOCKFILE_EXCLUSIVE_LOCK | LOCKFILE_FAIL_IMMEDIATELY, 0, 1, 0, &start);
+  state_->is_taken =
+      state_->is_taken ||
+      LockFileEx(state_->file.get(), LOCKFILE_EXCLUSIVE_LOCK | LOCKFILE_FAIL_IMMEDIATELY, 0, 1, 0, &start);
   if (state_->is_taken) return Attempt::kTaken;
   return GetLastError() == ERROR_LOCK_VIOLATION ? Attempt::kBusy : Attempt::kUnsupported;
 }

@@ -31,10 +31,11 @@ UINT code_page_of_children() {
   return page;
 }
 
-// Microsoft's tools print in the console's code page. Output with a null in it is UTF-16 or no text, and stays as it is.
+// Microsoft's tools print in the console's code page. Output with a null in it is UTF-16 or no text, and stays as it
+// is.
 std::string as_utf8(std::string output) {
-  const bool is_utf8 =
-      MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, output.data(), static_cast<int>(output.size()), nullptr, 0) > 0;
+  const bool is_utf8 = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, output.data(),
+                                           static_cast<int>(output.size()), nullptr, 0) > 0;
   if (is_utf8 || output.find('\0') != std::string::npos) return output;
   return narrow(widen(output, code_page_of_children()));
 }

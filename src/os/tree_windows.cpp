@@ -84,7 +84,8 @@ std::optional<uintmax_t> size_of_file(const fs::path& file) {
     const Handle target = open_file(file, 0, OPEN_EXISTING);
     // The Store's programs, its Python among them, are links that can be run but not opened.
     if (!target && GetLastError() != ERROR_CANT_ACCESS_FILE) return std::nullopt;
-    if (LARGE_INTEGER size{}; target && GetFileSizeEx(target.get(), &size)) return static_cast<uintmax_t>(size.QuadPart);
+    if (LARGE_INTEGER size{}; target && GetFileSizeEx(target.get(), &size))
+      return static_cast<uintmax_t>(size.QuadPart);
   }
   return uintmax_t{facts.nFileSizeHigh} << 32 | facts.nFileSizeLow;
 }

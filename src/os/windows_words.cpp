@@ -82,7 +82,8 @@ Invocation invocation_of(const Words& command, const std::string& shell) {
   // Windows drops dots and spaces from the end of a name.
   std::string name = upper_case(program.substr(program.rfind('\\') + 1));
   name.erase(name.find_last_not_of(". ") + 1);
-  if (name.ends_with(".BAT") || name.ends_with(".CMD")) return through_cmd(shell, {"/c"}, line_of(words, quote_for_cmd));
+  if (name.ends_with(".BAT") || name.ends_with(".CMD"))
+    return through_cmd(shell, {"/c"}, line_of(words, quote_for_cmd));
 
   words.erase(words.begin());
   if (const auto last = std::find_if(words.begin(), words.end(), introduces_line);

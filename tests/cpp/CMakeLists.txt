@@ -1,7 +1,13 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS build/*.cpp exec/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp wheel/*.cpp)
+if(WIN32)
+  # The programs may not run where they are built. The macro is for tools/precompiled.hpp.
+  set(CMAKE_GTEST_DISCOVER_TESTS_DISCOVERY_MODE PRE_TEST)
+  set_property(TARGET GTest::gtest_main APPEND PROPERTY INTERFACE_COMPILE_DEFINITIONS OPSMITH_USES_GOOGLETEST)
+endif()
+
+glob_for_system(sources build/*.cpp exec/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp wheel/*.cpp)
 add_executable(builder_test ${sources})
 target_include_directories(builder_test PRIVATE .)
 target_link_libraries(builder_test PRIVATE opsmith_exec opsmith_wheel GTest::gtest_main)
@@ -11,6 +17,9 @@ endif()
 gtest_discover_tests(builder_test)
 
 add_subdirectory(probe/stand_in)
+if(WIN32)
+  add_subdirectory(os/puppet)
+endif()
 add_subdirectory(runtime)
 add_subdirectory(check)
 add_subdirectory(host)

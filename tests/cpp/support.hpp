@@ -9,6 +9,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/process.hpp"
+#include "os/text.hpp"
 #include "runtime/error_message.hpp"
 
 namespace opsmith {
@@ -24,7 +25,7 @@ inline std::string output_of(const Command& command, std::chrono::milliseconds t
 // A temporary folder to lay files out in.
 class Tree {
  public:
-  std::filesystem::path operator/(const std::string& name) const { return scratch_.path() / name; }
+  std::filesystem::path operator/(const std::string& name) const { return scratch_.path() / path_from_utf8(name); }
 
   void write(const std::string& name, const std::string& content) const {
     std::filesystem::create_directories((*this / name).parent_path());

@@ -5,6 +5,12 @@
 namespace opsmith {
 namespace {
 
+#ifdef _WIN32
+constexpr const char* kSystemsLibrary = "kernel32.dll";
+#else
+constexpr const char* kSystemsLibrary = "libc.so.6";
+#endif
+
 Slot slot() { return {"x", Backend::kCuda, "key"}; }
 
 struct Caches {
@@ -87,7 +93,7 @@ TEST(Cache, ChecksAnEntryThatHasNoChecksum) {
 }
 
 TEST(Cache, NeedsTheToolkitsLibrariesWhereTheyWereOrOnTheSearchPath) {
-  for (const std::string name : {"libonly_here.so.10", "libc.so.6"}) {
+  for (const std::string name : {"libonly_here.so.10", kSystemsLibrary}) {
     const Caches caches;
     caches.tree.write("toolkit/" + name, "");
     caches.tree.write("built.so", "code");
@@ -96,7 +102,7 @@ TEST(Cache, NeedsTheToolkitsLibrariesWhereTheyWereOrOnTheSearchPath) {
                  {.toolkit = {caches.tree / "toolkit" / name}});
     EXPECT_EQ(caches.find(90), "code");
     std::filesystem::remove_all(caches.tree / "toolkit");
-    EXPECT_EQ(caches.find(90), name == "libc.so.6" ? "code" : "nothing");
+    EXPECT_EQ(caches.find(90), name == kSystemsLibrary ? "code" : "nothing");
   }
 }
 

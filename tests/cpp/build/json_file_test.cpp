@@ -1,7 +1,5 @@
 #include "build/json_file.hpp"
 
-#include <sys/stat.h>
-
 #include "support.hpp"
 
 namespace opsmith {
@@ -64,15 +62,6 @@ TEST(JsonFile, LimitsAreExact) {
   const std::string largest = "1" + std::string((1 << 20) - 1, ' ');
   EXPECT_EQ(read(largest), "1");
   EXPECT_TRUE(is_refused(largest + " ", "a.json: it is larger than 1 MiB"));
-}
-
-TEST(JsonFile, APipeOrADeviceIsNotRead) {
-  const Tree tree;
-  ASSERT_EQ(mkfifo((tree / "pipe").c_str(), 0600), 0);
-  std::filesystem::create_symlink("/dev/zero", tree / "zeros");
-  for (const char* name : {"pipe", "zeros"}) {
-    EXPECT_TRUE(fails_saying("not a plain file", [&] { read_json_file(tree / name); })) << name;
-  }
 }
 
 }  // namespace

@@ -5,11 +5,11 @@
 namespace opsmith {
 namespace {
 
-// The output of the CompileError that the script causes, or else what happened.
-std::string verdict_on(const std::string& script) {
+// The output of the CompileError that the command causes, or else what happened.
+std::string verdict_on(const Command& command) {
   const Tree tree;
   try {
-    run_plan({tree / "", {}, {}, {"link", {"/bin/sh", "-c", script}}, ""}, "x", 1, {});
+    run_plan({tree / "", {}, {}, {"link", command}, ""}, "x", 1, {});
     return "passed";
   } catch (const CompileError& error) {
     return error.output();
@@ -19,13 +19,23 @@ std::string verdict_on(const std::string& script) {
   }
 }
 
+#ifdef _WIN32
+Command saying(const std::string& line, int status) { return {PUPPET, "say", line + "\n", "", std::to_string(status)}; }
+Command crashing() { return {PUPPET, "crash"}; }
+#else
+Command saying(const std::string& line, int status) {
+  return {"/bin/sh", "-c", "echo $0; exit $1", line, std::to_string(status)};
+}
+Command crashing() { return {"/bin/sh", "-c", "kill -s KILL $$"}; }
+#endif
+
 TEST(Run, BlamesTheCodeOnlyWhenTheMachineIsNotAtFault) {
-  EXPECT_EQ(verdict_on("true"), "passed");
-  EXPECT_EQ(verdict_on("echo no such type; exit 1"), "no such type\n");
-  EXPECT_EQ(verdict_on("echo ptxas fatal; exit 255"), "ptxas fatal\n");
-  EXPECT_EQ(verdict_on("kill -s KILL $$"), "fix: build it ");
-  EXPECT_EQ(verdict_on("echo Killed signal terminated program cc1plus; exit 1"), "fix: build it ");
-  EXPECT_EQ(verdict_on("echo a.o: No space left on device; exit 1"), "fix: make room");
+  EXPECT_EQ(verdict_on(saying("", 0)), "passed");
+  EXPECT_EQ(verdict_on(saying("no such type", 1)), "no such type\n");
+  EXPECT_EQ(verdict_on(saying("ptxas fatal", 255)), "ptxas fatal\n");
+  EXPECT_EQ(verdict_on(crashing()), "fix: build it ");
+  EXPECT_EQ(verdict_on(saying("Killed signal terminated program cc1plus", 1)), "fix: build it ");
+  EXPECT_EQ(verdict_on(saying("a.o: No space left on device", 1)), "fix: make room");
 }
 
 TEST(Run, JobsAreCappedByCoresAndMemory) {

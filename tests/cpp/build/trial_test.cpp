@@ -24,7 +24,7 @@ TEST(TrialRecord, HoldsUntilAFileChanges) {
   tree.write("header.h", "one");
   const TrialRecord record(tree / "cache", "question");
   EXPECT_EQ(record.read(), std::nullopt);
-  record.write("no", {(tree / "header.h").string()});
+  record.write("no", {to_utf8(tree / "header.h")});
   EXPECT_EQ(record.read(), "no");
   EXPECT_EQ(TrialRecord(tree / "cache", "another question").read(), std::nullopt);
   tree.write("header.h", "longer");

@@ -2,7 +2,6 @@ add_library(faulty_cpu_op MODULE faulty_op.cpp)
 add_library(faulty_cuda_op MODULE faulty_op.cpp)
 target_compile_definitions(faulty_cuda_op PRIVATE OPSMITH_BACKEND_CUDA)
 target_link_libraries(faulty_cuda_op PRIVATE fake_cuda_driver)
-set_target_properties(faulty_cpu_op faulty_cuda_op PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 
 add_executable(check_test check_test.cpp element_test.cpp script_test.cpp)
 target_include_directories(check_test PRIVATE ..)

@@ -1,11 +1,10 @@
 // Checks, run by the real program in a child process.
 #include "cli/check.hpp"
 
-#include <cstdlib>
-
 #include "build/entry.hpp"
 #include "check/element.hpp"
 #include "check/verdict.hpp"
+#include "set_variable.hpp"
 #include "support.hpp"
 
 namespace opsmith::check {
@@ -24,7 +23,11 @@ std::string faulty_call(const std::string& fault) { return copy_call("float32", 
 
 class Check : public testing::Test {
  protected:
-  void SetUp() override { setenv("LD_LIBRARY_PATH", FAKE_DRIVER_FOLDER, 1); }
+#ifdef _WIN32
+  void SetUp() override { set_variable("PATH", to_utf8(std::filesystem::absolute(FAKE_DRIVER_FOLDER))); }
+#else
+  void SetUp() override { set_variable("LD_LIBRARY_PATH", FAKE_DRIVER_FOLDER); }
+#endif
 
   void use(Backend backend, const std::string& library) {
     backend_ = backend;
@@ -36,12 +39,12 @@ class Check : public testing::Test {
     toolchain.toolkit.version = 13000;
     toolchain.architectures = parse_architectures(architectures);
     write_entry(tree_ / "entry", FAULTY_CUDA_OP, "faulty", Backend::kCuda, toolchain);
-    use(Backend::kCuda, read_entry(tree_ / "entry")->library.string());
+    use(Backend::kCuda, to_utf8(read_entry(tree_ / "entry")->library));
   }
 
   std::string verdict(const std::string& calls, std::chrono::milliseconds timeout = 60s) const {
     if (!calls.empty()) tree_.write("op/check.json", R"({"format": 1, "calls": [)" + calls + "]}");
-    return verdict_of({PROGRAM, cli::kCheckCommand, (tree_ / "op").string(), name_of(backend_), library_}, timeout);
+    return verdict_of({PROGRAM, cli::kCheckCommand, to_utf8(tree_ / "op"), name_of(backend_), library_}, timeout);
   }
 
  private:

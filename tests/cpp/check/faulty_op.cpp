@@ -1,7 +1,6 @@
 // An op that goes wrong on request. Its CUDA back end runs on the host, against the fake driver.
 #include <chrono>
 #include <cmath>
-#include <csignal>
 #include <cstdlib>
 #include <string_view>
 #include <thread>
@@ -23,7 +22,7 @@ void copy(const Context& context, const Tensor& x, const Tensor& out, const char
   const int64_t count = fault == "skip_last" ? x.count() - 1 : x.count();
   std::memcpy(bytes_of(context, out), bytes_of(context, x), count * size_of(x.type()));
   if (fault == "nan") *reinterpret_cast<float*>(bytes_of(context, out)) = NAN;
-  if (fault == "crash") std::raise(SIGSEGV);
+  if (fault == "crash") *static_cast<volatile char*>(other_side(nullptr)) = 0;
   if (fault == "exit") std::exit(0);
   if (fault == "hang") std::this_thread::sleep_for(std::chrono::hours(1));
   if (fault == "refuse") opsmith::reject("first line\n  fix: second \x1b[1m line");

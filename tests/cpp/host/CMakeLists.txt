@@ -8,6 +8,11 @@ if(NOT MSVC)
   target_compile_options(host_test PRIVATE -O0)
 endif()
 gtest_discover_tests(host_test)
+if(WIN32)
+  # Windows has no run path.
+  put_target_in(host_test "${OPSMITH_PACKAGE_DIR}/lib")
+  return()
+endif()
 
 add_test(NAME InstalledPackage.RunsTheExampleWithoutPython COMMAND "${CMAKE_COMMAND}"
   "-DBUILD=${PROJECT_BINARY_DIR}" "-DSOURCE=${PROJECT_SOURCE_DIR}" "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/installed"

@@ -3,14 +3,15 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <thread>
+
+#include "../set_variable.hpp"
 
 namespace opsmith::host {
 namespace {
 
 Op exerciser() {
-  setenv("OPSMITH_CACHE", CACHE, 1);
+  set_variable("OPSMITH_CACHE", CACHE);
   return Op(EXERCISER);
 }
 
