@@ -22,7 +22,8 @@ need_mingw_basics() (
   cmp -s ../../tools/precompiled.hpp precompiled.hpp && [[ gtest.a -nt $(command -v $MINGW) ]] && return
   rm -f gtest.a
   cp ../../tools/precompiled.hpp .
-  local compile=("$MINGW" -std=c++20 -isystem "$GOOGLETEST/include" -I "$GOOGLETEST")
+  # -Wpedantic changes a macro, so the header must be compiled with it as the sources are.
+  local compile=("$MINGW" -std=c++20 -Wpedantic -isystem "$GOOGLETEST/include" -I "$GOOGLETEST")
   "${compile[@]}" -c $GOOGLETEST/src/gtest{-all,_main}.cc &
   "${compile[@]}" precompiled.hpp -o precompiled.hpp.gch/plain
   "${compile[@]}" precompiled.hpp -o precompiled.hpp.gch/tests -DOPSMITH_USES_GOOGLETEST

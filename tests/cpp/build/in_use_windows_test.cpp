@@ -8,13 +8,12 @@ namespace {
 class LoadedEntry : public testing::Test {
  protected:
   std::filesystem::path cache() const { return tree_ / ("cäche " + std::string(200, 'x')); }
-  Entry publish() const { return SlotWriter(cache(), slot_, {}).publish(NEEDED_DLL, toolchain_); }
+  Entry publish() const { return SlotWriter(cache(), slot_, {}).publish(NEEDED_DLL, {}); }
   std::optional<Entry> find() const { return find_entry({cache()}, slot_, {}, 0); }
 
  private:
   Tree tree_;
   Slot slot_{"x", Backend::kCpu, "key"};
-  Toolchain toolchain_{.compiler = {.system = "windows"}};
 };
 
 TEST_F(LoadedEntry, IsKeptWhenTheSameIsPublished) {
