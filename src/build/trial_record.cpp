@@ -6,6 +6,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "os/tree.hpp"
 
 namespace opsmith {
 
@@ -48,15 +49,16 @@ void TrialRecord::write(const std::string& outcome, const std::set<std::string>&
   if (file_.empty()) return;
   const Json record = {{"outcome", outcome}, {"stamp", stamp_of(files)}, {"files", files}};
   make_folders(file_.parent_path());
-  const ScratchFolder scratch(file_.parent_path());
-  write_file(scratch.path() / "record", record.dump(-1, ' ', false, Json::error_handler_t::replace));
-  fs::rename(scratch.path() / "record", file_);
+  replace_file(file_, record.dump(-1, ' ', false, Json::error_handler_t::replace));
 } catch (const std::runtime_error&) {
   return;
 }
 
 void forget_trials(const fs::path& cache) {
-  if (!cache.empty()) fs::remove_all(cache / kLayout);
+  if (cache.empty()) return;
+  if (const std::error_code fault = remove_tree(cache / kLayout)) {
+    throw Error("cannot remove " + to_utf8(cache / kLayout) + ": " + fault.message());
+  }
 }
 
 std::set<std::string> parse_dependencies(std::string_view rule) {

@@ -94,20 +94,10 @@ Variables run_vcvars(const Toolset& toolset, const Variables& inherited, std::ch
   for (const char* name : kPromptVariables) {
     if (inherited.contains(name)) given[name] = "";
   }
+  const std::string line = std::string("%") + kScriptVariable + "% " + toolset.processors +
+                           " -vcvars_ver=" + toolset.version + " & echo " + kMark + " & set";
   // /d skips the user's AutoRun commands, and /u makes cmd print UTF-16.
-  const Command command = {command_interpreter(inherited),
-                           "/d",
-                           "/u",
-                           "/v:off",
-                           "/c",
-                           std::string("%") + kScriptVariable + "%",
-                           toolset.processors,
-                           "-vcvars_ver=" + toolset.version,
-                           "&",
-                           "echo",
-                           kMark,
-                           "&",
-                           "set"};
+  const Command command = {command_interpreter(inherited), "/d", "/u", "/v:off", "/c", line};
   const Answer answer = ask_all({command}, patience, {}, given)[0];
   if (answer.output.empty() && !answer.failure.empty()) throw Error("vcvarsall.bat " + answer.failure);
 
