@@ -8,7 +8,8 @@
 #include "os/environment.hpp"
 #include "runtime/call_error.hpp"
 
-#if defined(_M_X64)
+// MinGW's headers define _M_X64 too.
+#if defined(_M_X64) && defined(_MSC_VER)
 #include <immintrin.h>
 #include <intrin.h>
 #elif defined(__x86_64__)
@@ -24,7 +25,7 @@ struct CpuidLeaf {
   uint32_t eax, ebx, ecx, edx;
 };
 
-#ifdef _M_X64
+#ifdef _MSC_VER
 CpuidLeaf cpuid(int leaf) {
   std::array<int, 4> words{};
   __cpuidex(words.data(), leaf, 0);
