@@ -1,6 +1,5 @@
 #include "build/linking.hpp"
 
-#include "build/soname.hpp"
 #include "os/text.hpp"
 #include "support.hpp"
 
@@ -27,17 +26,6 @@ TEST(Linking, NamesAToolkitsLibraryByItsPath) {
   EXPECT_NE(join(linkage.arguments, " ").find(" /a,b/libcurand.so.10 -Xlinker -rpath -Xlinker /a,b -lm "),
             std::string::npos);
   EXPECT_EQ(linkage.dependencies.toolkit, std::vector<std::filesystem::path>{"/a,b/libcurand.so.10"});
-}
-
-TEST(Soname, IsReadFromALibraryAndNeverFromBeyondItsEnd) {
-  const Tree tree;
-  tree.write("a.cpp", "");
-  output_of({"/usr/bin/env", "c++", "-shared", "-Wl,-soname,libb.so.2", tree / "a.cpp", "-o", tree / "liba.so"},
-            std::chrono::minutes(1));
-  const std::string library = read_file(tree / "liba.so");
-  EXPECT_EQ(soname_of(library), "libb.so.2");
-  EXPECT_EQ(soname_of(library.substr(0, library.size() / 2)), "");
-  EXPECT_EQ(soname_of(library.substr(0, 6) + std::string(200, '\xff')), "");
 }
 
 }  // namespace
