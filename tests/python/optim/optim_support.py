@@ -1,6 +1,7 @@
 """Twin optimizers, ours and torch's, that are given the same gradients."""
 
 import copy
+import sys
 
 import torch
 
@@ -8,6 +9,8 @@ import opsmith
 
 SHAPES = [(5, 7), (33,), (), (2, 3, 4, 5), (0, 3)]
 NAMES = ["AdamW", "Adam", "Adagrad", "Lion"]
+# For GLOO_SOCKET_IFNAME. Empty leaves the choice to gloo.
+LOOPBACK = "lo" if sys.platform == "linux" else ""
 
 
 class ReferenceLion(torch.optim.Optimizer):

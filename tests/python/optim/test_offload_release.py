@@ -15,6 +15,7 @@ from offload_support import (
     tied_model,
     train,
 )
+from optim_support import LOOPBACK
 
 from opsmith.optim import OffloadAdamW
 
@@ -156,7 +157,7 @@ def test_backward_needs_a_fraction_of_the_gradients_memory():
 def test_distributed_data_parallel_needs_the_gradients_kept(tmp_path, monkeypatch, release):
     model, twin = tied_model("cpu", torch.float32), tied_model("cpu", torch.float32)
     optimizer = OffloadAdamW(model.parameters(), lr=0.01, release_gradients=release)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
     try:
         parallel = torch.nn.parallel.DistributedDataParallel(model)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from optim_support import LOOPBACK
 
 import opsmith
 
@@ -49,7 +50,7 @@ if torch.__version__ >= "2.6":
 
     def test_two_ranks_under_fsdp2(tmp_path):
         command = [sys.executable, str(Path(__file__).with_name("sharded_rank.py")), str(tmp_path)]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
         try:
             assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]

@@ -1,7 +1,6 @@
 """Saving and loading."""
 
 import json
-import resource
 import stat
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from opsmith.quant import QuantizedTensor, load, quantize, save
 
 # Written by the first release. Users have such files, so never make it anew. NAME/expected holds NAME's values.
 STORED = Path(__file__).with_name("version1.safetensors")
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs file modes and size limits")
 
 
 @pytest.fixture
@@ -63,6 +63,7 @@ def test_one_comes_back_and_outlives_its_file(path):
         QuantizedTensor.load(STORED)
 
 
+@needs_posix
 def test_saving_follows_links_and_keeps_permissions(path):
     usual, link = path.with_name("usual"), path.with_name("link")
     usual.touch()
@@ -74,7 +75,10 @@ def test_saving_follows_links_and_keeps_permissions(path):
     assert link.is_symlink() and list(load(path)) == ["x"] and stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+@needs_posix
 def test_a_write_that_fails_midway_leaves_the_old_file(path):
+    import resource
+
     path.write_text("old")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
