@@ -19,7 +19,7 @@ bool is_inside(const fs::path& path, const fs::path& folder) {
   return !folder.empty() && std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
 }
 
-// The install fills the package's cache by naming it in OPSMITH_CACHE, perhaps through a link.
+// A packager adds to the package's cache by naming it in OPSMITH_CACHE, perhaps through a link.
 bool is_the_packages(const Folders& folders, const fs::path& path) {
   std::error_code ignored;
   const fs::path cache = fs::weakly_canonical(folders.cache, ignored);
