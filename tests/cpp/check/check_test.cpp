@@ -24,7 +24,11 @@ std::string faulty_call(const std::string& fault) { return copy_call("float32", 
 class Check : public testing::Test {
  protected:
 #ifdef _WIN32
-  void SetUp() override { set_variable("PATH", to_utf8(std::filesystem::absolute(FAKE_DRIVER_FOLDER))); }
+  // Of the places for the driver, this is the one outside the system's folder.
+  void SetUp() override {
+    tree_.write("NVIDIA Corporation/NVSMI/nvcuda.dll", read_file(path_from_utf8(FAKE_DRIVER_FOLDER) / "nvcuda.dll"));
+    set_variable("ProgramW6432", to_utf8(tree_ / ""));
+  }
 #else
   void SetUp() override { set_variable("LD_LIBRARY_PATH", FAKE_DRIVER_FOLDER); }
 #endif
