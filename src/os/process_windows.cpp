@@ -26,9 +26,10 @@ bool has_console() { return GetConsoleOutputCP() != 0; }
 UINT code_page_of_children() {
   DWORD page = GetConsoleOutputCP();
   if (page != 0) return page;
-  GetLocaleInfoEx(LOCALE_NAME_SYSTEM_DEFAULT, LOCALE_IDEFAULTCODEPAGE | LOCALE_RETURN_NUMBER,
-                  reinterpret_cast<wchar_t*>(&page), sizeof page / sizeof(wchar_t));
-  return page;
+  // Not GetOEMCP: the program's manifest makes that UTF-8, for this process alone.
+  GetLocaleInfoW(LOCALE_SYSTEM_DEFAULT, LOCALE_IDEFAULTCODEPAGE | LOCALE_RETURN_NUMBER,
+                 reinterpret_cast<wchar_t*>(&page), sizeof page / sizeof(wchar_t));
+  return page != 0 ? page : CP_OEMCP;
 }
 
 // Microsoft's tools print in the console's code page. Output with a null in it is UTF-16 or no text, and stays as it

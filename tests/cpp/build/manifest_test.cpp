@@ -68,7 +68,9 @@ TEST(Manifest, SuggestsWhatWasMeant) {
   EXPECT_TRUE(advises(R"("sources": [])", R"(it belongs under "cpu" or under "cuda")"));
   EXPECT_TRUE(advises(R"("cpu": {"name": "x"})", "it belongs at the top level"));
   EXPECT_TRUE(advises(R"("cpu": {"minarch": "7.5"})", R"(did you mean "min_arch"? It belongs under "cuda")"));
+#ifndef _WIN32  // where that is the same file
   EXPECT_TRUE(advises(R"("cpu": {"sources": ["headers/H.hpp"]})", "did you mean headers/h.hpp?"));
+#endif
   EXPECT_TRUE(advises(R"("cpu": {"sources": ["*.cpp"]})", "name each one"));
   EXPECT_TRUE(fails_saying(R"(did you mean "format"?)", [] { read(R"({"fromat": 1})"); }));
 }

@@ -30,8 +30,14 @@ TEST(Process, ArgumentsStayTextThroughCmdAndBatchFiles) {
   const Command words = {"plain", "", "a b", "a&echo b", "a|b", "<a>", "(a)", "!OS!", "a=b,c;d", R"(C:\my dir\)", "é"};
   EXPECT_EQ(output_with({to_utf8(tree / "my tools (é)/pass")}, words), echoed(words));
   EXPECT_EQ(output_with({"cmd", "/c", to_utf8(*find_program(PUPPET)), "echo"}, words), echoed(words));
-  EXPECT_EQ(output_with({"cmd", "/c", to_utf8(*find_program(PUPPET)), "echo"}, {"%OS%", "5%"}), "[%OS%][5%]");
   EXPECT_EQ(output_of({"cmd", "/c", "echo \"a b\"&& echo c"}, 60s), "\"a b\"\r\nc\r\n");
+}
+
+TEST(Process, CmdExpandsNoVariableInAnArgument) {
+  if (windows::system_function<void()>(L"ntdll.dll", "wine_get_version") != nullptr) {
+    GTEST_SKIP() << "Wine's cmd expands what an expansion gave, so nothing can escape a percent sign there";
+  }
+  EXPECT_EQ(output_with({"cmd", "/c", to_utf8(*find_program(PUPPET)), "echo"}, {"%OS%", "5%"}), "[%OS%][5%]");
 }
 
 TEST(Process, ReportsStatusAndBothStreams) {
@@ -48,8 +54,7 @@ TEST(Process, ReportsStatusAndBothStreams) {
 TEST(Process, OutputIsBoundedAndInUtf8) {
   const std::vector<Answer> answers = ask_all({{PUPPET, "flood", "9000000"}, {PUPPET, "legacy"}}, 60s);
   EXPECT_EQ(answers[0].output.size(), kMostOutput);
-  // As code pages 437, 850 and 852 have it.
-  EXPECT_EQ(answers[1].output, GetConsoleOutputCP() == CP_UTF8 ? "caf\uFFFD" : "café");
+  EXPECT_EQ(answers[1].output, "20°");
 }
 
 TEST(Process, MissingHungAndCrashedProgramsAreErrors) {

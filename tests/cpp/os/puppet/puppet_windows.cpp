@@ -42,7 +42,9 @@ int obey(const std::string& order, const std::vector<std::string>& words) {
   } else if (order == "flood") {
     print(std::string(std::stoul(words[0]), 'x'));
   } else if (order == "legacy") {
-    print("caf\x82");
+    char text[8] = {};
+    WideCharToMultiByte(GetConsoleOutputCP(), 0, L"20°", -1, text, sizeof text, nullptr, nullptr);
+    print(text);
   } else if (order == "signal") {
     SetEvent(reinterpret_cast<HANDLE>(std::stoull(words[0])));
   } else if (order == "crash") {
