@@ -15,6 +15,7 @@ run_lint() {
   need_linters
   need_googletest
   need_nvcc
+  command -v "$MINGW" >/dev/null || system_install g++-mingw-w64-x86-64-posix
   need_venv
   [[ -x build/actionlint/bin/actionlint ]] || conda_install build/actionlint actionlint
   say "linting"

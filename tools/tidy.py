@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,15 @@ CUDA_EXEMPTIONS = [
     "bugprone-narrowing-conversions",
     "clang-diagnostic-sign-compare",
     "cppcoreguidelines-avoid-non-const-global-variables",
+]
+MINGW = "x86_64-w64-mingw32-g++-posix"
+JSON = Path(sysconfig.get_path("purelib"), "nlohmann_json", "include")
+WINDOWS_TEST_PATHS = ["PUPPET", "NEEDED_DLL", "NEEDING_DLL", "FAKE_TORCH"]
+# Windows passes handles as integers and as void pointers, and gcc warns of casting one function's type to another's.
+WINDOWS_EXEMPTIONS = [
+    "bugprone-casting-through-void",
+    "bugprone-multi-level-implicit-pointer-conversion",
+    "performance-no-int-to-ptr",
 ]
 
 
@@ -44,11 +54,26 @@ def op_jobs(manifest_file):
             yield [folder / source, "--checks=-" + ",-".join(CUDA_EXEMPTIONS), *flags, *cuda_flags()]
 
 
+def windows_flags():
+    """Only MinGW's headers can parse the Windows sources. The macros are paths that CMake gives their tests."""
+    search = subprocess.run([MINGW, "-E", "-xc++", "-v", os.devnull], capture_output=True, text=True, check=True)
+    libraries = [line.strip() for line in search.stderr.splitlines() if line.startswith(" /") and "/c++" in line]
+    return [
+        "--checks=-" + ",-".join(WINDOWS_EXEMPTIONS),
+        *["--", "--target=x86_64-w64-mingw32", "-std=c++20", "-Wall", "-Wextra", "-DNOMINMAX"],
+        *[f"-I{ROOT / folder}" for folder in ("include", "src", "tests/cpp")],
+        *[f"-isystem{folder}" for folder in [*libraries, "/usr/src/googletest/googletest/include", JSON]],
+        *[f'-D{macro}=""' for macro in WINDOWS_TEST_PATHS],
+    ]
+
+
 def all_jobs(build_folder):
     for manifest in [*ROOT.glob("ops/**/op.json*"), *ROOT.glob("tests/ops/*/op.json")]:
         yield from op_jobs(manifest)
+    for_windows = windows_flags()
     for source in sorted([*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp")]):
-        yield [source, "-p", build_folder]
+        is_for_windows = source.stem.removesuffix("_test").endswith("_windows")
+        yield [source, *(for_windows if is_for_windows else ["-p", build_folder])]
 
 
 def passes(job):

@@ -9,9 +9,11 @@
 namespace opsmith::windows {
 
 std::wstring widen(std::string_view text, UINT code_page) {
-  const int size = static_cast<int>(text.size());
-  std::wstring wide(static_cast<size_t>(MultiByteToWideChar(code_page, 0, text.data(), size, nullptr, 0)), L'\0');
-  MultiByteToWideChar(code_page, 0, text.data(), size, wide.data(), static_cast<int>(wide.size()));
+  const auto convert = [&](wchar_t* wide, int room) {
+    return MultiByteToWideChar(code_page, 0, text.data(), static_cast<int>(text.size()), wide, room);
+  };
+  std::wstring wide(static_cast<size_t>(convert(nullptr, 0)), L'\0');
+  convert(wide.data(), static_cast<int>(wide.size()));
   return wide;
 }
 
