@@ -1,5 +1,6 @@
 #include "explain/automaton.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "os/error.hpp"
@@ -30,6 +31,31 @@ Automaton::Automaton(const std::vector<Phrase>& phrases) : first_ending_(1), end
   lay_out(add_fallbacks());
 }
 
+// Each step waits for a load that the last one chose, so several stretches are walked side by side. All but the first
+// start from a guess. A state depends on the last few bytes only, so walking each again soon meets the guess's path.
+Automaton::State Automaton::walk(std::string_view text, State state, std::vector<State>& states) const {
+  constexpr size_t kStretches = 8;
+  const size_t length = text.size() / kStretches;
+  states.resize(text.size());
+  State* const out = states.data();
+  const State* const next = next_.data();
+  const size_t count = first_ending_.size();
+  const auto step = [&](State from, size_t at) { return next[symbol_of(text[at]) * count + from]; };
+
+  std::array<State, kStretches> ends{state};
+  for (size_t at = 0; at < length; ++at) {
+    for (size_t stretch = 0; stretch < kStretches; ++stretch) {
+      out[stretch * length + at] = ends[stretch] = step(ends[stretch], stretch * length + at);
+    }
+  }
+  for (size_t end = length; length > 0 && end < kStretches * length; end += length) {
+    for (size_t at = end; at < end + length && out[at] != step(out[at - 1], at); ++at) out[at] = step(out[at - 1], at);
+  }
+  if (length > 0) state = out[kStretches * length - 1];
+  for (size_t at = kStretches * length; at < text.size(); ++at) out[at] = state = step(state, at);
+  return state;
+}
+
 void Automaton::choose_symbols(const std::vector<Phrase>& phrases) {
   constexpr uint8_t kUnused = 1;
   symbols_.fill(kUnused);
@@ -54,7 +80,7 @@ void Automaton::insert(const Phrase& phrase) {
   size_t state = 0;
   size_t length = 0;
   for (const char byte : text) {
-    const uint8_t symbol = symbols_[static_cast<uint8_t>(byte)];
+    const uint8_t symbol = symbol_of(byte);
     if (symbol == kIgnored) continue;
     ++length;
     if (next_[state * width_ + symbol] == 0) {
@@ -102,7 +128,10 @@ std::vector<Automaton::State> Automaton::add_fallbacks() {
 }
 
 // Text keeps to the shallow states, so these lie together where the processor's first cache can hold them.
-void Automaton::lay_out(const std::vector<State>& order) {
+void Automaton::lay_out(std::vector<State> order) {
+  const auto has_no_ending = [this](State state) { return first_ending_[state] == 0; };
+  first_with_ending_ =
+      static_cast<State>(std::stable_partition(order.begin(), order.end(), has_no_ending) - order.begin());
   std::vector<State> places(order.size());
   for (size_t place = 0; place < order.size(); ++place) places[order[place]] = static_cast<State>(place);
   std::vector<State> next(next_.size());

@@ -32,31 +32,34 @@ class Automaton {
   // Throws Error for a phrase that is empty or too long, or if there are too many.
   explicit Automaton(const std::vector<Phrase>& phrases);
 
-  // Calls `found(term, span)` for each occurrence. Passing on the state that it returns lets a phrase run over a line
-  // break; its span then begins at 0.
+  // Gives the state after each byte of a text, and returns the last. `state` is the one that the text before it left.
+  State walk(std::string_view text, State state, std::vector<State>& states) const;
+
+  // Calls `found(term, span)` for each occurrence that ends in a line, given its part of a walk's states. A phrase may
+  // run over a line break; its span then begins at 0.
   template <typename Found>
-  State scan(std::string_view text, State state, Found&& found) const {
-    std::array<uint32_t, kLongestPhrase> offsets;  // of the latest bytes that count
-    size_t counted = 0;
-    const State* const next = next_.data();
-    const size_t states = first_ending_.size();
-    const uint16_t* const first_ending = first_ending_.data();
-    for (size_t at = 0; at < text.size(); ++at) {
-      const uint8_t symbol = symbols_[static_cast<uint8_t>(text[at])];
-      offsets[counted % kLongestPhrase] = static_cast<uint32_t>(at);
-      counted += symbol != kIgnored;
-      state = (next + symbol * states)[state];
-      if (first_ending[state] == 0 || symbol == kIgnored) continue;
-      for (uint32_t index = first_ending[state]; index != 0; index = endings_[index].next) {
+  void scan(std::string_view line, const State* states, Found&& found) const {
+    const State first_with_ending = first_with_ending_;
+    for (size_t at = 0; at < line.size(); ++at) {
+      if (states[at] < first_with_ending || symbol_of(line[at]) == kIgnored) continue;
+      for (uint32_t index = first_ending_[states[at]]; index != 0; index = endings_[index].next) {
         const Ending& ending = endings_[index];
-        if (ending.ends_word && at + 1 < text.size() && is_word_letter(text[at + 1])) continue;
-        const bool is_whole = ending.length <= counted;
-        const size_t begin = is_whole ? offsets[(counted - ending.length) % kLongestPhrase] : 0;
-        if (ending.begins_word && (!is_whole || (begin > 0 && is_word_letter(text[begin - 1])))) continue;
+        if (ending.ends_word && at + 1 < line.size() && is_word_letter(line[at + 1])) continue;
+        size_t begin = at + 1;
+        size_t missing = ending.length;
+        while (missing > 0 && begin > 0) missing -= symbol_of(line[--begin]) != kIgnored;
+        if (ending.begins_word && (missing > 0 || (begin > 0 && is_word_letter(line[begin - 1])))) continue;
         found(ending.term, Span{begin, at + 1});
       }
     }
-    return state;
+  }
+
+  // The same for a text that stands alone.
+  template <typename Found>
+  void scan(std::string_view text, Found&& found) const {
+    std::vector<State> states;
+    walk(text, 0, states);
+    scan(text, states.data(), found);
   }
 
  private:
@@ -71,15 +74,17 @@ class Automaton {
     bool ends_word;
   };
 
+  uint8_t symbol_of(char byte) const { return symbols_[static_cast<uint8_t>(byte)]; }
   void choose_symbols(const std::vector<Phrase>& phrases);
   void insert(const Phrase& phrase);
   std::vector<State> add_fallbacks();
-  void lay_out(const std::vector<State>& order);
+  void lay_out(std::vector<State> order);
 
   std::array<uint8_t, 256> symbols_{};
   size_t width_ = 0;
   std::vector<State> next_;  // by state and symbol while it is built, then by symbol and state
   std::vector<uint16_t> first_ending_;
+  State first_with_ending_ = 0;  // those that have one come last
   std::vector<Ending> endings_;
 };
 

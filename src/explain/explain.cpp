@@ -42,6 +42,7 @@ Explanation explain_stream(const Source& source, Run run, uint64_t limit) {
   while (count == block.size()) splitter.add(read());
   splitter.finish();
   unwrapper.finish();
+  matcher.flush();
   return put_into_words(reach_verdict(book, matcher, run), book, matcher);
 }
 

@@ -6,6 +6,7 @@ namespace opsmith::explain {
 namespace {
 
 constexpr uint64_t kLinesAbove = 12;
+constexpr size_t kBatchBytes = 12'000;
 constexpr size_t kLongestQuote = 600;
 
 void take_quote(Quote& quote, std::string_view line, uint64_t number, Span term) {
@@ -51,9 +52,26 @@ Matcher::Matcher(const Rulebook& book)
       matches_(book.patterns.size()) {}
 
 void Matcher::add(std::string_view line, uint64_t number) {
+  batch_ += line;
+  waiting_.push_back({line.size(), number});
+  if (batch_.size() + waiting_.size() >= kBatchBytes) flush();
+}
+
+void Matcher::flush() {
+  state_ = book_.automaton().walk(batch_, state_, states_);
+  size_t at = 0;
+  for (const WaitingLine& line : waiting_) {
+    match({batch_.data() + at, line.size}, line.number, states_.data() + at);
+    at += line.size;
+  }
+  batch_.clear();
+  waiting_.clear();
+}
+
+void Matcher::match(std::string_view line, uint64_t number, const Automaton::State* states) {
   ++tick_;
   terms_here_.clear();
-  state_ = book_.automaton().scan(line, state_, [this](uint32_t term, Span span) {
+  book_.automaton().scan(line, states, [this](uint32_t term, Span span) {
     if (is_here(term)) return;
     sightings_[term] = {tick_, span};
     terms_here_.push_back(term);

@@ -31,7 +31,9 @@ class Matcher {
  public:
   explicit Matcher(const Rulebook& book);
 
+  // Lines are matched in batches. Call flush() after the last.
   void add(std::string_view line, uint64_t number);
+  void flush();
 
   // For each of the book's patterns. Conditions on the whole log are not yet applied.
   const std::vector<Match>& matches() const { return matches_; }
@@ -44,6 +46,12 @@ class Matcher {
     Span span;
   };
 
+  struct WaitingLine {
+    size_t size;
+    uint64_t number;
+  };
+
+  void match(std::string_view line, uint64_t number, const Automaton::State* states);
   bool is_here(uint32_t term) const { return sightings_[term].tick == tick_; }
   bool is_warning() const;
   bool is_echoed_source(std::string_view line);
@@ -58,6 +66,9 @@ class Matcher {
   std::vector<Match> matches_;
   std::vector<uint32_t> terms_here_;
   std::vector<uint32_t> patterns_here_;
+  std::string batch_;
+  std::vector<WaitingLine> waiting_;
+  std::vector<Automaton::State> states_;
   Automaton::State state_ = 0;
   uint64_t tick_ = 0;  // counts calls, since several may share a line number
   uint64_t stage_ = 1;

@@ -80,7 +80,7 @@ class Filler {
     const auto search = [&](const Quote& quote) {
       if (!result.empty()) return;
       size_t begin = 0;
-      book_.automaton().scan(quote.text, 0, [&](uint32_t term, Span span) {
+      book_.automaton().scan(quote.text, [&](uint32_t term, Span span) {
         // Of two phrases that begin together, the longer knows better where the value is.
         if (term != wanted || (!result.empty() && span.begin > begin)) return;
         begin = span.begin;

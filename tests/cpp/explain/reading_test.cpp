@@ -35,7 +35,7 @@ TEST(Automaton, FindsWhatAPlainSearchFinds) {
       for (size_t at = 0; (at = text.find(phrase, at)) != std::string::npos; ++at) expected.emplace(term, at);
     }
     std::multiset<std::pair<uint32_t, size_t>> found;
-    Automaton(phrases).scan(text, 0, [&](uint32_t term, Span span) { found.emplace(term, span.begin); });
+    Automaton(phrases).scan(text, [&](uint32_t term, Span span) { found.emplace(term, span.begin); });
     ASSERT_EQ(found, expected) << text;
   }
 }
