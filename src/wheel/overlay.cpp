@@ -25,7 +25,9 @@ python = builder.ensure_directories(sys.argv[1]).env_exe
 ask = "import os, sysconfig; os.write(1, os.fsencode(sysconfig.get_path('platlib')))"
 packages = os.fsdecode(subprocess.check_output([python, "-I", "-c", ask]))
 with open(os.path.join(packages, "outer.pth"), "w") as file:
-    file.writelines("import site; site.addsitedir(%a)\n" % folder for folder in sys.argv[2:])
+    # pip isolates a build by reading this file again and hiding what that appends, so it must append every time.
+    line = "import site, sys; sys.path.append({0!a}); site.addsitedir({0!a})\n"
+    file.writelines(map(line.format, sys.argv[2:]))
 facts = [("python", python), ("packages", packages)]
 if importlib.util.find_spec("pip"):
     facts += [("pip", "-m"), ("pip", "pip")]

@@ -1,5 +1,7 @@
 """Markers, devices and settings that every Python test shares."""
 
+import signal
+
 import pytest
 import torch
 
@@ -11,6 +13,8 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::opsmith.FallbackWarning")
     # TF32 keeps 10 bits of mantissa, too few for an fp32 reference.
     torch.set_float32_matmul_precision("highest")
+    # A shell's background job inherits this signal as ignored, and some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
