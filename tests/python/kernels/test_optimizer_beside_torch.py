@@ -43,6 +43,8 @@ def run_torch(rule, start, grads, **options):
             first.mul_(b2).add_(grad, alpha=1 - b2)
         return {"params": param, "first": first}
 
+    if start.dtype == torch.float16 and torch.__version__ < "2.2":
+        pytest.skip("torch 2.1's optimizers, the reference, do not take fp16 on the CPU")
     shared = {"lr": lr, "eps": call["eps"], "weight_decay": decay, "foreach": False}
     if rule == "adagrad":
         optimizer, names = torch.optim.Adagrad([param], lr_decay=call["lr_decay"], **shared), {"second": "sum"}

@@ -1,5 +1,6 @@
 """What the tests of OffloadAdamW share: parameters, a small model, and the reference."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -79,3 +80,11 @@ def snapshot(params, optimizer):
 
 def assert_identical(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def grad_scaler(device, **options):
+    if hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler(device, **options)
+    if device == "cpu":
+        pytest.skip("this torch has a GradScaler for CUDA only")
+    return torch.cuda.amp.GradScaler(**options)

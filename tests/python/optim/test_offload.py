@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from offload_support import CHUNK, Reference, assert_identical, give_gradients, make_params, snapshot, train
+from offload_support import (
+    CHUNK,
+    Reference,
+    assert_identical,
+    give_gradients,
+    grad_scaler,
+    make_params,
+    snapshot,
+    train,
+)
 from torch import nn
 
 from opsmith.optim import OffloadAdamW
@@ -141,7 +150,7 @@ def test_grad_scaler_unscales_clips_and_skips(device):
     params = make_params(device, torch.float16)
     reference = Reference(params, max_grad_norm=2.0, lr=0.01)
     optimizer = OffloadAdamW(params, lr=0.01, max_grad_norm=2.0, chunk_bytes=CHUNK)
-    scaler = torch.amp.GradScaler(device, init_scale=8.0)
+    scaler = grad_scaler(device, init_scale=8.0)
     for seed in range(3):
         give_gradients(params, seed)
         for param in params:

@@ -9,6 +9,7 @@ from offload_support import (
     Reference,
     assert_identical,
     give_gradients,
+    grad_scaler,
     loss_of,
     make_params,
     snapshot,
@@ -108,7 +109,7 @@ def test_a_change_after_the_release_is_refused(device, spoil, message):
 
 def test_grad_scaler_is_refused(device):
     (param,) = make_params(device, torch.float32, [(3,)])
-    optimizer, scaler = releasing([param]), torch.amp.GradScaler(device)
+    optimizer, scaler = releasing([param]), grad_scaler(device)
     scaler.scale(param.sum()).backward()
     with pytest.raises(ValueError, match="GradScaler cannot see"):
         scaler.step(optimizer)
