@@ -1,26 +1,20 @@
 # Runs the kernel tests on this x86-64 processor, on an emulated one without AVX2, and on an emulated Arm.
 
-readonly QEMU_WORK=$PWD/build/qemu ARM=aarch64-linux-gnu GOOGLETEST_SOURCES=/usr/src/googletest/googletest
+readonly QEMU_WORK=$PWD/build/qemu ARM=aarch64-linux-gnu
 readonly KERNELS_TEST=tests/cpp/kernels/kernels_test
 
 need_qemu() {
   [[ $(uname -m) == x86_64 ]] || die "this task runs on x86-64, and emulates the other processors"
   { command -v qemu-aarch64 && command -v qemu-x86_64 && command -v $ARM-g++; } >/dev/null &&
-    [[ -d $GOOGLETEST_SOURCES ]] && return
+    [[ -d $GOOGLETEST ]] && return
   system_install g++-$ARM qemu-user googletest
-}
-
-# The wheel's build has the runtime already.
-build_native_kernels_test() {
-  "$TOOLS/cmake" -S . -B build/wheel --log-level=WARNING -DOPSMITH_TESTS=ON -DSKBUILD=OFF
-  "$TOOLS/cmake" --build build/wheel --target kernels_test -- --quiet
 }
 
 need_arm_googletest() (
   mkdir -p "$QEMU_WORK"
   cd "$QEMU_WORK"
   [[ -f gtest.a ]] && return
-  $ARM-g++ -std=c++20 -I $GOOGLETEST_SOURCES/include -I $GOOGLETEST_SOURCES -c $GOOGLETEST_SOURCES/src/gtest{-all,_main}.cc
+  $ARM-g++ -std=c++20 -I $GOOGLETEST/include -I $GOOGLETEST -c $GOOGLETEST/src/gtest{-all,_main}.cc
   $ARM-ar rcs gtest_main.a gtest_main.o
   $ARM-ar rcs gtest.a gtest-all.o
 )
@@ -30,7 +24,7 @@ build_arm_kernels_test() {
   "$TOOLS/cmake" -S . -B "$QEMU_WORK/arm" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$ARM-g++ \
     -DOPSMITH_BRIDGE=OFF -DOPSMITH_TESTS=ON -DPython_EXECUTABLE="$TOOLS/python" \
-    -DGTEST_INCLUDE_DIR=$GOOGLETEST_SOURCES/include \
+    -DGTEST_INCLUDE_DIR=$GOOGLETEST/include \
     -DGTEST_LIBRARY="$QEMU_WORK/gtest.a" -DGTEST_MAIN_LIBRARY="$QEMU_WORK/gtest_main.a"
   "$TOOLS/cmake" --build "$QEMU_WORK/arm" --target kernels_test -- --quiet
 }
@@ -61,7 +55,7 @@ run_qemu() {
   need_qemu
   need_wheel
   local libraries
-  build_native_kernels_test
+  build_cpp_tests kernels_test
   libraries=$(cpu_libraries "$PWD/build/wheel/op_cache" linux-x86_64)
   test_kernels "this processor" "$(best_native_isa)" "$libraries" build/wheel/$KERNELS_TEST
   test_kernels "an x86 without AVX" baseline "$libraries" qemu-x86_64 -cpu Nehalem build/wheel/$KERNELS_TEST

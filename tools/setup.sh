@@ -3,6 +3,7 @@
 # One minor version throughout: a newer nvvm or crt breaks nvcc. clang wants cuRAND's headers to parse CUDA.
 readonly NVCC_PACKAGES=(nvidia-{cuda-nvcc,nvvm,cuda-crt,cuda-runtime,cuda-cccl}=='13.0.*' 'nvidia-curand==10.4.0.*')
 readonly TOOLS=$PWD/build/tools/bin
+readonly MINGW=x86_64-w64-mingw32-g++-posix GOOGLETEST=/usr/src/googletest/googletest
 export PATH=$PATH:$TOOLS UV_SYSTEM_CERTS=1
 
 say() { printf '== [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2; }
@@ -75,6 +76,13 @@ need_wheel() {
   "$TOOLS/uv" build --wheel --no-build-isolation --python "$TOOLS/python" --out-dir build/dist \
     --config-setting build-dir=build/wheel --config-setting cmake.define.OPSMITH_TESTS=OFF
   mv $stamp.new $stamp
+}
+
+# Usage: build_cpp_tests TARGET
+# The wheel's own build gains the tests, so that nothing is compiled twice. Without SKBUILD it installs as CMake would.
+build_cpp_tests() {
+  "$TOOLS/cmake" -S . -B build/wheel --log-level=WARNING -DOPSMITH_TESTS=ON -DSKBUILD=OFF
+  "$TOOLS/cmake" --build build/wheel --target "$1" -- --quiet
 }
 
 # Usage: install_wheel PYTHON [WHEEL]

@@ -32,11 +32,9 @@ run_pytest() {
   )
 }
 
-# The wheel's own build gains the tests, so that nothing is compiled twice. Without SKBUILD it installs as CMake would.
 test_cpp() {
   say "C++ tests"
-  "$TOOLS/cmake" -S . -B build/wheel --log-level=WARNING -DOPSMITH_TESTS=ON -DSKBUILD=OFF
-  "$TOOLS/cmake" --build build/wheel -- --quiet
+  build_cpp_tests all
   "$TOOLS/ctest" --test-dir build/wheel --parallel "$(nproc)" --output-on-failure --no-tests=error
 }
 

@@ -1,6 +1,6 @@
 # Builds for Windows with MinGW, and runs the C++ tests and Windows Python under Wine.
 
-readonly WINE_WORK=$PWD/build/wine MINGW=x86_64-w64-mingw32-g++-posix GOOGLETEST=/usr/src/googletest/googletest
+readonly WINE_WORK=$PWD/build/wine
 
 need_wine() {
   { command -v wine && command -v $MINGW; } >/dev/null && [[ -d $GOOGLETEST ]] && return
