@@ -7,6 +7,8 @@ if(MSVC)
   add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
 else()
   add_compile_options(-Wall -Wextra -Wpedantic -Wshadow)
+  # gcc takes a source in a batch for a header, where a private type would be a fault.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 endif()
 if(MINGW)
   # Otherwise each program and DLL would need MinGW's own DLLs beside it.

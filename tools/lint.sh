@@ -19,7 +19,8 @@ run_lint() {
   need_venv
   [[ -x build/actionlint/bin/actionlint ]] || conda_install build/actionlint actionlint
   say "linting"
-  "$TOOLS/cmake" -S . -B build/lint -G Ninja --log-level=WARNING -DOPSMITH_TESTS=ON -DPython_EXECUTABLE="$TOOLS/python"
+  "$TOOLS/cmake" -S . -B build/lint -G Ninja --log-level=WARNING -DOPSMITH_TESTS=ON -DCMAKE_UNITY_BUILD=OFF \
+    -DPython_EXECUTABLE="$TOOLS/python"
   local failed=()
   clang_format --dry-run --Werror || failed+=(clang-format)
   "$TOOLS/ruff" check || failed+=(ruff-check)

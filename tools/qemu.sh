@@ -10,37 +10,10 @@ need_qemu() {
   system_install g++-$ARM qemu-user googletest
 }
 
-need_arm_googletest() (
-  mkdir -p "$QEMU_WORK"
-  cd "$QEMU_WORK"
-  [[ -f gtest.a ]] && return
-  $ARM-g++ -std=c++20 -I $GOOGLETEST/include -I $GOOGLETEST -c $GOOGLETEST/src/gtest{-all,_main}.cc
-  $ARM-ar rcs gtest_main.a gtest_main.o
-  $ARM-ar rcs gtest.a gtest-all.o
-)
-
 build_arm_kernels_test() {
-  need_arm_googletest
-  "$TOOLS/cmake" -S . -B "$QEMU_WORK/arm" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$ARM-g++ \
-    -DOPSMITH_BRIDGE=OFF -DOPSMITH_TESTS=ON -DPython_EXECUTABLE="$TOOLS/python" \
-    -DGTEST_INCLUDE_DIR=$GOOGLETEST/include \
-    -DGTEST_LIBRARY="$QEMU_WORK/gtest.a" -DGTEST_MAIN_LIBRARY="$QEMU_WORK/gtest_main.a"
+  configure_cross_tests "$QEMU_WORK/arm" $ARM-g++ -DOPSMITH_BRIDGE=OFF \
+    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$ARM-g++
   "$TOOLS/cmake" --build "$QEMU_WORK/arm" --target kernels_test -- --quiet
-}
-
-# Usage: cpu_libraries CACHE TARGET   Builds what the cache lacks, and prints each library's path.
-cpu_libraries() {
-  OPSMITH_CACHE=$1 build/wheel/opsmith/bin/opsmith build --backend cpu --target "$2" --json |
-    "$TOOLS/python" -c 'import json, sys; print(*(op["library"] for op in json.load(sys.stdin)["ops"]), sep="\n")'
-}
-
-# As the system sees it, which the tests hold against what the runtime finds.
-best_native_isa() {
-  local flag
-  for flag in avx2 fma f16c; do grep -qw $flag /proc/cpuinfo || { echo baseline && return; }; done
-  for flag in avx512{f,bw,dq,vl}; do grep -qw "$flag" /proc/cpuinfo || { echo avx2 && return; }; done
-  echo avx512
 }
 
 # Usage: test_kernels TITLE BEST_ISA LIBRARIES COMMAND ...

@@ -15,35 +15,8 @@ need_windows_python() {
   rm -rf "$WINE_WORK/python/lib"
 }
 
-# GoogleTest, and the precompiled header with and without it: gcc takes from the folder whichever fits.
-need_mingw_basics() (
-  mkdir -p "$WINE_WORK/precompiled.hpp.gch"
-  cd "$WINE_WORK"
-  cmp -s ../../tools/precompiled.hpp precompiled.hpp && [[ gtest.a -nt $(command -v $MINGW) ]] && return
-  rm -f gtest.a
-  cp ../../tools/precompiled.hpp .
-  # -Wpedantic changes a macro, so the header must be compiled with it as the sources are.
-  local compile=("$MINGW" -std=c++20 -Wpedantic -isystem "$GOOGLETEST/include" -I "$GOOGLETEST")
-  "${compile[@]}" -c $GOOGLETEST/src/gtest{-all,_main}.cc &
-  "${compile[@]}" precompiled.hpp -o precompiled.hpp.gch/plain
-  "${compile[@]}" precompiled.hpp -o precompiled.hpp.gch/tests -DOPSMITH_USES_GOOGLETEST
-  wait $!
-  x86_64-w64-mingw32-ar rcs gtest_main.a gtest_main.o
-  x86_64-w64-mingw32-ar rcs gtest.a gtest-all.o
-)
-
 configure_for_windows() {
-  "$TOOLS/cmake" -S . -B "$WINE_WORK/build" -G Ninja --toolchain cmake/mingw.cmake --log-level=WARNING \
-    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-include \"$WINE_WORK/precompiled.hpp\"" -DOPSMITH_TESTS=ON \
-    -DPython_EXECUTABLE="$TOOLS/python" -DOPSMITH_WINDOWS_PYTHON="$WINE_WORK/python" \
-    -DGTEST_INCLUDE_DIR=$GOOGLETEST/include -DGTEST_LIBRARY="$WINE_WORK/gtest.a" \
-    -DGTEST_MAIN_LIBRARY="$WINE_WORK/gtest_main.a"
-}
-
-# Wine has no compiler, so the Linux program builds what the tests load, into the Windows package's own cache.
-cross_build_ops() {
-  OPSMITH_CACHE=$WINE_WORK/build/opsmith/prebuilt CXX=$MINGW \
-    "$1" build tests/ops/exerciser --backend cpu --target windows-x86_64
+  configure_cross_tests "$WINE_WORK/build" $MINGW --toolchain cmake/mingw.cmake -DOPSMITH_WINDOWS_PYTHON="$WINE_WORK/python"
 }
 
 # Call it in a subshell, whose end stops the server. The locale decides how Wine spells file names.
@@ -74,13 +47,15 @@ run_wine() {
   need_windows_python
   need_wheel
   say "building for Windows"
-  need_mingw_basics
   configure_for_windows
-  "$TOOLS/cmake" --build "$WINE_WORK/build"
-  cross_build_ops build/wheel/opsmith/bin/opsmith
+  "$TOOLS/cmake" --build "$WINE_WORK/build" --target all kernels_test -- --quiet
+  # Wine has no compiler, so the Linux program builds what the tests load.
+  local libraries
+  CXX=$MINGW cpu_libraries "$WINE_WORK/build/opsmith/prebuilt" windows-x86_64 tests/ops/exerciser
+  libraries=$(CXX=$MINGW cpu_libraries "$WINE_WORK/cache" windows-x86_64)
   say "tests under Wine"
   (
     start_wine
-    test_under_wine
+    KERNELS_BEST_ISA=$(best_native_isa) KERNELS_LIBRARIES=$libraries test_under_wine
   )
 }

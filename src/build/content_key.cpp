@@ -22,6 +22,13 @@ std::string_view after_blanks(std::string_view text) {
   return text.substr(std::min(text.find_first_not_of(" \t"), text.size()));
 }
 
+// Whether a directive can follow `before`. A mention of one in a comment or a string cannot.
+bool starts_line(std::string_view before) {
+  before = before.substr(0, before.find_last_not_of(" \t\f\v") + 1);
+  return before.empty() || before == "\xef\xbb\xbf" || before.ends_with('\n') || before.ends_with('\r') ||
+         before.ends_with("*/");
+}
+
 // Follows #include lines with no preprocessor, since a lookup must need no compiler. It takes both sides of every #if,
 // which can cost a needless rebuild but never leaves a stale library.
 class Transcript {
@@ -45,7 +52,8 @@ class Transcript {
     add(content);
     for (size_t at = content.find('#'); at != std::string::npos; at = content.find('#', at + 1)) {
       const std::string_view directive = after_blanks(std::string_view(content).substr(at + 1));
-      if (directive.starts_with(kInclude)) add_included(after_blanks(directive.substr(kInclude.size())), file);
+      if (directive.starts_with(kInclude) && starts_line(std::string_view(content).substr(0, at)))
+        add_included(after_blanks(directive.substr(kInclude.size())), file);
     }
   }
 

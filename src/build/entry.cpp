@@ -21,7 +21,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormat = 1;
+constexpr int kEntryFormat = 1;
 constexpr size_t kNameDigits = 12;
 constexpr const char* kRecordName = "entry.json";
 
@@ -44,7 +44,7 @@ int needed_glibc_minor(std::string_view library) {
 std::string text_of(const Json& record) { return record.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
 Json record_of(const Entry& entry) {
-  Json record = {{"format", kFormat},
+  Json record = {{"format", kEntryFormat},
                  {"op", entry.op},
                  {"backend", name_of(entry.backend)},
                  {"size", entry.size},
@@ -116,7 +116,7 @@ std::optional<Entry> read_entry(const fs::path& folder) {
   if (!is_file(folder / kRecordName)) return std::nullopt;
   try {
     const Json record = read_json_file(folder / kRecordName);
-    if (record.at("format") != kFormat) return std::nullopt;
+    if (record.at("format") != kEntryFormat) return std::nullopt;
     const std::optional<Backend> backend = parse_backend(record.at("backend").get<std::string>());
     if (!backend) return std::nullopt;
 

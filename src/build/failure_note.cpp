@@ -10,7 +10,7 @@
 namespace opsmith {
 namespace {
 
-constexpr size_t kMaxBytes = size_t{16} << 20;
+constexpr size_t kMaxNoteBytes = size_t{16} << 20;
 
 std::string name_for(const GpuTarget& target) {
   uint64_t sum = checksum(describe(target));
@@ -42,7 +42,7 @@ void FailureNote::remove() const {
   std::filesystem::remove(file_, ignored);
 }
 
-std::string FailureNote::read() const try { return read_small_file(file_, kMaxBytes); } catch (const Error&) {
+std::string FailureNote::read() const try { return read_small_file(file_, kMaxNoteBytes); } catch (const Error&) {
   return {};
 }
 

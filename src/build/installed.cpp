@@ -21,7 +21,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // A key may be added under the same number, since readers pass over those that they do not know.
-constexpr int kFormat = 1;
+constexpr int kWheelFormat = 1;
 
 [[noreturn]] void refuse_damaged(const fs::path& folder, const std::string& detail) {
   throw Error("the installed op in " + to_utf8(folder) + " is damaged: " + detail +
@@ -43,7 +43,7 @@ InstalledBackend backend_from(const Json& record) {
 
 InstalledOp read_record(const fs::path& folder) try {
   const Json record = read_json_file(folder / kInstalledRecord);
-  require_readable(folder, "wheel format", record.at("format").get<int>(), kFormat);
+  require_readable(folder, "wheel format", record.at("format").get<int>(), kWheelFormat);
   require_readable(folder, "interface version", record.at("interface").get<int>(), OPSMITH_ABI_VERSION);
   InstalledOp op{record.at("name").get<std::string>(), record.at("version").get<std::string>(),
                  record.at("platform").get<std::string>()};
@@ -101,8 +101,8 @@ std::string record_text(const InstalledOp& op) {
     record["toolkit_version"] = held.toolkit_version;
     record["architectures"] = names_of(held.architectures);
   }
-  const Json record = {{"format", kFormat},     {"interface", OPSMITH_ABI_VERSION}, {"name", op.name},
-                       {"version", op.version}, {"platform", op.platform},          {"backends", backends}};
+  const Json record = {{"format", kWheelFormat}, {"interface", OPSMITH_ABI_VERSION}, {"name", op.name},
+                       {"version", op.version},  {"platform", op.platform},          {"backends", backends}};
   return record.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

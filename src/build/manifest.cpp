@@ -8,6 +8,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "probe/platform.hpp"
 #include "resolve/architecture.hpp"
 #include "resolve/toolchain.hpp"
 
@@ -19,7 +20,7 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-constexpr int kFormat = 1;
+constexpr int kManifestFormat = 1;
 
 bool holds(const Strings& list, const std::string& item) {
   return std::find(list.begin(), list.end(), item) != list.end();
@@ -103,6 +104,11 @@ int read_min_capability(const Section& cuda) {
 }
 
 // A file of the op's own is known for one even by its linker's name, since the content key must cover it.
+std::vector<std::string> own_library_names(const std::string& item) {
+  if (host_platform().system == "windows") return {item + ".lib", "lib" + item + ".a"};
+  return {"lib" + item + ".so", "lib" + item + ".a"};
+}
+
 void add_library(Recipe& recipe, const Section& section, const std::string& item) {
   if (item.starts_with('-')) {
     section.reject("libraries", "holds " + item + "\n  fix: give the name alone, as in \"m\"; options go in \"flags\"");
@@ -119,7 +125,7 @@ void add_library(Recipe& recipe, const Section& section, const std::string& item
     recipe.library_files.push_back(item);
     return;
   }
-  for (const std::string& file : {"lib" + item + ".so", "lib" + item + ".a"}) {
+  for (const std::string& file : own_library_names(item)) {
     if (!is_file(section.folder() / path_from_utf8(file))) continue;
     recipe.library_files.push_back(file);
     return;
@@ -176,13 +182,13 @@ Manifest read_manifest(const fs::path& folder) {
   const nlohmann::ordered_json document = read_json_file(file);
   if (!document.is_object()) throw Error(to_utf8(file) + ": the manifest must be a JSON object");
   const Section top(document, file, "");
-  if (top.has("format") && document["format"] != kFormat) {
+  if (top.has("format") && document["format"] != kManifestFormat) {
     top.reject("format",
-               "must be " + std::to_string(kFormat) +
+               "must be " + std::to_string(kManifestFormat) +
                    (document["format"].is_number() ? "; a later format needs a later opsmith" : ", a number"));
   }
   check_keys(top);
-  if (!top.has("format")) top.reject("format", "is missing; add \"format\": " + std::to_string(kFormat));
+  if (!top.has("format")) top.reject("format", "is missing; add \"format\": " + std::to_string(kManifestFormat));
   manifest.name = read_name(top);
   manifest.version = read_version(top);
   for (const Backend backend : {Backend::kCpu, Backend::kCuda}) {

@@ -13,13 +13,11 @@ namespace {
 using Strings = std::vector<std::string>;
 
 // cmd.exe takes 8191 characters, and a wrapper of cl may go through it.
-constexpr size_t kLongestLine = 8000;
+constexpr size_t kLongestCommand = 8000;
 
 // What gcc does unasked. The warning is of an overflow in the C library's own INFINITY.
 constexpr const char* kAlways[] = {"/EHsc",           "/MT",     "/utf-8", "/Zc:preprocessor",
                                    "/Zc:__cplusplus", "/bigobj", "/wd4756"};
-
-void append(Strings& list, const Strings& more) { list.insert(list.end(), more.begin(), more.end()); }
 
 // As Windows programs split their command line: backslashes are plain unless a quote follows.
 std::string in_quotes(const std::string& argument) {
@@ -39,7 +37,7 @@ Command within_limit(const Command& command, const Compiler& cl, const std::stri
   Strings arguments(command.begin() + static_cast<std::ptrdiff_t>(cl.command.size()), command.end());
   for (std::string& argument : arguments) argument = in_quotes(argument);
   const std::string line = join(arguments, " ");
-  if (join(cl.command, " ").size() + line.size() < kLongestLine) return command;
+  if (join(cl.command, " ").size() + line.size() < kLongestCommand) return command;
   plan.files.push_back({path_from_utf8(file), "\xEF\xBB\xBF" + line + "\r\n"});
   Command shorter = cl.command;
   append(shorter, {"/nologo", "@" + file});

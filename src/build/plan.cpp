@@ -15,8 +15,6 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-void append(Strings& list, const Strings& more) { list.insert(list.end(), more.begin(), more.end()); }
-
 bool is_windows(const Platform& platform) { return platform.system == "windows"; }
 
 struct InstructionSet {

@@ -15,6 +15,10 @@
 
 namespace opsmith {
 
+inline void append(std::vector<std::string>& words, const std::vector<std::string>& more) {
+  words.insert(words.end(), more.begin(), more.end());
+}
+
 // One compilation of one source, apart from the tools and paths of this machine.
 struct Unit {
   std::string source;  // from the op's folder

@@ -12,7 +12,11 @@
 namespace opsmith {
 namespace {
 
-std::string trimmed(const std::string& output) { return output.substr(0, output.find_last_not_of("\r\n") + 1); }
+// Windows' tools end their lines with a carriage return too.
+std::string trimmed(std::string output) {
+  std::erase(output, '\r');
+  return output.substr(0, output.find_last_not_of('\n') + 1);
+}
 
 // A diagnostic, in any language, has a colon and a space after its place.
 std::string remarks(const Plan& plan, const std::string& output) {

@@ -16,8 +16,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr const char* kLayout = "trials-v1";
-constexpr size_t kNameDigits = 24;
+constexpr const char* kTrialLayout = "trials-v1";
+constexpr size_t kTrialNameDigits = 24;
 
 std::string stamp_of(const std::set<std::string>& files) {
   std::string stamps;
@@ -33,7 +33,7 @@ std::string stamp_of(const std::set<std::string>& files) {
 }  // namespace
 
 TrialRecord::TrialRecord(const fs::path& cache, const std::string& question) {
-  if (!cache.empty()) file_ = cache / kLayout / (sha256(question).substr(0, kNameDigits) + ".json");
+  if (!cache.empty()) file_ = cache / kTrialLayout / (sha256(question).substr(0, kTrialNameDigits) + ".json");
 }
 
 std::optional<std::string> TrialRecord::read() const try {
@@ -56,8 +56,8 @@ void TrialRecord::write(const std::string& outcome, const std::set<std::string>&
 
 void forget_trials(const fs::path& cache) {
   if (cache.empty()) return;
-  if (const std::error_code fault = remove_tree(cache / kLayout)) {
-    throw Error("cannot remove " + to_utf8(cache / kLayout) + ": " + fault.message());
+  if (const std::error_code fault = remove_tree(cache / kTrialLayout)) {
+    throw Error("cannot remove " + to_utf8(cache / kTrialLayout) + ": " + fault.message());
   }
 }
 

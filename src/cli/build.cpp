@@ -16,9 +16,9 @@
 namespace opsmith::cli {
 namespace {
 
-constexpr int kJsonFormat = 1;
+constexpr int kBuildJsonFormat = 1;
 
-constexpr std::string_view kDetails =
+constexpr std::string_view kBuildDetails =
     R"(Builds ops ahead of their first use: those named, those in the folders given, or else all the bundled ones.
 With none named, DS_BUILD_OPS and DS_BUILD_<OP> (0 or 1) choose among them.
 
@@ -107,7 +107,7 @@ void print_as_json(const std::vector<Outcome>& outcomes) {
                    {"library", or_null(to_utf8(outcome.provided.library))},
                    {"architectures", names_of(outcome.provided.architectures)}});
   }
-  print_result(Json{{"format", kJsonFormat}, {"ops", ops}}.dump(2, ' ', true, Json::error_handler_t::replace));
+  print_result(Json{{"format", kBuildJsonFormat}, {"ops", ops}}.dump(2, ' ', true, Json::error_handler_t::replace));
 }
 
 void print_as_table(const std::vector<Outcome>& outcomes) {
@@ -126,7 +126,7 @@ std::vector<std::string> switched_on_ops(const Folders& folders) {
   return selection.ops;
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_build_command(const Arguments& arguments) {
   const Choices choices = read_choices(arguments);
   const Folders folders = find_folders();
   const bool named = !arguments.operands().empty();
@@ -149,9 +149,9 @@ Subcommand build_command() {
   return {.name = "build",
           .synopsis = "[OP or DIR ...] [--backend cpu|cuda] [--arch LIST] [--target T] [--json]",
           .summary = "build ops ahead of their first use",
-          .details = kDetails,
+          .details = kBuildDetails,
           .options = {{"--backend", true}, {"--arch", true}, {"--target", true}, {"--json"}},
-          .run = run};
+          .run = run_build_command};
 }
 
 }  // namespace opsmith::cli

@@ -9,7 +9,7 @@
 namespace opsmith::cli {
 namespace {
 
-constexpr std::string_view kDetails =
+constexpr std::string_view kCacheDetails =
     R"(  list   show the built libraries: those that came with the package, then those in your cache; and what exec keeps
   clean  empty your cache, which is OPSMITH_CACHE or else ~/.cache/opsmith (on Windows, %LOCALAPPDATA%\opsmith))";
 
@@ -56,7 +56,7 @@ void clean(const std::filesystem::path& cache) {
   }
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_cache_command(const Arguments& arguments) {
   const std::string action = join(arguments.operands(), " ");
   if (action != "list" && action != "clean") throw UsageError("cache takes one word, list or clean");
   const Folders folders = find_folders();
@@ -76,9 +76,9 @@ Subcommand cache_command() {
   return {.name = "cache",
           .synopsis = "list|clean",
           .summary = "show or remove built ops",
-          .details = kDetails,
+          .details = kCacheDetails,
           .options = {},
-          .run = run};
+          .run = run_cache_command};
 }
 
 }  // namespace opsmith::cli

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr std::string_view kDetails =
+constexpr std::string_view kExecDetails =
     R"(Runs a build, such as pip install, cmake or make, with a CUDA toolkit and a compiler that suit each other, the GPU
 and torch. Its output and exit status pass through, and a failure is explained.
 
@@ -42,7 +42,7 @@ fs::path place_for_log(const fs::path& cache) try {
   return {};
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_exec_command(const Arguments& arguments) {
   const Wishes wishes{.command = arguments.operands(),
                       .architectures = arguments.value("--arch").value_or(""),
                       .python = arguments.value("--python").value_or(""),
@@ -106,9 +106,9 @@ Subcommand exec_command() {
   return {.name = "exec",
           .synopsis = "[--arch LIST] [--cpu] [--no-torch] [--python EXE] [--dry-run] -- COMMAND ...",
           .summary = "run any build with a toolchain that fits",
-          .details = kDetails,
+          .details = kExecDetails,
           .options = {{"--arch", true}, {"--cpu"}, {"--no-torch"}, {"--python", true}, {"--dry-run"}},
-          .run = run};
+          .run = run_exec_command};
 }
 
 }  // namespace opsmith::cli

@@ -16,9 +16,9 @@ namespace {
 using explain::Explanation;
 using Obstacles = std::optional<std::vector<std::string>>;
 
-constexpr int kJsonFormat = 1;
+constexpr int kExplainJsonFormat = 1;
 
-constexpr std::string_view kDetails =
+constexpr std::string_view kExplainDetails =
     R"(Reads the log of a build or an import, from FILE or standard input. It names the cause, quotes the lines that show
 it, and gives the fix. If the cause is not in the log, it checks this machine for what would stop a build.
 The status is 0 whenever the log could be read.
@@ -39,12 +39,12 @@ Explanation explain_input(const std::string& name) try {
   throw Error("cannot explain " + (name == "-" ? "standard input" : name) + ": " + error.what());
 }
 
-void print_as_json(const Explanation& explanation, const Obstacles& obstacles) {
+void print_explanation_as_json(const Explanation& explanation, const Obstacles& obstacles) {
   using Json = nlohmann::ordered_json;
   Json evidence = Json::array();
   for (const explain::Evidence& one : explanation.evidence)
     evidence.push_back({{"line", one.line}, {"text", one.text}});
-  Json json = {{"format", kJsonFormat},
+  Json json = {{"format", kExplainJsonFormat},
                {"cause", explanation.cause},
                {"summary", explanation.summary},
                {"evidence", evidence},
@@ -53,14 +53,14 @@ void print_as_json(const Explanation& explanation, const Obstacles& obstacles) {
   print_result(json.dump(2, ' ', true, Json::error_handler_t::replace));
 }
 
-void print_as_text(const Explanation& explanation, const Obstacles& obstacles) {
+void print_explanation_as_text(const Explanation& explanation, const Obstacles& obstacles) {
   print_result(explain::describe(explanation));
   if (!obstacles) return;
   print_result(obstacles->empty() ? "\nA check of this machine found nothing that would stop a build."
                                   : "\nOn this machine, these would stop a build:\n  " + join(*obstacles, "\n  "));
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_explain_command(const Arguments& arguments) {
   const std::vector<std::string>& names = arguments.operands();
   if (names.size() > 1)
     throw UsageError("one log is explained at a time, but " + std::to_string(names.size()) + " were given");
@@ -71,7 +71,7 @@ ExitStatus run(const Arguments& arguments) {
   if (explanation.cause == explain::kCauseNotInLog) {
     obstacles = explain::obstacles_on(probe_machine(own_binary(), ""), find_program("ninja").has_value());
   }
-  (arguments.has("--json") ? print_as_json : print_as_text)(explanation, obstacles);
+  (arguments.has("--json") ? print_explanation_as_json : print_explanation_as_text)(explanation, obstacles);
   return ExitStatus::kDone;
 }
 
@@ -81,9 +81,9 @@ Subcommand explain_command() {
   return {.name = "explain",
           .synopsis = "[FILE or -] [--json]",
           .summary = "say why a build or an import failed, from its log",
-          .details = kDetails,
+          .details = kExplainDetails,
           .options = {{"--json"}},
-          .run = run};
+          .run = run_explain_command};
 }
 
 void explain_failure(const std::filesystem::path& log) try {

@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 
 using Files = std::map<fs::path, std::string>;  // by their paths from the op's folder
 
-constexpr std::string_view kDetails =
+constexpr std::string_view kNewDetails =
     R"(Writes a small working op to start from: scale(x, out, factor), with a CPU and a CUDA back end. The op is named
 after the folder, which must be new or empty.)";
 
@@ -106,7 +106,7 @@ std::string shell_word(const fs::path& path) {
   return word + "'";
 }
 
-ExitStatus run(const Arguments& arguments) try {
+ExitStatus run_new_command(const Arguments& arguments) try {
   if (arguments.operands().size() != 1 || arguments.operands()[0].empty()) throw UsageError("name one folder");
   fs::path folder = fs::weakly_canonical(fs::absolute(path_from_utf8(arguments.operands()[0])));
   if (!folder.has_filename()) folder = folder.parent_path();
@@ -131,9 +131,9 @@ Subcommand new_command() {
   return {.name = "new",
           .synopsis = "DIR",
           .summary = "write a working op to start from",
-          .details = kDetails,
+          .details = kNewDetails,
           .options = {},
-          .run = run};
+          .run = run_new_command};
 }
 
 }  // namespace opsmith::cli

@@ -11,7 +11,7 @@
 namespace opsmith::cli {
 namespace {
 
-constexpr std::string_view kDetails =
+constexpr std::string_view kReportDetails =
     R"(Shows this machine, and whether each back end of each op is ready, buildable or unavailable. The ops are the bundled
 ones, or those named.
 
@@ -71,7 +71,7 @@ void print(const Report& report, const Arguments& arguments) {
   }
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_report_command(const Arguments& arguments) {
   refuse_together(arguments, "--json", "--markdown");
   refuse_together(arguments, "--facts", "--check");
   refuse_together(arguments, "--facts", "--python");
@@ -108,9 +108,9 @@ Subcommand report_command() {
   return {.name = "report",
           .synopsis = "[OP or DIR ...] [--check] [--verbose] [--markdown | --json] [--python EXE | --facts FILE]",
           .summary = "show this machine, and what each op can do on it",
-          .details = kDetails,
+          .details = kReportDetails,
           .options = {{"--check"}, {"--verbose"}, {"--markdown"}, {"--json"}, {"--python", true}, {"--facts", true}},
-          .run = run};
+          .run = run_report_command};
 }
 
 }  // namespace opsmith::cli

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr std::string_view kDetails =
+constexpr std::string_view kWheelDetails =
     R"(For an op's folder, builds a wheel that opsmith.load(name) finds once it is installed, with no compiler.
 
 Otherwise builds one from a Python source folder, archive, requirement or URL, under `opsmith exec`. Then installs it in
@@ -154,7 +154,7 @@ ExitStatus report_on(const Inspection& inspection, const Wanted& wanted, const f
   return ExitStatus::kFailed;
 }
 
-ExitStatus run(const Arguments& arguments) {
+ExitStatus run_wheel_command(const Arguments& arguments) {
   const fs::path out = read_out_folder(arguments);
   if (const auto folder = op_folder_in(arguments.operands()[0])) return run_op_wheel(*folder, out, arguments);
   const Job job = read_job(arguments, out);
@@ -192,9 +192,9 @@ Subcommand wheel_command() {
   return {.name = "wheel",
           .synopsis = "SOURCE [--out DIR] [--arch LIST] [--cpu] [--target T] [--no-sources]",
           .summary = "build the wheel of an op, or of a Python package",
-          .details = kDetails,
+          .details = kWheelDetails,
           .options = {{"--out", true}, {"--arch", true}, {"--cpu"}, {"--target", true}, {"--no-sources"}},
-          .run = run};
+          .run = run_wheel_command};
 }
 
 }  // namespace opsmith::cli

@@ -66,7 +66,7 @@ std::string quoted_for_powershell(std::string word) {
 
 // vcvars may set a name such as "ProgramFiles(x86)".
 std::string powershell_variable(const std::string& name) {
-  if (in_capitals(name).find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == std::string::npos) {
+  if (upper_case(name).find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == std::string::npos) {
     return "$env:" + name;
   }
   std::string text = "${env:";
@@ -79,7 +79,7 @@ std::string powershell_variable(const std::string& name) {
 
 // As in "jax[cuda12]", "C:\src\jaxlib" or "--wheels=jax-cuda-plugin", but not "ajax".
 bool names_jax(const std::string& word) {
-  const std::vector<std::string> parts = split(in_capitals(word), "/\\[]=<>~!,:;@#._- ");
+  const std::vector<std::string> parts = split(upper_case(word), "/\\[]=<>~!,:;@#._- ");
   return std::any_of(parts.begin(), parts.end(),
                      [](const std::string& part) { return part == "JAX" || part == "JAXLIB"; });
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "exec/choice.hpp"
+#include "os/text.hpp"
 #include "probe/msvc.hpp"
 #include "probe/paths.hpp"
 #include "resolve/architecture_spelling.hpp"
@@ -60,7 +61,7 @@ class Setter {
   bool has_cuda() const { return !toolchain_.architectures.empty(); }
   bool on_windows() const { return situation_.machine.system.platform.system == "windows"; }
   std::string given(const std::string& name) const {
-    return value_of(situation_.inherited, on_windows() ? in_capitals(name) : name);
+    return value_of(situation_.inherited, on_windows() ? upper_case(name) : name);
   }
 
   void put_first(const std::string& name, const fs::path& folder) {

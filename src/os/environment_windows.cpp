@@ -57,7 +57,8 @@ std::map<std::string, std::string> variables_starting_with(std::string_view pref
   std::map<std::string, std::string> variables;
   for (const auto& [wide_name, value] : own_variables()) {
     const std::string name = upper_case(narrow(wide_name));
-    if (!name.starts_with('=') && name.starts_with(upper_case(prefix))) variables.emplace(name, narrow(value));
+    if (!name.starts_with('=') && name.starts_with(upper_case(std::string(prefix))))
+      variables.emplace(name, narrow(value));
   }
   return variables;
 }

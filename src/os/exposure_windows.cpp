@@ -102,7 +102,7 @@ std::optional<Exposure> judge(const fs::path& path, DWORD dangers) {
   const Crowd* crowd = rights.crowd_with(dangers, Rights::Where::kHere);
   if (crowd == nullptr) return std::nullopt;
   return Exposure{path, std::string(crowd->name) + " can write to it",
-                  icacls + " /inheritance:d && " + icacls + " /grant *" + own_id() + ":(OI)(CI)F /remove:g *" +
+                  icacls + " /inheritance:d\n    " + icacls + " /grant \"*" + own_id() + ":(OI)(CI)F\" /remove:g *" +
                       std::string(crowd->id)};
 }
 

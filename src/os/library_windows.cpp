@@ -32,9 +32,23 @@ Loaded load(const fs::path& file) {
   return {module, code};
 }
 
+// A toolkit's installer makes its DLLs known through PATH alone.
+Loaded load_with_needs_from_path(const fs::path& file) {
+  std::vector<DLL_DIRECTORY_COOKIE> added;
+  for (const fs::path& folder : search_path()) {
+    if (const DLL_DIRECTORY_COOKIE cookie = folder.is_absolute() ? AddDllDirectory(folder.c_str()) : nullptr) {
+      added.push_back(cookie);
+    }
+  }
+  const Loaded loaded = load(file);
+  for (const DLL_DIRECTORY_COOKIE cookie : added) RemoveDllDirectory(cookie);
+  return loaded;
+}
+
 Loaded load_from_anywhere(const fs::path& file) {
   const Loaded loaded = load(file);
-  if (loaded.module != nullptr || loaded.code != ERROR_MOD_NOT_FOUND || file.has_parent_path()) return loaded;
+  if (loaded.module != nullptr || loaded.code != ERROR_MOD_NOT_FOUND) return loaded;
+  if (file.has_parent_path()) return load_with_needs_from_path(file);
   for (const fs::path& folder : search_path()) {
     if (folder.is_absolute() && is_file(folder / file)) return load(folder / file);
   }

@@ -16,6 +16,10 @@ std::filesystem::path path_from_utf8(std::string_view text);
 std::vector<std::string> split(std::string_view text, std::string_view separators);
 std::string join(const std::vector<std::string>& pieces, std::string_view separator);
 
+// Only ASCII letters change, whatever the locale.
+std::string upper_case(std::string text);
+std::string lower_case(std::string text);
+
 // The value of a string of decimal digits, and nothing for any other string.
 std::optional<int> parse_count(std::string_view text);
 

@@ -124,12 +124,4 @@ std::string without_long_prefix(const std::string& path) {
   return has_drive ? path.substr(kLongPrefix.size()) : path;
 }
 
-std::string upper_case(std::string_view text) {
-  std::string upper(text);
-  for (char& letter : upper) {
-    if (letter >= 'a' && letter <= 'z') letter = static_cast<char>(letter - 'a' + 'A');
-  }
-  return upper;
-}
-
 }  // namespace opsmith::windows

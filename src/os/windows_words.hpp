@@ -31,7 +31,4 @@ std::vector<std::string> split_folders(std::string_view list);
 std::string with_long_prefix(const std::string& path);
 std::string without_long_prefix(const std::string& path);
 
-// Of the ASCII letters only.
-std::string upper_case(std::string_view text);
-
 }  // namespace opsmith::windows

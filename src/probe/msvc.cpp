@@ -6,6 +6,7 @@
 #include "os/error.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
+#include "os/text.hpp"
 #include "probe/ordering.hpp"
 #include "probe/paths.hpp"
 #include "probe/vcvars.hpp"
@@ -41,9 +42,11 @@ bool is_set_up(const fs::path& cl, const Toolset& toolset, const Variables& inhe
 
 // The words and their order change with the language: "... Compiler Version 19.44.35207 for x64".
 void read_banner(Compiler& compiler, const std::string& output) {
+  // Korean puts the target in brackets. French has a no-break space, in UTF-8, Windows-1252 or code page 850.
+  constexpr std::string_view kBetweenWords = " \t\r\n()\xc2\xa0\xff";
   std::string target;
-  for (const std::string& word : split(output, " \t\r\n")) {
-    const std::string name = in_capitals(word);
+  for (const std::string& word : split(output, kBetweenWords)) {
+    const std::string name = upper_case(word);
     if (target.empty() && (name == "X64" || name == "X86" || name == "ARM64" || name == "ARM")) target = word;
     if (compiler.number != Version{} || std::count(word.begin(), word.end(), '.') < 2) continue;
     compiler.number = parse_version(word).value_or(Version{});
@@ -52,7 +55,7 @@ void read_banner(Compiler& compiler, const std::string& output) {
   compiler.family = "msvc";
   compiler.system = "windows";
   compiler.version = "MSVC " + name_of(compiler.number) + " for " + target;
-  target = in_capitals(target);
+  target = upper_case(target);
   compiler.processor = target == "X64" ? "x86_64" : target == "ARM64" ? "aarch64" : target == "X86" ? "x86" : "other";
 }
 
@@ -83,7 +86,7 @@ void read_libraries(Compiler& compiler, const Variables& variables) {
 }  // namespace
 
 bool runs_cl(const Command& command) {
-  const std::string name = command.empty() ? "" : in_capitals(file_name(path_from_utf8(command.back())));
+  const std::string name = command.empty() ? "" : upper_case(file_name(path_from_utf8(command.back())));
   return name == "CL" || name == "CL.EXE";
 }
 

@@ -45,7 +45,7 @@ struct Utilization {
 using Text = std::array<char, 256>;
 constexpr unsigned kTextSize = sizeof(Text) - 1;
 
-std::string describe_status(const char* function, int status) {
+std::string describe_nvml_status(const char* function, int status) {
   switch (status) {
     case DriverLibrary::kNoSuchFunction: return std::string(kNvmlLibrary) + " has no " + function;
     case kNoPermission: return "this user has no permission to use the GPU";
@@ -94,7 +94,7 @@ class CardReader {
   bool ask(const char* function, Arguments... arguments) {
     const int status = library_.call(function, device_, arguments...);
     const bool is_fault = status == kCorruptInforom || status == kGpuLost || status == kResetRequired;
-    if (is_fault) card_.problem = describe_status(function, status);
+    if (is_fault) card_.problem = describe_nvml_status(function, status);
     return status == 0;
   }
 
@@ -129,12 +129,12 @@ Card probe_card(const DriverLibrary& library, unsigned index) {
   constexpr const char* kFunction = "nvmlDeviceGetHandleByIndex_v2";
   void* device = nullptr;
   const int status = library.call(kFunction, index, &device);
-  return status == 0 ? CardReader(library, device).read() : Card{.problem = describe_status(kFunction, status)};
+  return status == 0 ? CardReader(library, device).read() : Card{.problem = describe_nvml_status(kFunction, status)};
 }
 
 template <class... Arguments>
 void require(const DriverLibrary& library, const char* name, Arguments... arguments) {
-  if (const int status = library.call(name, arguments...); status != 0) throw Error(describe_status(name, status));
+  if (const int status = library.call(name, arguments...); status != 0) throw Error(describe_nvml_status(name, status));
 }
 
 }  // namespace

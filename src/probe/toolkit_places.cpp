@@ -5,6 +5,7 @@
 #include "os/environment.hpp"
 #include "os/files.hpp"
 #include "os/library.hpp"
+#include "os/text.hpp"
 #include "probe/paths.hpp"
 #include "probe/windows_names.hpp"
 
@@ -40,7 +41,7 @@ Toolkit named_by(const std::string& variable, const std::string& setting, const 
   const fs::path path = real_path(path_from_utf8(setting));
   const std::string name = program_name("nvcc", platform);
   for (const fs::path& nvcc : {path / "bin" / name, path / name, path / "Library" / "bin" / name, path}) {
-    if (in_capitals(file_name(nvcc)) != in_capitals(name) || !is_file(nvcc)) continue;
+    if (upper_case(file_name(nvcc)) != upper_case(name) || !is_file(nvcc)) continue;
     toolkit.nvcc = runnable(nvcc);
     return toolkit;
   }
@@ -116,7 +117,7 @@ std::vector<FoundToolkit> find_toolkits(const std::vector<fs::path>& site_folder
   const auto add = [&](Place place, const Toolkit& toolkit) {
     const auto is_it = [&](const FoundToolkit& known) {
       if (platform.system != "windows") return known.toolkit.nvcc == toolkit.nvcc;
-      return in_capitals(to_utf8(known.toolkit.nvcc)) == in_capitals(to_utf8(toolkit.nvcc));
+      return upper_case(to_utf8(known.toolkit.nvcc)) == upper_case(to_utf8(toolkit.nvcc));
     };
     if (toolkit.nvcc.empty() || std::none_of(found.begin(), found.end(), is_it)) found.push_back({place, toolkit});
   };

@@ -51,12 +51,12 @@ std::unique_ptr<ScratchFolder> scratch_for_nvcc() {
   return nullptr;
 }
 
-enum Question : size_t { kVersion, kGpuCodes, kDryRun, kQuestions };
+enum NvccQuestion : size_t { kNvccVersion, kGpuCodes, kDryRun, kNvccQuestions };
 
 void read_answers(Toolkit& toolkit, std::span<const Answer> answers, const Platform& platform) {
-  toolkit.version = version_in(answers[kVersion].output);
-  if (!answers[kVersion].failure.empty()) {
-    toolkit.problem = "nvcc " + answers[kVersion].failure;
+  toolkit.version = version_in(answers[kNvccVersion].output);
+  if (!answers[kNvccVersion].failure.empty()) {
+    toolkit.problem = "nvcc " + answers[kNvccVersion].failure;
   } else if (toolkit.version == 0) {
     toolkit.problem = "nvcc --version names no release";
   } else if (!answers[kGpuCodes].failure.empty() && toolkit.version >= kFirstToListGpuCode) {
@@ -77,7 +77,7 @@ Command dry_run_of(const std::string& nvcc) {
 void ask(std::vector<FoundToolkit>& found, std::chrono::milliseconds patience, const Platform& platform) {
   // On Windows a dry run would wait for vcvars, to tell of a layout that does not vary.
   const bool runs_dry = platform.system != "windows";
-  const size_t each = runs_dry ? kQuestions : kDryRun;
+  const size_t each = runs_dry ? kNvccQuestions : kDryRun;
   std::vector<Command> questions;
   for (const auto& [place, toolkit] : found) {
     if (!toolkit.problem.empty()) continue;
@@ -98,7 +98,7 @@ void ask(std::vector<FoundToolkit>& found, std::chrono::milliseconds patience, c
 }
 
 // The user's own order holds for variables and PATH.
-bool comes_before(const FoundToolkit& one, const FoundToolkit& other) {
+bool toolkit_comes_before(const FoundToolkit& one, const FoundToolkit& other) {
   if (one.place != other.place) return one.place < other.place;
   return one.place > Place::kPath && one.toolkit.version > other.toolkit.version;
 }
@@ -109,7 +109,7 @@ std::vector<Toolkit> probe_toolkits(const std::vector<fs::path>& site_folders, s
                                     const std::vector<std::string>& more_variables, const Platform& platform) {
   std::vector<FoundToolkit> found = find_toolkits(site_folders, more_variables, platform);
   ask(found, patience, platform);
-  sort_stably(found.begin(), found.end(), comes_before);
+  sort_stably(found.begin(), found.end(), toolkit_comes_before);
   std::vector<Toolkit> toolkits;
   for (const FoundToolkit& next : found) {
     const auto is_it = [&](const Toolkit& known) { return known.nvcc == next.toolkit.nvcc; };

@@ -6,6 +6,7 @@
 #include "os/fields.hpp"
 #include "os/files.hpp"
 #include "os/process.hpp"
+#include "os/text.hpp"
 #include "probe/paths.hpp"
 #include "probe/windows_names.hpp"
 
@@ -29,7 +30,7 @@ constexpr const char* kPromptVariables[] = {"DEVENVDIR",        "VCINSTALLDIR", 
 // Empty for any other word, since the answer goes on cmd's command line.
 std::string processor_word(const std::string& folder_name) {
   for (const char* word : {"x64", "x86", "arm64"}) {
-    if (in_capitals(folder_name) == in_capitals(word)) return word;
+    if (upper_case(folder_name) == upper_case(word)) return word;
   }
   return {};
 }
@@ -68,7 +69,7 @@ Variables read_listing(const std::string& listing, const Variables& inherited) {
   for (const std::string& line : split(listing, "\n")) {
     const size_t equals = line.find('=');
     if (equals == 0 || equals == std::string::npos || continuations.contains(line)) continue;
-    const std::string name = in_capitals(line.substr(0, equals));
+    const std::string name = upper_case(line.substr(0, equals));
     if (!broken_names.contains(name)) variables[name] = line.substr(equals + 1);
   }
   return variables;

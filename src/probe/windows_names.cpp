@@ -1,15 +1,9 @@
 #include "probe/windows_names.hpp"
 
 #include "os/environment.hpp"
+#include "os/text.hpp"
 
 namespace opsmith {
-
-std::string in_capitals(std::string text) {
-  for (char& letter : text) {
-    if (letter >= 'a' && letter <= 'z') letter = static_cast<char>(letter - 'a' + 'A');
-  }
-  return text;
-}
 
 std::string program_name(const std::string& stem, const Platform& platform) {
   return platform.system == "windows" ? stem + ".exe" : stem;
@@ -18,7 +12,7 @@ std::string program_name(const std::string& stem, const Platform& platform) {
 std::map<std::string, std::string> inherited_variables(const Platform& platform) {
   std::map<std::string, std::string> variables;
   for (const auto& [name, value] : variables_starting_with("")) {
-    variables[platform.system == "windows" ? in_capitals(name) : name] = value;
+    variables[platform.system == "windows" ? upper_case(name) : name] = value;
   }
   return variables;
 }

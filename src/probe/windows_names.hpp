@@ -8,9 +8,6 @@
 
 namespace opsmith {
 
-// Only ASCII letters change.
-std::string in_capitals(std::string text);
-
 // "nvcc.exe" or "nvcc".
 std::string program_name(const std::string& stem, const Platform& platform);
 

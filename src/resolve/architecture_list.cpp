@@ -39,13 +39,6 @@ bool strip_suffix(std::string_view& text, std::string_view suffix) {
   return true;
 }
 
-std::string lower_case(std::string text) {
-  for (char& letter : text) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  return text;
-}
-
 std::vector<std::string> items_of(std::string_view list) {
   std::string text(list);
   // Lists are pasted from web pages, with typographic quotes and no-break spaces.

@@ -17,7 +17,7 @@ namespace {
 constexpr std::string_view kSignature{"\x50\xed\x55\xba\x01\x00\x10\x00", 8};
 constexpr uint64_t kHeaderSize = 16;
 
-struct Entry {
+struct FatbinEntry {
   uint16_t kind, version;
   uint32_t header_size;
   uint64_t payload_size;
@@ -33,7 +33,7 @@ constexpr uint64_t kOneCapability = 0x100000;
 constexpr uint64_t kOneFamily = 0x200000;
 constexpr uint32_t kHighestCapability = 999;
 
-char suffix_of(const Entry& entry) {
+char suffix_of(const FatbinEntry& entry) {
   if ((entry.flags & kOneCapability) != 0) return 'a';
   return (entry.flags & kOneFamily) != 0 ? 'f' : '\0';
 }
@@ -42,7 +42,7 @@ char suffix_of(const Entry& entry) {
 std::optional<std::vector<Architecture>> entries_between(std::ifstream& file, uint64_t at, uint64_t end) {
   std::vector<Architecture> found;
   while (at < end) {
-    const auto entry = record_at<Entry>(file, at);
+    const auto entry = record_at<FatbinEntry>(file, at);
     if (entry.header_size < sizeof entry || entry.header_size > end - at) return std::nullopt;
     at += entry.header_size;
     if (entry.payload_size > end - at || entry.capability > kHighestCapability) return std::nullopt;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "build/linking.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
 #include "probe/python.hpp"
@@ -46,8 +47,7 @@ os._exit(0)
 
 bool is_library(const fs::path& file) {
   const std::string name = to_utf8(file.filename());
-  return name.ends_with(".so") || name.ends_with(".pyd") || name.ends_with(".dll") ||
-         name.find(".so.") != std::string::npos;
+  return is_shared_library(name) || name.ends_with(".pyd") || name.ends_with(".dll");
 }
 
 // The outermost package that holds the file. Importing a namespace runs nothing, so a package in one stands for itself,

@@ -15,11 +15,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
-
 std::string text_of(const fs::path& file) {
   constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
   const std::string text = read_if_there(file);

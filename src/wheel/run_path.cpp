@@ -6,7 +6,7 @@
 namespace opsmith {
 namespace {
 
-constexpr std::string_view kSignature = "\177ELF\2\1";
+constexpr std::string_view kElfSignature = "\177ELF\2\1";
 constexpr uint64_t kSectionsAt = 0x28;
 constexpr uint64_t kSectionCountAt = 0x3c;
 constexpr uint32_t kDynamicSection = 6;
@@ -29,7 +29,7 @@ struct Setting {
 
 std::vector<std::string> fixed_run_path_of(const std::filesystem::path& library) {
   std::ifstream file(library, std::ios::binary);
-  if (bytes_at(file, 0, kSignature.size()) != kSignature) return {};
+  if (bytes_at(file, 0, kElfSignature.size()) != kElfSignature) return {};
   const auto table = record_at<uint64_t>(file, kSectionsAt);
   const auto count = record_at<uint16_t>(file, kSectionCountAt);
   const auto section = [&](uint64_t index) { return record_at<Section>(file, table + index * sizeof(Section)); };

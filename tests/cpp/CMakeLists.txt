@@ -2,13 +2,19 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 if(WIN32)
-  # The programs may not run where they are built. The macro is for tools/precompiled.hpp.
+  # The programs may not run where they are built.
   set(CMAKE_GTEST_DISCOVER_TESTS_DISCOVERY_MODE PRE_TEST)
-  set_property(TARGET GTest::gtest_main APPEND PROPERTY INTERFACE_COMPILE_DEFINITIONS OPSMITH_USES_GOOGLETEST)
 endif()
 
 glob_for_system(sources build/*.cpp exec/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp wheel/*.cpp)
 add_executable(builder_test ${sources})
+# A batch for each folder, as in src/.
+set_target_properties(builder_test PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME part)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${part})
+endforeach()
 target_include_directories(builder_test PRIVATE .)
 target_link_libraries(builder_test PRIVATE opsmith_exec opsmith_wheel GTest::gtest_main)
 if(NOT MSVC)

@@ -63,6 +63,16 @@ TEST(ContentKey, TakesEveryHeaderWhenAMacroNamesOne) {
   EXPECT_TRUE(sources.depends_on("op/cuda/unused.cuh"));
 }
 
+TEST(ContentKey, TellsAnIncludeFromAMentionOfOne) {
+  const Sources sources;
+  sources.tree.write("op/cpu/a.cpp", "// See the #include lines.\nauto text = \"#include NAME\";\n");
+  EXPECT_FALSE(sources.depends_on("op/cuda/unused.cuh"));
+  for (const char* before : {"\xef\xbb\xbf", "int a;\r\n \t", "/* why */ "}) {
+    sources.tree.write("op/cpu/a.cpp", std::string(before) + "#include CHOSEN\n");
+    EXPECT_TRUE(sources.depends_on("op/cuda/unused.cuh")) << before;
+  }
+}
+
 TEST(ContentKey, ChangesWithFlagsMacrosAndPlatform) {
   Sources sources;
   const std::string plain = sources.key();

@@ -8,7 +8,7 @@
 namespace opsmith {
 namespace {
 
-Platform windows() { return {"windows", "x86_64"}; }
+Platform x64_windows() { return {"windows", "x86_64"}; }
 
 Compiler msvc(int minor, int min_cuda = 0) {
   const std::string folder = "C:/V S/14." + std::to_string(minor);
@@ -38,7 +38,7 @@ Toolkit cuda(int version, int min_msvc, int max_msvc) {
 std::string passes(const Toolchain&) { return ""; }
 
 Toolchain for_op(const Tools& tools, bool with_cuda = true) {
-  return resolve(tools, {.platform = windows(), .cuda = with_cuda, .target = one_gpu(86, 13020)}, passes);
+  return resolve(tools, {.platform = x64_windows(), .cuda = with_cuda, .target = one_gpu(86, 13020)}, passes);
 }
 
 TEST(MsvcChoice, TakesTheNewestToolsetThatBothHeadersAccept) {
@@ -66,20 +66,20 @@ TEST(MsvcChoice, FixesAreWordedForWindows) {
 
 Situation machine(const std::vector<Compiler>& compilers, const Variables& inherited = {}) {
   Situation situation{.torch = {"2.4.0", 12010}, .inherited = inherited};
-  situation.machine.system.platform = windows();
+  situation.machine.system.platform = x64_windows();
   situation.machine.driver = {13000, {{"card", 86}}, ""};
   situation.machine.tools = {compilers, {cuda(12010, 1910, 1939)}};
   return situation;
 }
 
-Settings settings(const Situation& situation) {
+Settings msvc_settings(const Situation& situation) {
   const Lookups lookups{path_from_utf8, std::equal_to<std::filesystem::path>(), nullptr};
   const ToolkitHome home{"C:/CUDA", "C:/CUDA/bin/nvcc.exe", "C:/CUDA/lib"};
   return settings_for(situation, choose_toolchain(situation, passes), home, lookups);
 }
 
 TEST(MsvcExec, TheBuildGetsTheChosenToolsetsEnvironment) {
-  const Variables set = settings(machine({msvc(44), msvc(39)}, {{"PATH", "C:/Windows"}})).variables;
+  const Variables set = msvc_settings(machine({msvc(44), msvc(39)}, {{"PATH", "C:/Windows"}})).variables;
   EXPECT_EQ(set.at("PATH"), "C:/CUDA/bin;C:/V S/14.39;C:/Windows");
   EXPECT_EQ(set.at("LIB"), "C:/CUDA/lib;C:/V S/14.39/lib");
   EXPECT_EQ(set.at("DISTUTILS_USE_SDK"), "1");
@@ -90,7 +90,7 @@ TEST(MsvcExec, TheBuildGetsTheChosenToolsetsEnvironment) {
 TEST(MsvcExec, AValueThatNamesAnotherCompilerIsReplaced) {
   const Variables given = {
       {"CC", "sccache cl"}, {"CXX", "C:/V S/14.44/cl.exe"}, {"NVCC_CCBIN", "g++"}, {"CUDATOOLKIT_ROOT", "C:/old"}};
-  const Settings set = settings(machine({msvc(39)}, given));
+  const Settings set = msvc_settings(machine({msvc(39)}, given));
   EXPECT_EQ(set.variables.at("CC"), "sccache cl");
   EXPECT_EQ(set.variables.at("CXX"), "cl");
   EXPECT_EQ(set.variables.at("NVCC_CCBIN"), "C:/V S/14.39/cl.exe");
@@ -100,7 +100,7 @@ TEST(MsvcExec, AValueThatNamesAnotherCompilerIsReplaced) {
 TEST(MsvcExec, AClThatNeedsNoVariablesGoesFirstOnPath) {
   Compiler ready = msvc(39);
   ready.variables.clear();
-  EXPECT_EQ(settings(machine({ready}, {{"PATH", "C:/Windows"}})).variables.at("PATH"),
+  EXPECT_EQ(msvc_settings(machine({ready}, {{"PATH", "C:/Windows"}})).variables.at("PATH"),
             "C:/CUDA/bin;C:/V S/14.39;C:/Windows");
 }
 
@@ -113,7 +113,7 @@ TEST(MsvcExec, TorchTakesNoMingwAndMayNeedCpp20) {
 }
 
 TEST(MsvcExec, AScriptSpellsOddNames) {
-  EXPECT_EQ(as_script({{"A(X86)}", "1"}}, {"cl"}, windows()), "${env:A(X86)`}} = '1'\n& 'cl'");
+  EXPECT_EQ(as_script({{"A(X86)}", "1"}}, {"cl"}, x64_windows()), "${env:A(X86)`}} = '1'\n& 'cl'");
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "explain/explain.hpp"
 #include "explain/rulebook.hpp"
+#include "os/text.hpp"
 #include "samples.hpp"
 
 namespace opsmith::explain {
@@ -15,16 +16,11 @@ using Change = std::function<std::string(const std::string&)>;
 
 Explanation explained(std::string_view log) { return explain_text(log, Run::kMayHavePassed); }
 
-std::string lower(std::string text) {
-  for (char& letter : text) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter | 0x20) : letter;
-  return text;
-}
-
 void expect_answers(const std::vector<Sample>& samples) {
   for (const Sample& sample : samples) {
     const Explanation answer = explained(sample.bytes);
     EXPECT_EQ(answer.cause, sample.cause) << sample.name;
-    EXPECT_NE(lower(answer.summary + answer.fix).find(lower(sample.detail)), std::string::npos)
+    EXPECT_NE(lower_case(answer.summary + answer.fix).find(lower_case(sample.detail)), std::string::npos)
         << sample.name << describe(answer);
     EXPECT_EQ(answer.evidence.empty(), answer.cause == kNothingFailed) << sample.name;
   }

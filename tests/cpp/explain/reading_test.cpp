@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kMessage = "a.cpp:1:10: fatal error: Python.h: No such file or directory";
 
-Explanation explained(std::string_view log) { return explain_text(log, Run::kMayHavePassed); }
+Explanation explanation_of(std::string_view log) { return explain_text(log, Run::kMayHavePassed); }
 
 std::mt19937 seeded(unsigned seed) { return std::mt19937(seed); }
 
@@ -47,7 +47,7 @@ TEST(Reading, KnowsUtf16WithAndWithoutItsMark) {
       std::string bytes;
       for (const char16_t unit : text)
         bytes += {static_cast<char>(unit >> first_shift), static_cast<char>(unit >> (8 - first_shift))};
-      const Evidence evidence = explained(bytes).evidence.at(0);
+      const Evidence evidence = explanation_of(bytes).evidence.at(0);
       EXPECT_EQ(evidence.line, 2U);
       EXPECT_EQ(evidence.text, "\xf0\x9f\x98\x80\xc3\xa9 " + std::string(kMessage));
     }
@@ -57,14 +57,14 @@ TEST(Reading, KnowsUtf16WithAndWithoutItsMark) {
 TEST(Reading, SkipsZerosFromAHoleOrFromAppendedUtf16) {
   std::string bytes = "started\n";
   for (const char letter : kMessage) bytes += {letter, '\0'};
-  EXPECT_EQ(explained(bytes).cause, "python-headers-missing");
-  EXPECT_EQ(explained(std::string(5000, '\0') + std::string(kMessage)).cause, "python-headers-missing");
+  EXPECT_EQ(explanation_of(bytes).cause, "python-headers-missing");
+  EXPECT_EQ(explanation_of(std::string(5000, '\0') + std::string(kMessage)).cause, "python-headers-missing");
 }
 
 TEST(Reading, FindsAMessageAnywhereInAHugeLine) {
   for (const size_t before : {size_t{1000}, (size_t{1} << 16) - 30, (size_t{1} << 18) - 30}) {
     const Explanation answer =
-        explained("one\n" + std::string(before, 'x') + " " + std::string(kMessage) + std::string(9000, 'y'));
+        explanation_of("one\n" + std::string(before, 'x') + " " + std::string(kMessage) + std::string(9000, 'y'));
     ASSERT_EQ(answer.cause, "python-headers-missing") << before;
     EXPECT_EQ(answer.evidence.at(0).line, 2U);
     EXPECT_LT(answer.evidence.at(0).text.size(), 700U);
@@ -83,14 +83,15 @@ TEST(Reading, StopsAtTheLimitOfAnEndlessStream) {
 TEST(Reading, RefusesWhatIsNotText) {
   std::mt19937 random = seeded(2);
   std::string noise(4000, '\0');
-  EXPECT_THROW(explained(noise), Error);
+  EXPECT_THROW(explanation_of(noise), Error);
   for (char& byte : noise) byte = static_cast<char>(random());
-  EXPECT_THROW(explained(noise), Error);
-  EXPECT_THROW(explained("\x1f\x8b\x08 packed"), Error);
+  EXPECT_THROW(explanation_of(noise), Error);
+  EXPECT_THROW(explanation_of("\x1f\x8b\x08 packed"), Error);
 }
 
 TEST(Reading, KeepsShellSyntaxOutOfTheAnswer) {
-  const Explanation answer = explained("g++ -I/usr/include/python3.9$(reboot);`id` -c a.cpp\n" + std::string(kMessage));
+  const Explanation answer =
+      explanation_of("g++ -I/usr/include/python3.9$(reboot);`id` -c a.cpp\n" + std::string(kMessage));
   EXPECT_NE(answer.fix.find("`sudo apt install python3.9-dev`"), std::string::npos) << answer.fix;
 }
 
@@ -103,7 +104,7 @@ TEST(Reading, GivesPlainTextForDamagedLogs) {
     std::string log = samples[random() % samples.size()].bytes + samples[random() % samples.size()].bytes;
     for (int count = 0; count < 5; ++count) log.insert(1 + random() % log.size(), scraps[random() % scraps.size()]);
     log.resize(log.size() - random() % 20);
-    const Explanation answer = explained(log);
+    const Explanation answer = explanation_of(log);
     const std::string text = describe(answer);
     ASSERT_EQ(printable(text), text);
     ASSERT_EQ(text.find("\xe2\x80\xae"), std::string::npos);

@@ -1,4 +1,4 @@
-# `./dev qemu` builds and runs it, since it needs the bundled ops for each processor.
+# `./dev qemu` and `./dev wine` build and run it, since it needs the bundled ops for each processor.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(kernels_test EXCLUDE_FROM_ALL ${sources})
 target_link_libraries(kernels_test PRIVATE opsmith_runtime GTest::gtest_main)

@@ -6,7 +6,7 @@ namespace {
 constexpr double kRate = 0.125;
 constexpr double kBeta1 = 0.9;
 constexpr double kBeta2 = 0.99;
-constexpr double kEpsilon = 1e-3;
+constexpr double kAdamEpsilon = 1e-3;
 constexpr double kDecay = 0.0625;
 constexpr int kStep = 3;
 
@@ -25,11 +25,11 @@ Element stepped(const std::string& rule, Element old) {
   }
   if (rule == "adagrad") {
     const double sum = old.second + grad * grad;
-    return {param - kRate * grad / (std::sqrt(sum) + kEpsilon), old.grad, old.first, sum};
+    return {param - kRate * grad / (std::sqrt(sum) + kAdamEpsilon), old.grad, old.first, sum};
   }
   const double second = kBeta2 * old.second + (1 - kBeta2) * grad * grad;
   const double root = std::sqrt(second / (1 - std::pow(kBeta2, kStep)));
-  return {param - kRate * first / (1 - std::pow(kBeta1, kStep)) / (root + kEpsilon), old.grad, first, second};
+  return {param - kRate * first / (1 - std::pow(kBeta1, kStep)) / (root + kAdamEpsilon), old.grad, first, second};
 }
 
 void step(BundledOp& op, const std::string& rule, const Array& param, const Array& grad, const Array& first,
@@ -37,8 +37,8 @@ void step(BundledOp& op, const std::string& rule, const Array& param, const Arra
   const List none;
   op.call("step", rule.c_str(), List{argument(param)}, List{argument(grad)},
           rule == "adagrad" ? none : List{argument(first)}, rule == "lion" ? none : List{argument(second)}, none, none,
-          false, none, kStep, kRate, kBeta1, kBeta2, kEpsilon, decay, 0.0, true, false, nullptr, nullptr, nullptr, -1,
-          false);
+          false, none, kStep, kRate, kBeta1, kBeta2, kAdamEpsilon, decay, 0.0, true, false, nullptr, nullptr, nullptr,
+          -1, false);
 }
 
 void check_step(BundledOp& op, const std::string& rule, Type type, int64_t length) {

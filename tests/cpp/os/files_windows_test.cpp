@@ -1,9 +1,11 @@
+#include "os/environment.hpp"
 #include "os/exposure.hpp"
 #include "os/library.hpp"
 #include "os/links.hpp"
 #include "os/lock.hpp"
 #include "os/system_windows.hpp"
 #include "os/tree.hpp"
+#include "set_variable.hpp"
 #include "support.hpp"
 // It needs <windows.h> first.
 #include <sddl.h>
@@ -76,6 +78,16 @@ TEST(Library, FindsWhatItNeedsInItsOwnFolder) {
   EXPECT_EQ(library.symbol("six"), nullptr);
   EXPECT_EQ(reinterpret_cast<int (*)()>(find_loaded_symbol("needing.dll", "six"))(), 6);
   EXPECT_EQ(find_loaded_symbol("needing.dll", "no_such_symbol"), nullptr);
+}
+
+TEST(Library, FindsWhatItNeedsOnThePath) {
+  const Tree tree;
+  tree.write("op/needing.dll", read_file(NEEDING_DLL));
+  const std::string before = environment_variable("PATH");
+  set_variable("PATH", before + ";" + to_utf8(fs::path(NEEDED_DLL).parent_path()));
+  const Library library(tree / "op/needing.dll");
+  set_variable("PATH", before);
+  EXPECT_EQ(reinterpret_cast<int (*)()>(library.symbol("answer"))(), 42);
 }
 
 TEST(Library, IsNotTakenFromTheCurrentFolder) {

@@ -132,6 +132,16 @@ TEST_F(Msvc, ABannerInAnotherLanguageIsRead) {
   EXPECT_EQ(cl.processor, "aarch64");
 }
 
+TEST_F(Msvc, ABannerNeedsNoPlainSpacesBetweenItsWords) {
+  toolset("VS", "14.37.32822");
+  for (const char* banner : {"|Microsoft (R) C/C++ \xeb\xb2\x84\xec\xa0\x84 19.37.32825(x64)",
+                             "|Microsoft (R) C/C++ version\302\24019.37.32825.1 pour x64",
+                             "|Microsoft (R) C/C++ version\37719.37.32825 pour x64"}) {
+    write(cl_of("VS", "14.37.32822") + ".says", banner);
+    EXPECT_EQ(first().version, "MSVC 19.37.32825 for x64") << banner;
+  }
+}
+
 TEST_F(Msvc, EachFaultIsNamed) {
   EXPECT_TRUE(probe(Search::kCompilers).compilers.empty());
   toolset("VS", "14.44.35207");

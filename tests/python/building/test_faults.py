@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -21,6 +22,12 @@ def test_a_failed_build_shows_the_compilers_error(op, cache):
     assert "answer.hpp:1" in result.stderr
     assert "undeclared_name" in json.loads(result.stdout)["ops"][0]["reason"]
     assert not [*cache.rglob("*.so"), *cache.rglob("*scratch*")]
+
+
+def test_a_compilers_carriage_returns_are_not_shown(op, tmp_path):
+    script = r"printf 'first: fault\r\nsecond: fault\r\n'; exit 1"
+    result = opsmith("build", op, "--backend", "cpu", CXX=stand_in_compiler(tmp_path / "crlf", script))
+    assert re.search("first: fault\n *second: fault", result.stderr), result.stderr
 
 
 def run_crowd(op, tmp_path):
