@@ -84,7 +84,7 @@ TEST(Library, FindsWhatItNeedsOnThePath) {
   const Tree tree;
   tree.write("op/needing.dll", read_file(NEEDING_DLL));
   const std::string before = environment_variable("PATH");
-  set_variable("PATH", before + ";" + to_utf8(fs::path(NEEDED_DLL).parent_path()));
+  set_variable("PATH", before + ";" + to_utf8(fs::absolute(NEEDED_DLL).parent_path()));
   const Library library(tree / "op/needing.dll");
   set_variable("PATH", before);
   EXPECT_EQ(reinterpret_cast<int (*)()>(library.symbol("answer"))(), 42);
