@@ -25,7 +25,7 @@ std::unique_ptr<Stepper> make_stepper();
 // The floats that a step needs from WorkspaceLayout::backend on.
 int64_t backend_workspace(const Stack& stack, int64_t tokens);
 
-void run(const Context& context, const Product& job);
+void run(const Context& context, const Projection& job);
 void run(const Context& context, const Normalization& job);
 void run(const Context& context, const Narrowing& job);
 void run(const Context& context, const Sampling& job);

@@ -9,15 +9,41 @@
 
 namespace opsmith::inference {
 
-// out = activation(linear(norm(x))) + residual, for each of `tokens` rows. The residual is optional and may be `out`.
+// out = activation(linear(norm(x))) * factor + residual, for each of `tokens` rows. The factor and the residual are
+// optional, are laid out as `out` is, and may be `out`.
 struct Product {
   Linear linear;
   Norm norm;
   const float* x = nullptr;
   int64_t tokens = 0;
   Activation activation = Activation::kIdentity;
+  const float* factor = nullptr;
   const float* residual = nullptr;
   Floats out;
+  int64_t out_stride = 0;  // from one token to the next
+};
+
+// The same for several matrices. With more than one, there is no residual and `out` is float32.
+struct Projection {
+  Matrices matrices;
+  Norm norm;
+  const float* x = nullptr;
+  int64_t tokens = 0;
+  Activation activation = Activation::kIdentity;
+  const float* residual = nullptr;
+  Floats out;
+
+  // The parts, run in order, do the whole job.
+  OPSMITH_INLINE Product part(int index) const {
+    Product product{matrices.parts[index], norm, x, tokens, activation, nullptr, residual, out, matrices.outputs()};
+    if (matrices.gated && index == 1) {
+      product.activation = Activation::kIdentity;
+      product.factor = out.as<float>();
+    }
+    for (int earlier = 0; !matrices.gated && earlier < index; ++earlier)
+      product.out = product.out + matrices.parts[earlier].rows;
+    return product;
+  }
 };
 
 // residual += delta (optional); out = norm(residual).
@@ -64,33 +90,61 @@ OPSMITH_INLINE float weighted_mean(float weighted_sum, float total_weight) {
 
 // All that changes from one step to the next.
 struct History {
-  Floats cache;  // [layers, 2, sequences, heads, capacity, head_size]
+  Floats cache;  // [layers, 2, sequences, key heads, capacity, head_size]
   int64_t capacity = 0;
   int64_t past = 0;
   Mask mask;
 };
 
-// Appends each new token's key and value to the cache, and attends. A query that sees no key gives zeros.
+// Rotary positions: elements i and i + size / 2 of a head turn by the token's position times frequencies[i].
+struct Rotary {
+  const int64_t* positions = nullptr;  // [tokens]; null in a model that has none
+  const float* frequencies = nullptr;
+  float amplitude = 1;
+
+  // A token's turns are its cosines, then its sines. The angle is rounded to float32, as transformers' is.
+  OPSMITH_INLINE void fill(float* turns, int64_t size, int64_t token, int64_t pair) const {
+    const float angle = static_cast<float>(positions[token]) * frequencies[pair];
+    turns[token * size + pair] = amplitude * cosf(angle);
+    turns[token * size + size / 2 + pair] = amplitude * sinf(angle);
+  }
+};
+
+// Norms and then turns each new token's queries and keys, appends its keys and values to the cache, and attends.
+// A query that sees no key gives zeros.
 struct Attention {
-  const float* qkv = nullptr;  // [sequences, queries, 3, heads, head_size]
-  float* out = nullptr;        // [sequences, queries, heads, head_size]
+  float* qkv = nullptr;          // [sequences, queries, qkv_width]; may be overwritten
+  float* out = nullptr;          // [sequences, queries, width]
+  const float* turns = nullptr;  // optional; [sequences, queries, head size]
   int64_t layer = 0;
   int64_t sequences = 0;
   int64_t queries = 0;
-  int64_t heads = 0;
-  int64_t head_size = 0;
-  float scale = 1;
+  Heads heads;
+  Scoring scoring;
 
-  OPSMITH_INLINE int64_t width() const { return heads * head_size; }
+  OPSMITH_INLINE bool alters_heads() const { return turns != nullptr || scoring.query_norm.weight; }
 
-  // Where a head's keys (half 0) or values (half 1) start in the cache.
-  OPSMITH_INLINE int64_t cache_offset(int64_t capacity, int half, int64_t sequence, int64_t head) const {
-    return (((layer * 2 + half) * sequences + sequence) * heads + head) * capacity * head_size;
+  // Where a key head's keys (half 0) or values (half 1) start in the cache.
+  OPSMITH_INLINE int64_t cache_offset(int64_t capacity, int half, int64_t sequence, int64_t key_head) const {
+    return (((layer * 2 + half) * sequences + sequence) * heads.keys + key_head) * capacity * heads.size;
   }
 
-  // A new token's query. Its key and its value follow, width() apart.
-  OPSMITH_INLINE const float* query_of(int64_t sequence, int64_t query, int64_t head) const {
-    return qkv + (sequence * queries + query) * 3 * width() + head * head_size;
+  OPSMITH_INLINE float* query_of(int64_t sequence, int64_t query, int64_t head) const {
+    return qkv + (sequence * queries + query) * heads.qkv_width() + head * heads.size;
+  }
+
+  // A new token's key. Its value follows, key_width() on.
+  OPSMITH_INLINE float* key_of(int64_t sequence, int64_t query, int64_t key_head) const {
+    return query_of(sequence, query, heads.queries + key_head);
+  }
+
+  // A query sees the keys from the first up to, but without, the last. A float32 mask takes the place of both limits.
+  OPSMITH_INLINE int64_t first_visible(const History& history, int64_t query) const {
+    const int64_t first = history.past + query + 1 - scoring.window;
+    return history.mask.causal() && scoring.window > 0 && first > 0 ? first : 0;
+  }
+  OPSMITH_INLINE int64_t end_of_visible(const History& history, int64_t query) const {
+    return history.past + (history.mask.causal() ? query + 1 : queries);
   }
 };
 

@@ -6,29 +6,23 @@
 
 #include "common/floats.hpp"
 #include "common/quick_math.hpp"
+#include "matrix.hpp"
 
 namespace opsmith::inference {
 
-// LayerNorm. A default one, without weights, stands for no norm.
+// LayerNorm, or without a bias RMSNorm. A default one, without weights, stands for no norm.
 struct Norm {
   Floats weight;
   Floats bias;
   int64_t width = 0;
   float epsilon = 0;
 
-  // What a centred row is multiplied by, given the sum of its squares.
+  OPSMITH_INLINE bool centres() const { return static_cast<bool>(bias); }
+  // What a row is multiplied by, given the sum of its squares after any centring.
   OPSMITH_INLINE float scale(float squares) const { return quick::inverse_root(mean_of(squares) + epsilon); }
   OPSMITH_INLINE float mean_of(float sum) const {
     return quick::divide(sum, static_cast<float>(static_cast<int32_t>(width)));
   }
-};
-
-// x -> weight x + bias, with the weight stored row by row. The bias is optional.
-struct Linear {
-  Floats weight;
-  Floats bias;
-  int64_t rows = 0;
-  int64_t columns = 0;
 };
 
 enum class Activation : int32_t { kIdentity, kGeluTanh, kGelu, kQuickGelu, kRelu, kSilu };
@@ -45,18 +39,38 @@ OPSMITH_INLINE float activate(Activation activation, float x) {
 }
 
 // A block is an attention layer and an MLP layer. Each reads the residual stream through its norm and adds to it.
+struct Heads {
+  int64_t queries = 0;
+  int64_t keys = 0;  // and values; each serves a group of neighbouring query heads
+  int64_t size = 0;
+
+  OPSMITH_INLINE int64_t group() const { return queries / keys; }
+  OPSMITH_INLINE int64_t width() const { return queries * size; }
+  OPSMITH_INLINE int64_t key_width() const { return keys * size; }
+  OPSMITH_INLINE int64_t qkv_width() const { return width() + 2 * key_width(); }
+
+  bool operator==(const Heads&) const = default;
+};
+
+// How a layer turns queries and keys into scores.
+struct Scoring {
+  Norm query_norm;  // of each head; an RMSNorm or none, as is the keys'
+  Norm key_norm;
+  float scale = 1;
+  int32_t window = 0;  // how many positions a query sees, its own included; 0 for all
+};
+
 struct AttentionLayer {
   Norm norm;
-  Linear qkv;  // all queries, then all keys, then all values
+  Matrices qkv;  // all queries, then all keys, then all values
   Linear output;
-  int64_t heads = 0;
-  int64_t head_size = 0;
-  float scale = 1;
+  Heads heads;
+  Scoring scoring;
 };
 
 struct MlpLayer {
   Norm norm;
-  Linear up;
+  Matrices up;
   Linear down;
   Activation activation = Activation::kIdentity;
 };

@@ -1,74 +1,24 @@
-// The op's functions, for both back ends: each checks its arguments and hands a job on.
+// The op's table, and the functions that run a model on either back end: each checks its arguments and hands a job on.
 #include "opsmith/op.hpp"
 
-#include <cstring>
 #include <limits>
-#include <utility>
 
 #include "backend.hpp"
+#include "description.hpp"
 
 namespace opsmith::inference {
 namespace {
 
-// Kernels count within an axis in 32 bits, and form offsets in 64.
-constexpr int64_t kLargestAxis = int64_t{1} << 30;
-constexpr int64_t kMostStepTokens = 65535;
-
-// A description that points into tensors, and so belongs to their device.
-template <class Value>
-class Part : public Handle {
- public:
-  Part(const Context& context, Value value) : value_(std::move(value)), device_(context.device().index) {}
-
-  const Value& on(const Context& context) const {
-    require(device_ == context.device().index, "a handle was made on device ", device_,
-            ", but the call runs on device ", context.device().index);
-    return value_;
-  }
-
- private:
-  Value value_;
-  int32_t device_;
-};
-
-class StackHandle : public Part<Stack> {
- public:
-  using Part::Part;
-  Stepper& stepper() const { return *stepper_; }
-
- private:
-  std::unique_ptr<Stepper> stepper_ = make_stepper();
-};
-
-int64_t axis_of(const Tensor& tensor, int axis) {
-  require(tensor.size(axis) >= 1 && tensor.size(axis) <= kLargestAxis, "axis ", axis, " of ", tensor.name(),
-          " must have a size from 1 to ", kLargestAxis, ", but has size ", tensor.size(axis));
-  return tensor.size(axis);
+bool are_apart(const Tensor& tensor, const void* memory, int64_t bytes) {
+  const auto own = reinterpret_cast<uintptr_t>(tensor.data());
+  const auto other = reinterpret_cast<uintptr_t>(memory);
+  return own + static_cast<uintptr_t>(tensor.count() * size_of(tensor.type())) <= other ||
+         other + static_cast<uintptr_t>(bytes) <= own;
 }
 
 void require_apart(const Tensor& written, const Tensor& read) {
-  const auto begin = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data()); };
-  const auto end = [&](const Tensor& tensor) {
-    return begin(tensor) + static_cast<uintptr_t>(tensor.count() * size_of(tensor.type()));
-  };
-  require(end(written) <= begin(read) || end(read) <= begin(written), written.name(), " must not overlap ",
+  require(are_apart(written, read.data(), read.count() * size_of(read.type())), written.name(), " must not overlap ",
           read.name());
-}
-
-Linear linear_of(const Tensor& weight, const Tensor& bias, int64_t rows, int64_t columns) {
-  weight.has_shape({rows, columns});
-  if (bias) bias.has_shape({weight.size(0)});
-  return {floats_of(weight), floats_of(bias), axis_of(weight, 0), axis_of(weight, 1)};
-}
-
-Activation activation_named(const char* name) {
-  constexpr std::pair<const char*, Activation> kNames[] = {
-      {"identity", Activation::kIdentity},    {"gelu_tanh", Activation::kGeluTanh}, {"gelu", Activation::kGelu},
-      {"quick_gelu", Activation::kQuickGelu}, {"relu", Activation::kRelu},          {"silu", Activation::kSilu}};
-  for (const auto& [known, activation] : kNames) {
-    if (std::strcmp(name, known) == 0) return activation;
-  }
-  reject("activation must be identity, gelu_tanh, gelu, quick_gelu, relu or silu");
 }
 
 Mask mask_of(const Tensor& mask, const Stack& stack, const Step& step) {
@@ -76,55 +26,13 @@ Mask mask_of(const Tensor& mask, const Stack& stack, const Step& step) {
   const int64_t keys = step.history.past + step.queries;
   require(mask.size(-1) >= keys, "mask must cover ", keys, " positions, but covers ", mask.size(-1));
   if (mask.type() == Type::kFloat32) {
-    mask.has_shape({step.sequences, stack.heads(), step.queries, kAnySize});
+    mask.has_shape({step.sequences, stack.heads().queries, step.queries, kAnySize});
     return {mask.data(), mask.type(), mask.stride(0), mask.stride(1), mask.stride(2), mask.stride(3)};
   }
   require(mask.type() == Type::kBool || mask.type() == Type::kInt64, "mask must be bool, int64 or float32, but is ",
           name_of(mask.type()));
   mask.has_shape({step.sequences, kAnySize});
   return {mask.data(), mask.type(), mask.stride(0), 0, 0, mask.stride(1)};
-}
-
-Handle* layer_norm(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon) {
-  bias.has_shape_of(weight.has_shape({kAnySize}));
-  require(epsilon >= 0, "epsilon must not be negative, but is ", epsilon);
-  return new Part(context, Norm{floats_of(weight), floats_of(bias), axis_of(weight, 0), static_cast<float>(epsilon)});
-}
-
-Handle* attention_layer(const Context& context, const Part<Norm>& norm, const Tensor& qkv_weight,
-                        const Tensor& qkv_bias, const Tensor& output_weight, const Tensor& output_bias, int64_t heads,
-                        double scale) {
-  const Norm& input = norm.on(context);
-  const Linear output = linear_of(output_weight, output_bias, input.width, kAnySize);
-  require(heads >= 1 && heads <= kMostStepTokens && output.columns % heads == 0, "cannot split ", output.columns,
-          " values into ", heads, " heads");
-  return new Part(context, AttentionLayer{input, linear_of(qkv_weight, qkv_bias, 3 * output.columns, input.width),
-                                          output, heads, output.columns / heads, static_cast<float>(scale)});
-}
-
-Handle* mlp_layer(const Context& context, const Part<Norm>& norm, const Tensor& up_weight, const Tensor& up_bias,
-                  const Tensor& down_weight, const Tensor& down_bias, const char* activation) {
-  const Norm& input = norm.on(context);
-  const Linear up = linear_of(up_weight, up_bias, kAnySize, input.width);
-  return new Part(context, MlpLayer{input, up, linear_of(down_weight, down_bias, input.width, up.rows),
-                                    activation_named(activation)});
-}
-
-Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
-                   const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm) {
-  require(attentions.size() >= 1 && attentions.size() == mlps.size(),
-          "a stack needs one or more attention layers and as many MLP layers, but got ", attentions.size(), " and ",
-          mlps.size());
-  Stack stack{{}, final_norm.on(context)};
-  for (int64_t layer = 0; layer < attentions.size(); ++layer) {
-    const auto& [attention, mlp] =
-        stack.blocks.emplace_back(Block{attentions[layer].on(context), mlps[layer].on(context)});
-    require(attention.norm.width == stack.width() && mlp.norm.width == stack.width(), "block ", layer,
-            " must have the final norm's width, ", stack.width());
-    require(attention.heads == stack.heads() && attention.head_size == stack.head_size(), "block ", layer,
-            " must have the heads of block 0");
-  }
-  return new StackHandle(context, std::move(stack));
 }
 
 int64_t workspace_size(const Context& context, const StackHandle& handle, int64_t tokens) {
@@ -134,11 +42,12 @@ int64_t workspace_size(const Context& context, const StackHandle& handle, int64_
   return WorkspaceLayout(stack, tokens).backend + backend_workspace(stack, tokens);
 }
 
-void step(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& cache, int64_t past,
-          const Tensor& mask, const Tensor& workspace, const Tensor& out, const Tensor& block_inputs) {
+void run_step(const Context& context, const StackHandle& handle, const Tensor& x, const Rotary& rotary,
+              const Tensor& cache, int64_t past, const Tensor& mask, const Tensor& workspace, const Tensor& out,
+              const Tensor& block_inputs) {
   const Stack& stack = handle.on(context);
   out.has_shape_of(x.has_shape({kAnySize, kAnySize, stack.width()}));
-  cache.has_shape({stack.layers(), 2, x.size(0), stack.heads(), kAnySize, stack.head_size()});
+  cache.has_shape({stack.layers(), 2, x.size(0), stack.heads().keys, kAnySize, stack.heads().size});
   if (block_inputs) block_inputs.has_shape({stack.layers(), x.size(0), x.size(1), stack.width()});
   require(past >= 0 && past <= cache.size(4) - x.size(1), "the cache has room for ", cache.size(4),
           " positions, not for ", x.size(1), " more after ", past);
@@ -150,6 +59,7 @@ void step(const Context& context, const StackHandle& handle, const Tensor& x, co
            x.size(0),
            x.size(1),
            {floats_of(cache), axis_of(cache, 4), past, {}},
+           rotary,
            workspace.has_type(Type::kFloat32).is_contiguous().data<float>()};
   job.history.mask = mask_of(mask, stack, job);
   const int64_t needed = workspace_size(context, handle, job.tokens());
@@ -158,18 +68,46 @@ void step(const Context& context, const StackHandle& handle, const Tensor& x, co
   handle.stepper().run(context, stack, job);
 }
 
-void linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& out) {
-  Product job;
-  job.linear = linear_of(weight, bias, out.size(-1), x.size(-1));
+void step(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& cache, int64_t past,
+          const Tensor& mask, const Tensor& workspace, const Tensor& out, const Tensor& block_inputs) {
+  run_step(context, handle, x, {}, cache, past, mask, workspace, out, block_inputs);
+}
+
+void rotary_step(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& positions,
+                 const Tensor& frequencies, double amplitude, const Tensor& cache, int64_t past, const Tensor& mask,
+                 const Tensor& workspace, const Tensor& out, const Tensor& block_inputs) {
+  const int64_t size = handle.on(context).heads().size;
+  require(size % 2 == 0, "rotary positions need heads of an even size, but these have ", size);
+  const Rotary rotary{
+      positions.has_type(Type::kInt64).has_shape({x.size(0), x.size(1)}).is_contiguous().data<int64_t>(),
+      frequencies.has_type(Type::kFloat32).has_shape({size / 2}).is_contiguous().data<float>(),
+      static_cast<float>(amplitude)};
+  run_step(context, handle, x, rotary, cache, past, mask, workspace, out, block_inputs);
+}
+
+void run_product(const Context& context, const Tensor& x, const Linear& linear, const Tensor& out) {
+  Projection job;
+  job.matrices.parts[0] = linear;
   job.x = x.has_type(Type::kFloat32).is_contiguous().data<float>();
   job.out = floats_of(out);
-  job.tokens = x.count() / job.linear.columns;
-  require(out.count() == job.tokens * job.linear.rows, "out must have as many rows as x");
+  job.tokens = x.count() / linear.columns;
+  require(out.count() == job.tokens * linear.rows, "out must have as many rows as x");
   require(job.tokens <= kLargestAxis, "x has too many rows");
   if (job.tokens == 0) return;
   require_apart(out, x);
-  require_apart(out, weight);
+  require(are_apart(out, linear.weight.data, linear.rows * linear.row_bytes()), "out must not overlap weight");
   run(context, job);
+}
+
+void linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& out) {
+  run_product(context, x, linear_of(weight, bias, out.size(-1), x.size(-1)), out);
+}
+
+void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
+  const Linear& linear = matrix.on(context);
+  require(x.size(-1) == linear.columns && out.size(-1) == linear.rows, "the matrix takes rows of ", linear.columns,
+          " to rows of ", linear.rows, ", but x and out have rows of ", x.size(-1), " and ", out.size(-1));
+  run_product(context, x, linear, out);
 }
 
 void add_norm(const Context& context, const Part<Norm>& norm, const Tensor& residual, const Tensor& delta,
@@ -238,6 +176,14 @@ using opsmith::function;
 
 OPSMITH_OP(
     function<op::layer_norm>("layer_norm", "(Tensor weight, Tensor bias, float epsilon) -> Handle"),
+    function<op::rms_norm>("rms_norm", "(Tensor weight, float epsilon) -> Handle"),
+    function<op::matrix>("matrix", "(Tensor weight, Tensor? bias) -> Handle"),
+    function<op::quantized_matrix>("quantized_matrix",
+                                   "(str format, Tensor codes, Tensor scales, int columns, Tensor? bias) -> Handle"),
+    function<op::attention_of>("attention_of",
+                               "(Handle norm, Handle[] qkv, Handle output, Handle[] head_norms, int heads, "
+                               "int key_heads, float scale, int window) -> Handle"),
+    function<op::mlp_of>("mlp_of", "(Handle norm, Handle[] up, Handle down, str activation) -> Handle"),
     function<op::attention_layer>("attention_layer",
                                   "(Handle norm, Tensor qkv_weight, Tensor? qkv_bias, Tensor output_weight, "
                                   "Tensor? output_bias, int heads, float scale) -> Handle"),
@@ -249,6 +195,11 @@ OPSMITH_OP(
     function<op::step>("step",
                        "(Handle stack, Tensor x, Tensor! cache, int past, Tensor? mask, Tensor! workspace, "
                        "Tensor! out, Tensor!? block_inputs)"),
+    function<op::rotary_step>("rotary_step",
+                              "(Handle stack, Tensor x, Tensor positions, Tensor frequencies, float amplitude, "
+                              "Tensor! cache, int past, Tensor? mask, Tensor! workspace, Tensor! out, "
+                              "Tensor!? block_inputs)"),
+    function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
     function<op::linear>("linear", "(Tensor x, Tensor weight, Tensor? bias, Tensor! out)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
     function<op::narrow>("narrow", "(Tensor wide, Tensor! copy, Tensor! inexact)"),

@@ -13,17 +13,22 @@ int64_t padded(int64_t floats) {
 
 int64_t widest_mlp(const Stack& stack) {
   int64_t widest = 0;
-  for (const Block& block : stack.blocks) widest = std::max(widest, block.mlp.up.rows);
+  for (const Block& block : stack.blocks) widest = std::max(widest, block.mlp.down.columns);
   return widest;
 }
 
 }  // namespace
 
 WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
-    : qkv(padded((stack.layers() + 1) * tokens * stack.width())),
-      attended(qkv + padded(tokens * 3 * stack.heads() * stack.head_size())),
-      inner(attended + padded(tokens * stack.heads() * stack.head_size())),
+    : turns(padded((stack.layers() + 1) * tokens * stack.width())),
+      qkv(turns + padded(tokens * stack.heads().size)),
+      attended(qkv + padded(tokens * stack.heads().qkv_width())),
+      inner(attended + padded(tokens * stack.heads().width())),
       backend(inner + padded(tokens * widest_mlp(stack))) {}
+
+float* turns_of(const Stack& stack, const Step& step) {
+  return step.rotary.positions == nullptr ? nullptr : step.workspace + WorkspaceLayout(stack, step.tokens()).turns;
+}
 
 float* residual_of(const Stack& stack, const Step& step, int64_t layer) {
   return step.workspace + layer * step.tokens() * stack.width();
@@ -32,21 +37,23 @@ float* residual_of(const Stack& stack, const Step& step, int64_t layer) {
 std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step) {
   const int64_t tokens = step.tokens();
   const WorkspaceLayout layout(stack, tokens);
+  const float* turns = turns_of(stack, step);
   float* qkv = step.workspace + layout.qkv;
   float* attended = step.workspace + layout.attended;
   float* inner = step.workspace + layout.inner;
 
+  constexpr Activation kPlain = Activation::kIdentity;
   std::vector<BlockJob> jobs;
   for (int64_t layer = 0; layer < stack.layers(); ++layer) {
     const auto& [attention, mlp] = stack.blocks[static_cast<size_t>(layer)];
     float* before = residual_of(stack, step, layer);
     float* after = residual_of(stack, step, layer + 1);
-    jobs.emplace_back(Product{attention.qkv, attention.norm, before, tokens, Activation::kIdentity, nullptr, {qkv}});
-    jobs.emplace_back(Attention{qkv, attended, layer, step.sequences, step.queries, attention.heads,
-                                attention.head_size, attention.scale});
-    jobs.emplace_back(Product{attention.output, {}, attended, tokens, Activation::kIdentity, before, {after}});
-    jobs.emplace_back(Product{mlp.up, mlp.norm, after, tokens, mlp.activation, nullptr, {inner}});
-    jobs.emplace_back(Product{mlp.down, {}, inner, tokens, Activation::kIdentity, after, {after}});
+    jobs.emplace_back(Projection{attention.qkv, attention.norm, before, tokens, kPlain, nullptr, {qkv}});
+    jobs.emplace_back(
+        Attention{qkv, attended, turns, layer, step.sequences, step.queries, attention.heads, attention.scoring});
+    jobs.emplace_back(Projection{{{attention.output}}, {}, attended, tokens, kPlain, before, {after}});
+    jobs.emplace_back(Projection{mlp.up, mlp.norm, after, tokens, mlp.activation, nullptr, {inner}});
+    jobs.emplace_back(Projection{{{mlp.down}}, {}, inner, tokens, kPlain, after, {after}});
   }
   return jobs;
 }

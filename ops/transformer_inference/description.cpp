@@ -1,0 +1,180 @@
+#include "description.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace opsmith::inference {
+namespace {
+
+Activation activation_named(const char* name) {
+  constexpr std::pair<const char*, Activation> kNames[] = {
+      {"identity", Activation::kIdentity},    {"gelu_tanh", Activation::kGeluTanh}, {"gelu", Activation::kGelu},
+      {"quick_gelu", Activation::kQuickGelu}, {"relu", Activation::kRelu},          {"silu", Activation::kSilu}};
+  for (const auto& [known, activation] : kNames) {
+    if (std::strcmp(name, known) == 0) return activation;
+  }
+  reject("activation must be identity, gelu_tanh, gelu, quick_gelu, relu or silu");
+}
+
+Coding coding_named(const char* name) {
+  constexpr std::pair<const char*, Coding> kNames[] = {
+      {"int8", Coding::kInt8}, {"int4", Coding::kInt4}, {"fp8_e4m3", Coding::kFp8}, {"fp6_e3m2", Coding::kFp6}};
+  for (const auto& [known, coding] : kNames) {
+    if (std::strcmp(name, known) == 0) return coding;
+  }
+  reject("format must be int8, int4, fp8_e4m3 or fp6_e3m2");
+}
+
+Handle* norm_of(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon) {
+  require(epsilon >= 0, "epsilon must not be negative, but is ", epsilon);
+  return new Part(context, Norm{floats_of(weight), floats_of(bias), axis_of(weight, 0), static_cast<float>(epsilon)});
+}
+
+// The list has one to three items.
+Matrices matrices_of(const Context& context, const List<Part<Linear>>& parts, const char* name, const Norm& input) {
+  Matrices matrices;
+  matrices.count = static_cast<int32_t>(parts.size());
+  for (int32_t index = 0; index < matrices.count; ++index) {
+    const Linear& part = matrices.parts[index] = parts[index].on(context);
+    require(part.columns == input.width, name, "[", index, "] must have the norm's width, ", input.width, ", but has ",
+            part.columns, " columns");
+    require(part.stored_as(matrices.parts[0]), "the matrices of ", name, " must all have one type or format");
+  }
+  return matrices;
+}
+
+const Linear& into_stream(const Linear& linear, const char* name, const Norm& input) {
+  require(linear.rows == input.width, name, " must have ", input.width, " rows, the norm's width, but has ",
+          linear.rows);
+  return linear;
+}
+
+Heads heads_of(const Linear& output, int64_t heads, int64_t key_heads) {
+  require(heads >= 1 && heads <= kMostStepTokens && output.columns % heads == 0, "cannot split ", output.columns,
+          " values into ", heads, " heads");
+  require(key_heads >= 1 && heads % key_heads == 0, "cannot share ", key_heads, " key heads among ", heads, " heads");
+  return {heads, key_heads, output.columns / heads};
+}
+
+const Norm& head_norm(const Norm& norm, const Heads& heads) {
+  require(!norm.centres() && norm.width == heads.size, "head_norms must be RMS norms of a head's size, ", heads.size);
+  return norm;
+}
+
+}  // namespace
+
+int64_t axis_of(const Tensor& tensor, int axis) {
+  require(tensor.size(axis) >= 1 && tensor.size(axis) <= kLargestAxis, "axis ", axis, " of ", tensor.name(),
+          " must have a size from 1 to ", kLargestAxis, ", but has size ", tensor.size(axis));
+  return tensor.size(axis);
+}
+
+Linear linear_of(const Tensor& weight, const Tensor& bias, int64_t rows, int64_t columns) {
+  weight.has_shape({rows, columns});
+  if (bias) bias.has_shape({weight.size(0)});
+  return {floats_of(weight), floats_of(bias), axis_of(weight, 0), axis_of(weight, 1)};
+}
+
+Handle* layer_norm(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon) {
+  return norm_of(context, weight, bias.has_shape_of(weight.has_shape({kAnySize})), epsilon);
+}
+
+Handle* rms_norm(const Context& context, const Tensor& weight, double epsilon) {
+  return norm_of(context, weight.has_shape({kAnySize}), {}, epsilon);
+}
+
+Handle* matrix(const Context& context, const Tensor& weight, const Tensor& bias) {
+  return new Part(context, linear_of(weight, bias, kAnySize, kAnySize));
+}
+
+Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
+                         int64_t columns, const Tensor& bias) {
+  require(columns >= 1 && columns <= kLargestAxis, "columns must be from 1 to ", kLargestAxis, ", but is ", columns);
+  Linear linear{{codes.has_type(Type::kUint8).is_contiguous().data()},
+                floats_of(bias),
+                axis_of(codes, 0),
+                columns,
+                coding_named(format)};
+  codes.has_shape({linear.rows, linear.row_bytes()});
+  linear.scales =
+      scales.has_type(Type::kFloat32).has_shape({linear.rows, linear.groups()}).is_contiguous().data<float>();
+  if (bias) bias.has_shape({linear.rows});
+  return new Part(context, linear);
+}
+
+Handle* attention_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& qkv,
+                     const Part<Linear>& output, const List<Part<Norm>>& head_norms, int64_t heads, int64_t key_heads,
+                     double scale, int64_t window) {
+  require(qkv.size() == 1 || qkv.size() == 3, "qkv must hold one matrix or three, but holds ", qkv.size());
+  require(head_norms.size() == 0 || head_norms.size() == 2, "head_norms must hold no norm or two, but holds ",
+          head_norms.size());
+  require(window >= 0, "window must not be negative, but is ", window);
+  const Norm& input = norm.on(context);
+  AttentionLayer layer{input,
+                       matrices_of(context, qkv, "qkv", input),
+                       into_stream(output.on(context), "output", input),
+                       heads_of(output.on(context), heads, key_heads),
+                       {{}, {}, static_cast<float>(scale), static_cast<int32_t>(std::min(window, kLargestAxis))}};
+  const auto& [queries, keys, values] = layer.qkv.parts;
+  require(layer.qkv.outputs() == layer.heads.qkv_width() &&
+              (qkv.size() == 1 || (queries.rows == layer.heads.width() && keys.rows == values.rows)),
+          "qkv must have ", layer.heads.width(), " rows of queries, and ", layer.heads.key_width(),
+          " each of keys and values");
+  if (head_norms.size() == 2) {
+    layer.scoring.query_norm = head_norm(head_norms[0].on(context), layer.heads);
+    layer.scoring.key_norm = head_norm(head_norms[1].on(context), layer.heads);
+  }
+  return new Part(context, layer);
+}
+
+Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& up, const Part<Linear>& down,
+               const char* activation) {
+  require(up.size() == 1 || up.size() == 2, "up must hold one matrix, or a gate and one, but holds ", up.size());
+  const Norm& input = norm.on(context);
+  MlpLayer layer{input, matrices_of(context, up, "up", input), into_stream(down.on(context), "down", input),
+                 activation_named(activation)};
+  layer.up.gated = up.size() == 2;
+  for (int32_t index = 0; index < layer.up.count; ++index) {
+    require(layer.up.parts[index].rows == layer.down.columns, "up[", index,
+            "] must have as many rows as down has columns, ", layer.down.columns, ", but has ",
+            layer.up.parts[index].rows);
+  }
+  return new Part(context, layer);
+}
+
+Handle* attention_layer(const Context& context, const Part<Norm>& norm, const Tensor& qkv_weight,
+                        const Tensor& qkv_bias, const Tensor& output_weight, const Tensor& output_bias, int64_t heads,
+                        double scale) {
+  const Norm& input = norm.on(context);
+  const Linear output = linear_of(output_weight, output_bias, input.width, kAnySize);
+  const Heads split = heads_of(output, heads, heads);
+  const Linear qkv = linear_of(qkv_weight, qkv_bias, split.qkv_width(), input.width);
+  return new Part(context, AttentionLayer{input, {{qkv}}, output, split, {{}, {}, static_cast<float>(scale)}});
+}
+
+Handle* mlp_layer(const Context& context, const Part<Norm>& norm, const Tensor& up_weight, const Tensor& up_bias,
+                  const Tensor& down_weight, const Tensor& down_bias, const char* activation) {
+  const Norm& input = norm.on(context);
+  const Linear up = linear_of(up_weight, up_bias, kAnySize, input.width);
+  return new Part(
+      context,
+      MlpLayer{input, {{up}}, linear_of(down_weight, down_bias, input.width, up.rows), activation_named(activation)});
+}
+
+Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
+                   const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm) {
+  require(attentions.size() >= 1 && attentions.size() == mlps.size(),
+          "a stack needs one or more attention layers and as many MLP layers, but got ", attentions.size(), " and ",
+          mlps.size());
+  Stack stack{{}, final_norm.on(context)};
+  for (int64_t layer = 0; layer < attentions.size(); ++layer) {
+    const auto& [attention, mlp] =
+        stack.blocks.emplace_back(Block{attentions[layer].on(context), mlps[layer].on(context)});
+    require(attention.norm.width == stack.width() && mlp.norm.width == stack.width(), "block ", layer,
+            " must have the final norm's width, ", stack.width());
+    require(attention.heads == stack.heads(), "block ", layer, " must have the heads of block 0");
+  }
+  return new StackHandle(context, std::move(stack));
+}
+
+}  // namespace opsmith::inference

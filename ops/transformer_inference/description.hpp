@@ -1,0 +1,63 @@
+// The op's functions that describe a model. Each checks its arguments and returns a handle.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "backend.hpp"
+#include "opsmith/op.hpp"
+
+namespace opsmith::inference {
+
+// Kernels count within an axis in 32 bits, and form offsets in 64.
+inline constexpr int64_t kLargestAxis = int64_t{1} << 30;
+inline constexpr int64_t kMostStepTokens = 65535;
+
+// A description that points into tensors, and so belongs to their device.
+template <class Value>
+class Part : public Handle {
+ public:
+  Part(const Context& context, Value value) : value_(std::move(value)), device_(context.device().index) {}
+
+  const Value& on(const Context& context) const {
+    require(device_ == context.device().index, "a handle was made on device ", device_,
+            ", but the call runs on device ", context.device().index);
+    return value_;
+  }
+
+ private:
+  Value value_;
+  int32_t device_;
+};
+
+class StackHandle : public Part<Stack> {
+ public:
+  using Part::Part;
+  Stepper& stepper() const { return *stepper_; }
+
+ private:
+  std::unique_ptr<Stepper> stepper_ = make_stepper();
+};
+
+int64_t axis_of(const Tensor& tensor, int axis);
+Linear linear_of(const Tensor& weight, const Tensor& bias, int64_t rows, int64_t columns);
+
+Handle* layer_norm(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon);
+Handle* rms_norm(const Context& context, const Tensor& weight, double epsilon);
+Handle* matrix(const Context& context, const Tensor& weight, const Tensor& bias);
+Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
+                         int64_t columns, const Tensor& bias);
+Handle* attention_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& qkv,
+                     const Part<Linear>& output, const List<Part<Norm>>& head_norms, int64_t heads, int64_t key_heads,
+                     double scale, int64_t window);
+Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& up, const Part<Linear>& down,
+               const char* activation);
+Handle* attention_layer(const Context& context, const Part<Norm>& norm, const Tensor& qkv_weight,
+                        const Tensor& qkv_bias, const Tensor& output_weight, const Tensor& output_bias, int64_t heads,
+                        double scale);
+Handle* mlp_layer(const Context& context, const Part<Norm>& norm, const Tensor& up_weight, const Tensor& up_bias,
+                  const Tensor& down_weight, const Tensor& down_bias, const char* activation);
+Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
+                   const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm);
+
+}  // namespace opsmith::inference

@@ -1,0 +1,69 @@
+// Weight matrices, as floats or as the quantizers' codes. They point into tensors that the caller keeps alive.
+#pragma once
+
+#include <cstdint>
+
+#include "common/floats.hpp"
+
+namespace opsmith::inference {
+
+// A row of codes is a little-endian stream of bits, and each group of its columns has a float32 scale.
+enum class Coding : int32_t { kFloats, kInt8, kInt4, kFp8, kFp6 };
+
+inline constexpr int kGroupColumns = 128;
+
+OPSMITH_INLINE constexpr int bits_of(Coding coding) {
+  return coding == Coding::kInt4 ? 4 : coding == Coding::kFp6 ? 6 : 8;
+}
+
+// The code is in the low bits. E4M3's one NaN, which no quantizer writes, counts as a number.
+OPSMITH_INLINE float value_of(Coding coding, uint32_t code) {
+  const int spare = 32 - bits_of(coding);
+  const auto top = static_cast<int32_t>(code << spare);
+  if (coding == Coding::kInt8 || coding == Coding::kInt4) return static_cast<float>(top >> spare);
+  // As a float16, a code is the number over a power of two.
+  if (coding == Coding::kFp8) return widen(Float16{static_cast<uint16_t>(top >> 17 & 0xbf80)}) * 0x1p8F;
+  return widen(Float16{static_cast<uint16_t>(top >> 18 & 0x9f00)}) * 0x1p12F;
+}
+
+// x -> weight x + bias, with the weight stored row by row. The bias is optional.
+struct Linear {
+  Floats weight;  // with codes, only its address counts
+  Floats bias;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Coding coding = Coding::kFloats;
+  const float* scales = nullptr;  // [rows, groups]
+
+  OPSMITH_INLINE bool coded() const { return coding != Coding::kFloats; }
+  OPSMITH_INLINE int64_t groups() const { return ceil_div<int64_t>(columns, kGroupColumns); }
+  OPSMITH_INLINE int64_t bits() const { return coded() ? bits_of(coding) : 8 * size_of(weight.type); }
+  OPSMITH_INLINE int64_t row_bytes() const { return ceil_div<int64_t>(columns * bits(), 8); }
+
+  OPSMITH_INLINE bool stored_as(const Linear& other) const {
+    return coding == other.coding && weight.type == other.weight.type;
+  }
+
+  // One coded weight, for where a kernel's whole vectors do not reach.
+  OPSMITH_INLINE float decoded(int64_t row, int64_t column) const {
+    const int64_t bit = column * bits_of(coding);
+    const uint8_t* bytes = weight.as<uint8_t>() + row * row_bytes() + bit / 8;
+    const uint32_t next = bit % 8 + bits_of(coding) > 8 ? bytes[1] : 0U;
+    return value_of(coding, (bytes[0] | next << 8) >> bit % 8) * scales[row * groups() + column / kGroupColumns];
+  }
+};
+
+// Matrices that take one input and are stored alike. Their outputs follow one another, unless they are `gated`: then
+// there are two of one shape, and the first one's activated output multiplies the second's.
+struct Matrices {
+  static constexpr int kMost = 3;
+
+  Linear parts[kMost];
+  int32_t count = 1;
+  bool gated = false;
+
+  OPSMITH_INLINE int64_t columns() const { return parts[0].columns; }
+  OPSMITH_INLINE int64_t outputs() const { return parts[0].rows + (gated ? 0 : parts[1].rows + parts[2].rows); }
+};
+
+}  // namespace opsmith::inference
