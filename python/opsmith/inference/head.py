@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from opsmith.inference import gradients, native, versions
+from opsmith.inference.family import Projection
 from opsmith.inference.override import ForwardOverride, has_own_forward
 from opsmith.inference.watch import Watch
-from opsmith.inference.weights import CompactCopies, Matrix, SequenceCount
+from opsmith.inference.weights import CompactCopies, SequenceCount, matrices_alike
 
 
 class _BoundHead:
     def __init__(self, linear: Any, sequences: SequenceCount) -> None:
         self.op = native.load_op()
-        self.matrix = Matrix(self.op, linear.weight, linear.bias, transposed=False)
+        (self.matrix,) = matrices_alike(self.op, [Projection(linear.weight, linear.bias, transposed=False)])
         self.copies = CompactCopies(self.op, [self.matrix], sequences)
         self.watch = Watch(linear)
         self._device = linear.weight.device
@@ -22,12 +23,12 @@ class _BoundHead:
 
     def output_dtype(self, x: Tensor) -> torch.dtype | None:
         """None for a large product or a mistake, which torch is better at."""
-        weight = self.matrix.weight
-        if type(x) is not Tensor or x.device != self._device or x.shape[-1:] != weight.shape[1:]:
+        matrix = self.matrix
+        if type(x) is not Tensor or x.device != self._device or x.shape[-1:] != (matrix.columns,):
             return None
         if x.numel() > native.MOST_TOKENS[self._device_type] * x.shape[-1] or x.dtype not in native.FLOAT_TYPES:
             return None
-        return versions.autocast_dtype(self._device_type) or (x.dtype if x.dtype == weight.dtype else None)
+        return versions.autocast_dtype(self._device_type) or (x.dtype if x.dtype == matrix.dtype else None)
 
 
 class HeadForward(ForwardOverride):
@@ -50,8 +51,8 @@ class HeadForward(ForwardOverride):
             self.release()
             return self(input)
         matrix = bound.matrix
-        out = input.new_empty((*input.shape[:-1], matrix.weight.shape[0]), dtype=dtype)
-        bound.op.linear(input.float().contiguous(), matrix.compact, matrix.bias, out)
+        out = input.new_empty((*input.shape[:-1], matrix.rows), dtype=dtype)
+        bound.op.multiply(input.float().contiguous(), matrix.handle, out)
         return gradients.attach([out], input, bound.watch.parameters, lambda x: [nn.Linear.forward(linear, x)])[0]
 
     def _bind(self, linear: nn.Linear) -> _BoundHead | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from opsmith.inference import masks, native
 from opsmith.inference.family import Projection, StackDescription
 from opsmith.inference.key_values import KeyValues
-from opsmith.inference.weights import CompactCopies, Matrix, SequenceCount, lay_out
+from opsmith.inference.weights import CompactCopies, Matrix, SequenceCount, lay_out, matrices_alike
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Stack:
             return op.layer_norm(lay_out(module.weight), lay_out(module.bias), float(module.eps))
 
         def matrix(projection: Projection) -> Matrix:
-            return Matrix(op, projection.weight, projection.bias, transposed=projection.transposed)
+            return matrices_alike(op, [projection])[0]
 
         self.blocks = [
             Block(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opsmith.inference import native
+from opsmith.inference.family import Projection, UnsupportedError
 
 _TRANSPOSED = "_opsmith_transposed"
 
@@ -50,25 +51,43 @@ class SequenceCount:
 
 
 class Matrix:
-    """`weight` and `bias` are the parameters' own memory. `compact` is `weight`, or an exact 16-bit copy of it."""
+    """A projection as the op reads it. `bias` and `weight`, [outputs, inputs], are the parameters' own memory.
 
-    def __init__(self, op: Any, weight: nn.Parameter, bias: nn.Parameter | None, *, transposed: bool) -> None:
-        self.weight = lay_out(weight, transposed=transposed)
+    `handle` is the op's matrix of `compact`, which is `weight` or an exact 16-bit copy of it.
+    """
+
+    def __init__(self, op: Any, weight: Tensor, compact: Tensor, bias: nn.Parameter | None) -> None:
+        self.weight, self.compact = weight, compact
         self.bias = None if bias is None else lay_out(bias)
-        self.compact = self.weight
-        if self.weight.dtype == torch.float32 and native.may_synchronize(self.weight):
-            # The copy only saves time, so there need not be room for it.
-            with contextlib.suppress(torch.cuda.OutOfMemoryError), torch.inference_mode(False):
-                self._make_copy(op)
+        self.rows, self.columns = weight.shape
+        self.dtype, self.device = weight.dtype, weight.device
+        self.handle = op.matrix(compact, self.bias)
 
-    def _make_copy(self, op: Any) -> None:
-        row = self.weight[0]
+    def full(self) -> Tensor:
+        """The weight for torch's products."""
+        return self.weight
+
+
+def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:
+    """Matrices of one type or format, as the op needs those that share an input. Raises UnsupportedError otherwise."""
+    if len({each.weight.dtype for each in projections}) != 1:
+        raise UnsupportedError("matrices that share an input differ in type or format")
+    weights = [lay_out(each.weight, transposed=each.transposed) for each in projections]
+    compact = _exact_copies(op, weights) or weights
+    return [Matrix(op, weights[index], compact[index], each.bias) for index, each in enumerate(projections)]
+
+
+def _exact_copies(op: Any, weights: Sequence[Tensor]) -> list[Tensor] | None:
+    if weights[0].dtype != torch.float32 or not native.may_synchronize(weights[0]):
+        return None
+    # The copies only save time, so there need not be room for them.
+    with contextlib.suppress(torch.cuda.OutOfMemoryError), torch.inference_mode(False):
         for dtype in (torch.float16, torch.bfloat16):
-            if torch.equal(row.to(dtype).float(), row):
-                copy = self.weight.to(dtype)
-                if _narrow_all(op, [(self.weight, copy)]):
-                    self.compact = copy
-                    return
+            if all(torch.equal(weight[0].to(dtype).float(), weight[0]) for weight in weights):
+                copies = [weight.to(dtype) for weight in weights]
+                if _narrow_all(op, list(zip(weights, copies, strict=True))):
+                    return copies
+    return None
 
 
 def _narrow_all(op: Any, pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
