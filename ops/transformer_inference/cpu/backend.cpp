@@ -19,10 +19,15 @@ int64_t grain_for(int64_t cost) {
 
 void attend(const Context& context, const Attention& job, const History& history) {
   const CpuKernels& kernels = kernels_for(context);
-  const int64_t cost = 2 * job.queries * (history.past + job.queries) * job.head_size;
-  context.parallel_for(job.sequences * job.heads, grain_for(cost), [&](int64_t begin, int64_t end) {
+  const int64_t cost = 2 * job.queries * (history.past + job.queries) * job.heads.size;
+  context.parallel_for(job.sequences * job.heads.keys, grain_for(job.queries * job.heads.size),
+                       [&](int64_t begin, int64_t end) {
+                         for (int64_t index = begin; index < end; ++index)
+                           kernels.append(job, history, index / job.heads.keys, index % job.heads.keys);
+                       });
+  context.parallel_for(job.sequences * job.heads.queries, grain_for(cost), [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index)
-      kernels.attend(job, history, index / job.heads, index % job.heads);
+      kernels.attend(job, history, index / job.heads.queries, index % job.heads.queries);
   });
 }
 
@@ -33,8 +38,14 @@ class CpuStepper : public Stepper {
     const int64_t count = step.tokens() * stack.width();
     const Floats residuals{residual_of(stack, step, 0)};
     kernels.convert(step.x, residuals, count);
+    if (float* turns = turns_of(stack, step)) {
+      const int64_t size = stack.heads().size;
+      for (int64_t token = 0; token < step.tokens(); ++token) {
+        for (int64_t pair = 0; pair < size / 2; ++pair) step.rotary.fill(turns, size, token, pair);
+      }
+    }
     for (const BlockJob& job : block_jobs(stack, step)) {
-      if (const auto* product = std::get_if<Product>(&job)) {
+      if (const auto* product = std::get_if<Projection>(&job)) {
         inference::run(context, *product);
       } else {
         attend(context, std::get<Attention>(job), step.history);
@@ -51,26 +62,29 @@ std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CpuStepper>();
 
 int64_t backend_workspace(const Stack& /*stack*/, int64_t /*tokens*/) { return 0; }
 
-void run(const Context& context, const Product& job) {
+void run(const Context& context, const Projection& job) {
   const CpuKernels& kernels = kernels_for(context);
-  Product plain = job;
+  Projection plain = job;
   struct alignas(64) CacheLine {
     float values[16];
   };
   std::vector<CacheLine> inputs;
   if (job.norm.weight) {
-    inputs.resize(static_cast<size_t>(ceil_div<int64_t>(job.tokens * job.linear.columns, 16)));
+    inputs.resize(static_cast<size_t>(ceil_div<int64_t>(job.tokens * job.matrices.columns(), 16)));
     plain.x = inputs.front().values;
     // Without a delta, the residual is only read.
     run(context, Normalization{job.norm, const_cast<float*>(job.x), {}, job.tokens, {inputs.data()}});
   }
   // Ranges of whole cache lines of output, which also keeps each row's sum the same for any number of threads.
   constexpr int64_t kRows = 16;
-  const int64_t rows = job.linear.rows;
-  context.parallel_for(ceil_div(rows, kRows), grain_for(kRows * job.linear.columns * job.tokens),
-                       [&](int64_t begin, int64_t end) {
-                         kernels.multiply(plain, begin * kRows, end * kRows < rows ? end * kRows : rows);
-                       });
+  for (int index = 0; index < job.matrices.count; ++index) {
+    const Product part = plain.part(index);
+    const int64_t rows = part.linear.rows;
+    context.parallel_for(ceil_div(rows, kRows), grain_for(kRows * part.linear.columns * job.tokens),
+                         [&](int64_t begin, int64_t end) {
+                           kernels.multiply(part, begin * kRows, end * kRows < rows ? end * kRows : rows);
+                         });
+  }
 }
 
 void run(const Context& context, const Normalization& job) {

@@ -34,6 +34,23 @@ void convert(Floats from, Floats to, int64_t count) {
 constexpr int kTileRows = 4;
 constexpr int kTileTokens = kRegisters == 32 ? 6 : 3;
 
+void finish(const Product& job, int64_t token, int64_t row, float total) {
+  const int64_t index = token * job.out_stride + row;
+  total = activate(job.activation, total);
+  if (job.factor != nullptr) total *= job.factor[index];
+  job.out.set(index, job.residual != nullptr ? job.residual[index] + total : total);
+}
+
+void multiply_coded(const Product& job, int64_t row) {
+  const inference::Linear& linear = job.linear;
+  for (int64_t token = 0; token < job.tokens; ++token) {
+    double total = linear.bias ? linear.bias.get(row) : 0.0F;
+    for (int64_t column = 0; column < linear.columns; ++column)
+      total += linear.decoded(row, column) * job.x[token * linear.columns + column];
+    finish(job, token, row, static_cast<float>(total));
+  }
+}
+
 // Rows `spacing` apart, starting at `row`, times `Tokens` inputs, with all the sums in registers.
 template <int Rows, int Tokens, class Weight>
 void multiply_tile(const Product& job, int64_t row, int64_t spacing, int64_t token) {
@@ -71,9 +88,7 @@ void multiply_tile(const Product& job, int64_t row, int64_t spacing, int64_t tok
       float total = totals[r][t];
       for (int64_t rest = column; rest < columns; ++rest)
         total += widen(weights[r * stride + rest]) * x[t * columns + rest];
-      const int64_t index = (token + t) * job.linear.rows + row + r * spacing;
-      total = activate(job.activation, total + bias);
-      job.out.set(index, job.residual != nullptr ? job.residual[index] + total : total);
+      finish(job, token + t, row + r * spacing, total + bias);
     }
   }
 }
@@ -88,6 +103,10 @@ void multiply_tokens(const Product& job, int64_t row, int64_t spacing, int64_t t
 
 // A tile takes one row from each quarter of the range, so that memory is read as four long streams.
 void multiply(const Product& job, int64_t begin, int64_t end) {
+  if (job.linear.coded()) {
+    for (int64_t row = begin; row < end; ++row) multiply_coded(job, row);
+    return;
+  }
   with_element(job.linear.weight.type, [&](auto weight) {
     using Weight = decltype(weight);
     const int64_t spacing = (end - begin) / kTileRows;
@@ -146,31 +165,26 @@ template <class Element>
 void attend_typed(const Attention& job, const History& history, int64_t sequence, int64_t head) {
   constexpr int64_t kChunk = 64;
   constexpr int64_t kKeysAhead = 8;
-  const int64_t size = job.head_size;
-  Element* keys = history.cache.as<Element>() + job.cache_offset(history.capacity, 0, sequence, head);
-  Element* values = history.cache.as<Element>() + job.cache_offset(history.capacity, 1, sequence, head);
-  for (int64_t query = 0; query < job.queries; ++query) {
-    const float* fresh = job.query_of(sequence, query, head);
-    convert_typed(fresh + job.width(), keys + (history.past + query) * size, size);
-    convert_typed(fresh + 2 * job.width(), values + (history.past + query) * size, size);
-  }
-
+  const int64_t size = job.heads.size;
+  const int64_t key_head = head / job.heads.group();
+  const Element* keys = history.cache.as<Element>() + job.cache_offset(history.capacity, 0, sequence, key_head);
+  const Element* values = history.cache.as<Element>() + job.cache_offset(history.capacity, 1, sequence, key_head);
   for (int64_t query = 0; query < job.queries; ++query) {
     const float* asking = job.query_of(sequence, query, head);
-    const int64_t visible = history.past + (history.mask.causal() ? query + 1 : job.queries);
+    const int64_t visible = job.end_of_visible(history, query);
     const int64_t mask_row = history.mask.row(sequence, head, query);
-    float* out = job.out + (sequence * job.queries + query) * job.width() + head * size;
+    float* out = job.out + (sequence * job.queries + query) * job.heads.width() + head * size;
     for (int64_t index = 0; index < size; ++index) out[index] = 0;
     float largest = inference::kLowestScore;
     float total = 0;
-    for (int64_t first = 0; first < visible; first += kChunk) {
+    for (int64_t first = job.first_visible(history, query); first < visible; first += kChunk) {
       const int64_t count = smaller(kChunk, visible - first);
       const float previous = largest;
       float weights[kChunk];
       for (int64_t key = first; key < first + count; ++key) {
         prefetch_all(keys + (key + kKeysAhead) * size, size);
         prefetch_all(values + key * size, size);
-        const float score = dot(asking, keys + key * size, size) * job.scale + history.mask.bias(mask_row, key);
+        const float score = dot(asking, keys + key * size, size) * job.scoring.scale + history.mask.bias(mask_row, key);
         weights[key - first] = score;
         if (score > largest) largest = score;
       }
@@ -209,7 +223,7 @@ void normalize(const Normalization& job, int64_t token) {
   for (int64_t index = 0; index < whole; index += kLanes) sums = multiply_add(load(row + index), splat(1), sums);
   float total = sum(sums);
   for (int64_t index = whole; index < width; ++index) total += row[index];
-  const float mean = job.norm.mean_of(total);
+  const float mean = job.norm.centres() ? job.norm.mean_of(total) : 0.0F;
 
   sums = splat(0);
   for (int64_t index = 0; index < whole; index += kLanes) {
@@ -223,9 +237,40 @@ void normalize(const Normalization& job, int64_t token) {
   for (int64_t start = 0; start < width; start += kPiece) {
     const int64_t count = smaller(kPiece, width - start);
     convert(job.norm.weight + start, {first}, count);
-    convert(job.norm.bias + start, {second}, count);
+    if (job.norm.centres()) {
+      convert(job.norm.bias + start, {second}, count);
+    } else {
+      memset(second, 0, sizeof second);
+    }
     for (int64_t index = 0; index < count; ++index) second[index] += (row[start + index] - mean) * scale * first[index];
     convert({second}, job.out + (token * width + start), count);
+  }
+}
+
+void alter_head(float* head, const inference::Norm& norm, const float* turns, int64_t size) {
+  if (norm.weight) normalize({norm, head, {}, 1, {head}}, 0);
+  const int64_t half = size / 2;
+  for (int64_t pair = 0; turns != nullptr && pair < half; ++pair) {
+    const float first = head[pair];
+    const float second = head[half + pair];
+    head[pair] = first * turns[pair] - second * turns[half + pair];
+    head[half + pair] = second * turns[pair] + first * turns[half + pair];
+  }
+}
+
+void append(const Attention& job, const History& history, int64_t sequence, int64_t key_head) {
+  const int64_t size = job.heads.size;
+  for (int64_t query = 0; query < job.queries; ++query) {
+    const float* turns = job.turns == nullptr ? nullptr : job.turns + (sequence * job.queries + query) * size;
+    for (int64_t head = key_head * job.heads.group(); head < (key_head + 1) * job.heads.group(); ++head)
+      alter_head(job.query_of(sequence, query, head), job.scoring.query_norm, turns, size);
+    float* key = job.key_of(sequence, query, key_head);
+    alter_head(key, job.scoring.key_norm, turns, size);
+    for (int half = 0; half < 2; ++half) {
+      const int64_t place =
+          job.cache_offset(history.capacity, half, sequence, key_head) + (history.past + query) * size;
+      convert({key + half * job.heads.key_width()}, history.cache + place, size);
+    }
   }
 }
 
@@ -252,7 +297,7 @@ bool narrow(const Narrowing& job, int64_t begin, int64_t end) {
 }  // namespace
 
 const inference::CpuKernels& inference_kernels() {
-  static constexpr inference::CpuKernels kKernels{multiply, attend, normalize, convert, narrow};
+  static constexpr inference::CpuKernels kKernels{multiply, append, attend, normalize, convert, narrow};
   return kKernels;
 }
 

@@ -10,6 +10,8 @@ namespace inference {
 struct CpuKernels {
   // Rows [begin, end) of a product whose x is already normalised.
   void (*multiply)(const Product& job, int64_t begin, int64_t end);
+  // Norms and turns the new queries and keys of one key head of one sequence, and stores its keys and values.
+  void (*append)(const Attention& job, const History& history, int64_t sequence, int64_t key_head);
   // All the queries of one head of one sequence.
   void (*attend)(const Attention& job, const History& history, int64_t sequence, int64_t head);
   // Row `token`.
