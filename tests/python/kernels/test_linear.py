@@ -2,28 +2,14 @@
 
 import pytest
 import torch
+from matrices import TYPES, assert_product, tolerance_for
 from torch.nn import functional
-
-TYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def run_linear(backend, x, weight, bias, dtype=torch.float32):
     out = torch.full((*x.shape[:-1], weight.shape[0]), torch.nan, dtype=dtype, device=backend.device)
     backend.op.linear(x, weight, bias, out)
     return out
-
-
-def assert_product(out, x, weight, bias, tolerance):
-    """Each element's error is measured against the size of its own terms."""
-    x, weight = x.double(), weight.double()
-    expected = functional.linear(x, weight, None if bias is None else bias.double())
-    scale = functional.linear(x.square(), weight.square()).sqrt() + expected.abs()
-    assert ((out.double() - expected).abs() <= tolerance * scale).all()
-
-
-def tolerance_for(backend, dtype):
-    # Beside bfloat16 weights, tensor cores keep 16 bits of each input.
-    return 8e-5 if backend.device == "cuda" and dtype == torch.bfloat16 else 1e-5
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -87,6 +73,22 @@ def test_add_norm(backend, dtype, width):
     assert torch.equal(residual, added)
     expected = functional.layer_norm(added.double(), (width,), weight.double(), bias.double(), 1e-3)
     torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=5e-4)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("width", [1, 7, 64, 259, 2048])
+def test_add_norm_with_an_rms_norm(backend, dtype, width):
+    weight = torch.randn(width, device=backend.device).to(dtype)
+    # The offset shows any centring, and the small rows the epsilon.
+    sizes = torch.tensor([[0], [0.01], [1], [1e4]], device=backend.device)
+    residual = (torch.randn(4, width, device=backend.device) + 2) * sizes
+    for delta in (None, (residual / 3).to(dtype)):
+        added = residual.clone() if delta is None else residual + delta.float()
+        out = torch.full_like(residual, torch.nan, dtype=dtype)
+        backend.op.add_norm(backend.op.rms_norm(weight, 1e-3), residual, delta, out)
+        assert torch.equal(residual, added)
+        expected = added.double() * (added.double().square().mean(-1, keepdim=True) + 1e-3).rsqrt() * weight
+        torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-5)
 
 
 def run_narrow(backend, wide, dtype):

@@ -1,114 +1,9 @@
-"""`step` against a float64 transformer written out in torch."""
-
-from dataclasses import dataclass
+"""`step` on GPT-2's blocks, against a float64 transformer written out in torch."""
 
 import pytest
 import torch
-from torch.nn import functional
-
-TYPES = [torch.float32, torch.float16, torch.bfloat16]
-ACTIVATIONS = {
-    "identity": lambda x: x,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "gelu": functional.gelu,
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
-
-
-@dataclass
-class Model:
-    backend: object
-    heads: int
-    head_size: int
-    dtype: torch.dtype = torch.float32
-    activation: str = "gelu_tanh"
-    layers: int = 2
-    inner: int = 72
-
-    def __post_init__(self):
-        self.width = width = self.heads * self.head_size
-        self.scale = 2 / self.head_size**0.5
-        op = self.backend.op
-
-        def norm():
-            return self.random(width) / 4 + 1, self.random(width) / 4
-
-        def linear(rows, columns):
-            return self.random(rows, columns) / columns**0.5, self.random(rows) / 4
-
-        self.attentions = [(norm(), linear(3 * width, width), linear(width, width)) for _ in range(self.layers)]
-        self.mlps = [(norm(), linear(self.inner, width), linear(width, self.inner)) for _ in range(self.layers)]
-        self.final = norm()
-        self.handle = op.stack(
-            [
-                op.attention_layer(op.layer_norm(*n, 1e-5), *a, *b, self.heads, self.scale)
-                for n, a, b in self.attentions
-            ],
-            [op.mlp_layer(op.layer_norm(*n, 1e-5), *a, *b, self.activation) for n, a, b in self.mlps],
-            op.layer_norm(*self.final, 1e-5),
-        )
-
-    def random(self, *shape, dtype=None):
-        return torch.randn(shape, device=self.backend.device).to(dtype or self.dtype)
-
-    def cache(self, sequences, past, room, dtype=torch.float32):
-        """NaN in the unused part shows any read of it."""
-        cache = self.random(self.layers, 2, sequences, self.heads, past + room, self.head_size, dtype=dtype)
-        cache[..., past:, :] = torch.nan
-        return cache
-
-    def workspace(self, tokens):
-        return torch.full((self.backend.op.workspace_size(self.handle, tokens),), torch.nan, device=self.backend.device)
-
-    def step(self, x, cache, past, mask=None, workspace=None):
-        out = torch.full_like(x, torch.nan)
-        inputs = x.new_full((self.layers, *x.shape), torch.nan)
-        workspace = self.workspace(x.shape[0] * x.shape[1]) if workspace is None else workspace
-        self.backend.op.step(self.handle, x, cache, past, mask, workspace, out, inputs)
-        return out, inputs
-
-    def reference(self, x, cache, past, bias):
-        """Attends over the cache that the step left, and returns the keys and values that belong in it."""
-
-        def norm(x, parameters):
-            return functional.layer_norm(x, (self.width,), *(each.double() for each in parameters), 1e-5)
-
-        def linear(x, parameters):
-            return functional.linear(x, *(each.double() for each in parameters))
-
-        x = x.double()
-        inputs, fresh = [], []
-        for attention, mlp, layer in zip(self.attentions, self.mlps, cache, strict=True):
-            inputs.append(x)
-            qkv = linear(norm(x, attention[0]), attention[1]).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-            fresh.append(qkv[1:])
-            keys, values = layer[..., : past + x.shape[1], :].double()
-            weights = (qkv[0] @ keys.mT * self.scale + bias).softmax(-1).nan_to_num(0)
-            x = x + linear((weights @ values).transpose(1, 2).flatten(2), attention[2])
-            x = x + linear(ACTIVATIONS[self.activation](linear(norm(x, mlp[0]), mlp[1])), mlp[2])
-        return norm(x, self.final), torch.stack(inputs), torch.stack(fresh)
-
-    def check(self, x, cache, past, mask=None, workspace=None):
-        before = cache.clone()
-        out, inputs = self.step(x, cache, past, mask, workspace)
-        total = past + x.shape[1]
-        bias = torch.full((x.shape[1], total), -torch.inf, device=x.device).triu(past + 1)
-        if mask is not None:
-            bias = mask[..., :total] if mask.dim() == 4 else bias.where(mask[:, None, None, :total] != 0, -torch.inf)
-        expected, expected_inputs, fresh = self.reference(x, cache, past, bias)
-        close = {"rtol": 2e-4, "atol": 2e-4}
-        torch.testing.assert_close(out.double(), expected, **close)
-        torch.testing.assert_close(inputs.double(), expected_inputs, **close)
-        rounding = max(torch.finfo(cache.dtype).eps, 2e-4)
-        torch.testing.assert_close(cache[..., past:total, :].double(), fresh, rtol=rounding, atol=2e-4)
-        assert torch.equal(cache[..., :past, :], before[..., :past, :])
-        assert cache[..., total:, :].isnan().all()
-
-    def check_random(self, sequences, queries, past, mask=None, cache_type=torch.float32):
-        x = self.random(sequences, queries, self.width, dtype=torch.float32)
-        self.check(x, self.cache(sequences, past, queries + 2, cache_type), past, mask)
+from matrices import TYPES
+from transformer import ACTIVATIONS, Model
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -140,18 +35,27 @@ def test_activations(backend, activation):
     Model(backend, 2, 16, activation=activation).check_random(2, 2, 3)
 
 
+@pytest.mark.parametrize("dtype", TYPES)
+def test_layers_made_from_tensors(backend, dtype):
+    model, op = Model(backend, 3, 16, dtype), backend.op
+
+    def tensors(*matrices):
+        return [tensor for matrix in matrices for tensor in (matrix.stored, matrix.bias)]
+
+    model.handle = op.stack(
+        [op.attention_layer(b.attention_norm.handle, *tensors(*b.qkv, b.output), 3, model.scale) for b in model.blocks],
+        [op.mlp_layer(b.mlp_norm.handle, *tensors(*b.up, b.down), model.activation) for b in model.blocks],
+        model.final.handle,
+    )
+    model.check_random(2, 3, 5)
+
+
 @pytest.mark.parametrize("head_size", [10, 32])
 @pytest.mark.parametrize("past", [0, 40, 900])
 @pytest.mark.parametrize("kind", [torch.int64, torch.bool, torch.float32])
 def test_masks(backend, head_size, past, kind):
     model = Model(backend, 2, head_size, torch.float16)
-    keep = torch.rand(3, 2, 4, past + 6, device=backend.device) < 0.6
-    keep[1, ..., : past + 2] = False
-    if kind == torch.float32:
-        mask = torch.randn_like(keep, dtype=kind).where(keep, -torch.inf)
-    else:
-        mask = keep[:, 0, 0].to(kind).t().contiguous().t()
-    model.check_random(3, 4, past, mask)
+    model.check_random(3, 4, past, model.mask(kind, 3, 4, past))
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2])

@@ -1,0 +1,90 @@
+"""Random matrices for the inference op, each with the float64 weights that it stands for."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.nn import functional
+
+TYPES = [torch.float32, torch.float16, torch.bfloat16]
+FORMATS = ["int8", "int4", "fp8_e4m3", "fp6_e3m2"]
+COMPACT = [*TYPES[1:], *FORMATS]
+STORAGES = [*TYPES, *FORMATS]
+GROUP = 128
+
+only_on_gpu = pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+
+
+def values_of(name):
+    """What each code of a format stands for."""
+    if name == "fp8_e4m3":
+        return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+    if name == "fp6_e3m2":
+        sizes = [(mantissa + 4 * (e > 0)) * 2.0 ** (max(e, 1) - 5) for e in range(8) for mantissa in range(4)]
+        return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float64)
+    half = {"int8": 128, "int4": 8}[name]
+    return torch.arange(-half, half, dtype=torch.float64).roll(half)
+
+
+def pack(codes, bits):
+    places = torch.arange(8, dtype=torch.uint8, device=codes.device)
+    stream = (codes.to(torch.uint8)[..., None] >> places[:bits] & 1).flatten(1)
+    stream = functional.pad(stream, (0, -stream.shape[1] % 8))
+    return (stream.unflatten(1, (-1, 8)) << places).sum(-1, dtype=torch.uint8)
+
+
+def shifted(tensor, offset):
+    """A copy that starts `offset` elements into its allocation."""
+    return torch.cat([tensor.new_zeros(offset), tensor.flatten()])[offset:].view(tensor.shape)
+
+
+@dataclass
+class Matrix:
+    handle: object
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    stored: torch.Tensor
+
+    def __call__(self, x):
+        return functional.linear(x, self.weight, None if self.bias is None else self.bias.double())
+
+
+def coded_matrix(backend, name, codes, scales, bias=None, offset=0):
+    values, columns = values_of(name).to(backend.device), codes.shape[1]
+    packed = shifted(pack(codes, len(values).bit_length() - 1), offset)
+    weight = values[codes] * scales.double().repeat_interleave(GROUP, 1)[:, :columns]
+    handle = backend.op.quantized_matrix(name, packed, shifted(scales, offset), columns, bias)
+    return Matrix(handle, weight, bias, packed)
+
+
+def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0):
+    """Keeps the size of its input, roughly. `storage` is a type or a format's name."""
+    device = backend.device
+    bias = None if bias_type is None else (torch.randn(rows, device=device) / 4).to(bias_type)
+    if storage in TYPES:
+        weight = shifted((torch.randn(rows, columns, device=device) / columns**0.5).to(storage), offset)
+        return Matrix(backend.op.matrix(weight, bias), weight.double(), bias, weight)
+    values = values_of(storage).to(device)
+    codes = torch.randint(len(values), (rows, columns), device=device)
+    codes[values.isnan()[codes]] = 0
+    spread = (values.square().nanmean().item() * columns) ** 0.5
+    scales = (torch.rand(rows, -(-columns // GROUP), device=device) + 0.5) / spread
+    return coded_matrix(backend, storage, codes, scales, bias, offset)
+
+
+def assert_product(out, x, weight, bias, tolerance):
+    """Each element's error is measured against the size of its own terms."""
+    x, weight = x.double(), weight.double()
+    expected = functional.linear(x, weight, None if bias is None else bias.double())
+    scale = functional.linear(x.square(), weight.square()).sqrt() + expected.abs()
+    error = (out.double() - expected).abs()
+    wrong = ~(error <= tolerance * scale)
+    assert not wrong.any(), (
+        f"{list(x.shape)} by {list(weight.shape)}: {wrong.sum()} wrong, first at {wrong.nonzero()[0].tolist()}, "
+        f"by up to {(error / scale)[wrong].max():.1e}"
+    )
+
+
+def tolerance_for(backend, storage):
+    # Where tensor cores work in bfloat16, they keep 16 bits of each input.
+    return 8e-5 if backend.device == "cuda" and storage not in TYPES[:2] else 1e-5

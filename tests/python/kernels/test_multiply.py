@@ -1,0 +1,141 @@
+"""`multiply`, by floats and by codes, against float64."""
+
+import pytest
+import torch
+from matrices import (
+    COMPACT,
+    FORMATS,
+    STORAGES,
+    TYPES,
+    assert_product,
+    coded_matrix,
+    only_on_gpu,
+    random_matrix,
+    tolerance_for,
+    values_of,
+)
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+TOKENS = [1, 2, 3, 8, 9, 16, 31, 32, 33, 64]
+
+
+def multiply(backend, x, matrix, dtype=torch.float32):
+    """A row beyond the output shows any write past its end."""
+    out = torch.full((len(x) + 1, len(matrix.weight)), torch.nan, dtype=dtype, device=backend.device)
+    backend.op.multiply(x, matrix.handle, out[:-1])
+    assert out[-1].isnan().all()
+    return out[:-1]
+
+
+def check(backend, storage, matrix, tokens, size=1):
+    x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device) * size
+    assert_product(multiply(backend, x, matrix), x, matrix.weight, matrix.bias, tolerance_for(backend, storage))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("columns", [256, 259])
+def test_every_code_in_every_column(backend, name, columns):
+    values = values_of(name).to(backend.device)
+    numbers = (~values.isnan()).nonzero().flatten()
+    codes = torch.stack([numbers.roll(column) for column in range(columns)], 1)
+    scales = 2.0 ** torch.randint(-20, 20, (len(codes), -(-columns // 128)), device=backend.device)
+    matrix = coded_matrix(backend, name, codes, scales)
+    identity = torch.eye(columns, device=backend.device)
+    for tokens in (1, 16):
+        decoded = torch.cat([multiply(backend, x, matrix) for x in identity.split(tokens)]).t()
+        torch.testing.assert_close(decoded.double(), matrix.weight, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_number_of_columns(backend, name):
+    for columns in [*range(1, 36), *range(61, 68), *range(125, 132), 160, 191, 257, 1001]:
+        matrix = random_matrix(backend, name, 1 + columns * 5 % 37, columns, TYPES[columns % 3])
+        check(backend, name, matrix, 1 + columns % 13)
+
+
+@pytest.mark.parametrize("storage", STORAGES, ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (37, 96), (16, 128), (100, 416), (71, 576), (21, 2048)])
+def test_any_number_of_tokens(backend, storage, rows, columns):
+    matrix = random_matrix(backend, storage, rows, columns, torch.bfloat16)
+    for tokens in TOKENS:
+        check(backend, storage, matrix, tokens)
+
+
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(19, 14336), (5, 28704), (4099, 64)])
+def test_long_rows_and_tall_matrices(backend, storage, rows, columns):
+    matrix = random_matrix(backend, storage, rows, columns)
+    for tokens in (1, 9, 33):
+        check(backend, storage, matrix, tokens)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(896, 4864), (4096, 14336), (14336, 4096), (49152, 576), (128257, 1056), (1026, 1024)]
+)
+def test_model_sized_matrices(backend, storage, rows, columns):
+    matrix = random_matrix(backend, storage, rows, columns, torch.float16)
+    for tokens in TOKENS:
+        check(backend, storage, matrix, tokens)
+
+
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
+def test_huge_and_tiny_inputs(backend, storage):
+    matrix = random_matrix(backend, storage, 24, 384)
+    sizes = torch.tensor([[1e-30], [1e30], [0], [1e-9], [1e6], [1]], device=backend.device)
+    for size in sizes:
+        check(backend, storage, matrix, 1, size)
+    check(backend, storage, matrix, 6, sizes)
+    check(backend, storage, matrix, 24, sizes.repeat(4, 1))
+
+
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_inputs_whose_size_changes_along_the_row(backend, storage, tokens):
+    matrix = random_matrix(backend, storage, 24, 4096)
+    rising = torch.logspace(-12, 12, 4096, device=backend.device)
+    for size in (rising, rising.flip(0)):
+        check(backend, storage, matrix, tokens, size)
+
+
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
+def test_a_bad_token_does_not_spoil_the_others(backend, storage):
+    matrix = random_matrix(backend, storage, 20, 160)
+    x = torch.randn(4, 160, device=backend.device)
+    x[1, 5], x[2, 9] = torch.nan, torch.inf
+    out = multiply(backend, x, matrix)
+    assert not out[1:3].isfinite().any()
+    assert_product(out[::3], x[::3], matrix.weight, None, tolerance_for(backend, storage))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_scale_of_nan_spoils_only_its_row(backend, name, tokens):
+    """The quantizers give that scale to a group which held a NaN or an infinity."""
+    scales = torch.ones(20, 2, device=backend.device)
+    scales[3, 0] = scales[17, 1] = torch.nan
+    matrix = coded_matrix(backend, name, torch.ones(20, 160, dtype=torch.int64, device=backend.device), scales)
+    out = multiply(backend, torch.ones(tokens, 160, device=backend.device), matrix)
+    torch.testing.assert_close(out.double(), matrix.weight.sum(1).expand(tokens, -1), equal_nan=True)
+
+
+@pytest.mark.parametrize("storage", STORAGES, ids=str)
+@pytest.mark.parametrize("offset", [0, 1, 2, 4, 8])
+def test_odd_addresses_and_16_bit_outputs(backend, storage, offset):
+    matrix = random_matrix(backend, storage, 18, 256, torch.float32, offset)
+    for tokens, dtype in zip((1, 3, 17), TYPES, strict=True):
+        check(backend, storage, matrix, tokens)
+        x = torch.randn(tokens * 256 + offset, device=backend.device)[offset:].view(tokens, 256)
+        tolerance = max(torch.finfo(dtype).eps, tolerance_for(backend, storage))
+        assert_product(multiply(backend, x, matrix, dtype), x, matrix.weight, matrix.bias, tolerance)
+
+
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
+def test_products_repeat_bit_for_bit(backend, storage):
+    matrix = random_matrix(backend, storage, 40, 2048)
+    for tokens in (1, 16):
+        x = torch.randn(tokens, 2048, device=backend.device)
+        first = multiply(backend, x, matrix)
+        assert all(torch.equal(multiply(backend, x, matrix), first) for _ in range(5))

@@ -1,0 +1,198 @@
+"""A random stack of blocks: given to the inference op, and written out in torch in float64."""
+
+from dataclasses import dataclass
+
+import torch
+from matrices import TYPES, Matrix, random_matrix
+from torch.nn import functional
+
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+MASKS = [torch.int64, torch.bool, torch.float32]
+LLAMA = {"rms": True, "biases": False, "split": True, "gated": True, "rotary": True, "activation": "silu"}
+EPSILON = 1e-5
+AMPLITUDE = 1.125
+
+
+@dataclass
+class Norm:
+    handle: object
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __call__(self, x):
+        if self.bias is not None:
+            return functional.layer_norm(x, self.weight.shape, self.weight.double(), self.bias.double(), EPSILON)
+        return x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * self.weight
+
+
+@dataclass
+class Block:
+    attention_norm: Norm
+    qkv: list[Matrix]
+    output: Matrix
+    head_norms: list[Norm]
+    window: int
+    mlp_norm: Norm
+    up: list[Matrix]
+    down: Matrix
+
+
+def handles(parts):
+    return [part.handle for part in parts]
+
+
+def assert_near(found, expected, name, rtol=2e-4):
+    torch.testing.assert_close(found.double(), expected, rtol=rtol, atol=2e-4, msg=lambda text: f"{name}: {text}")
+
+
+@dataclass
+class Model:
+    """GPT-2's shape, unless told otherwise."""
+
+    backend: object
+    heads: int
+    head_size: int
+    storage: torch.dtype | str = torch.float32
+    activation: str = "gelu_tanh"
+    layers: int = 2
+    inner: int = 72
+    width: int = 0
+    key_heads: int = 0
+    rms: bool = False
+    biases: bool = True
+    split: bool = False  # queries, keys and values have a matrix each
+    gated: bool = False
+    rotary: bool = False
+    head_norms: bool = False
+    windows: tuple[int, ...] = (0,)  # the layers take them in turn
+    dtype: torch.dtype | None = None  # of norms and biases
+
+    def __post_init__(self):
+        self.width = self.width or self.heads * self.head_size
+        self.key_heads = self.key_heads or self.heads
+        self.dtype = self.dtype or (self.storage if self.storage in TYPES else torch.bfloat16)
+        self.scale = 2 / self.head_size**0.5
+        self.frequencies = 1e4 ** -torch.linspace(0, 1, self.head_size // 2, device=self.backend.device)
+        self.blocks = [self.block(self.windows[layer % len(self.windows)]) for layer in range(self.layers)]
+        self.final = self.norm(self.width, self.rms)
+        op, shape = self.backend.op, (self.heads, self.key_heads, self.scale)
+        attentions = [
+            op.attention_of(
+                b.attention_norm.handle, handles(b.qkv), b.output.handle, handles(b.head_norms), *shape, b.window
+            )
+            for b in self.blocks
+        ]
+        mlps = [op.mlp_of(b.mlp_norm.handle, handles(b.up), b.down.handle, self.activation) for b in self.blocks]
+        self.handle = op.stack(attentions, mlps, self.final.handle)
+
+    def random(self, *shape, dtype=None):
+        return torch.randn(shape, device=self.backend.device).to(dtype or self.dtype)
+
+    def norm(self, width, rms):
+        op, weight, bias = self.backend.op, self.random(width) / 4 + 1, None if rms else self.random(width) / 4
+        return Norm(op.rms_norm(weight, EPSILON) if rms else op.layer_norm(weight, bias, EPSILON), weight, bias)
+
+    def matrix(self, rows, columns):
+        return random_matrix(self.backend, self.storage, rows, columns, self.dtype if self.biases else None)
+
+    def block(self, window):
+        qkv = [count * self.head_size for count in (self.heads, self.key_heads, self.key_heads)]
+        return Block(
+            self.norm(self.width, self.rms),
+            [self.matrix(rows, self.width) for rows in (qkv if self.split else [sum(qkv)])],
+            self.matrix(self.width, qkv[0]),
+            [self.norm(self.head_size, rms=True) for _ in range(2 * self.head_norms)],
+            window,
+            self.norm(self.width, self.rms),
+            [self.matrix(self.inner, self.width) for _ in range(1 + self.gated)],
+            self.matrix(self.width, self.inner),
+        )
+
+    def tokens(self, sequences=1, queries=1):
+        return self.random(sequences, queries, self.width, dtype=torch.float32)
+
+    def positions(self, x, past):
+        """They differ from the places in the cache, and between sequences, as they do after padding."""
+        return past + torch.arange(x.shape[1], device=x.device) + torch.arange(len(x), device=x.device)[:, None] * 7 + 3
+
+    def cache(self, sequences, past, room, dtype=torch.float32):
+        """NaN in the unused part shows any read of it."""
+        cache = self.random(self.layers, 2, sequences, self.key_heads, past + room, self.head_size, dtype=dtype)
+        cache[..., past:, :] = torch.nan
+        return cache
+
+    def mask(self, kind, sequences, queries, past):
+        """A second sequence's first two queries see no key at all."""
+        keep = torch.rand(sequences, self.heads, queries, past + queries + 2, device=self.backend.device) < 0.6
+        keep[1:2, ..., : past + 2] = False
+        if kind == torch.float32:
+            return torch.randn_like(keep, dtype=kind).where(keep, -torch.inf)
+        return keep[:, 0, 0].to(kind).t().contiguous().t()
+
+    def workspace(self, tokens):
+        return torch.full((self.backend.op.workspace_size(self.handle, tokens),), torch.nan, device=self.backend.device)
+
+    def step(self, x, cache, past, mask=None, workspace=None, keep_inputs=True):
+        out = torch.full_like(x, torch.nan)
+        inputs = x.new_full((self.layers, *x.shape), torch.nan) if keep_inputs else None
+        workspace = self.workspace(x.shape[0] * x.shape[1]) if workspace is None else workspace
+        op, rest = self.backend.op, (cache, past, mask, workspace, out, inputs)
+        if self.rotary:
+            op.rotary_step(self.handle, x, self.positions(x, past), self.frequencies, AMPLITUDE, *rest)
+        else:
+            op.step(self.handle, x, *rest)
+        return out, inputs
+
+    def turn(self, heads, positions):
+        angles = (positions[:, None, :, None].float() * self.frequencies).double()
+        turned = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.full_like(angles, AMPLITUDE), angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    def score_bias(self, x, past, mask, window):
+        keys = torch.arange(past + x.shape[1], device=x.device)
+        if mask is not None and mask.dim() == 4:
+            return mask[..., : len(keys)]
+        ages = keys[past:, None] - keys
+        seen = (ages >= 0) & (ages < (window or len(keys)))
+        return torch.where(seen if mask is None else seen & (mask[:, None, None, : len(keys)] != 0), 0, -torch.inf)
+
+    def reference(self, block, x, cache, past, mask):
+        """Attends over the cache that the step left, and also returns the keys and values that belong in it."""
+        qkv = torch.cat([matrix(block.attention_norm(x)) for matrix in block.qkv], -1)
+        qkv = qkv.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        queries, keys, values = qkv.split([self.heads, self.key_heads, self.key_heads], 1)
+        if block.head_norms:
+            queries, keys = block.head_norms[0](queries), block.head_norms[1](keys)
+        if self.rotary:
+            queries, keys = (self.turn(each, self.positions(x, past)) for each in (queries, keys))
+        cached = cache[..., : past + x.shape[1], :].double().repeat_interleave(self.heads // self.key_heads, 2)
+        scores = queries @ cached[0].mT * self.scale + self.score_bias(x, past, mask, block.window)
+        x = x + block.output((scores.softmax(-1).nan_to_num(0) @ cached[1]).transpose(1, 2).flatten(2))
+        first, *gated = (matrix(block.mlp_norm(x)) for matrix in block.up)
+        inner = ACTIVATIONS[self.activation](first) * (gated[0] if gated else 1)
+        return x + block.down(inner), torch.stack([keys, values])
+
+    def check(self, x, cache, past, mask=None, workspace=None):
+        """Each block is checked from the input that it really had, so that a failure names the block at fault."""
+        before = cache.clone()
+        out, inputs = self.step(x, cache, past, mask, workspace)
+        total, expected = past + x.shape[1], x.double()
+        rounding = max(torch.finfo(cache.dtype).eps, 2e-4)
+        case = f"{list(x.shape)} after {past}"
+        for layer, block in enumerate(self.blocks):
+            assert_near(inputs[layer], expected, f"{case}, the input of block {layer}")
+            expected, fresh = self.reference(block, inputs[layer].double(), cache[layer], past, mask)
+            assert_near(cache[layer, ..., past:total, :], fresh, f"{case}, the cache of block {layer}", rounding)
+        assert_near(out, self.final(expected), f"{case}, the output")
+        assert torch.equal(cache[..., :past, :], before[..., :past, :])
+        assert cache[..., total:, :].isnan().all()
+
+    def check_random(self, sequences, queries, past, mask=None, cache_type=torch.float32):
+        self.check(self.tokens(sequences, queries), self.cache(sequences, past, queries + 2, cache_type), past, mask)
