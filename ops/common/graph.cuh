@@ -27,11 +27,16 @@ class KernelChain {
   }
 
   // With `overlap`, the kernel may start as soon as the one before lets it.
-  void append(const cudaKernelNodeParams& kernel, bool overlap) {
+  void append(const cudaKernelNodeParams& kernel, unsigned cluster, bool overlap) {
     const bool early = overlap && last_ != nullptr && has_early_edges();
     cudaGraphNode_t node = nullptr;
     check(cudaGraphAddKernelNode(&node, graph_.get(), &last_, last_ == nullptr || early ? 0 : 1, &kernel),
           "adding a kernel to a graph");
+    if (cluster > 1) {
+      cudaKernelNodeAttrValue value{};
+      value.clusterDim = {cluster, 1, 1};
+      check(cudaGraphKernelNodeSetAttribute(node, cudaLaunchAttributeClusterDimension, &value), "clustering a kernel");
+    }
     if (early) add_early_edge(node);
     last_ = node;
   }

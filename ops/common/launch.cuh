@@ -30,12 +30,14 @@ struct Grid {
   dim3 blocks;
   unsigned threads;
   unsigned shared_bytes = 0;
+  unsigned cluster = 1;  // of blocks along x; more than one needs sm_90
 };
 
 // Where kernels go, and what they may assume there.
 struct Launcher {
   cudaStream_t stream;
-  int multiprocessors = 0;
+  int device;
+  int multiprocessors;
   // What the running code was compiled for: 75 when a newer GPU runs compute_75 PTX.
   int architecture = 0;
   // Whether the kernels before the next one are known to leave its constants, such as weights, alone.
@@ -43,12 +45,19 @@ struct Launcher {
   // When set, kernels are added to it and not run.
   KernelChain* graph = nullptr;
 
-  explicit Launcher(const Context& context) : stream(static_cast<cudaStream_t>(context.stream())) {
-    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, context.device().index),
-          "querying the GPU");
+  explicit Launcher(const Context& context)
+      : stream(static_cast<cudaStream_t>(context.stream())),
+        device(context.device().index),
+        multiprocessors(attribute(cudaDevAttrMultiProcessorCount)) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, architecture_probe<>), "loading the kernels");
     architecture = attributes.ptxVersion;
+  }
+
+  int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, device), "querying the GPU");
+    return value;
   }
 
   template <class... Parameters>
@@ -65,22 +74,47 @@ struct Launcher {
     submit(reinterpret_cast<void*>(kernel), grid, pointers, may_overlap && architecture >= 90);
   }
 
+  // For a kernel whose blocks wait for one another, with any amount of shared memory. It goes on the stream. Returns
+  // false if they cannot all run at once, as when the process has only a part of the GPU.
+  template <class Parameter>
+  bool together(void (*kernel)(Parameter), const Grid& grid, std::type_identity_t<Parameter> argument) const {
+    const auto* entry = reinterpret_cast<const void*>(kernel);
+    // Always the most, since another thread may be launching it with another size.
+    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 256),
+          "configuring a kernel");
+    void* pointers[] = {&argument};
+    const cudaError_t status = cudaLaunchCooperativeKernel(entry, grid.blocks, grid.threads, pointers, grid.shared_bytes, stream);
+    if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported) {
+      cudaGetLastError();
+      return false;
+    }
+    check(status, "launching a kernel");
+    return true;
+  }
+
  private:
   void submit(void* kernel, const Grid& grid, void** arguments, bool overlap) const {
     if (overlap) {
       // Two kernels share a multiprocessor only if they split its cache and shared memory alike.
-      constexpr int kSharedPercent = 25;
+      constexpr int kSharedPercent = 40;
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
             "configuring a kernel");
     }
     if (graph != nullptr) {
-      return graph->append({kernel, grid.blocks, dim3(grid.threads), grid.shared_bytes, arguments, nullptr}, overlap);
+      return graph->append({kernel, grid.blocks, dim3(grid.threads), grid.shared_bytes, arguments, nullptr}, grid.cluster, overlap);
     }
-    cudaLaunchAttribute attribute{};
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes,
-                                    stream,      &attribute,         overlap ? 1U : 0U};
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (overlap) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (grid.cluster > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
+    }
+    const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes, stream, attributes, count};
     check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
   }
 };

@@ -44,6 +44,20 @@ struct Quad {
 
   __device__ __forceinline__ float sum() const { return (at[0] + at[1]) + (at[2] + at[3]); }
 
+  __device__ __forceinline__ float largest_magnitude() const {
+    return fmaxf(fmaxf(fabsf(at[0]), fabsf(at[1])), fmaxf(fabsf(at[2]), fabsf(at[3])));
+  }
+
+  __device__ __forceinline__ void add(const Quad& other) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) at[index] += other.at[index];
+  }
+
+  __device__ __forceinline__ void multiply(const Quad& other) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) at[index] *= other.at[index];
+  }
+
   __device__ __forceinline__ float dot(const Quad& other) const {
     return at[0] * other.at[0] + at[1] * other.at[1] + at[2] * other.at[2] + at[3] * other.at[3];
   }
@@ -94,6 +108,21 @@ __device__ __forceinline__ Quad load_quad_if(bool valid, const float* from) {
                : "l"(from), "r"(uint32_t{valid})
                : "memory");
   return quad;
+}
+
+// A uint4 or uint2 of constants that are read once, or zeros unless `valid`.
+template <class Words>
+__device__ __forceinline__ Words load_streaming(bool valid, const void* address) {
+  Words value{};
+  if (!valid) return value;
+  if constexpr (std::is_same_v<Words, uint4>) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(address));
+  } else {
+    asm volatile("ld.global.nc.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(address));
+  }
+  return value;
 }
 
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {

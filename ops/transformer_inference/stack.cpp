@@ -26,6 +26,16 @@ WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
       inner(attended + padded(tokens * stack.heads().width())),
       backend(inner + padded(tokens * widest_mlp(stack))) {}
 
+int64_t most_visible(const Stack& stack, const Step& step) {
+  const int64_t keys = step.history.past + step.queries;
+  int64_t most = 0;
+  for (const Block& block : stack.blocks) {
+    const int64_t window = step.history.mask.causal() ? block.attention.scoring.window : 0;
+    most = std::max(most, window > 0 ? std::min(window, keys) : keys);
+  }
+  return most;
+}
+
 float* turns_of(const Stack& stack, const Step& step) {
   return step.rotary.positions == nullptr ? nullptr : step.workspace + WorkspaceLayout(stack, step.tokens()).turns;
 }

@@ -52,6 +52,9 @@ std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step);
 // Takes the last residual to the step's output.
 Normalization final_job(const Stack& stack, const Step& step);
 
+// The most keys that a query of the step sees in any layer.
+int64_t most_visible(const Stack& stack, const Step& step);
+
 // Where the back end puts the step's turns before the jobs run. Null without rotary positions.
 float* turns_of(const Stack& stack, const Step& step);
 

@@ -1,10 +1,12 @@
-// Puts jobs on the caller's stream. The blocks of a one-token step are replayed as a graph.
+// Puts jobs on the caller's stream. The blocks of a step of one query are one kernel, or are replayed as a graph.
 #include <algorithm>
 #include <mutex>
 #include <vector>
 
 #include "backend.hpp"
 #include "cuda/kernels.cuh"
+#include "cuda/persistent/step.cuh"
+#include "cuda/tune.hpp"
 
 namespace opsmith::inference {
 namespace {
@@ -12,22 +14,36 @@ namespace {
 constexpr int64_t kHistoryFloats = 32;
 static_assert(sizeof(History) <= kHistoryFloats * sizeof(float));
 
-void launch_product(const Launcher& launcher, const Product& job) {
-  if (suits_tensor_cores(launcher, job)) return launch_tensor_core_product(launcher, job);
-  launch_plain_product(launcher, job);
+// A matrix of up to this many weights fits the registers of a large GPU, all at once.
+constexpr int64_t kMostHeldWeights = 5'000'000;
+
+void launch_projection(const Launcher& launcher, const Projection& job) {
+  const Product first = job.part(0);
+  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= tune("HELD", kMostHeldWeights) && job.tokens <= tune("HELD_TOKENS", 64);
+  if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, job))
+    return launch_streamed_product(launcher, job);
+  for (int index = 0; index < job.matrices.count; ++index) {
+    const Product part = job.part(index);
+    (suits_held_product(launcher, part) ? launch_held_product : launch_plain_product)(launcher, part);
+  }
+}
+
+// Where the records of a split attention start, after the history and the counts of arrivals.
+int64_t records_offset(const Stack& stack, int64_t tokens) {
+  return kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4;
 }
 
 AttentionState attention_state(const Stack& stack, const Step& step) {
   float* start = step.workspace + WorkspaceLayout(stack, step.tokens()).backend;
   return {reinterpret_cast<History*>(start), reinterpret_cast<uint32_t*>(start + kHistoryFloats),
-          start + kHistoryFloats + step.tokens() * stack.heads()};
+          start + records_offset(stack, step.tokens())};
 }
 
 void launch_blocks(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
   const AttentionState state = attention_state(stack, step);
   for (const BlockJob& job : block_jobs(stack, step)) {
-    if (const auto* product = std::get_if<Product>(&job)) {
-      launch_product(launcher, *product);
+    if (const auto* projection = std::get_if<Projection>(&job)) {
+      launch_projection(launcher, *projection);
     } else {
       launch_attention(launcher, std::get<Attention>(job), plan, state);
     }
@@ -46,20 +62,13 @@ class CudaStepper : public Stepper {
  public:
   void run(const Context& context, const Stack& stack, const Step& step) override {
     const Launcher launcher(context);
-    const AttentionPlan plan = plan_attention(launcher, step.history, step.tokens(), stack.heads(), stack.head_size());
     const int64_t count = step.tokens() * stack.width();
     float* residuals = residual_of(stack, step, 0);
+    const StepStart start{step.x, residuals, count, step.rotary, turns_of(stack, step), step.tokens(), stack.heads().size, step.history};
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.
     const std::lock_guard lock(mutex_);
-    launch_step_start(launcher, step.x, residuals, count, step.history, attention_state(stack, step),
-                      step.tokens() * stack.heads());
-    // A step of several tokens seldom comes again in the same shape.
-    if (step.queries > 1 || is_capturing(launcher.stream)) {
-      launch_blocks(launcher, stack, step, plan);
-    } else {
-      check(cudaGraphLaunch(graph_for(launcher, stack, step, plan), launcher.stream), "replaying a step");
-    }
+    if (!persistent::try_step(launcher, stack, step, start)) run_blocks(launcher, stack, step, start);
     launch_normalization(launcher, final_job(stack, step));
     if (step.block_inputs) launch_conversion(launcher, residuals, step.block_inputs, stack.layers() * count);
   }
@@ -67,16 +76,30 @@ class CudaStepper : public Stepper {
  private:
   static constexpr size_t kMostGraphs = 16;
 
+  void run_blocks(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start) {
+    const AttentionPlan plan = plan_attention(step.history.cache, stack.heads(), step.tokens(), most_visible(stack, step),
+                                              std::min<int64_t>(2 * launcher.multiprocessors, kMostSplitBlocks));
+    const AttentionState state = attention_state(stack, step);
+    start.history_copy = state.history;
+    start.fills[0] = {state.arrivals, step.tokens() * stack.heads().queries, 0};
+    launch_step_start(launcher, start);
+    // A step of several tokens seldom comes again in the same shape.
+    if (step.queries > 1 || is_capturing(launcher.stream)) return launch_blocks(launcher, stack, step, plan);
+    check(cudaGraphLaunch(graph_for(launcher, stack, step, plan), launcher.stream), "replaying a step");
+  }
+
   struct Graph {
     const float* workspace;
     int64_t sequences;
+    bool rotary;
     AttentionPlan plan;
     ExecutableGraph executable;
   };
 
   cudaGraphExec_t graph_for(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
+    const bool rotary = step.rotary.positions != nullptr;
     const auto found = std::find_if(graphs_.begin(), graphs_.end(), [&](const Graph& graph) {
-      return graph.workspace == step.workspace && graph.sequences == step.sequences && graph.plan == plan;
+      return graph.workspace == step.workspace && graph.sequences == step.sequences && graph.rotary == rotary && graph.plan == plan;
     });
     if (found != graphs_.end()) {
       std::rotate(found, found + 1, graphs_.end());
@@ -85,7 +108,7 @@ class CudaStepper : public Stepper {
       launcher.graph = &chain;
       launch_blocks(launcher, stack, step, plan);
       if (graphs_.size() == kMostGraphs) graphs_.erase(graphs_.begin());
-      graphs_.push_back({step.workspace, step.sequences, plan, chain.instantiate()});
+      graphs_.push_back({step.workspace, step.sequences, rotary, plan, chain.instantiate()});
     }
     return graphs_.back().executable.get();
   }
@@ -99,11 +122,11 @@ class CudaStepper : public Stepper {
 std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CudaStepper>(); }
 
 int64_t backend_workspace(const Stack& stack, int64_t tokens) {
-  const int64_t heads = tokens * stack.heads();
-  return kHistoryFloats + heads + std::min(heads * kMostSplits, kMostSplitBlocks) * (stack.head_size() + 2);
+  return std::max(records_offset(stack, tokens) + split_record_floats(stack.heads(), tokens, kMostSplitBlocks),
+                  persistent::workspace_floats(stack));
 }
 
-void run(const Context& context, const Product& job) { launch_product(Launcher(context), job); }
+void run(const Context& context, const Projection& job) { launch_projection(Launcher(context), job); }
 void run(const Context& context, const Normalization& job) { launch_normalization(Launcher(context), job); }
 void run(const Context& context, const Narrowing& job) { launch_narrowing(Launcher(context), job); }
 void run(const Context& context, const Sampling& job) { launch_sampling(Launcher(context), job); }

@@ -4,6 +4,7 @@
 #include "common/packets.cuh"
 #include "common/warp.cuh"
 #include "cuda/kernels.cuh"
+#include "cuda/persistent/exchange.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -22,11 +23,13 @@ __device__ __forceinline__ void for_each_item(int64_t items, Body body) {
     body(item);
 }
 
-__global__ void start_step(Floats x, float* residual, int64_t count, History history, AttentionState state,
-                           int64_t heads) {
-  for_each_item(count, [&](int64_t index) { residual[index] = x.get(index); });
-  for_each_item(heads, [&](int64_t index) { state.arrivals[index] = 0; });
-  if (blockIdx.x == 0 && threadIdx.x == 0) *state.history = history;
+__global__ void start_step(const __grid_constant__ StepStart job) {
+  for_each_item(job.count, [&](int64_t index) { job.residual[index] = unlike_blank(job.x.get(index)); });
+  for (const StepStart::Fill& fill : job.fills) for_each_item(fill.count, [&](int64_t index) { fill.words[index] = fill.value; });
+  const int64_t pairs = job.head_size / 2;
+  for_each_item(job.turns == nullptr ? 0 : job.tokens * pairs,
+                [&](int64_t index) { job.rotary.fill(job.turns, job.head_size, index / pairs, index % pairs); });
+  if (job.history_copy != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *job.history_copy = job.history;
 }
 
 __global__ void convert(const float* from, Floats to, int64_t count) {
@@ -48,14 +51,12 @@ __global__ void normalize(Normalization job) {
   float sum = 0;
   for_each_quad([&](Quad x, int column, int valid) {
     if (job.delta) {
-      const Quad delta = load_quad<Aligned>(job.delta, start + column, valid);
-#pragma unroll
-      for (int index = 0; index < 4; ++index) x.at[index] += delta.at[index];
+      x.add(load_quad<Aligned>(job.delta, start + column, valid));
       store_quad<Aligned>(row, column, valid, x);
     }
     sum += x.sum();
   });
-  const float mean = job.norm.mean_of(reduce_block(sum, Sum{}));
+  const float mean = job.norm.centres() ? job.norm.mean_of(reduce_block(sum, Sum{})) : 0.0F;
   float squares = 0;
   for_each_quad([&](const Quad& x, int, int valid) {
 #pragma unroll
@@ -65,7 +66,7 @@ __global__ void normalize(Normalization job) {
   const float scale = job.norm.scale(reduce_block(squares, Sum{}));
   for_each_quad([&](Quad x, int column, int valid) {
     const Quad weight = load_quad<Aligned>(job.norm.weight, column, valid);
-    const Quad bias = load_quad<Aligned>(job.norm.bias, column, valid);
+    const Quad bias = job.norm.centres() ? load_quad<Aligned>(job.norm.bias, column, valid) : Quad{};
 #pragma unroll
     for (int index = 0; index < 4; ++index)
       x.at[index] = (x.at[index] - mean) * scale * weight.at[index] + bias.at[index];
@@ -94,9 +95,9 @@ __global__ void narrow(Narrowing job) {
 
 }  // namespace
 
-void launch_step_start(const Launcher& launcher, Floats x, float* residual, int64_t count, const History& history,
-                       const AttentionState& state, int64_t heads) {
-  launcher.launch(start_step, grid_for(launcher, count), x, residual, count, history, state, heads);
+void launch_step_start(const Launcher& launcher, const StepStart& job) {
+  constexpr int64_t kWordsEach = 8;
+  launcher.launch(start_step, grid_for(launcher, std::max(job.count, job.fills[0].count / kWordsEach)), job);
 }
 
 void launch_conversion(const Launcher& launcher, const float* from, Floats to, int64_t count) {

@@ -1,4 +1,4 @@
-// Small-batch products in float32 arithmetic, for any type, width and alignment.
+// Small-batch products in float32 arithmetic, for any storage, width and alignment.
 //
 // A block takes a few weight rows, and each thread four columns of every 1,024. The first weights are loaded before
 // the kernel that makes the input has finished.
@@ -42,6 +42,17 @@ struct Columns {
   __device__ __forceinline__ void load(Floats matrix, int64_t first_row, int64_t last_row, Quad (&quads)[Quads]) const {
     with_element(matrix.type, [&](auto element) { load(matrix.as<decltype(element)>(), first_row, last_row, quads); });
   }
+
+  template <int Quads>
+  __device__ __forceinline__ void decode(const Linear& linear, int64_t first_row, Quad (&quads)[Quads]) const {
+#pragma unroll
+    for (int quad = 0; quad < Quads; ++quad) {
+      const int64_t row = min(first_row + quad / Spans, linear.rows - 1);
+#pragma unroll
+      for (int index = 0; index < 4; ++index)
+        quads[quad].at[index] = index < valid(quad % Spans) ? linear.decoded(row, at(quad % Spans) + index) : 0.0F;
+    }
+  }
 };
 
 template <bool Aligned, int Tokens>
@@ -51,7 +62,7 @@ __device__ __forceinline__ void find_moments(const Product& job, int64_t first_t
   const auto row_of = [&](int token) { return job.x + min(first_token + token, job.tokens - 1) * width; };
   MomentSums sums[Tokens];
 #pragma unroll
-  for (int token = 0; token < Tokens; ++token) sums[token] = MomentSums(row_of(token), width);
+  for (int token = 0; token < Tokens; ++token) sums[token] = job.norm.centres() ? MomentSums(row_of(token), width) : MomentSums();
   for (int column = threadIdx.x * 4; column < width; column += kSpan) {
     const int valid = Aligned ? 4 : width - column;
 #pragma unroll
@@ -81,11 +92,14 @@ __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_consta
   };
   Quad weights[Rows * Spans];
   const auto load_weights = [&](int start) {
+    if constexpr (!Aligned) {
+      if (job.linear.coded()) return columns_from(start).decode(job.linear, first_row, weights);
+    }
     columns_from(start).load(job.linear.weight, first_row, job.linear.rows - 1, weights);
   };
   if (job.norm.weight && threadIdx.x * 4 < columns) {
     prefetch_to_l2((job.norm.weight + threadIdx.x * 4).data);
-    prefetch_to_l2((job.norm.bias + threadIdx.x * 4).data);
+    if (job.norm.centres()) prefetch_to_l2((job.norm.bias + threadIdx.x * 4).data);
   }
   load_weights(0);
   ProductOutput output(job, lane < Rows && warp < Tokens ? first_row + lane : job.linear.rows);
@@ -108,9 +122,9 @@ __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_consta
         if (job.norm.weight) {
           const Columns<1, Aligned> one{own.at(span), columns};
           Quad weight[1];
-          Quad bias[1];
+          Quad bias[1] = {};
           one.load(job.norm.weight, 0, 0, weight);
-          one.load(job.norm.bias, 0, 0, bias);
+          if (job.norm.centres()) one.load(job.norm.bias, 0, 0, bias);
 #pragma unroll
           for (int token = 0; token < Tokens; ++token)
             moments[token].normalize(inputs[token * Spans + span], weight[0], bias[0]);
@@ -149,7 +163,7 @@ void launch_shape(const Launcher& launcher, const Product& job) {
 }  // namespace
 
 void launch_plain_product(const Launcher& launcher, const Product& job) {
-  const bool aligned = job.linear.columns % 4 == 0 && job.linear.weight.aligned_to(4) && is_aligned(job.x, 16) &&
+  const bool aligned = !job.linear.coded() && job.linear.columns % 4 == 0 && job.linear.weight.aligned_to(4) && is_aligned(job.x, 16) &&
                        job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
   if (!aligned) return launch_shape<4, 4, 1, false>(launcher, job);
   if (job.tokens > 1) return launch_shape<4, 8, 1>(launcher, job);

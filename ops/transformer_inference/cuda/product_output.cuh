@@ -1,4 +1,4 @@
-// The end of a product: bias, activation and residual, for the one output element that a thread owns.
+// The end of a product: bias, activation, factor and residual, for the one output element that a thread owns.
 #pragma once
 
 #include "jobs.hpp"
@@ -13,7 +13,7 @@ class ProductOutput {
       : row_(row), bias_(row < job.linear.rows && job.linear.bias ? job.linear.bias.get(row) : 0.0F) {}
 
   __device__ __forceinline__ void select_token(const Product& job, int64_t token) {
-    index_ = row_ < job.linear.rows && token < job.tokens ? token * job.linear.rows + row_ : -1;
+    index_ = row_ < job.linear.rows && token < job.tokens ? token * job.out_stride + row_ : -1;
     residual_ = 0;
     // A plain load would be moved down to its use.
     if (owned() && job.residual != nullptr)
@@ -23,7 +23,8 @@ class ProductOutput {
   __device__ __forceinline__ bool owned() const { return index_ >= 0; }
 
   __device__ __forceinline__ void store(const Product& job, float sum) const {
-    job.out.set(index_, activate(job.activation, sum + bias_) + residual_);
+    const float factor = job.factor == nullptr ? 1.0F : job.factor[index_];
+    job.out.set(index_, activate(job.activation, sum + bias_) * factor + residual_);
   }
 
  private:

@@ -19,7 +19,8 @@ struct Moments {
 };
 
 // Sums and squares are taken about a pivot near the mean, so that the variance does not cancel. The median of the
-// row's first three values serves: every thread can read it, and one outlier does not move it.
+// row's first three values serves: every thread can read it, and one outlier does not move it. An RMSNorm has
+// no pivot.
 class MomentSums {
  public:
   MomentSums() = default;
@@ -41,8 +42,14 @@ class MomentSums {
 
   // Leaves the sums of `lanes` neighbouring lanes in `part`.
   __device__ __forceinline__ void share(float2& part, int lanes) const {
-    const float2 sums{reduce_lanes(sums_.x, Sum{}, 1, lanes), reduce_lanes(sums_.y, Sum{}, 1, lanes)};
+    const float2 sums = summed(lanes);
     if (threadIdx.x % lanes == 0) part = sums;
+  }
+
+  // For sums that `lanes` neighbouring lanes took over the whole row.
+  __device__ __forceinline__ Moments of_lanes(int lanes, const Norm& norm) const {
+    const float2 whole[] = {summed(lanes)};
+    return join(whole, norm);
   }
 
   // Call it after a barrier that follows every `share`.
@@ -51,12 +58,16 @@ class MomentSums {
     float2 sums{};
 #pragma unroll
     for (const float2& part : parts) sums = {sums.x + part.x, sums.y + part.y};
-    const float offset = norm.mean_of(sums.x);
+    const float offset = norm.centres() ? norm.mean_of(sums.x) : 0.0F;
     const float squares = sums.y - offset * sums.x;
     return {pivot_ + offset, norm.scale(squares < 0.0F ? 0.0F : squares)};
   }
 
  private:
+  __device__ __forceinline__ float2 summed(int lanes) const {
+    return {reduce_lanes(sums_.x, Sum{}, 1, lanes), reduce_lanes(sums_.y, Sum{}, 1, lanes)};
+  }
+
   float pivot_ = 0;
   float2 sums_{};
 };

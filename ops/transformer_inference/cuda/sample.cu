@@ -27,10 +27,15 @@ struct Best {
     if (candidate > value) *this = {candidate, at};
   }
 
-  __device__ Best of_block() const {
-    const auto packed = reduce_block(static_cast<unsigned long long>(to_ordered(value)) << 32 | ~token, Max{});
+  // The better of two is the larger number.
+  __device__ __forceinline__ unsigned long long packed() const {
+    return static_cast<unsigned long long>(to_ordered(value)) << 32 | ~token;
+  }
+  __device__ __forceinline__ static Best unpacked(unsigned long long packed) {
     return {from_ordered(static_cast<uint32_t>(packed >> 32)), ~static_cast<uint32_t>(packed)};
   }
+
+  __device__ Best of_block() const { return unpacked(reduce_block(packed(), Max{})); }
 };
 
 // The largest key for which `enough(key)` holds, given that it holds for all below and for 0.
@@ -115,6 +120,61 @@ __device__ float cutoff(const Sampling& job, const float* scores, float* scratch
   return fmaxf(lowest, lowest_kept(scores, count, budget, weight));
 }
 
+// Stores the scores of the tokens `stride` apart from `start` on, and returns the best.
+__device__ __forceinline__ Best score_tokens(const Sampling& job, int64_t sequence, int start, int stride) {
+  const int vocabulary = static_cast<int>(job.vocabulary);
+  const int64_t row = sequence * vocabulary;
+  Best own;
+  with_element(job.logits.type, [&](auto element) {
+    const auto* logits = job.logits.as<decltype(element)>() + row;
+    constexpr int kTogether = 8;
+    for (int first = start; first < vocabulary; first += kTogether * stride) {
+      float logit[kTogether];
+      bool repeated[kTogether];
+#pragma unroll
+      for (int index = 0; index < kTogether; ++index) {
+        const int token = min(first + index * stride, vocabulary - 1);
+        logit[index] = widen(logits[token]);
+        repeated[index] = job.seen[row + token] != 0;
+      }
+#pragma unroll
+      for (int index = 0; index < kTogether; ++index) {
+        const int token = first + index * stride;
+        if (token >= vocabulary) break;
+        const float score = job.forbid_stop && job.stops(token) ? -INFINITY : job.score(logit[index], repeated[index]);
+        job.scratch[2 * row + token] = score;
+        own.see(score, token);
+      }
+    }
+  });
+  return own;
+}
+
+// A large vocabulary is scored beforehand, by many blocks.
+OPSMITH_INLINE bool is_large(const Sampling& job) { return job.vocabulary > 16 * kThreads; }
+constexpr int kScoringWarps = 16;
+
+// Each of the sampling block's threads finds the best of its tokens after the scores: their values, then the tokens.
+__device__ __forceinline__ float* thread_bests(const Sampling& job, int64_t sequence) {
+  return job.scratch + (2 * sequence + 1) * job.vocabulary;
+}
+
+// A block does the scoring of one warp of the sampling block.
+__global__ void __launch_bounds__(kScoringWarps* kWarpSize) score(const __grid_constant__ Sampling job) {
+  __shared__ unsigned long long of_warps[kScoringWarps][kWarpSize];
+  const int warp = threadIdx.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  const int thread = blockIdx.y * kWarpSize + lane;
+  of_warps[warp][lane] = score_tokens(job, blockIdx.x, warp * kThreads + thread, kScoringWarps * kThreads).packed();
+  __syncthreads();
+  if (warp > 0) return;
+  unsigned long long packed = 0;
+  for (const auto& of_warp : of_warps) packed = max(packed, of_warp[lane]);
+  const Best best = Best::unpacked(packed);
+  thread_bests(job, blockIdx.x)[thread] = best.value;
+  thread_bests(job, blockIdx.x)[kThreads + thread] = __uint_as_float(best.token);
+}
+
 __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampling job) {
   const int64_t sequence = blockIdx.x;
   const int vocabulary = static_cast<int>(job.vocabulary);
@@ -123,29 +183,8 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampl
   if (job.status[sequence] != kRunning) return;
 
   float* scores = job.scratch + 2 * row;
-  Best own;
-  with_element(job.logits.type, [&](auto element) {
-    const auto* logits = job.logits.as<decltype(element)>() + row;
-    constexpr int kTogether = 8;
-    for (int first = threadIdx.x; first < vocabulary; first += kTogether * kThreads) {
-      float logit[kTogether];
-      bool repeated[kTogether];
-#pragma unroll
-      for (int index = 0; index < kTogether; ++index) {
-        const int token = min(first + index * kThreads, vocabulary - 1);
-        logit[index] = widen(logits[token]);
-        repeated[index] = job.seen[row + token] != 0;
-      }
-#pragma unroll
-      for (int index = 0; index < kTogether; ++index) {
-        const int token = first + index * kThreads;
-        if (token >= vocabulary) break;
-        const float score = job.forbid_stop && job.stops(token) ? -INFINITY : job.score(logit[index], repeated[index]);
-        scores[token] = score;
-        own.see(score, token);
-      }
-    }
-  });
+  const float* bests = thread_bests(job, sequence) + threadIdx.x;
+  const Best own = is_large(job) ? Best{bests[0], __float_as_uint(bests[kThreads])} : score_tokens(job, sequence, threadIdx.x, kThreads);
   Best choice = own.of_block();
 
   if (job.noise != nullptr) {
@@ -168,6 +207,8 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampl
 }  // namespace
 
 void launch_sampling(const Launcher& launcher, const Sampling& job) {
+  if (is_large(job))
+    launcher.launch(score, {dim3(static_cast<unsigned>(job.sequences), kThreads / kWarpSize), kScoringWarps * kWarpSize}, job);
   launcher.launch(sample, {static_cast<unsigned>(job.sequences), kThreads}, job);
 }
 

@@ -1,4 +1,4 @@
-// Small-batch products of 16-bit weights and float32 inputs, on tensor cores.
+// Products of small 16-bit matrices, which the GPU's registers can hold whole, on tensor cores.
 //
 // A block takes a few tiles of 8 weight rows, and each of its warps takes slices of 128 columns. The weights go
 // straight from memory into the registers of the instruction's B operand, before the kernel that makes the input has
@@ -11,6 +11,7 @@
 #include "cuda/kernels.cuh"
 #include "cuda/product_output.cuh"
 #include "cuda/row_moments.cuh"
+#include "cuda/tensor_cores.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -24,73 +25,6 @@ constexpr int kLoads = 4;                        // of 16 bytes a lane, for one 
 constexpr int kProducts = 2 * kLoads;            // tensor core instructions for the same
 constexpr int kMostSpans = 4;                    // held at once
 constexpr int kWidestNorm = kMostSpans * kSpan;  // its weights also fit the shared memory that every GPU has
-
-__device__ __forceinline__ uint4 load_streaming(const void* address, bool valid) {
-  uint4 value{};
-  if (valid) {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "l"(address));
-  }
-  return value;
-}
-
-template <class Weight>
-__device__ __forceinline__ uint32_t pack(float low, float high) {
-#if __CUDA_ARCH__ >= 800
-  uint32_t pair;
-  if constexpr (std::is_same_v<Weight, Float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-#else
-  return round_to<Weight>(low).bits | uint32_t{round_to<Weight>(high).bits} << 16;
-#endif
-}
-
-// The A operand for four inputs: leading bits, remainders, leading bits, remainders.
-template <class Weight>
-__device__ __forceinline__ uint4 split(const Quad& x, float scale) {
-  constexpr uint32_t kLeadingBits = std::is_same_v<Weight, Float16> ? 0xffffe000U : 0xffff0000U;
-  float leading[4];
-  float rest[4];
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    const float scaled = x.at[index] * scale;
-    leading[index] = __uint_as_float(__float_as_uint(scaled) & kLeadingBits);
-    rest[index] = scaled - leading[index];
-  }
-  return {pack<Weight>(leading[0], leading[1]), pack<Weight>(rest[0], rest[1]), pack<Weight>(leading[2], leading[3]),
-          pack<Weight>(rest[2], rest[3])};
-}
-
-template <class Weight>
-__device__ __forceinline__ void multiply_add(float4& c, const uint4& a, uint32_t b0, uint32_t b1) {
-#define OPSMITH_MMA_16(TYPE)                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                           \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-#define OPSMITH_MMA_8(A0, A1, B)                                                                             \
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
-      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                                           \
-      : "r"(A0), "r"(A1), "r"(B))
-#if __CUDA_ARCH__ >= 800
-  if constexpr (std::is_same_v<Weight, Float16>) {
-    OPSMITH_MMA_16("f16");
-  } else {
-    OPSMITH_MMA_16("bf16");
-  }
-#else
-  // Only float16 gets here: see suits_tensor_cores.
-  OPSMITH_MMA_8(a.x, a.y, b0);
-  OPSMITH_MMA_8(a.z, a.w, b1);
-#endif
-#undef OPSMITH_MMA_16
-#undef OPSMITH_MMA_8
-}
 
 // Which inputs a lane holds: `Tokens` quads of each of its warp's slices, all of one token.
 template <int Tokens>
@@ -149,26 +83,21 @@ struct Inputs {
 template <class Weight, int Tokens, int Tiles>
 __device__ __forceinline__ void multiply_slice(float (&sums)[2 * Tiles], const uint4 (&weights)[Tiles][kLoads],
                                                const Quad* inputs, const InputLayout<Tokens>& layout) {
-  // A power of two brings the row's largest input just under float16's limit, so none overflows or fades.
-  float scale = 1;
-  float unscale = 1;
+  Headroom headroom;
   if constexpr (std::is_same_v<Weight, Float16>) {
     float largest = 0;
 #pragma unroll
     for (int quad = 0; quad < Tokens; ++quad) {
-      const Quad& x = inputs[quad];
-      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(x.at[0]), fabsf(x.at[1])), fmaxf(fabsf(x.at[2]), fabsf(x.at[3]))));
+      largest = fmaxf(largest, inputs[quad].largest_magnitude());
     }
-    const int exponent = max(__float_as_int(reduce_lanes(largest, Max{}, 1, 4)) >> 23, 15) - 14;
-    scale = __int_as_float((254 - exponent) << 23);
-    unscale = __int_as_float(exponent << 23);
+    headroom = Headroom::for_magnitude(reduce_lanes(largest, Max{}, 1, 4));
   }
 
   constexpr int kTurns = InputLayout<Tokens>::kRowsPerToken;
   float4 products[Tiles] = {};
 #pragma unroll
   for (int quad = 0; quad < Tokens; ++quad) {
-    const uint4 operand = split<Weight>(inputs[quad], scale);
+    const uint4 operand = split<Weight>(inputs[quad], headroom.scale);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const uint4 a = turn == layout.turn ? operand : uint4{};
@@ -183,8 +112,8 @@ __device__ __forceinline__ void multiply_slice(float (&sums)[2 * Tiles], const u
   }
 #pragma unroll
   for (int tile = 0; tile < Tiles; ++tile) {
-    sums[2 * tile] += (products[tile].x + products[tile].z) * unscale;
-    sums[2 * tile + 1] += (products[tile].y + products[tile].w) * unscale;
+    sums[2 * tile] += (products[tile].x + products[tile].z) * headroom.unscale;
+    sums[2 * tile + 1] += (products[tile].y + products[tile].w) * headroom.unscale;
   }
 }
 
@@ -214,7 +143,7 @@ enum class Kind {
 // multiprocessor: one that computes, and the next kernel's, which loads.
 template <class Weight, int Tokens, int Tiles, int Spans, Kind Does>
 __global__ void __launch_bounds__(kThreads, 2)
-    tensor_core_product(const __grid_constant__ Product job, int block_rows) {
+    held_product(const __grid_constant__ Product job, int block_rows) {
   extern __shared__ __align__(16) float affine[];  // the norm's weights, then its biases, each padded with zeros
   __shared__ float partial[kWarps][Tokens][Tiles * kTileRows + 1];  // padded against bank conflicts
   __shared__ __align__(16) float2 moment_parts[Tokens][kWarps];
@@ -240,8 +169,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
         for (int load = 0; load < kLoads; ++load) {
           const int offset = span * kSpan + load * 32;
-          weights[span][tile][load] = load_streaming(from + int64_t{tile * kTileRows} * columns + offset,
-                                                     row + tile * kTileRows < rows && column + offset < columns);
+          weights[span][tile][load] = load_streaming<uint4>(row + tile * kTileRows < rows && column + offset < columns, from + int64_t{tile * kTileRows} * columns + offset);
         }
       }
     }
@@ -313,7 +241,7 @@ void launch_shape(const Launcher& launcher, const Product& job) {
   const int64_t block_rows = kTileRows * std::min<int64_t>(tiles, Tiles);
   const Grid grid{static_cast<unsigned>(ceil_div(job.linear.rows, block_rows) * ceil_div<int64_t>(job.tokens, Tokens)),
                   kThreads, Does == Kind::kNormed ? 2 * Spans * kSpan * sizeof(float) : 0};
-  launcher.overlapped(tensor_core_product<Weight, Tokens, Tiles, Spans, Does>, grid, job, static_cast<int>(block_rows));
+  launcher.overlapped(held_product<Weight, Tokens, Tiles, Spans, Does>, grid, job, static_cast<int>(block_rows));
 }
 
 template <class Weight, int Tokens>
@@ -341,14 +269,14 @@ void launch_typed(const Launcher& launcher, const Product& job) {
 
 }  // namespace
 
-bool suits_tensor_cores(const Launcher& launcher, const Product& job) {
-  const Floats weight = job.linear.weight;
-  return (weight.type == Type::kFloat16 || (weight.type == Type::kBfloat16 && launcher.architecture >= 80)) &&
-         job.linear.columns % 8 == 0 && weight.aligned_to(8) && is_aligned(job.x, 16) &&
+bool suits_held_product(const Launcher& launcher, const Product& job) {
+  const Linear& linear = job.linear;
+  return !linear.coded() && has_tensor_cores_for(launcher, linear) && linear.columns % 8 == 0 &&
+         linear.weight.aligned_to(8) && is_aligned(job.x, 16) && (!job.norm.weight || job.norm.centres()) &&
          job.norm.width <= kWidestNorm && job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
 }
 
-void launch_tensor_core_product(const Launcher& launcher, const Product& job) {
+void launch_held_product(const Launcher& launcher, const Product& job) {
   if (job.linear.weight.type == Type::kFloat16) return launch_typed<Float16>(launcher, job);
   launch_typed<Bfloat16>(launcher, job);
 }
