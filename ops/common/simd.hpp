@@ -73,20 +73,37 @@ OPSMITH_INLINE float sum(Vector value) { return vaddvq_f32(value); }
 inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 16;
 
+// Left as an array, it is kept in a register by some loops and taken apart by others.
+#ifdef __GNUC__
+using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
+#else
+using Lanes = float[kLanes];
+#endif
+
 struct Vector {
-  float lanes[kLanes];
+  Lanes lanes;
 };
 
-OPSMITH_INLINE Vector splat(float value) { return {{value, value, value, value}}; }
+OPSMITH_INLINE Vector splat(float value) {
+  Vector all{};
+  for (int lane = 0; lane < kLanes; ++lane) all.lanes[lane] = value;
+  return all;
+}
 template <class Element>
 OPSMITH_INLINE Vector load(const Element* from) {
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = widen(from[lane]);
   Vector value;
-  for (int lane = 0; lane < kLanes; ++lane) value.lanes[lane] = widen(from[lane]);
+  memcpy(&value, lanes, sizeof value);
   return value;
 }
-OPSMITH_INLINE void store(float* to, Vector value) { memcpy(to, value.lanes, sizeof value); }
+OPSMITH_INLINE void store(float* to, Vector value) { memcpy(to, &value, sizeof value); }
 OPSMITH_INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+#ifdef __GNUC__
+  c.lanes += a.lanes * b.lanes;
+#else
   for (int lane = 0; lane < kLanes; ++lane) c.lanes[lane] += a.lanes[lane] * b.lanes[lane];
+#endif
   return c;
 }
 OPSMITH_INLINE float sum(Vector value) { return (value.lanes[0] + value.lanes[2]) + (value.lanes[1] + value.lanes[3]); }

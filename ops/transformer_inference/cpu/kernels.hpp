@@ -7,13 +7,32 @@
 namespace opsmith {
 namespace inference {
 
+// A product takes this many rows at a time.
+inline constexpr int kTileRows = 4;
+
+// The weights that one head has given to some keys add up to total * e^largest.
+struct Softmax {
+  float largest = kLowestScore;
+  float total = 0;
+};
+
+// The keys [begin, end) of one key head, as one token's group of query heads sees them.
+struct Span {
+  int64_t sequence = 0;
+  int64_t query = 0;
+  int64_t key_head = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+  float* out = nullptr;          // [group, head size]: the values' weighted means
+  Softmax* softmaxes = nullptr;  // optional; [group]
+};
+
 struct CpuKernels {
-  // Rows [begin, end) of a product whose x is already normalised.
+  // Rows [begin, end) of a product whose x is already normalised. A row's result does not depend on the range.
   void (*multiply)(const Product& job, int64_t begin, int64_t end);
   // Norms and turns the new queries and keys of one key head of one sequence, and stores its keys and values.
   void (*append)(const Attention& job, const History& history, int64_t sequence, int64_t key_head);
-  // All the queries of one head of one sequence.
-  void (*attend)(const Attention& job, const History& history, int64_t sequence, int64_t head);
+  void (*attend)(const Attention& job, const History& history, const Span& span);
   // Row `token`.
   void (*normalize)(const Normalization& job, int64_t token);
   void (*convert)(Floats from, Floats to, int64_t count);

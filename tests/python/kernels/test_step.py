@@ -5,6 +5,8 @@ import torch
 from matrices import TYPES
 from transformer import ACTIVATIONS, Model
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(("heads", "head_size"), [(3, 7), (5, 8), (2, 36), (2, 64), (1, 80), (1, 160), (1, 264)])
@@ -86,12 +88,12 @@ def test_steps_repeat_bit_for_bit(backend):
 
 
 @pytest.mark.parametrize("backend", ["baseline", "avx512"], indirect=True)
-def test_the_number_of_threads_changes_nothing(backend):
+def test_the_number_of_threads_changes_nothing(backend, set_num_threads):
     model = Model(backend, 5, 50, inner=1003)
     x, cache = model.random(2, 3, model.width), model.cache(2, 90, 3)
-    usual, outputs = torch.get_num_threads(), []
-    for threads in (1, 3, usual):
-        torch.set_num_threads(threads)
+    outputs = []
+    for threads in (1, 2, 3):
+        set_num_threads(threads)
         outputs.append(model.step(x, cache, 90)[0])
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 

@@ -1,0 +1,181 @@
+// Matrix products on one thread. For kernels.cpp only.
+#pragma once
+
+#include "common/simd_math.hpp"
+#include "cpu/decoding.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/rows.hpp"
+
+// The baseline gains nothing from it, and would take far longer to compile.
+#if defined(__GNUC__) && !defined(OPSMITH_SIMD_BASELINE)
+#define OPSMITH_UNROLL _Pragma("GCC unroll 8")
+#else
+#define OPSMITH_UNROLL
+#endif
+
+namespace opsmith::OPSMITH_ISA {
+
+using inference::kTileRows;
+using inference::Linear;
+using inference::Product;
+
+// A few rows times a few tokens, with all the sums in registers.
+struct Tile {
+  const uint8_t* weights[kTileRows];
+  const float* scales[kTileRows];
+  const float* x;
+  int64_t columns;
+  float* sums;  // [tokens, kTileRows]
+};
+
+template <int64_t Bytes>
+OPSMITH_INLINE void fetch_ahead(const Tile& tile, int64_t offset) {
+  constexpr int64_t kAhead = 1024;
+  for (const uint8_t* row : tile.weights) prefetch_all(row + offset + kAhead, Bytes);
+}
+
+template <class Run, int Tokens>
+OPSMITH_INLINE void add_run(Vector (&sums)[Tokens][kTileRows], const Tile& tile, int64_t run) {
+  Run weights[kTileRows];
+  for (int r = 0; r < kTileRows; ++r) weights[r].open(tile.weights[r] + run * Run::kBytes);
+  OPSMITH_UNROLL
+  for (int64_t index = 0; index < kRun / kLanes; ++index) {
+    const float* x = tile.x + run * kRun + index * kLanes;
+    OPSMITH_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      const Vector weight = weights[r].vector(index);
+      for (int t = 0; t < Tokens; ++t) sums[t][r] = multiply_add(weight, load(x + t * tile.columns), sums[t][r]);
+    }
+  }
+}
+
+// Covers each row's whole runs. A group's scale multiplies its sums, which costs less than scaling its weights.
+template <class Run, int Tokens>
+void multiply_tile(const Tile& tile) {
+  const int64_t runs = tile.columns / kRun;
+  Vector sums[Tokens][kTileRows] = {};
+  if constexpr (Run::kCoding == Coding::kFloats) {
+    for (int64_t run = 0; run < runs; ++run) {
+      fetch_ahead<Run::kBytes>(tile, run * Run::kBytes);
+      add_run<Run>(sums, tile, run);
+    }
+  } else {
+    constexpr int64_t kGroupRuns = inference::kGroupColumns / kRun;
+    for (int64_t group = 0, run = 0; run < runs; ++group) {
+      fetch_ahead<kGroupRuns * Run::kBytes>(tile, run * Run::kBytes);
+      Vector unscaled[Tokens][kTileRows] = {};
+      for (const int64_t end = smaller(run + kGroupRuns, runs); run < end; ++run) add_run<Run>(unscaled, tile, run);
+      for (int r = 0; r < kTileRows; ++r) {
+        const Vector scale = splat(tile.scales[r][group] * unit_of(Run::kCoding));
+        for (int t = 0; t < Tokens; ++t) sums[t][r] = multiply_add(unscaled[t][r], scale, sums[t][r]);
+      }
+    }
+  }
+  for (int64_t t = 0; t < Tokens; ++t)
+    store_sums(tile.sums + t * kTileRows, sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
+}
+
+// Moves the tile over the tokens, in the widest steps that fit.
+template <class Run, int Tokens = kRegisters == 32 ? 6 : 3>
+void multiply_tokens(Tile& tile, int64_t tokens) {
+  for (; tokens >= Tokens; tokens -= Tokens) {
+    multiply_tile<Run, Tokens>(tile);
+    tile.x += Tokens * tile.columns;
+    tile.sums += int64_t{Tokens} * kTileRows;
+  }
+  if constexpr (Tokens > 1) multiply_tokens<Run, Tokens == 6 ? 4 : Tokens == 4 ? 2 : Tokens - 1>(tile, tokens);
+}
+
+inline auto tile_multiplier(const Linear& linear) {
+  if (linear.coding == Coding::kInt8) return &multiply_tokens<CodedRun<Coding::kInt8>>;
+  if (linear.coding == Coding::kInt4) return &multiply_tokens<CodedRun<Coding::kInt4>>;
+  if (linear.coding == Coding::kFp8) return &multiply_tokens<CodedRun<Coding::kFp8>>;
+  if (linear.coding == Coding::kFp6) return &multiply_tokens<CodedRun<Coding::kFp6>>;
+  return with_element(linear.weight.type, [](auto element) { return &multiply_tokens<FloatRun<decltype(element)>>; });
+}
+
+// The columns after a row's last whole run.
+inline void add_last_columns(const Linear& linear, int64_t row, const float* x, int64_t tokens, float* sums) {
+  for (int64_t column = linear.columns / kRun * kRun; column < linear.columns; ++column) {
+    const float weight =
+        linear.coded() ? linear.decoded(row, column) : linear.weight.get(row * linear.columns + column);
+    for (int64_t token = 0; token < tokens; ++token)
+      sums[token * kTileRows] += weight * x[token * linear.columns + column];
+  }
+}
+
+// Sums are gathered for this many tiles and tokens, and then finished together.
+inline constexpr int64_t kStripTiles = 32;
+inline constexpr int64_t kStripTokens = 36;
+
+// Makes the outputs of `count` rows from their sums, which have room for kStripTiles.
+inline void finish(const Product& job, int64_t token, int64_t row, int64_t count, float* sums) {
+  if (job.linear.bias) {
+    float biases[kStripTiles];
+    convert(job.linear.bias + row, {biases}, count);
+    for (int64_t index = 0; index < count; ++index) sums[index] += biases[index];
+  }
+  if (job.activation == inference::Activation::kSilu) {
+    for (int64_t index = 0; index < count; index += kLanes) {
+      const Vector x = load(sums + index);
+      store(sums + index, divide(x, add(splat(1), exponential(times(x, splat(-1))))));
+    }
+  } else if (job.activation != inference::Activation::kIdentity) {
+    for (int64_t index = 0; index < count; ++index) sums[index] = activate(job.activation, sums[index]);
+  }
+  const int64_t place = token * job.out_stride + row;
+  for (int64_t index = 0; job.factor != nullptr && index < count; ++index) sums[index] *= job.factor[place + index];
+  for (int64_t index = 0; job.residual != nullptr && index < count; ++index) sums[index] += job.residual[place + index];
+  convert({sums}, job.out + place, count);
+}
+
+// Each tile has a row from each of four streams, which lie `spacing` rows apart.
+struct Strip {
+  int64_t row;
+  int64_t spacing;
+  int64_t end;  // where a stream would pass it, the last row stands in
+  int64_t tiles;
+  int64_t token;
+  int64_t tokens;
+};
+
+inline void multiply_strip(const Product& job, const Strip& strip) {
+  const Linear& linear = job.linear;
+  const auto multiply_runs = tile_multiplier(linear);
+  const int64_t row_bytes = linear.row_bytes();
+  const int64_t groups = linear.coded() ? linear.groups() : 0;
+  const float* x = job.x + strip.token * linear.columns;
+  float sums[kStripTiles][kStripTokens * kTileRows];
+  for (int64_t index = 0; index < strip.tiles; ++index) {
+    const auto row_of = [&](int stream) { return smaller(strip.row + index + stream * strip.spacing, strip.end - 1); };
+    Tile tile{{}, {}, x, linear.columns, sums[index]};
+    for (int r = 0; r < kTileRows; ++r) {
+      tile.weights[r] = linear.weight.as<uint8_t>() + row_of(r) * row_bytes;
+      tile.scales[r] = linear.scales + row_of(r) * groups;
+      if (linear.coded()) prefetch(tile.scales[r] + 2 * groups + 32);
+    }
+    multiply_runs(tile, strip.tokens);
+    for (int r = 0; linear.columns % kRun != 0 && r < kTileRows; ++r)
+      add_last_columns(linear, row_of(r), x, strip.tokens, sums[index] + r);
+  }
+  for (int64_t place = 0; place < strip.tokens * kTileRows; ++place) {
+    const int64_t row = strip.row + place % kTileRows * strip.spacing;
+    if (row >= strip.end) continue;
+    float of_stream[kStripTiles] = {};
+    for (int64_t index = 0; index < strip.tiles; ++index) of_stream[index] = sums[index][place];
+    finish(job, strip.token + place / kTileRows, row, smaller(strip.tiles, strip.end - row), of_stream);
+  }
+}
+
+// Memory is read as four long streams, one through each quarter of the range.
+inline void multiply(const Product& job, int64_t begin, int64_t end) {
+  const int64_t spacing = ceil_div<int64_t>(end - begin, kTileRows);
+  for (int64_t done = 0; done < spacing; done += kStripTiles) {
+    for (int64_t token = 0; token < job.tokens; token += kStripTokens) {
+      multiply_strip(job, {begin + done, spacing, end, smaller(kStripTiles, spacing - done), token,
+                           smaller(kStripTokens, job.tokens - token)});
+    }
+  }
+}
+
+}  // namespace opsmith::OPSMITH_ISA

@@ -1,0 +1,96 @@
+// Copies, norms and roundings of rows of floats. For kernels.cpp only.
+#pragma once
+
+#include "common/simd.hpp"
+#include "jobs.hpp"
+
+namespace opsmith::OPSMITH_ISA {
+
+inline constexpr int64_t kCacheLine = 64;
+
+OPSMITH_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class Element>
+OPSMITH_INLINE void prefetch_all(const Element* from, int64_t count) {
+  for (int64_t index = 0; index < count; index += kCacheLine / static_cast<int64_t>(sizeof(Element)))
+    prefetch(from + index);
+}
+
+template <class From, class To>
+OPSMITH_OUT_OF_LINE void convert_typed(const From* from, To* to, int64_t count) {
+  int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) store(to + index, load(from + index));
+  for (; index < count; ++index) to[index] = round_to<To>(widen(from[index]));
+}
+
+inline void convert(Floats from, Floats to, int64_t count) {
+  with_element(from.type, [&](auto source) {
+    with_element(to.type,
+                 [&](auto target) { convert_typed(from.as<decltype(source)>(), to.as<decltype(target)>(), count); });
+  });
+}
+
+// Works through mixed storage types as float32, a piece at a time.
+inline constexpr int64_t kPiece = 256;
+
+inline void normalize(const inference::Normalization& job, int64_t token) {
+  const int64_t width = job.norm.width;
+  float* row = job.residual + token * width;
+  float first[kPiece];
+  float second[kPiece];
+  for (int64_t start = 0; job.delta && start < width; start += kPiece) {
+    const int64_t count = smaller(kPiece, width - start);
+    convert(job.delta + (token * width + start), {first}, count);
+    for (int64_t index = 0; index < count; ++index) row[start + index] += first[index];
+  }
+
+  const int64_t whole = width / kLanes * kLanes;
+  Vector sums = splat(0);
+  for (int64_t index = 0; index < whole; index += kLanes) sums = multiply_add(load(row + index), splat(1), sums);
+  float total = sum(sums);
+  for (int64_t index = whole; index < width; ++index) total += row[index];
+  const float mean = job.norm.centres() ? job.norm.mean_of(total) : 0.0F;
+
+  sums = splat(0);
+  for (int64_t index = 0; index < whole; index += kLanes) {
+    const Vector centred = multiply_add(load(row + index), splat(1), splat(-mean));
+    sums = multiply_add(centred, centred, sums);
+  }
+  total = sum(sums);
+  for (int64_t index = whole; index < width; ++index) total += (row[index] - mean) * (row[index] - mean);
+  const float scale = job.norm.scale(total);
+
+  for (int64_t start = 0; start < width; start += kPiece) {
+    const int64_t count = smaller(kPiece, width - start);
+    convert(job.norm.weight + start, {first}, count);
+    if (job.norm.centres()) {
+      convert(job.norm.bias + start, {second}, count);
+    } else {
+      memset(second, 0, sizeof second);
+    }
+    for (int64_t index = 0; index < count; ++index) second[index] += (row[start + index] - mean) * scale * first[index];
+    convert({second}, job.out + (token * width + start), count);
+  }
+}
+
+inline bool narrow(const inference::Narrowing& job, int64_t begin, int64_t end) {
+  bool exact = true;
+  for (int64_t start = begin; start < end; start += kPiece) {
+    const int64_t count = smaller(kPiece, end - start);
+    const float* wide = job.from + start;
+    const Floats copy = job.to + start;
+    prefetch_all(wide + 2 * kPiece, kPiece);
+    prefetch_all(copy.as<Float16>() + 2 * kPiece, kPiece);
+    const auto matches = [&] {
+      float restored[kPiece];
+      convert(copy, {restored}, count);
+      return memcmp(restored, wide, static_cast<size_t>(count) * sizeof(float)) == 0;
+    };
+    if (matches()) continue;
+    with_element(copy.type, [&](auto element) { convert_typed(wide, copy.as<decltype(element)>(), count); });
+    exact = exact && matches();
+  }
+  return exact;
+}
+
+}  // namespace opsmith::OPSMITH_ISA
