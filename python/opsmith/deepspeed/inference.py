@@ -3,10 +3,11 @@
 import functools
 import json
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from opsmith import architectures
 
 _ALIASES = {"kernel_inject": "replace_with_kernel_inject", "tp": "tensor_parallel", "tm": "triangular_masking"}
 # They size or tune DeepSpeed's kernels, and have no counterpart in ours.
@@ -79,13 +80,6 @@ def _is_one_process(tensor_parallel: Any) -> bool:
     return fields is not None and fields.get("tp_size", 1) == 1 and not (fields.get("mpu") or fields.get("tp_group"))
 
 
-def _holds_gpt2(model: Any) -> bool:
-    # No model can hold one before its class is imported.
-    gpt2 = sys.modules.get("transformers.models.gpt2.modeling_gpt2")
-    parts = model.modules() if hasattr(model, "modules") else ()
-    return gpt2 is not None and any(isinstance(part, gpt2.GPT2Model) for part in parts)
-
-
 def _obstacle(model: Any, settings: Settings) -> str | None:
     """What in this call our engine cannot serve."""
     if not settings.get("replace_with_kernel_inject"):
@@ -98,8 +92,8 @@ def _obstacle(model: Any, settings: Settings) -> str | None:
         understood = name in _IGNORED or name in ("replace_with_kernel_inject", "dtype", "tensor_parallel")
         if not understood and value not in _NEUTRAL.get(name, ()):
             return f"with {name}={value!r}"
-    if not _holds_gpt2(model):
-        return f"of a {type(model).__name__}, which holds no transformers GPT2Model,"
+    if not hasattr(model, "modules") or not architectures.stacks_in(model):
+        return f"of a {type(model).__name__}, which holds no transformers {architectures.NAMES},"
     return None
 
 

@@ -29,7 +29,8 @@ _MODULES: dict[str, dict[str, str]] = {
 def _needs_deepspeed(what: str) -> str:
     return (
         f"{what} needs the real DeepSpeed package, but `deepspeed` here is {_ORIGIN}, which has only "
-        "init_inference for GPT-2 models, ops.adam and ops.fp_quantizer\n  fix: pip install deepspeed"
+        "init_inference for GPT-2, Llama, Mistral and Qwen models, ops.adam and ops.fp_quantizer"
+        "\n  fix: pip install deepspeed"
     )
 
 

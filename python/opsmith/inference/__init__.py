@@ -1,4 +1,4 @@
-"""Runs transformers' GPT-2 models on the `transformer_inference` op."""
+"""Runs transformers' GPT-2, Llama, Mistral and Qwen models on the `transformer_inference` op."""
 
 from opsmith.inference.engine import Engine, init_inference
 

@@ -1,12 +1,16 @@
 """Stands in for the layers of a transformers `DynamicCache`, in the versions that have layer objects."""
 
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer
 
 from opsmith.inference.key_values import KeyValues
+
+_SlidingLayer: Any = getattr(cache_utils, "DynamicSlidingWindowLayer", None)
 
 
 class Link:
@@ -74,4 +78,16 @@ def link_of(layers: list[Any]) -> Link | None:
 
 
 def are_plain(layers: list[Any]) -> bool:
-    return set(map(type, layers)) <= {DynamicLayer, LinkedLayer}
+    return set(map(type, layers)) <= {DynamicLayer, LinkedLayer, _SlidingLayer}
+
+
+def can_stand_in(layers: list[Any], windows: Sequence[int]) -> bool:
+    """Ours keep every position. So a sliding layer must have dropped none yet, and would drop none that is seen."""
+    return all(
+        type(layer) is not _SlidingLayer
+        or (
+            0 < window <= layer.sliding_window
+            and layer.get_seq_length() == (layer.keys.shape[-2] if layer.get_seq_length() else 0)
+        )
+        for layer, window in zip(layers, windows, strict=False)
+    )

@@ -8,14 +8,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from opsmith.inference import versions
 from opsmith.inference.family import UnsupportedError
 from opsmith.inference.key_values import CacheShape, KeyValues
 
 _DynamicCache: Any = getattr(transformers, "DynamicCache", None)
 _HAS_LAYERS = _DynamicCache is not None and hasattr(transformers.cache_utils, "DynamicLayer")
 if _HAS_LAYERS:
-    from opsmith.inference.cache_layer import Link, LinkedLayer, are_plain, link_of
+    from opsmith.inference.cache_layer import Link, LinkedLayer, are_plain, can_stand_in, link_of
 
 
 class CacheForm:
@@ -31,12 +30,16 @@ class CacheForm:
         """Returns what the caller gets back."""
         raise NotImplementedError
 
+    def suits(self, windows: Sequence[int]) -> bool:
+        """Whether our store can take the cache's place, in a model whose blocks have these windows."""
+        return True
+
     def read(self, shape: CacheShape) -> KeyValues | None:
         """None for an empty cache."""
         if self.known is not None and self.known.shape == shape:
             return self.known
         pairs = self.pairs()
-        tensors = [tensor for pair in pairs if pair is not None for tensor in pair[:2] if tensor is not None]
+        tensors = [tensor for pair in pairs if pair is not None for tensor in pair[:2] if torch.is_tensor(tensor)]
         if not any(map(Tensor.numel, tensors)):
             return None
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -61,16 +64,17 @@ class _StoredTuple(tuple[tuple[Tensor, Tensor], ...]):
 
 
 class _TupleForm(CacheForm):
-    def __init__(self, cache: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, cache: Sequence[Sequence[Tensor]], *, returns_tuples: bool) -> None:
         self._cache = cache
+        self._returns_tuples = returns_tuples
         self.known = getattr(cache, "key_values", None)
 
     def pairs(self) -> Sequence[Sequence[Any]]:
         return self._cache
 
     def write(self, key_values: KeyValues) -> Any:
-        if not versions.RETURNS_TUPLE_CACHE:
-            return _LayersForm(_DynamicCache()).write(key_values)
+        if not self._returns_tuples:
+            return (_LayersForm if _HAS_LAYERS else _ListsForm)(_DynamicCache()).write(key_values)
         cache = _StoredTuple(key_values.pairs())
         cache.key_values = key_values
         return cache
@@ -92,7 +96,7 @@ class _ListsForm(CacheForm):
     def write(self, key_values: KeyValues) -> Any:
         cache = self._cache
         cache.key_cache, cache.value_cache = map(list, zip(*key_values.pairs(), strict=True))
-        cache._seen_tokens = key_values.length
+        setattr(cache, "seen_tokens" if "seen_tokens" in vars(cache) else "_seen_tokens", key_values.length)
         cache._opsmith_store = (key_values, cache.key_cache + cache.value_cache)
         return cache
 
@@ -109,6 +113,9 @@ class _LayersForm(CacheForm):
     def pairs(self) -> Sequence[Sequence[Any]]:
         return [(layer.keys, layer.values) for layer in self._cache.layers]
 
+    def suits(self, windows: Sequence[int]) -> bool:
+        return self.known is not None or can_stand_in(self._cache.layers, windows)
+
     def write(self, key_values: KeyValues) -> Any:
         if self._link is not None and self.known is not None and self.known.shape == key_values.shape:
             self._link.key_values = key_values
@@ -118,10 +125,10 @@ class _LayersForm(CacheForm):
         return self._cache
 
 
-def form_of(cache: Any) -> CacheForm | None:
+def form_of(cache: Any, *, returns_tuples: bool) -> CacheForm | None:
     """None for a cache that manages its own memory (static, quantized, offloaded), which must be fed layer by layer."""
     if cache is None or isinstance(cache, tuple | list):
-        return _TupleForm(cache or ())
+        return _TupleForm(cache or (), returns_tuples=returns_tuples)
     if (
         type(cache) is not _DynamicCache
         or getattr(cache, "offloading", False)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GPT2Model
 
+from opsmith import architectures
 from opsmith.inference import generation, generation_options, native, xtts
 from opsmith.inference.forward import StackForward, accelerate_stack
 from opsmith.inference.head import accelerate_head
@@ -27,7 +27,7 @@ class Engine(nn.Module):
         model: Any = self.module
         runner = generation.runner_for(model)
         options = None if runner is None else generation_options.resolve(model, args, kwargs)
-        if runner is None or options is None:
+        if runner is None or options is None or not runner.reaches(options.prompt.shape[1] + options.most_tokens - 1):
             return model.generate(*args, **kwargs)
         # Resizing the vocabulary makes a new head.
         accelerate_head(model.lm_head, runner.sequences)
@@ -35,7 +35,7 @@ class Engine(nn.Module):
 
 
 def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: str | None = None) -> Engine:
-    """Speeds up, in place, every `GPT2Model` inside `model`, and the `lm_head` beside each.
+    """Speeds up, in place, every GPT-2, Llama, Mistral, Qwen2 and Qwen3 inside `model`, and the `lm_head` beside each.
 
     The model is put in evaluation mode, and cast to `dtype` if one is given. It stays on its device.
     `weights` names a storage format for the weights; the only one is None, which keeps their type.
@@ -46,9 +46,9 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
         raise ValueError(f"dtype must be torch.float32, torch.float16, torch.bfloat16 or None, but is {dtype!r}")
     if weights is not None:
         raise ValueError(f"weights must be None, which keeps the model's own type, but is {weights!r}")
-    stacks = [module for module in model.modules() if isinstance(module, GPT2Model)]
+    stacks = architectures.stacks_in(model)
     if not stacks:
-        raise ValueError(f"{type(model).__name__} holds no transformers GPT2Model, the one kind that opsmith can run")
+        raise ValueError(f"{type(model).__name__} holds no transformers {architectures.NAMES}")
 
     # A build error should come now, before the model has changed.
     for device in {next(stack.parameters()).device for stack in stacks}:

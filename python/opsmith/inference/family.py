@@ -1,8 +1,9 @@
 """What a model family tells the engine about one model."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class UnsupportedError(Exception):
@@ -17,20 +18,57 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """LayerNorm, or without a bias RMSNorm."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+
+@dataclass(frozen=True)
 class BlockDescription:
-    attention_norm: nn.LayerNorm
-    qkv: Projection
+    attention_norm: Norm
+    qkv: tuple[Projection, ...]  # one for all, or one each
     output: Projection
+    heads: Heads
     scale: float
-    mlp_norm: nn.LayerNorm
-    up: Projection
+    mlp_norm: Norm
+    up: tuple[Projection, ...]  # one, or a gate and one
     down: Projection
     activation: str  # the op's name for it
+    head_norms: tuple[Norm, ...] = ()  # of queries and of keys
+    window: int = 0  # how many positions a query sees, its own included; 0 for all
+
+
+class Rotation(NamedTuple):
+    """How one call turns its queries and keys."""
+
+    positions: Tensor  # int64, [sequences, queries], contiguous
+    frequencies: Tensor  # float32, [head size / 2]
+    amplitude: float
+
+
+class Rotary(Protocol):
+    @property
+    def steady_below(self) -> float:
+        """A sequence with fewer positions than this keeps the frequencies and amplitude that it began with."""
+
+    def at(self, x: Tensor, positions: Tensor, length: int) -> Rotation:
+        """For the input `x`, which makes the sequence `length` long. It changes the model as a stock call would."""
 
 
 @dataclass(frozen=True)
 class StackDescription:
     blocks: list[BlockDescription]
-    final_norm: nn.LayerNorm
-    heads: int
-    head_size: int
+    final_norm: Norm
+    rotary: Rotary | None = None
+    # Past this many positions the stock code applies some window in a way of its own, and has to run.
+    most_positions: int | None = None

@@ -1,28 +1,31 @@
-"""The `forward` that an accelerated `GPT2Model` gets."""
+"""The `forward` that an accelerated stack of blocks, such as a `GPT2Model`, gets."""
 
 import threading
 import warnings
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GPT2Model
 
 from opsmith.errors import FallbackWarning
-from opsmith.inference import caches, gpt2, gradients, native, versions
+from opsmith.inference import caches, gradients, native, versions
+from opsmith.inference.call import Call
+from opsmith.inference.families import family_of
 from opsmith.inference.family import UnsupportedError
-from opsmith.inference.gpt2_call import Call
 from opsmith.inference.override import ForwardOverride, has_own_forward
 from opsmith.inference.runner import Request, Runner
 from opsmith.inference.watch import Watch
 from opsmith.inference.weights import SequenceCount
 
 _GRADIENTS = "gradients were asked for, as in training"
+_OLD_WINDOW = "the sequence has outgrown a sliding window, which this version of transformers applies unevenly"
 
 
-def _warn_of_fallback(reason: str) -> None:
-    message = f"opsmith leaves this GPT2Model to the stock code, which is slower, because {reason}"
+def _warn_of_fallback(model: nn.Module, reason: str) -> None:
+    name = family_of(model).stack_class.__name__
+    message = f"opsmith leaves this {name} to the stock code, which is slower, because {reason}"
     warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
@@ -31,6 +34,7 @@ class StackForward(ForwardOverride):
 
     def __init__(self, module: nn.Module, sequences: SequenceCount) -> None:
         super().__init__(module, sequences)
+        self.family = family_of(module)
         # The runner, or the reason why there is none, for as long as the watch sees no change.
         self._binding: tuple[Watch, Runner | str] | None = None
         self._binding_lock = threading.Lock()
@@ -44,7 +48,7 @@ class StackForward(ForwardOverride):
         with self._binding_lock:
             if self._binding is not None and not isinstance(self._binding[1], str):
                 self._binding = None
-            gpt2.restore_layout(self.__self__)
+            self.family.restore_layout(self.__self__)
 
     def train(self, mode: bool = True) -> Any:
         if mode:
@@ -71,19 +75,19 @@ class StackForward(ForwardOverride):
 
     def _bind_afresh(self, model: Any) -> tuple[Watch, Runner | str]:
         # Not kept as the binding, since this cause goes away without the watch seeing it.
-        if not all(map(native.may_synchronize, model.ln_f.parameters())):
+        if not all(map(native.may_synchronize, islice(model.parameters(), 1))):
             raise UnsupportedError("its first call came while a CUDA graph was being captured")
         self.sequences.begun += 1
         try:
-            runner: Runner | str = Runner(gpt2.describe(model), self.sequences)
+            runner: Runner | str = Runner(self.family.describe(model), self.sequences)
         except UnsupportedError as reason:
             runner = str(reason)
-        return Watch(model, gpt2.SETTINGS, model.config), runner
+        return Watch(model, self.family.settings, model.config), runner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not versions.is_transforming():
             try:
-                return self._run(Call(self.__self__, args, kwargs))
+                return self._run(self.family.call(self.__self__, args, kwargs))
             except UnsupportedError as error:
                 reason = str(error)
             self._warn_once(reason)
@@ -94,34 +98,40 @@ class StackForward(ForwardOverride):
 
     def _warn_once(self, reason: str) -> None:
         if reason not in self._reasons_given:
-            _warn_of_fallback(reason)
+            _warn_of_fallback(self.__self__, reason)
             self._reasons_given.add(reason)
 
     def _run(self, call: Call) -> Any:
         """UnsupportedError is raised before the cache changes."""
         own_cache = getattr(call.cache, "self_attention_cache", call.cache)
-        form = caches.form_of(own_cache)
+        form = caches.form_of(own_cache, returns_tuples=self.family.dialect.returns_tuples)
         watch, runner = self.bind(continuing=form is not None and form.known is not None)
         if torch.is_grad_enabled() and (call.needs_real_gradients() or gradients.are_hooked(watch.parameters)):
             raise UnsupportedError(_GRADIENTS)
+        if form is not None and not form.suits(runner.stack.windows):
+            form = None
         if call.queries > 1 and (form is None or form.known is None):
             # A new request on a copy of a prompt's cache.
             self.sequences.begun += 1
         shape = runner.cache_shape(call.sequences)
         head_weights = call.head_weights(shape.layers, shape.device)
-        past = None if form is None else form.read(shape)
-        length = call.foreign_length(own_cache) if form is None else 0 if past is None else past.length
+        past, foreign = (None, call.foreign(own_cache)) if form is None else (form.read(shape), None)
+        length = foreign.length if foreign is not None else 0 if past is None else past.length
+        if not runner.reaches(length + call.queries):
+            raise UnsupportedError(_OLD_WINDOW)
         updates_cache = call.use_cache or hasattr(own_cache, "update")
 
         tokens = call.token_embeddings(length)
         with torch.no_grad():
+            x, positions = call.first_input(tokens, length)
+            sliding_cache = foreign is not None and foreign.slides
             result = runner.run(
                 Request(
-                    x=call.with_positions(tokens, length),
-                    mask=call.mask(length, shape.device),
+                    x=x,
+                    mask=call.masks(length, runner.stack.windows, shape.device, sliding_cache=sliding_cache),
                     past=past,
-                    foreign_cache=own_cache if form is None else None,
-                    foreign_length=length,
+                    rotation=runner.stack.rotation(x, length, positions),
+                    foreign=foreign,
                     head_weights=head_weights,
                     wants_cache=updates_cache,
                     wants_block_inputs=call.wants_hidden_states,
@@ -143,9 +153,7 @@ class StackForward(ForwardOverride):
             return output.hidden_states or [output.last_hidden_state]
 
         states = [result.hidden] if result.block_inputs is None else [*result.block_inputs.unbind(), result.hidden]
-        return call.output(
-            gradients.attach(states, tokens, watch.parameters, recompute), cache if call.use_cache else None
-        )
+        return call.output(gradients.attach(states, tokens, watch.parameters, recompute), cache)
 
 
 def _before_state_dict(model: nn.Module, *_: object) -> None:
@@ -153,14 +161,14 @@ def _before_state_dict(model: nn.Module, *_: object) -> None:
     if isinstance(model.forward, StackForward):
         model.forward.restore()
     else:
-        gpt2.restore_layout(model)
+        family_of(model).restore_layout(model)
 
 
-def accelerate_stack(model: GPT2Model) -> None:
+def accelerate_stack(model: nn.Module) -> None:
     if isinstance(model.forward, StackForward):
         return
-    if type(model).forward is not GPT2Model.forward or has_own_forward(model):
-        _warn_of_fallback("its forward was replaced")
+    if type(model).forward is not family_of(model).stack_class.forward or has_own_forward(model):
+        _warn_of_fallback(model, "its forward was replaced")
         return
     StackForward(model, SequenceCount()).install()
     model.register_state_dict_pre_hook(_before_state_dict)

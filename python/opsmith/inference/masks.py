@@ -1,13 +1,18 @@
 """Attention masks, from the forms that transformers takes to the forms that the kernels and torch take.
 
 In between, a mask is None (causal), [sequences, keys] (causal, with zero for padding) or four-dimensional (not causal;
-bool for the keys to keep, or else added to the scores).
+bool for the keys to keep, or else added to the scores). A block's sliding window applies to the first two.
 """
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from opsmith.inference import native
+
+# One mask for all blocks, or one for the blocks of each window.
+Masks = Tensor | None | dict[int, Tensor | None]
 
 
 def checked(mask: Tensor | None, sequences: int, keys: int, device: torch.device) -> Tensor | None:
@@ -42,6 +47,23 @@ def of_packed_sequences(positions: Tensor) -> Tensor | None:
     return (runs[:, None, :, None] == runs[:, None, None, :]).tril()
 
 
+def kind_of_layer(window: int) -> str:
+    """transformers' name for it."""
+    return "sliding_attention" if window else "full_attention"
+
+
+def by_window(windows: Sequence[int], mask_for: Callable[[int], Tensor | None]) -> Masks:
+    found = {window: mask_for(window) for window in set(windows)}
+    first = found[windows[0]]
+    return first if all(mask is first for mask in found.values()) else found
+
+
+def within(visible: Tensor, window: int) -> Tensor:
+    """Hides what lies beyond the window. The queries of `visible` are the last of its keys."""
+    queries, keys = visible.shape[-2:]
+    return visible.triu(keys - queries + 1 - window) if 0 < window < keys else visible
+
+
 def for_kernels(mask: Tensor | None, sequences: int, heads: int, queries: int) -> Tensor | None:
     if mask is None:
         return None
@@ -51,24 +73,21 @@ def for_kernels(mask: Tensor | None, sequences: int, heads: int, queries: int) -
     return bias.float().expand(sequences, heads, queries, -1)
 
 
-def for_torch(mask: Tensor | None, past: int, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """The bias to add to the scores of the queries `like`, and the queries that see no key, if there may be any.
-
-    No bias means plain causal attention.
-    """
-    queries = like.shape[1]
-    keys = past + queries
-    if mask is not None:
-        mask = mask[..., :keys]
-        if mask.dim() == 4 and mask.dtype != torch.bool:
-            return mask.to(like.dtype), None
-        if mask.dim() == 2 and native.may_synchronize(mask) and mask.all():
-            mask = None
-    if mask is None and (past == 0 or queries == 1):
-        return None, None
-    if mask is None or mask.dim() == 2:
-        causal = torch.ones((1, 1, queries, keys), dtype=torch.bool, device=like.device).tril(past)
-        mask = causal if mask is None else causal & (mask != 0)[:, None, None]
+def as_bias(mask: Tensor, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """What torch is to add to the scores for a 4-D mask, and the queries that see no key, if there may be any."""
+    if mask.dtype != torch.bool:
+        return mask.to(like.dtype), None
     # Such queries would give NaN in some versions of torch, so they see everything and are zeroed afterwards.
     blind = ~mask.any(-1, keepdim=True)
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill_(~(mask | blind), -torch.inf), blind
+
+
+def causal_bias(
+    kept: Tensor | None, past: int, queries: int, window: int, like: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """The same for a bool [sequences, keys] mask or none. No bias means plain causal attention."""
+    keys = past + queries
+    if kept is None and (past == 0 or queries == 1) and not 0 < window < keys:
+        return None, None
+    visible = within(torch.ones((1, 1, queries, keys), dtype=torch.bool, device=like.device).tril(past), window)
+    return as_bias(visible if kept is None else visible & kept[:, None, None], like)

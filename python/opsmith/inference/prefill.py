@@ -1,18 +1,17 @@
 """The blocks one layer at a time, with torch's attention and, for many tokens, its matrix products."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opsmith.inference import masks, versions
-from opsmith.inference.stack import Stack
+from opsmith.inference import versions
+from opsmith.inference.attention import Attending
+from opsmith.inference.family import Rotation
+from opsmith.inference.stack import Block, Stack
 from opsmith.inference.weights import Matrix
-
-# Takes a layer's index and its new keys and values, [2, sequences, heads, queries, head_size]; returns all of them.
-Remember = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 # Up to here, torch's float32 product on the CPU is faster with the weights on the left.
 _MOST_TRANSPOSED_TOKENS = 512
@@ -27,48 +26,69 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Attending:
-    past: int
-    mask: Tensor | None
-    remember: Remember
-    head_weights: Tensor | None  # [layers, heads]
-
-
 def _project(stack: Stack, x: Tensor, matrix: Matrix) -> Tensor:
     """The result may have any dense layout."""
     tokens = x.shape[0] * x.shape[1]
     if tokens <= stack.most_tokens:
-        out = x.new_empty((*x.shape[:2], matrix.weight.shape[0]))
-        stack.op.linear(x.float().contiguous(), matrix.compact, matrix.bias, out)
+        out = x.new_empty((*x.shape[:2], matrix.rows))
+        stack.op.multiply(x.float().contiguous(), matrix.handle, out)
         return out
-    if tokens <= _MOST_TRANSPOSED_TOKENS and x.is_cpu and x.dtype == torch.float32 and matrix.bias is not None:
-        return torch.addmm(matrix.bias[:, None], matrix.weight, x.flatten(0, 1).t()).t().view(*x.shape[:2], -1)
-    return functional.linear(x, matrix.weight, matrix.bias)
+    weight, bias = matrix.full(), matrix.bias
+    if tokens <= _MOST_TRANSPOSED_TOKENS and x.is_cpu and x.dtype == torch.float32:
+        columns = x.flatten(0, 1).t()
+        product = torch.mm(weight, columns) if bias is None else torch.addmm(bias[:, None], weight, columns)
+        return product.t().view(*x.shape[:2], -1)
+    return functional.linear(x, weight, bias)
 
 
-def run_layers(stack: Stack, x: Tensor, attending: Attending, out: Tensor, inputs: Tensor | None) -> None:
+def _turner(rotation: Rotation, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Turns heads, [sequences, queries, heads, head_size]."""
+    angles = rotation.positions[:, :, None, None].float() * rotation.frequencies
+    cosines, sines = ((each * rotation.amplitude).to(dtype) for each in (angles.cos(), angles.sin()))
+    cosines, sines = torch.cat([cosines, cosines], dim=-1), torch.cat([-sines, sines], dim=-1)
+    return lambda heads: (heads * cosines).addcmul_(heads.roll(len(rotation.frequencies), dims=-1), sines)
+
+
+def _norm_heads(stack: Stack, norm: Any, heads: Tensor) -> Tensor:
+    out = torch.empty_like(heads)
+    stack.op.add_norm(norm, heads.float(), None, out)
+    return out
+
+
+def _heads(stack: Stack, block: Block, x: Tensor, turn: Callable[[Tensor], Tensor] | None) -> list[Tensor]:
+    """Queries, keys and values, each [sequences, heads, queries, head_size]."""
+    found = [_project(stack, x, matrix).contiguous().view(*x.shape[:2], -1, stack.heads.size) for matrix in block.qkv]
+    if len(found) == 1:
+        found = list(found[0].split([stack.heads.queries, stack.heads.keys, stack.heads.keys], dim=2))
+    for index, norm in enumerate(block.head_norms):
+        found[index] = _norm_heads(stack, norm, found[index].contiguous())
+    if turn is not None:
+        found[:2] = map(turn, found[:2])
+    return [heads.transpose(1, 2) for heads in found]
+
+
+def _mlp(stack: Stack, block: Block, x: Tensor) -> Tensor:
+    inner = _ACTIVATIONS[block.activation](_project(stack, x, block.up[0]))
+    if len(block.up) == 2:
+        inner *= _project(stack, x, block.up[1])
+    return _project(stack, inner, block.down).contiguous()
+
+
+def run_layers(
+    stack: Stack, x: Tensor, attending: Attending, out: Tensor, inputs: Tensor | None, rotation: Rotation | None
+) -> None:
     """Does what Stack.step does. The residual stream is float32 here too."""
-    sequences, queries, _ = x.shape
     residual = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     normed = torch.empty_like(residual, dtype=versions.autocast_dtype(stack.device.type) or stack.dtype)
-    bias, blind = masks.for_torch(attending.mask, attending.past, normed)
-    causal = bias is None and queries > 1
+    turn = None if rotation is None else _turner(rotation, normed.dtype)
     delta = None
     for layer, block in enumerate(stack.blocks):
         stack.op.add_norm(block.attention_norm, residual, delta, normed)
         if inputs is not None:
             inputs[layer] = residual
-        qkv = _project(stack, normed, block.qkv).contiguous()
-        qkv = qkv.view(sequences, queries, 3, stack.heads, -1).permute(2, 0, 3, 1, 4)
-        keys, values = attending.remember(layer, qkv[1:])
-        heads = functional.scaled_dot_product_attention(qkv[0], keys, values, bias, is_causal=causal, scale=block.scale)
-        if blind is not None:
-            heads.masked_fill_(blind, 0)
-        if attending.head_weights is not None:
-            heads *= attending.head_weights[layer, :, None, None]
+        queries, keys, values = _heads(stack, block, normed, turn)
+        heads = attending.attend(layer, queries, keys, values, block.scale, block.window)
         delta = _project(stack, heads.transpose(1, 2).flatten(2), block.output).contiguous()
         stack.op.add_norm(block.mlp_norm, residual, delta, normed)
-        inner = _ACTIVATIONS[block.activation](_project(stack, normed, block.up))
-        delta = _project(stack, inner, block.down).contiguous()
+        delta = _mlp(stack, block, normed)
     stack.op.add_norm(stack.final_norm, residual, delta, out)

@@ -1,14 +1,16 @@
 """Takes embeddings through a model's blocks, by the fastest way that suits the call."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsmith.inference import prefill, versions
-from opsmith.inference.family import StackDescription
+from opsmith.inference.attention import Attending, Remember
+from opsmith.inference.family import Rotation, StackDescription
+from opsmith.inference.foreign_cache import ForeignCache
 from opsmith.inference.key_values import CacheShape, KeyValues
+from opsmith.inference.masks import Masks
 from opsmith.inference.stack import Stack
 from opsmith.inference.weights import SequenceCount
 
@@ -16,18 +18,18 @@ from opsmith.inference.weights import SequenceCount
 @dataclass
 class Request:
     x: Tensor  # [sequences, queries, width]
-    mask: Tensor | None = None
+    mask: Masks = None
     past: KeyValues | None = None
-    # A transformers Cache that takes the place of `past`, and the number of positions in it.
-    foreign_cache: Any = None
-    foreign_length: int = 0
+    rotation: Rotation | None = None  # by default, that of the positions that follow the past
+    foreign: ForeignCache | None = None  # takes the place of `past`
     head_weights: Tensor | None = None
     wants_cache: bool = True
     wants_block_inputs: bool = False
 
     @property
     def past_length(self) -> int:
-        return self.foreign_length if self.past is None else self.past.length
+        holder = self.past or self.foreign
+        return 0 if holder is None else holder.length
 
 
 @dataclass
@@ -41,66 +43,58 @@ class Runner:
     def __init__(self, description: StackDescription, sequences: SequenceCount) -> None:
         self._description = description
         self.sequences = sequences
+        self._most_positions = description.most_positions
         self.stack = Stack(description, sequences)
 
     def cache_shape(self, sequences: int) -> CacheShape:
         stack = self.stack
-        return CacheShape(len(stack.blocks), sequences, stack.heads, stack.head_size, stack.dtype, stack.device)
+        return CacheShape(len(stack.blocks), sequences, stack.heads.keys, stack.heads.size, stack.dtype, stack.device)
+
+    def reaches(self, length: int) -> bool:
+        """Whether a sequence of this length gets the stock answer."""
+        return self._most_positions is None or length <= self._most_positions
 
     def run(self, request: Request) -> Result:
         """Call it without autograd."""
-        x = request.x
+        x, mask, past = request.x, request.mask, request.past_length
         sequences, queries, _ = x.shape
-        if request.past_length == 0:
+        if past == 0:
             self.sequences.begun += 1
         few = sequences * queries <= self.stack.most_tokens
         if few and not self.stack.copies.refresh():
             self.stack = Stack(self._description, self.sequences)
         stack = self.stack
-        in_one_call = few and request.foreign_cache is None and request.head_weights is None
+        in_one_call = few and request.foreign is None and request.head_weights is None and not isinstance(mask, dict)
+        rotation = request.rotation or stack.rotation(x, past)
 
         key_values = None
         if request.past is not None:
             key_values = request.past.extended(queries)
-        elif request.foreign_cache is None and (request.wants_cache or in_one_call):
+        elif request.foreign is None and (request.wants_cache or in_one_call):
             key_values = KeyValues.allocate(self.cache_shape(sequences), queries, exact=not request.wants_cache)
-        # CUDA's autocast runs the final norm in float32.
-        dtype = torch.float32 if x.is_cuda and versions.autocast_dtype("cuda") else stack.dtype
-        hidden = x.new_empty(x.shape, dtype=dtype)
+        # CUDA's autocast runs a final LayerNorm in float32.
+        widened = self._description.final_norm.bias is not None and x.is_cuda and versions.autocast_dtype("cuda")
+        hidden = x.new_empty(x.shape, dtype=torch.float32 if widened else stack.dtype)
         block_inputs = x.new_empty((len(stack.blocks), *x.shape)) if request.wants_block_inputs else None
 
-        if in_one_call and key_values is not None:
-            stack.step(x, key_values, request.mask, hidden, block_inputs)
+        if in_one_call and key_values is not None and not isinstance(mask, dict):
+            stack.step(x, key_values, mask, hidden, block_inputs, rotation)
         else:
-            remember = _into_foreign(request) if request.foreign_cache is not None else _into_own(key_values, queries)
-            attending = prefill.Attending(request.past_length, request.mask, remember, request.head_weights)
-            prefill.run_layers(stack, x, attending, hidden, block_inputs)
+            remember = _into_own(key_values, queries) if request.foreign is None else request.foreign.remember
+            attending = Attending(past, mask, remember, request.head_weights)
+            prefill.run_layers(stack, x, attending, hidden, block_inputs, rotation)
         return Result(hidden, key_values, block_inputs)
 
 
-def _into_own(key_values: KeyValues | None, queries: int) -> prefill.Remember:
+def _into_own(key_values: KeyValues | None, queries: int) -> Remember:
     if key_values is None:
-        return lambda _, new: (new[0], new[1])
+        return lambda _, keys, values: (keys, values)
     past = key_values.length - queries
     filled = key_values.filled()
     room = filled.narrow(4, past, queries)
 
-    def remember(layer: int, new: Tensor) -> tuple[Tensor, Tensor]:
-        room[layer] = new
-        everything = filled[layer] if past else new
-        return everything[0], everything[1]
-
-    return remember
-
-
-def _into_foreign(request: Request) -> prefill.Remember:
-    past, total = request.past_length, request.past_length + request.x.shape[1]
-    extra = []
-    if versions.TAKES_CACHE_POSITION:
-        extra.append({"cache_position": torch.arange(past, total, device=request.x.device)})
-
-    def remember(layer: int, new: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = request.foreign_cache.update(new[0], new[1], layer, *extra)
-        return keys[:, :, :total], values[:, :, :total]
+    def remember(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        room[layer, 0], room[layer, 1] = keys, values
+        return (filled[layer, 0], filled[layer, 1]) if past else (keys, values)
 
     return remember

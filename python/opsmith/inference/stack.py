@@ -4,54 +4,61 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opsmith.inference import masks, native
-from opsmith.inference.family import Projection, StackDescription
+from opsmith.inference.family import BlockDescription, Norm, Rotation, StackDescription
 from opsmith.inference.key_values import KeyValues
 from opsmith.inference.weights import CompactCopies, Matrix, SequenceCount, lay_out, matrices_alike
 
 
 @dataclass(frozen=True)
 class Block:
+    """A BlockDescription with the op's norms and matrices."""
+
     attention_norm: Any
-    qkv: Matrix
+    qkv: list[Matrix]
     output: Matrix
+    head_norms: list[Any]
     scale: float
+    window: int
     mlp_norm: Any
-    up: Matrix
+    up: list[Matrix]
     down: Matrix
     activation: str
+
+
+def _norm(op: Any, norm: Norm) -> Any:
+    if norm.bias is None:
+        return op.rms_norm(lay_out(norm.weight), float(norm.epsilon))
+    return op.layer_norm(lay_out(norm.weight), lay_out(norm.bias), float(norm.epsilon))
+
+
+def _block(op: Any, block: BlockDescription) -> Block:
+    return Block(
+        attention_norm=_norm(op, block.attention_norm),
+        qkv=matrices_alike(op, block.qkv),
+        output=matrices_alike(op, [block.output])[0],
+        head_norms=[_norm(op, norm) for norm in block.head_norms],
+        scale=block.scale,
+        window=block.window,
+        mlp_norm=_norm(op, block.mlp_norm),
+        up=matrices_alike(op, block.up),
+        down=matrices_alike(op, [block.down])[0],
+        activation=block.activation,
+    )
 
 
 class Stack:
     def __init__(self, description: StackDescription, sequences: SequenceCount) -> None:
         self.op = op = native.load_op()
-
-        def norm(module: nn.LayerNorm) -> Any:
-            return op.layer_norm(lay_out(module.weight), lay_out(module.bias), float(module.eps))
-
-        def matrix(projection: Projection) -> Matrix:
-            return matrices_alike(op, [projection])[0]
-
-        self.blocks = [
-            Block(
-                attention_norm=norm(block.attention_norm),
-                qkv=matrix(block.qkv),
-                output=matrix(block.output),
-                scale=block.scale,
-                mlp_norm=norm(block.mlp_norm),
-                up=matrix(block.up),
-                down=matrix(block.down),
-                activation=block.activation,
-            )
-            for block in description.blocks
-        ]
-        self.final_norm = norm(description.final_norm)
-        self.heads, self.head_size = description.heads, description.head_size
-        self.dtype, self.device = self.blocks[0].qkv.weight.dtype, self.blocks[0].qkv.weight.device
+        self.blocks = [_block(op, block) for block in description.blocks]
+        self.final_norm = _norm(op, description.final_norm)
+        self.heads, self.rotary = description.blocks[0].heads, description.rotary
+        self.windows = [block.window for block in self.blocks]
+        self.dtype, self.device = self.blocks[0].qkv[0].dtype, self.blocks[0].qkv[0].device
         self.most_tokens = native.MOST_TOKENS[self.device.type]
-        matrices = [each for block in self.blocks for each in (block.qkv, block.output, block.up, block.down)]
+        matrices = [each for block in self.blocks for each in (*block.qkv, block.output, *block.up, block.down)]
         self.copies = CompactCopies(op, matrices, sequences)
         self._handle = op.stack(
             [self._attention_layer(block) for block in self.blocks],
@@ -61,14 +68,22 @@ class Stack:
         self._workspaces: dict[int, Tensor] = {}
 
     def _attention_layer(self, block: Block) -> Any:
-        qkv, output = block.qkv, block.output
-        return self.op.attention_layer(
-            block.attention_norm, qkv.compact, qkv.bias, output.compact, output.bias, self.heads, block.scale
-        )
+        qkv = [matrix.handle for matrix in block.qkv]
+        sizes = (self.heads.queries, self.heads.keys, block.scale, block.window)
+        return self.op.attention_of(block.attention_norm, qkv, block.output.handle, block.head_norms, *sizes)
 
     def _mlp_layer(self, block: Block) -> Any:
-        up, down = block.up, block.down
-        return self.op.mlp_layer(block.mlp_norm, up.compact, up.bias, down.compact, down.bias, block.activation)
+        up = [matrix.handle for matrix in block.up]
+        return self.op.mlp_of(block.mlp_norm, up, block.down.handle, block.activation)
+
+    def rotation(self, x: Tensor, past: int, positions: Tensor | None = None) -> Rotation | None:
+        """None unless the model has rotary positions. Without `positions`, they follow `past` others."""
+        if self.rotary is None:
+            return None
+        sequences, queries, _ = x.shape
+        if positions is None:
+            positions = torch.arange(past, past + queries, device=x.device).expand(sequences, -1).contiguous()
+        return self.rotary.at(x, positions, past + queries)
 
     def _workspace(self, x: Tensor) -> Tensor:
         """On a GPU each stream keeps one, because a step's graph holds its address."""
@@ -82,9 +97,22 @@ class Stack:
                 workspace = self._workspaces[stream] = torch.empty(size, dtype=torch.float32, device=self.device)
         return workspace
 
-    def step(self, x: Tensor, key_values: KeyValues, mask: Tensor | None, out: Tensor, inputs: Tensor | None) -> None:
+    def step(
+        self,
+        x: Tensor,
+        key_values: KeyValues,
+        mask: Tensor | None,
+        out: Tensor,
+        inputs: Tensor | None,
+        rotation: Rotation | None = None,
+    ) -> None:
         """Runs `x` as the last positions of `key_values`, in one call. `inputs` receives each block's input."""
         sequences, queries, _ = x.shape
-        mask = masks.for_kernels(mask, sequences, self.heads, queries)
+        mask = masks.for_kernels(mask, sequences, self.heads.queries, queries)
         past = key_values.length - queries
-        self.op.step(self._handle, x.contiguous(), key_values.store, past, mask, self._workspace(x), out, inputs)
+        rotation = rotation or self.rotation(x, past)
+        rest = (key_values.store, past, mask, self._workspace(x), out, inputs)
+        if rotation is None:
+            self.op.step(self._handle, x.contiguous(), *rest)
+        else:
+            self.op.rotary_step(self._handle, x.contiguous(), *rotation, *rest)

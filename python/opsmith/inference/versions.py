@@ -1,30 +1,27 @@
 """Where the versions of transformers and torch differ."""
 
-import inspect
+import sys
 from collections.abc import Callable
 
 import torch
 import transformers
-from transformers import GPT2Model
 
-_TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
-FORWARD_SIGNATURE = inspect.signature(GPT2Model.forward)
-CACHE_NAME = "cache" if "cache" in FORWARD_SIGNATURE.parameters else "past_key_values"
-TAKES_CACHE_POSITION = "cache_position" in FORWARD_SIGNATURE.parameters
-TAKES_HEAD_MASK = "head_mask" in FORWARD_SIGNATURE.parameters
-
-# Unless the model was given a Cache object.
-RETURNS_TUPLE_CACHE = _TRANSFORMERS < (4, 56)
-# With neither mask nor cache, a break in position_ids starts another sequence.
-SPLITS_PACKED_SEQUENCES = _TRANSFORMERS >= (4, 54)
+# A DynamicCache made from a config drops the positions beyond its sliding_window.
+CACHES_SLIDE = TRANSFORMERS >= (4, 56)
 HONOURS_IS_CAUSAL = hasattr(transformers.utils.generic, "merge_with_config_defaults")
 # Generation gives padding position 0 and counts on from the last position. Before, padding had position 1 and
 # generation counted the real tokens. The two differ only after padding on the right.
 COUNTS_FROM_LAST_POSITION = hasattr(transformers.GenerationMixin, "_prepare_position_ids_for_generation")
-PENALTY_SKIPS_PADDING = _TRANSFORMERS >= (5, 23)
+PENALTY_SKIPS_PADDING = TRANSFORMERS >= (5, 23)
 
 _is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+def masks_split_packed_sequences() -> bool:
+    """Ask once a model that uses transformers' shared masks has been imported."""
+    return hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices")
 
 
 def is_transforming() -> bool:

@@ -37,7 +37,8 @@ class Watch:
         self._setting_tables = [table for table, _ in present]
         self._setting_names = [name for _, name in present]
         self._last_hook = RemovableHandle.next_id
-        self._details = self._current_details()
+        # Copies, since a list such as the layers' types can be edited in place.
+        self._details = [each.copy() if type(each) is list else each for each in self._current_details()]
 
         self.parameters = list(root.parameters())
         self._placed = [each for each in self.parameters if type(each) is nn.Parameter and each.layout == torch.strided]
