@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <vector>
 
 namespace opsmith::kernels {
 
@@ -34,5 +35,15 @@ struct FloatFormat {
     return (std::signbit(value) ? 1U << (bits() - 1) : 0) + (binades << mantissa_bits) + places;
   }
 };
+
+// The bytes are a little-endian stream of bits.
+inline uint32_t bits_at(const std::vector<double>& bytes, size_t first, int bits) {
+  uint32_t code = 0;
+  for (size_t bit = first + bits; bit-- > first;)
+    code = code * 2 + (static_cast<uint32_t>(bytes[bit / 8]) >> bit % 8 & 1);
+  return code;
+}
+
+inline double with_sign(uint32_t code, int bits) { return code >> (bits - 1) != 0 ? code - std::ldexp(1, bits) : code; }
 
 }  // namespace opsmith::kernels

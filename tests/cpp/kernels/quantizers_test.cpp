@@ -35,17 +35,10 @@ struct Grouping {
     return all;
   }
 
-  // A row is a little-endian stream of bits.
   uint32_t code_at(const Values& bytes, size_t index, int bits) const {
-    const size_t first = index / columns * (bytes.size() / kRows) * 8 + index % columns * bits;
-    uint32_t code = 0;
-    for (size_t bit = first + bits; bit-- > first;)
-      code = code * 2 + (static_cast<uint32_t>(bytes[bit / 8]) >> bit % 8 & 1);
-    return code;
+    return bits_at(bytes, index / columns * (bytes.size() / kRows) * 8 + index % columns * bits, bits);
   }
 };
-
-double with_sign(uint32_t code, int bits) { return code >> (bits - 1) != 0 ? code - std::ldexp(1, bits) : code; }
 
 void check_integers(BundledOp& op, const std::string& format, const Array& x, const Grouping& grouping) {
   const int bits = format.back() - '0';
