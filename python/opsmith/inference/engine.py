@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from opsmith import architectures
-from opsmith.inference import generation, generation_options, native, xtts
+from opsmith.inference import generation, generation_options, native, quantizing, xtts
 from opsmith.inference.forward import StackForward, accelerate_stack
 from opsmith.inference.head import accelerate_head
 
@@ -38,14 +38,13 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
     """Speeds up, in place, every GPT-2, Llama, Mistral, Qwen2 and Qwen3 inside `model`, and the `lm_head` beside each.
 
     The model is put in evaluation mode, and cast to `dtype` if one is given. It stays on its device.
-    `weights` names a storage format for the weights; the only one is None, which keeps their type.
+    `weights` stores the blocks' matrices as "fp8_e4m3", "fp6_e3m2", "int8" or "int4", and the head as int8.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"init_inference needs a torch.nn.Module, but got a {type(model).__name__}")
     if dtype is not None and dtype not in native.FLOAT_TYPES:
         raise ValueError(f"dtype must be torch.float32, torch.float16, torch.bfloat16 or None, but is {dtype!r}")
-    if weights is not None:
-        raise ValueError(f"weights must be None, which keeps the model's own type, but is {weights!r}")
+    quantizing.check_format(weights)
     stacks = architectures.stacks_in(model)
     if not stacks:
         raise ValueError(f"{type(model).__name__} holds no transformers {architectures.NAMES}")
@@ -53,6 +52,8 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
     # A build error should come now, before the model has changed.
     for device in {next(stack.parameters()).device for stack in stacks}:
         native.prepare(device)
+    if weights is not None:
+        quantizing.quantize_model(model, stacks, weights)
     if dtype is not None:
         model.to(dtype)
     model.eval()

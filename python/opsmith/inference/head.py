@@ -1,12 +1,13 @@
 """The output head on our kernels."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opsmith.inference import gradients, native, versions
-from opsmith.inference.family import Projection
+from opsmith.inference.family import Projection, UnsupportedError
 from opsmith.inference.override import ForwardOverride, has_own_forward
 from opsmith.inference.watch import Watch
 from opsmith.inference.weights import CompactCopies, SequenceCount, matrices_alike
@@ -61,7 +62,8 @@ class HeadForward(ForwardOverride):
             bound = self._bound = None
             readable = native.can_read(linear.weight) and (linear.bias is None or native.can_read(linear.bias))
             if readable and native.may_synchronize(linear.weight):
-                bound = self._bound = _BoundHead(linear, self.sequences)
+                with contextlib.suppress(UnsupportedError):
+                    bound = self._bound = _BoundHead(linear, self.sequences)
         return bound
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from opsmith.inference.quantized_weight import QuantizedWeight
 from opsmith.loader import load
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -23,9 +24,9 @@ def prepare(device: torch.device) -> None:
 
 
 def can_read(parameter: object) -> bool:
-    """Whether the kernels can read this parameter where it lies. Subclasses may hold anything."""
+    """Whether the kernels can read this parameter where it lies. Other subclasses may hold anything."""
     return (
-        type(parameter) is torch.nn.Parameter
+        (type(parameter) is torch.nn.Parameter or type(parameter) is QuantizedWeight)
         and parameter.dtype in FLOAT_TYPES
         and parameter.device.type in MOST_TOKENS
         and parameter.layout == torch.strided

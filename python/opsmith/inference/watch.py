@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from opsmith.inference.quantized_weight import QuantizedWeight
+
+_codes_of = operator.attrgetter("codes")
 _version_of = operator.attrgetter("_version")
 
 
@@ -45,6 +48,7 @@ class Watch:
         self._counted = [
             each for each in self._placed if each.dtype == torch.float32 and each.dim() > 1 and not each.is_inference()
         ]
+        self._quantized = [each for each in self.parameters if isinstance(each, QuantizedWeight)]
         self._weights = self._current_weights()
 
     def _same_members(self) -> bool:
@@ -55,7 +59,8 @@ class Watch:
             return False
 
     def _current_weights(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._placed), *map(_version_of, self._counted)]
+        stored = chain(self._placed, map(_codes_of, self._quantized))
+        return [*map(Tensor.data_ptr, stored), *map(_version_of, self._counted)]
 
     def _current_details(self) -> list[object]:
         return [

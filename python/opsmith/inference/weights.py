@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from opsmith.inference import native
 from opsmith.inference.family import Projection, UnsupportedError
+from opsmith.inference.quantized_weight import QuantizedWeight
 
 _TRANSPOSED = "_opsmith_transposed"
 
@@ -17,11 +18,11 @@ _TRANSPOSED = "_opsmith_transposed"
 def lay_out(parameter: nn.Parameter, *, transposed: bool = False) -> Tensor:
     """Makes the parameter, or its transpose, contiguous in place and returns that. Values and shape do not change.
 
-    It is aligned too, which weights mapped from a safetensors file need not be.
+    It is aligned too, which weights mapped from a safetensors file need not be. A quantized one is left alone.
     """
     with torch.inference_mode(parameter.is_inference()):
         view = parameter.detach().t() if transposed else parameter.detach()
-        if view.is_contiguous() and view.data_ptr() % 16 == 0:
+        if isinstance(view, QuantizedWeight) or (view.is_contiguous() and view.data_ptr() % 16 == 0):
             return view
         copy = view.clone(memory_format=torch.contiguous_format)
         if copy.is_cuda:
@@ -61,24 +62,38 @@ class Matrix:
         self.bias = None if bias is None else lay_out(bias)
         self.rows, self.columns = weight.shape
         self.dtype, self.device = weight.dtype, weight.device
-        self.handle = op.matrix(compact, self.bias)
+        if isinstance(weight, QuantizedWeight):
+            format, scales = weight.quantized.format, weight.quantized.scales
+            self.handle = op.quantized_matrix(format, weight.codes, scales, self.columns, self.bias)
+        else:
+            self.handle = op.matrix(compact, self.bias)
 
     def full(self) -> Tensor:
-        """The weight for torch's products."""
-        return self.weight
+        """The weight for torch's products. A quantized one is decoded afresh."""
+        return self.weight.decoded() if isinstance(self.weight, QuantizedWeight) else self.weight
 
 
 def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:
     """Matrices of one type or format, as the op needs those that share an input. Raises UnsupportedError otherwise."""
-    if len({each.weight.dtype for each in projections}) != 1:
+    if len({_storage_of(each) for each in projections}) != 1:
         raise UnsupportedError("matrices that share an input differ in type or format")
     weights = [lay_out(each.weight, transposed=each.transposed) for each in projections]
     compact = _exact_copies(op, weights) or weights
     return [Matrix(op, weights[index], compact[index], each.bias) for index, each in enumerate(projections)]
 
 
+def _storage_of(projection: Projection) -> tuple[torch.dtype, str | None]:
+    weight: Tensor = projection.weight
+    if not isinstance(weight, QuantizedWeight):
+        return weight.dtype, None
+    if not weight.is_whole() or weight.transposed != projection.transposed:
+        raise UnsupportedError("a weight is a slice or the transpose of a quantized one")
+    return weight.dtype, weight.quantized.format
+
+
 def _exact_copies(op: Any, weights: Sequence[Tensor]) -> list[Tensor] | None:
-    if weights[0].dtype != torch.float32 or not native.may_synchronize(weights[0]):
+    first = weights[0]
+    if first.dtype != torch.float32 or isinstance(first, QuantizedWeight) or not native.may_synchronize(first):
         return None
     # The copies only save time, so there need not be room for them.
     with contextlib.suppress(torch.cuda.OutOfMemoryError), torch.inference_mode(False):
