@@ -1,4 +1,4 @@
-"""Decoding and prefill on the GPU at XTTS's shape, beside plain torch, torch.compile and stock transformers."""
+"""XTTS's shape on the GPU: the step in other settings, and generation and prefill beside stock transformers."""
 
 import argparse
 import copy
@@ -7,50 +7,13 @@ from typing import Any
 import torch
 import transformers
 from models import XTTS_SAMPLING, exactly, make_model, make_prompt
+from our_step import OurStep
 from timing import print_heading, print_row, queued_ms, wall_ms
-from torch_step import TorchStep
 
 import opsmith
-from opsmith.inference.runner import Request
 
-POSITIONS = 192
-# A generation from this prompt has POSITIONS cached positions on average.
+# A generation from this prompt has the step's 192 cached positions on average.
 PROMPT, NEW_TOKENS = 64, 256
-
-
-class OurStep:
-    """What TorchStep does: blocks, cache writes, final norm and head, for one more token after a real prefill."""
-
-    def __init__(self, model: Any, sequences: int, positions: int = POSITIONS) -> None:
-        runner = model.transformer.forward.bind()[1]
-        prefix = torch.randn((sequences, positions + 1, model.config.n_embd), dtype=model.dtype, device="cuda")
-        past = runner.run(Request(prefix[:, :-1])).key_values
-        self.cache, self.x = past.filled(), prefix[:, -1:].contiguous()
-        self._stack, self._head, self._key_values = runner.stack, model.lm_head, past.extended(1)
-        self._hidden = torch.empty_like(self.x)
-
-    def __call__(self) -> torch.Tensor:
-        self._stack.step(self.x, self._key_values, None, self._hidden, None)
-        logits: torch.Tensor = self._head(self._hidden)
-        return logits
-
-
-def compare_steps(model: Any, sequences: int, *, compiled: bool) -> None:
-    ours = OurStep(model, sequences)
-    peer = TorchStep(model, ours.x, ours.cache, compiled=compiled)
-    peer.replay()
-    torch.testing.assert_close(ours()[:, 0], peer.logits, rtol=0.02, atol=0.02)
-    name = "compiled graph" if compiled else "plain graph"
-    print_row(f"Step, fp16, batch {sequences}", name, queued_ms(peer.replay), queued_ms(ours))
-
-
-def compare_with_floor(model: Any, step_ms: float) -> None:
-    source = torch.randn(2**28, device="cuda")
-    target = torch.empty_like(source)
-    bytes_a_ms = 2 * source.nbytes / queued_ms(lambda: target.copy_(source), calls=5)
-    read = [*model.transformer.h.parameters(), model.lm_head.weight, OurStep(model, 1).cache]
-    floor = sum(tensor.nbytes for tensor in read) / bytes_a_ms
-    print_row("Step, fp16, batch 1", f"its bytes at copy speed, {bytes_a_ms / 1e6:.0f} GB/s", floor, step_ms)
 
 
 def compare_generation(stock: Any, engine: Any, step_ms: float) -> None:
@@ -75,19 +38,12 @@ def compare_prefill(stock: Any, model: Any, name: str) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--no-compile", action="store_true", help="leave out the peer that takes a minute to compile")
-    arguments = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print_heading(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
 
     stock = make_model("xtts", "cuda").half()
     engine = opsmith.init_inference(copy.deepcopy(stock))
-    if not arguments.no_compile:
-        compare_steps(engine.module, 1, compiled=True)
-    for sequences in (1, 4, 8, 16):
-        compare_steps(engine.module, sequences, compiled=False)
     step_ms = queued_ms(OurStep(engine.module, 1))
-    compare_with_floor(engine.module, step_ms)
     print_row("Step, fp16, 1,000 positions", "our step", step_ms, queued_ms(OurStep(engine.module, 1, 1000)))
     rounded = opsmith.init_inference(copy.deepcopy(stock), dtype=torch.float32).module
     print_row("Step, fp32 over fp16-rounded weights", "our step", step_ms, queued_ms(OurStep(rounded, 1)))

@@ -1,11 +1,19 @@
 """The models that are measured, with random weights."""
 
+from typing import Any
+
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 SHAPES = {
     "xtts": {"n_layer": 30, "n_embd": 1024, "n_head": 16, "vocab_size": 1026, "n_positions": 1100},
     "gpt2": {"n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50257, "n_positions": 1024},
+}
+_LLAMA_3 = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 16384}
+LLAMA_SHAPES = {
+    "Llama-3.2-1B": _LLAMA_3
+    | {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
+    "Llama-3-8B": _LLAMA_3 | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
 }
 
 XTTS_SAMPLING = {"do_sample": True, "temperature": 0.75, "top_k": 50, "top_p": 0.85, "repetition_penalty": 10.0}
@@ -21,7 +29,22 @@ def make_model(shape: str, device: str) -> GPT2LMHeadModel:
     return model.eval().requires_grad_(False)
 
 
-def make_prompt(model: GPT2LMHeadModel, sequences: int, length: int) -> dict[str, torch.Tensor]:
+def make_llama(shape: str, device: str, dtype: torch.dtype) -> LlamaForCausalLM:
+    """Each weight is written once, where it stays: transformers' initialisation would outlast the measurement."""
+    torch.manual_seed(0)
+    last = LLAMA_SHAPES[shape]["vocab_size"] - 1
+    config = LlamaConfig(**LLAMA_SHAPES[shape], bos_token_id=last, eos_token_id=last)
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config).to(dtype)
+    model.to_empty(device=device).requires_grad_(False).tie_weights()
+    for weight in model.parameters():
+        weight.normal_(1.0 if weight.dim() == 1 else 0.0, config.initializer_range)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config=config).to(device)
+    model.generation_config.pad_token_id = last
+    return model.eval()
+
+
+def make_prompt(model: Any, sequences: int, length: int) -> dict[str, torch.Tensor]:
     ids = torch.randint(model.config.vocab_size - 1, (sequences, length), device=model.device)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
