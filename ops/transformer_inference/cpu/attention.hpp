@@ -46,6 +46,7 @@ template <class Element>
 struct Chunk {
   int64_t size;  // of a head
   int64_t count;
+  bool is_last;  // of all that the cache holds
   const Element* keys;
   const Element* values;
   const float* queries;
@@ -53,6 +54,14 @@ struct Chunk {
   float kept[kHeadsAtOnce];  // what the earlier chunks' share of `out` is multiplied by
   alignas(64) float weights[kHeadsAtOnce][kChunk];
 };
+
+// Fetches part of a row of the next chunk. Scoring and blending each ask for half of them, in an order that makes four
+// streams, since memory serves one alone at two thirds of the speed.
+template <class Element>
+OPSMITH_INLINE void fetch_next(const Chunk<Element>& chunk, int64_t half, int64_t turn, int64_t column, int64_t count) {
+  const int64_t row = kChunk + (turn & 2) * (kChunk / 4) + half * (kChunk / 4) + (turn >> 2);
+  if (!chunk.is_last) prefetch_all(((turn & 1) == 0 ? chunk.keys : chunk.values) + row * chunk.size + column, count);
+}
 
 // Dot products with four keys. Beyond the chunk's end, its last key stands in.
 template <int Heads, class Element>
@@ -104,7 +113,7 @@ inline float weigh(float* scores, int64_t count, inference::Softmax& softmax) {
   return kept;
 }
 
-// Adds the weighted values to `Vectors` vectors of each head's output, and meanwhile fetches the next chunk's keys.
+// Adds the weighted values to `Vectors` vectors of each head's output.
 template <int Heads, int Vectors, class Element>
 OPSMITH_INLINE void blend_columns(const Chunk<Element>& chunk, int64_t head, int64_t column) {
   const int64_t size = chunk.size;
@@ -115,7 +124,7 @@ OPSMITH_INLINE void blend_columns(const Chunk<Element>& chunk, int64_t head, int
       sums[h][v] = times(load(out + h * size + v * kLanes), splat(chunk.kept[head + h]));
   }
   for (int64_t key = 0; key < chunk.count; ++key) {
-    prefetch_all(chunk.keys + (kChunk + key) * size + column, int64_t{Vectors} * kLanes);
+    fetch_next(chunk, 1, key, column, int64_t{Vectors} * kLanes);
     for (int v = 0; v < Vectors; ++v) {
       const Vector part = load(chunk.values + key * size + column + v * kLanes);
       for (int h = 0; h < Heads; ++h) sums[h][v] = multiply_add(splat(chunk.weights[head + h][key]), part, sums[h][v]);
@@ -153,18 +162,24 @@ void attend_heads(const Attention& job, const History& history, const inference:
       history.cache.as<Element>() + job.cache_offset(history.capacity, 0, span.sequence, span.key_head);
   const Element* values =
       history.cache.as<Element>() + job.cache_offset(history.capacity, 1, span.sequence, span.key_head);
-  Chunk<Element> chunk{
-      size, 0, keys, values, job.query_of(span.sequence, span.query, first_head), span.out + member * size, {}, {}};
+  Chunk<Element> chunk{};
+  chunk.size = size;
+  chunk.queries = job.query_of(span.sequence, span.query, first_head);
+  chunk.out = span.out + member * size;
   inference::Softmax softmaxes[kHeadsAtOnce];
   memset(chunk.out, 0, static_cast<size_t>(heads * size) * sizeof(float));
-  prefetch_all(keys + span.begin * size, smaller(kChunk, span.end - span.begin) * size);
+  for (int64_t key = span.begin; key < smaller(span.begin + kChunk, span.end); ++key) {
+    prefetch_all(keys + key * size, size);
+    prefetch_all(values + key * size, size);
+  }
 
   for (int64_t first = span.begin; first < span.end; first += kChunk) {
     chunk.count = smaller(kChunk, span.end - first);
+    chunk.is_last = first + kChunk >= history.past + job.queries;
     chunk.keys = keys + first * size;
     chunk.values = values + first * size;
     for (int64_t key = 0; key < chunk.count; key += 4) {
-      prefetch_all(chunk.values + key * size, 4 * size);
+      for (int64_t turn = key; turn < key + 4; ++turn) fetch_next(chunk, 0, turn, 0, size);
       for (int64_t head = 0; head + 2 <= heads; head += 2) score<2>(chunk, head, key);
       if (heads % 2 != 0) score<1>(chunk, heads - 1, key);
     }
