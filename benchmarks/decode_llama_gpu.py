@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import transformers
-from models import exactly, make_llama, make_model, make_prompt
+from models import bytes_read, cache_shape, exactly, make_llama, make_model, make_prompt
 from our_step import POSITIONS, OurStep
 from timing import queued_ms, wall_ms
 from torch_step import TorchStep
@@ -51,20 +51,6 @@ def copy_bandwidth() -> float:
     source = torch.randn(2**28, device=DEVICE)
     target = torch.empty_like(source)
     return 2 * source.nbytes / queued_ms(lambda: target.copy_(source), calls=5) / 1e6
-
-
-def cache_shape(model: Any, sequences: int, positions: int) -> torch.Size:
-    config = model.config
-    key_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    head_size = config.hidden_size // config.num_attention_heads
-    return torch.Size((config.num_hidden_layers, 2, sequences, key_heads, positions, head_size))
-
-
-def bytes_read(model: Any, sequences: int, positions: int) -> int:
-    """The blocks, the head and the cache. Of the embeddings a step reads only a row."""
-    parts = [part for part in model.modules() if not isinstance(part, torch.nn.Embedding)]
-    weights = sum(getattr(each, "quantized", each).nbytes for part in parts for each in part.parameters(recurse=False))
-    return weights + cache_shape(model, sequences, positions).numel() * model.dtype.itemsize
 
 
 def make(shape: str) -> Any:

@@ -14,6 +14,8 @@ LLAMA_SHAPES = {
     "Llama-3.2-1B": _LLAMA_3
     | {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
     "Llama-3-8B": _LLAMA_3 | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
+    "SmolLM2-135M": {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+    | {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True},
 }
 
 XTTS_SAMPLING = {"do_sample": True, "temperature": 0.75, "top_k": 50, "top_p": 0.85, "repetition_penalty": 10.0}
@@ -51,3 +53,17 @@ def make_prompt(model: Any, sequences: int, length: int) -> dict[str, torch.Tens
 
 def exactly(tokens: int) -> dict[str, int]:
     return {"max_new_tokens": tokens, "min_new_tokens": tokens}
+
+
+def cache_shape(model: Any, sequences: int, positions: int) -> torch.Size:
+    config = model.config
+    key_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    head_size = config.hidden_size // config.num_attention_heads
+    return torch.Size((config.num_hidden_layers, 2, sequences, key_heads, positions, head_size))
+
+
+def bytes_read(model: Any, sequences: int, positions: int) -> int:
+    """The blocks, the head and the cache. Of the embeddings a step reads only a row."""
+    parts = [part for part in model.modules() if not isinstance(part, torch.nn.Embedding)]
+    weights = sum(getattr(each, "quantized", each).nbytes for part in parts for each in part.parameters(recurse=False))
+    return weights + cache_shape(model, sequences, positions).numel() * model.dtype.itemsize
