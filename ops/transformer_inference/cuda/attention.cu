@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads) alter_heads(const __grid_constant__ 
   if (head >= job.heads.queries + job.heads.keys) return;
   alter_head(job.query_of(0, blockIdx.y, head), size,
              head < job.heads.queries ? job.scoring.query_norm : job.scoring.key_norm,
-             job.turns == nullptr ? nullptr : job.turns + int64_t{blockIdx.y} * size);
+             job.turns == nullptr ? nullptr : job.turns + int64_t{blockIdx.y} * size, threadIdx.x % kWarpSize);
 }
 
 template <class Element, int Together>
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   let_next_kernel_start();
 
   const History history = *state.history;
-  const KeyShare share(job, history, plan, blockIdx.z, blockIdx.y, blockIdx.x);
+  const KeyShare share(job, history, plan, blockIdx.z, blockIdx.y, blockIdx.x, threadIdx.x);
   const int size = static_cast<int>(job.heads.size);
   KeyScan<Element, Together> scan(job, history, share, plan.lanes_per_key);
   wait_for_earlier_kernels();
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ float weights[kThreads];
   wait_for_earlier_kernels();
   const History history = *state.history;
-  const KeyShare share(job, history, plan, blockIdx.z, blockIdx.y, 0);
+  const KeyShare share(job, history, plan, blockIdx.z, blockIdx.y, 0, threadIdx.x);
   const int64_t size = job.heads.size;
   const int64_t mask_row = history.mask.row(share.sequence, share.first_head, share.query);
   const float* query = job.query_of(share.sequence, share.query, share.first_head);

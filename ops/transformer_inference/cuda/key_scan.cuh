@@ -13,8 +13,7 @@ __device__ __forceinline__ void synchronize_attention_threads() {
 }
 
 // A warp norms a head, if there is a norm, and turns it, if there are turns.
-__device__ __forceinline__ void alter_head(float* head, int size, const Norm& norm, const float* turns) {
-  const int lane = threadIdx.x % kWarpSize;
+__device__ __forceinline__ void alter_head(float* head, int size, const Norm& norm, const float* turns, int lane) {
   if (norm.weight) {
     float squares = 0;
     for (int index = lane; index < size; index += kWarpSize) squares += head[index] * head[index];
@@ -30,8 +29,9 @@ __device__ __forceinline__ void alter_head(float* head, int size, const Norm& no
   }
 }
 
-// A block's part of the work.
+// A block's part of the work, and the thread's number in it.
 struct KeyShare {
+  unsigned thread;
   int sequence;
   int query;
   int key_head;
@@ -41,7 +41,7 @@ struct KeyShare {
   int end;
 
   __device__ __forceinline__ KeyShare(const Attention& job, const History& history, const AttentionPlan& plan, int token,
-                                      int team, int split) {
+                                      int team, int split, unsigned thread_index) : thread(thread_index) {
     const int group = static_cast<int>(job.heads.queries) / static_cast<int>(job.heads.keys);
     const int teams = plan.teams_per_key(job.heads);
     const int within = team % teams * plan.together;
@@ -78,19 +78,19 @@ OPSMITH_INLINE constexpr int staged_floats(int together, int size) { return (tog
 template <class Load>
 __device__ __forceinline__ NewHeads stage_heads(const Attention& job, const KeyShare& share, float* staged, Load load) {
   const int size = static_cast<int>(job.heads.size);
-  const int warp = threadIdx.x / kWarpSize;
+  const int warp = share.thread / kWarpSize;
   if (warp < 2 + share.heads) {
     const float* from = warp < 2 ? job.key_of(share.sequence, 0, share.key_head) + warp * job.heads.key_width()
                                  : job.query_of(share.sequence, 0, share.first_head + warp - 2);
     float* head = staged + warp * size;
-    for (int index = threadIdx.x % kWarpSize * 4; index < size; index += kWarpSize * 4)
+    for (int index = share.thread % kWarpSize * 4; index < size; index += kWarpSize * 4)
       store_quad<true>({head}, index, 4, load(from + index));
     if (warp != 1 && job.alters_heads()) {
       const Scoring& scoring = job.scoring;
       const Norm norm{warp == 0 ? scoring.key_norm.weight : scoring.query_norm.weight, {}, size,
                       warp == 0 ? scoring.key_norm.epsilon : scoring.query_norm.epsilon};
       __syncwarp();
-      alter_head(head, size, norm, job.turns == nullptr ? nullptr : job.turns + share.sequence * size);
+      alter_head(head, size, norm, job.turns == nullptr ? nullptr : job.turns + share.sequence * size, share.thread % kWarpSize);
     }
   }
   synchronize_attention_threads();
@@ -110,10 +110,10 @@ class KeyScan {
         cached_values_(share.cached(job, history, 1).as<Element>()),
         size_(static_cast<int>(job.heads.size)),
         lanes_(lanes),
-        member_(threadIdx.x & (lanes - 1)) {
+        member_(share.thread & (lanes - 1)) {
     const int shift = __ffs(lanes) - 1;
     groups_ = kAttentionThreads >> shift;
-    group_ = threadIdx.x >> shift;
+    group_ = share.thread >> shift;
     load_past(share.end);
     for (int round = 1; round < kRoundsAhead; ++round) prefetch(share.end - round * kHeld * groups_);
   }
@@ -140,7 +140,7 @@ class KeyScan {
     }
 #pragma unroll
     for (int head = 0; head < Together; ++head) {
-      softmax[head].record(records + (head * kAttentionWarps + threadIdx.x / kWarpSize) * record_floats(size_), size_, lanes_);
+      softmax[head].record(records + (head * kAttentionWarps + share_.thread / kWarpSize) * record_floats(size_), size_, lanes_, share_.thread % kWarpSize);
     }
     synchronize_attention_threads();
   }
@@ -163,7 +163,7 @@ class KeyScan {
   }
 
   __device__ __forceinline__ void prefetch(int top) const {
-    const int below = (threadIdx.x + 1) * static_cast<int>(128 / sizeof(Element));
+    const int below = (share_.thread + 1) * static_cast<int>(128 / sizeof(Element));
     if (below > min(kHeld * groups_, top - share_.begin) * int64_t{size_}) return;
     prefetch_to_l2(cached_keys_ + int64_t{top} * size_ - below);
     prefetch_to_l2(cached_values_ + int64_t{top} * size_ - below);
@@ -218,7 +218,7 @@ class KeyScan {
 // Calls body(head, element, merged) for each element of the block's heads, from what KeyScan::run left.
 template <class Body>
 __device__ __forceinline__ void for_each_merged(const KeyShare& share, int size, const float* records, Body body) {
-  for (int index = threadIdx.x; index < share.heads * size; index += kAttentionThreads) {
+  for (int index = share.thread; index < share.heads * size; index += kAttentionThreads) {
     const int head = index < size ? 0 : index / size;
     const int element = index - head * size;
     body(head, element, Merged(records + warp_record_floats(head, size), kAttentionWarps, size, element));

@@ -29,8 +29,7 @@ struct Storage {
 
     // `load(Words{}, valid, byte)` reads from the slice, of which `columns` exist: a multiple of 32.
     template <class Load>
-    __device__ __forceinline__ void fetch(int columns, Load load) {
-      const int lane = threadIdx.x % 4;
+    __device__ __forceinline__ void fetch(int lane, int columns, Load load) {
       using Words = std::conditional_t<kBits == 6, uint2, uint4>;
       constexpr int kWords = sizeof(Words) / 4;
 #pragma unroll

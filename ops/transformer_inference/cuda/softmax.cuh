@@ -42,7 +42,7 @@ struct Softmax {
   }
 
   // Adds up the warp's keys into a record for a head of `size`.
-  __device__ __forceinline__ void record(float* to, int size, int lanes) {
+  __device__ __forceinline__ void record(float* to, int size, int lanes, int lane) {
 #pragma unroll
     for (int offset = kFewestLanes; offset < kWarpSize; offset *= 2) {
       if (offset < lanes) continue;
@@ -50,7 +50,7 @@ struct Softmax {
 #pragma unroll
       for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, offset);
     }
-    const int element = threadIdx.x % kWarpSize * kLaneElements;
+    const int element = lane * kLaneElements;
     if (element < size) {
       store_quad<true>({to}, element, 4, {sums[0], sums[1], sums[2], sums[3]});
       store_quad<true>({to}, element + 4, 4, {sums[4], sums[5], sums[6], sums[7]});

@@ -76,7 +76,7 @@ struct TileRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const char* from = weights[half] + int64_t{slice} * Stored::kSliceBytes;
-      to.shares[half].fetch(min(columns, kSliceColumns), [&](auto words, bool valid, int byte) {
+      to.shares[half].fetch(threadIdx.x % 4, min(columns, kSliceColumns), [&](auto words, bool valid, int byte) {
         return load_streaming<decltype(words)>(valid, from + byte);
       });
       to.scales[half] = !Stored::kCoded ? 1.0F : columns > 0 ? __ldg(scales[half] + slice) : 0.0F;

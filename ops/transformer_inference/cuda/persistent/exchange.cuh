@@ -15,37 +15,28 @@ __device__ __forceinline__ void publish(float* to, float value) {
   asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(unlike_blank(value)) : "memory");
 }
 
-// Waits for the quads from[index] that are not null. The others become zeros.
+// Waits for the quads at these offsets.
 template <int Count>
-__device__ __forceinline__ void await(const float* const (&from)[Count], Quad (&quads)[Count]) {
-  bool missing[Count];
-#pragma unroll
-  for (int index = 0; index < Count; ++index) {
-    quads[index] = {};
-    missing[index] = from[index] != nullptr;
-  }
-  for (bool any = true; any;) {
+__device__ __forceinline__ void await(const float* from, const int (&offsets)[Count], Quad (&quads)[Count]) {
+  uint32_t highest = 0;
+  do {
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
       auto& [x, y, z, w] = quads[index].at;
-      asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4]; }"
-                   : "+f"(x), "+f"(y), "+f"(z), "+f"(w)
-                   : "l"(from[index]), "r"(uint32_t{missing[index]})
+      asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(x), "=f"(y), "=f"(z), "=f"(w)
+                   : "l"(from + offsets[index])
                    : "memory");
     }
-    any = false;
+    highest = 0;
 #pragma unroll
-    for (int index = 0; index < Count; ++index) {
-      const auto& [x, y, z, w] = quads[index].at;
-      missing[index] = max(max(__float_as_uint(x), __float_as_uint(y)), max(__float_as_uint(z), __float_as_uint(w))) == kBlank;
-      any |= missing[index];
-    }
-  }
+    for (int index = 0; index < 4 * Count; ++index) highest = max(highest, __float_as_uint(quads[index / 4].at[index % 4]));
+  } while (highest == kBlank);
 }
 
 __device__ __forceinline__ Quad await(const float* from) {
   Quad quad[1];
-  await({from}, quad);
+  await(from, {0}, quad);
   return quad[0];
 }
 

@@ -2,58 +2,114 @@
 #include "cuda/persistent/kernel.cuh"
 
 #include "cuda/persistent/attention.cuh"
-#include "cuda/persistent/product.cuh"
+#include "cuda/persistent/finish.cuh"
+#include "cuda/persistent/multiply.cuh"
 #include "cuda/tune.hpp"
 
 namespace opsmith::inference::persistent {
 namespace {
 
-// Shared memory holds the stages, two each of a Scratch's moments and sums, and then the inputs or attention's room.
-OPSMITH_INLINE int turn_bytes(const Program& program) {
-  return static_cast<int>(kWarps * (sizeof(float2) + program.sum_rows * sizeof(float)));
-}
+// Shared memory holds a copy of the program, the stages, two turns of a Scratch's floats, and then its inputs or
+// attention's room.
+constexpr int kProgramBytes = 4096;
 
-int64_t bytes_after_stages(const Program& program) {
-  int slices = kWarps;
-  for (const PhaseShape& shape : program.shapes) slices = std::max(slices, shape.slices);
+OPSMITH_INLINE int turn_floats(const Program& program) { return (2 + program.sum_rows + kHeldStages * kBandRows) * kWarps; }
+
+int64_t bytes_beside_stages(const Program& program) {
+  constexpr int kGroup = kReceivedSlices * kWarps;
+  static_assert(kGroup >= stage_slices(4));
+  int slices = 0;
+  for (const PhaseShape& shape : program.shapes) slices = std::max(slices, ceil_div(shape.slices, kGroup) * kGroup);
   const int attention = attention_floats(program.plan, static_cast<int>(program.heads.size));
-  return 2 * turn_bytes(program) + static_cast<int64_t>(std::max(slices * sizeof(InputSlice), attention * sizeof(float)));
+  return static_cast<int64_t>(kProgramBytes + 2 * turn_floats(program) * sizeof(float) + std::max(slices * sizeof(TokenSlice), attention * sizeof(float)));
 }
 
-__global__ void __launch_bounds__(kThreads + kWarpSize, 1) run_layers([[maybe_unused]] const __grid_constant__ Program program) {
 #if __CUDA_ARCH__ == 900 || !defined(__CUDA_ARCH__)
-  extern __shared__ Stage stages[];
-  RingCursor ring(stages, program.stages);
+
+struct SharedMemory {
+  Program* program;
+  Stage* stages;
+
+  __device__ __forceinline__ SharedMemory() {
+    extern __shared__ __align__(128) char bytes[];
+    program = reinterpret_cast<Program*>(bytes);
+    stages = reinterpret_cast<Stage*>(bytes + kProgramBytes);
+  }
+
+  __device__ __forceinline__ float* turn(const Program& own, int index) const {
+    return reinterpret_cast<float*>(stages + own.stages) + index * turn_floats(own);
+  }
+  __device__ __forceinline__ float* room(const Program& own) const { return turn(own, 2); }
+  __device__ __forceinline__ Scratch scratch(const Program& own, int phase) const {
+    float* floats = turn(own, phase % 2);
+    return {reinterpret_cast<TokenSlice*>(room(own)), floats, floats + kWarps, floats + 2 * kWarps};
+  }
+};
+
+// From the copy of the program, or its many constants would be kept in registers through the products too.
+__device__ __forceinline__ void attend(int layer) {
+  const SharedMemory shared;
+  run_attention(*shared.program, layer, shared.room(*shared.program));
+}
+
+// Runs the products from one layer's attention to the next.
+template <class Stored>
+__device__ __forceinline__ void multiply_up_to(const Program& program, int next_layer, RingCursor& ring) {
+  const Thread thread;
+  const unsigned end = min(next_layer * kPhases + 1, program.layer_count * kPhases);
+#pragma unroll 1
+  for (unsigned index = max(0, next_layer * kPhases - 3); index < end; ++index) {
+    const int layer = index / kPhases;
+    const int phase = index % kPhases;
+    const PhaseShape& shape = program.shapes[phase];
+    if (shape.own_outputs() == 0) continue;
+    TRACE_PHASE(layer * 5 + phase + (phase > 0)); TRACE(0);
+    multiply_rows<Stored>(thread, shape, program.norm(layer, phase), program.at(shape.input, layer), SharedMemory().scratch(program, phase), ring);
+    TRACE(4);
+    hand_over_sums(phase);
+    TRACE(5);
+  }
+}
+
+__global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_constant__ Program program) {
+  const Thread thread;
+  const SharedMemory shared;
+  RingCursor ring(shared.stages, program.stages);
   if (threadIdx.x == 0) ring.initialize(program.coding != Coding::kFloats);
   __syncthreads();
-  if (threadIdx.x >= kThreads) return fetch_all(program, ring);
-
-  char* turns = reinterpret_cast<char*>(stages + program.stages);
-  char* room = turns + 2 * turn_bytes(program);
-  for (int layer = 0; layer < program.layer_count; ++layer) {
+  if (thread.warp == kBlockThreads / kWarpSize - 1) return fetch_all(program, ring);
+  if (thread.warp >= kWarps) {
 #pragma unroll 1
-    for (int phase = 0; phase < kPhases; ++phase) {
-      auto* moments = reinterpret_cast<float2(*)[kWarps]>(turns + phase % 2 * turn_bytes(program));
-      const Scratch scratch{reinterpret_cast<InputSlice*>(room), moments, reinterpret_cast<float (*)[kWarps]>(moments + 1)};
-      TRACE_PHASE(layer * 5 + phase + (phase > 0)); TRACE(0);
-      run_product(program, layer, phase, scratch, ring);
-      TRACE(5);
-      if (phase == kQkv) { TRACE_PHASE(layer * 5 + 1); TRACE(0); run_attention(program, layer, reinterpret_cast<float*>(room)); TRACE(5); }
-    }
+    for (unsigned index = 0; index < program.layer_count * kPhases; ++index)
+      finish_rows(program, index / kPhases, index % kPhases, threadIdx.x - kThreads, shared.scratch(program, index % kPhases));
+    return;
   }
-#endif
+  // Constant memory is quick only where a warp's lanes all read the same place.
+  for (int index = thread.warp; index < sizeof(Program) / 8; index += kWarps)
+    reinterpret_cast<uint64_t*>(shared.program)[index] = reinterpret_cast<const uint64_t*>(&program)[index];
+  synchronize_attention_threads();
+  for (int layer = 0; layer <= program.layer_count; ++layer) {
+    with_storage(program.coding, program.weight_type, [&](auto stored) { multiply_up_to<decltype(stored)>(program, layer, ring); });
+    if (layer < program.layer_count && blockIdx.x < program.shares) { TRACE_PHASE(layer * 5 + 1); TRACE(0); attend(layer); TRACE(5); }
+  }
 }
+
+#else
+
+__global__ void run_layers(const __grid_constant__ Program /*program*/) {}
+
+#endif
 
 }  // namespace
 
 int stages_within(const Program& program, int64_t shared_bytes) {
-  const auto stages = static_cast<int>((shared_bytes - 256 - bytes_after_stages(program)) / int64_t{sizeof(Stage)});
+  const auto stages = static_cast<int>((shared_bytes - 256 - bytes_beside_stages(program)) / int64_t{sizeof(Stage)});
   return stages < kHeldStages ? 0 : std::min(stages, tune("STAGES", 99));
 }
 
 bool launch(const Launcher& launcher, const Program& program) {
-  const auto bytes = static_cast<unsigned>(program.stages * sizeof(Stage) + bytes_after_stages(program));
-  const bool ok = launcher.together(run_layers, {static_cast<unsigned>(launcher.multiprocessors), kThreads + kWarpSize, bytes}, program);
+  const auto bytes = static_cast<unsigned>(program.stages * sizeof(Stage) + bytes_beside_stages(program));
+  const bool ok = launcher.together(run_layers, {static_cast<unsigned>(launcher.multiprocessors), kBlockThreads, bytes}, program);
   TRACE_DUMP(program);
   return ok;
 }

@@ -6,8 +6,27 @@
 
 namespace opsmith::inference::persistent {
 
-inline constexpr int kWarps = kAttentionWarps;  // that compute; one more fetches
+// A block has warps that multiply and attend, then those that finish each product, then one that fetches weights.
+inline constexpr int kWarps = kAttentionWarps;
 inline constexpr int kThreads = kWarps * kWarpSize;
+inline constexpr int kFinishingThreads = 3 * kWarpSize;
+inline constexpr int kBlockThreads = kThreads + kFinishingThreads + kWarpSize;
+
+struct Thread {
+  int warp;
+  int lane;
+
+  // The compiler cannot see through it. Otherwise it would keep all that any phase derives from threadIdx in registers
+  // throughout, and spill the rest.
+  __device__ __forceinline__ static unsigned fresh_index() { return __shfl_sync(kAllLanes, threadIdx.x, threadIdx.x) % 1024; }
+
+  // Through this shuffle, it learns that `warp` is the same for all lanes.
+  __device__ __forceinline__ Thread() {
+    const unsigned index = fresh_index();
+    warp = __shfl_sync(kAllLanes, index, 0) / kWarpSize;
+    lane = index % kWarpSize;
+  }
+};
 
 // A layer's products, in order.
 enum Phase : int { kQkv, kOutput, kUp, kDown, kPhases };
@@ -20,17 +39,27 @@ inline constexpr int kBandRows = 8;
 inline constexpr int kStageRowBytes = 2048;
 OPSMITH_INLINE constexpr int stage_slices(int bits) { return kStageRowBytes * 8 / (bits * kSliceColumns * kWarps) * kWarps; }
 
+// A warp takes in up to this many slices at a time. A LayerNorm must see its whole row at once.
+inline constexpr int kReceivedSlices = 4;
+inline constexpr int kWidestLayerNorm = kReceivedSlices * kWarps * kSliceColumns;
+
+// Of the workspace, in floats.
+struct Place {
+  int first;  // for the stack's first layer
+  int stride;
+};
+
 struct PhaseShape {
   int columns;
   int slices;
   int rows[2];  // of the first two matrices
   int outputs;
-  int block_outputs;  // a multiple of kBandRows, and no more than kThreads
+  int block_outputs;  // a multiple of kBandRows
   int band_stages;
   bool gated;
   float epsilon;
-  int input;  // offsets into a layer's exchange, for what is not a residual
-  int output;
+  Place input;
+  Place output;
 
   __device__ __forceinline__ int first_output() const { return blockIdx.x * block_outputs; }
   __device__ __forceinline__ int own_outputs() const { return max(0, min(block_outputs, outputs - first_output())); }
@@ -81,16 +110,13 @@ struct Program {
   int shares;  // of attention, in all
   const float* turns;
 
-  float* residuals;  // the first layer's input, and then each one's output
-  float* exchange;   // the first layer's
-  int layer_floats;
-  int records;  // offset into a layer's exchange
+  float* workspace;
+  Place records;
 
   int stages;  // that the ring holds
   int sum_rows;  // the most rows that a block has in a phase
 
-  __device__ __forceinline__ float* residual(int layer) const { return residuals + layer * shapes[kQkv].columns; }
-  __device__ __forceinline__ float* exchanged(int layer, int offset) const { return exchange + int64_t{layer} * layer_floats + offset; }
+  __device__ __forceinline__ float* at(Place place, int layer) const { return workspace + (place.first + (first_layer + layer) * place.stride); }
 
   __device__ __forceinline__ Norm norm(int layer, int phase) const {
     if (!has_norm(phase)) return {};
@@ -101,7 +127,7 @@ struct Program {
   __device__ __forceinline__ Attention attention(int layer) const {
     const Layer& own = layers[layer];
     const auto head_norm = [&](int which) { return Norm{{own.head_norms[which], small_type}, {}, heads.size, head_epsilons[which]}; };
-    return {exchanged(layer, shapes[kQkv].output), exchanged(layer, shapes[kOutput].input), turns, first_layer + layer, 1, 1, heads,
+    return {at(shapes[kQkv].output, layer), at(shapes[kOutput].input, layer), turns, first_layer + layer, 1, 1, heads,
             {head_norm(0), head_norm(1), own.scale, own.window}};
   }
 };

@@ -34,30 +34,44 @@ class RingCursor {
 
   __device__ __forceinline__ static int copies(bool coded) { return coded ? 2 * kBandRows : kBandRows; }
 
-  __device__ __forceinline__ const Stage& next_filled() { return next(&Stage::filled, 0); }
-  __device__ __forceinline__ const Stage& next_empty() { return next(&Stage::emptied, 1); }
+  __device__ __forceinline__ const Stage& ahead(int stages) const {
+    return stages_[index_ + stages - (index_ + stages < count_ ? 0 : count_)];
+  }
 
-  // The whole warp calls it, once it has read the stage.
-  __device__ __forceinline__ static void release(const Stage& stage) {
+  // The whole warp calls these two, and each of its first lanes sees to one of the next `count` stages.
+  __device__ __forceinline__ void wait_until_filled(int lane, int count) const {
+    const int own = min(lane, count - 1);
+    wait(ahead(own).filled, lap_ ^ (index_ + own < count_ ? 0 : 1));
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0)
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&stage.emptied)) : "memory");
+  }
+
+  __device__ __forceinline__ void release(int lane, int count) {
+    __syncwarp();
+    if (lane < count) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&ahead(lane).emptied)) : "memory");
+    advance(count);
+  }
+
+  __device__ __forceinline__ const Stage& next_empty() {
+    const Stage& stage = stages_[index_];
+    wait(stage.emptied, lap_ ^ 1);
+    advance(1);
+    return stage;
   }
 
  private:
-  __device__ __forceinline__ const Stage& next(uint64_t Stage::* barrier, uint32_t laps_behind) {
-    const Stage& stage = stages_[index_];
+  __device__ __forceinline__ static void wait(const uint64_t& barrier, uint32_t lap) {
     for (uint32_t done = 0; done == 0;) {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
-                   : "r"(shared_address(&(stage.*barrier))), "r"(lap_ ^ laps_behind)
+                   : "r"(shared_address(&barrier)), "r"(lap)
                    : "memory");
     }
-    if (++index_ == count_) {
-      index_ = 0;
-      lap_ ^= 1;
-    }
-    return stage;
+  }
+
+  __device__ __forceinline__ void advance(int stages) {
+    index_ += stages;
+    lap_ ^= index_ < count_ ? 0 : 1;
+    index_ -= index_ < count_ ? 0 : count_;
   }
 
   Stage* stages_;
@@ -89,7 +103,7 @@ __device__ __forceinline__ void prefetch_past(const Program& program, int layer)
   const int lane = threadIdx.x % kWarpSize;
   if (lane >= 2 || blockIdx.x >= program.shares) return;
   const Attention job = program.attention(layer);
-  const KeyShare share(job, program.history, plan, 0, blockIdx.x / plan.splits, blockIdx.x % plan.splits);
+  const KeyShare share(job, program.history, plan, 0, blockIdx.x / plan.splits, blockIdx.x % plan.splits, lane);
   const int64_t key_bytes = job.heads.size * size_of(plan.cache_type);
   const int64_t bytes = min((share.end - share.begin) * key_bytes, kMostBytes);
   prefetch_range(share.cached(job, program.history, lane).as<char>() + share.end * key_bytes - bytes, bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "cuda/persistent/exchange.cuh"
 #include "cuda/persistent/kernel.cuh"
@@ -32,6 +33,7 @@ bool suits(const Block& block, const Block& first) {
   for (size_t index = 0; index < kPhases; ++index) {
     const Norm& norm = *norms_of(block)[index];
     if (!is_small(norm.weight) || !is_small(norm.bias) || norm.epsilon != norms_of(first)[index]->epsilon) return false;
+    if (norm.centres() && norm.width > kWidestLayerNorm) return false;
     if (own[index].count != usual[index].count) return false;
     for (int part = 0; part < own[index].count; ++part) {
       const Linear& linear = own[index].parts[part];
@@ -74,13 +76,16 @@ Layer layer_of(const Block& block) {
   return layer;
 }
 
-// False if a block would have more outputs than threads.
-bool set_shapes(Program& program, const Block& block, int blocks) {
-  int offset = 0;
+// `residuals` and `exchange` are offsets into the workspace.
+void set_shapes(Program& program, const Stack& stack, int blocks, int residuals, int exchange) {
+  const Block& block = stack.blocks.front();
+  const int splits = program.plan.splits == 1 ? 0 : program.plan.splits;
+  const auto layer_floats = static_cast<int>(passed_floats(stack) + stack.heads().queries * splits * record_floats(stack.heads().size));
+  const auto next_place = [&](int64_t floats) { return Place{std::exchange(exchange, exchange + static_cast<int>(floats)), layer_floats}; };
+  const auto width = static_cast<int>(stack.width());
   const auto matrices = matrices_of(block);
   for (int phase = 0; phase < kPhases; ++phase) {
     const Matrices& own = matrices[phase];
-    if (own.outputs() > int64_t{kThreads} * blocks) return false;
     PhaseShape& shape = program.shapes[phase];
     shape.columns = static_cast<int>(own.columns());
     shape.slices = static_cast<int>(own.parts[0].groups());
@@ -91,12 +96,13 @@ bool set_shapes(Program& program, const Block& block, int blocks) {
     shape.band_stages = ceil_div(shape.slices, stage_slices(program.bits));
     shape.gated = own.gated;
     shape.epsilon = norms_of(block)[phase / 2]->epsilon;
-    shape.input = phase == kOutput ? offset : offset - shape.columns;
-    shape.output = phase == kOutput ? offset + shape.columns : offset;
-    offset = shape.output + shape.outputs;
+    shape.input = phase == kQkv      ? Place{residuals, width}
+                  : phase == kOutput ? next_place(shape.columns)
+                                     : program.shapes[phase - 1].output;
+    shape.output = phase == kDown ? Place{residuals + width, width} : next_place(shape.outputs);
     program.sum_rows = std::max(program.sum_rows, shape.block_outputs * (own.gated ? 2 : 1));
   }
-  return true;
+  program.records = next_place(0);
 }
 
 // All but the layers. It has no stages if the kernel cannot run it.
@@ -118,10 +124,10 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
   if (tune("TOGETHER", 0)) program.plan.together = tune("TOGETHER", 0);
   program.shares = program.plan.teams(stack.heads()) * program.plan.splits;
   program.turns = turns_of(stack, step);
-  program.records = static_cast<int>(passed_floats(stack));
-  const int records = program.plan.splits == 1 ? 0 : static_cast<int>(stack.heads().queries) * program.plan.splits;
-  program.layer_floats = program.records + records * record_floats(stack.heads().size);
-  if (program.plan.lanes_per_key > 0 && set_shapes(program, first, launcher.multiprocessors))
+  program.workspace = step.workspace;
+  set_shapes(program, stack, launcher.multiprocessors, static_cast<int>(residual_of(stack, step, 0) - step.workspace),
+             static_cast<int>(WorkspaceLayout(stack, 1).backend));
+  if (program.plan.lanes_per_key > 0 && program.shares <= launcher.multiprocessors)
     program.stages = stages_within(program, launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
   return program;
 }
@@ -131,7 +137,9 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
 int64_t workspace_floats(const Stack& stack) {
   const auto is_suited = [&](const Block& block) { return suits(block, stack.blocks.front()); };
   if (!std::all_of(stack.blocks.begin(), stack.blocks.end(), is_suited)) return 0;
-  return stack.layers() * (passed_floats(stack) + split_record_floats(stack.heads(), 1, kMostBlocks));
+  const int64_t floats = stack.layers() * (passed_floats(stack) + split_record_floats(stack.heads(), 1, kMostBlocks));
+  // Places are 32-bit.
+  return floats < int64_t{1} << 29 ? floats : 0;
 }
 
 bool try_step(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start) {
@@ -144,15 +152,13 @@ bool try_step(const Launcher& launcher, const Stack& stack, const Step& step, St
   if (program.stages == 0) return false;
 
   float* exchange = step.workspace + WorkspaceLayout(stack, 1).backend;
-  start.fills[0] = {reinterpret_cast<uint32_t*>(exchange), stack.layers() * program.layer_floats, kBlank};
+  start.fills[0] = {reinterpret_cast<uint32_t*>(exchange), stack.layers() * program.records.stride, kBlank};
   start.fills[1] = {reinterpret_cast<uint32_t*>(residual_of(stack, step, 1)), stack.layers() * stack.width(), kBlank};
   launch_step_start(launcher, start);
   for (int first = 0; first < stack.layers(); first += Program::kMostLayers) {
     program.first_layer = first;
     program.layer_count = std::min(Program::kMostLayers, static_cast<int>(stack.layers()) - first);
     std::transform(stack.blocks.begin() + first, stack.blocks.begin() + first + program.layer_count, program.layers, layer_of);
-    program.residuals = residual_of(stack, step, first);
-    program.exchange = exchange + int64_t{first} * program.layer_floats;
     if (!launch(launcher, program)) return false;
   }
   return true;

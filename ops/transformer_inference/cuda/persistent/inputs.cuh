@@ -1,0 +1,128 @@
+// A product's input, from the blocks that made it into shared memory. A warp owns every eighth slice of the columns, and
+// waits for those alone.
+#pragma once
+
+#include "cuda/persistent/exchange.cuh"
+#include "cuda/persistent/program.cuh"
+#include "cuda/row_moments.cuh"
+
+namespace opsmith::inference::persistent {
+
+// A slice as the instruction's B operand. A weight row's even pairs go to the top half of the A operand and its odd pairs
+// to the bottom half, so there are four columns: leading bits and remainders for each half.
+struct alignas(16) TokenSlice {
+  uint4 columns[2][4][4];  // by two of a lane's octets; column; lane
+  float unscale;
+
+  // The whole warp calls it, each lane with its four neighbouring inputs.
+  template <class Stored>
+  __device__ __forceinline__ void store(const Quad& x, int lane) {
+    using Operand = typename Stored::Operand;
+    Headroom headroom;
+    if constexpr (std::is_same_v<Operand, Float16>) {
+      headroom = Headroom::for_magnitude(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x.largest_magnitude()))));
+      unscale = headroom.unscale * Stored::kUnit;
+    }
+    const uint4 parts = split<Operand>(x, headroom.scale);
+    const uint32_t pairs[2][2] = {{parts.x, parts.y}, {parts.z, parts.w}};
+    const int index = Stored::index_of(lane / 2);
+    uint32_t* octet = &columns[index / 2][0][Stored::lane_of(lane / 2)].x + index % 2 * 2;
+    constexpr int kColumnWords = 16;
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        if constexpr (Stored::kCoded) {
+          auto* halves = reinterpret_cast<uint16_t*>(octet + part * kColumnWords + pair) + lane % 2;
+          halves[0] = static_cast<uint16_t>(pairs[pair][part]);
+          halves[4 * kColumnWords] = static_cast<uint16_t>(pairs[pair][part] >> 16);
+        } else {
+          octet[(2 * pair + part) * kColumnWords + lane % 2] = pairs[pair][part];
+        }
+      }
+    }
+  }
+};
+
+// A phase's shared memory. Phases take turns with two of each but `inputs`, as a warp may be one phase ahead.
+struct Scratch {
+  TokenSlice* inputs;
+  float* totals;   // one for each warp, of its inputs
+  float* squares;  // the same
+  float* sums;     // [rows][warps]
+};
+
+__device__ __forceinline__ float sum_of_warps(const float* parts) {
+  return load_quad<true>(parts, 4).sum() + load_quad<true>(parts + 4, 4).sum();
+}
+
+// Takes in `Count` of the warp's slices from `first` on, and returns the lane's sum of their squares for an RMSNorm,
+// whose scale is left to the end. Even a warp with no slice waits, which keeps it from running further ahead.
+template <class Stored, int Count>
+__device__ __forceinline__ float receive_slices(const Thread& thread, const float* x, int columns, const Norm& norm, int first,
+                                                const Scratch& scratch) {
+  constexpr int kStride = kWarps * kSliceColumns;
+  const int start = first * kSliceColumns + thread.lane * 4;
+  int at[Count];
+#pragma unroll
+  for (int index = 0; index < Count; ++index) at[index] = min(start + index * kStride, columns - 4);
+  const auto load_all = [&](Floats from, Quad(&quads)[Count]) {
+    with_element(from.type, [&](auto element) {
+#pragma unroll
+      for (int index = 0; index < Count; ++index) quads[index] = load_quad<true>(from.as<decltype(element)>() + at[index], 4);
+    });
+  };
+  // Left unset on any path, they would take registers throughout the kernel.
+  Quad weights[Count] = {};
+  Quad biases[Count] = {};
+  if (norm.weight) load_all(norm.weight, weights);
+  if (norm.centres()) load_all(norm.bias, biases);
+  Quad quads[Count];
+  TRACE(1);
+  await(x, at, quads);
+  TRACE(2);
+
+  const auto inside = [&](int index) { return start + index * kStride < columns; };
+  const auto over_lane = [&](auto term) {
+    float sum = 0;
+#pragma unroll
+    for (int index = 0; index < Count; ++index) sum += inside(index) ? term(quads[index]) : 0.0F;
+    return sum;
+  };
+  const auto over_row = [&](float* of_warps, float of_lane) {
+    of_warps[thread.warp] = reduce_lanes(of_lane, Sum{});
+    synchronize_attention_threads();
+    return sum_of_warps(of_warps);
+  };
+  const auto square = [](const Quad& quad) { return quad.dot(quad); };
+  float squares = 0;
+  if (norm.centres()) {
+    const float mean = norm.mean_of(over_row(scratch.totals, over_lane([](const Quad& quad) { return quad.sum(); })));
+#pragma unroll
+    for (Quad& quad : quads) quad.add({-mean, -mean, -mean, -mean});
+    const Moments moments{0, norm.scale(over_row(scratch.squares, over_lane(square)))};
+#pragma unroll
+    for (int index = 0; index < Count; ++index) moments.normalize(quads[index], weights[index], biases[index]);
+  } else if (norm.weight) {
+    squares = over_lane(square);
+#pragma unroll
+    for (int index = 0; index < Count; ++index) quads[index].multiply(weights[index]);
+  }
+  // The room is a whole number of such groups.
+#pragma unroll
+  for (int index = 0; index < Count; ++index)
+    scratch.inputs[first + index * kWarps].store<Stored>(inside(index) ? quads[index] : Quad{}, thread.lane);
+  return squares;
+}
+
+template <class Stored, int Count>
+__device__ __forceinline__ void receive(const Thread& thread, const float* x, int columns, const Norm& norm, const Scratch& scratch) {
+  float squares = 0;
+#pragma unroll 1
+  for (int first = 0; first == 0 || (Count > 1 && first * kSliceColumns < columns); first += Count * kWarps)
+    squares += receive_slices<Stored, Count>(thread, x, columns, norm, first + thread.warp, scratch);
+  if (norm.weight && !norm.centres()) scratch.squares[thread.warp] = reduce_lanes(squares, Sum{});
+  __syncwarp();
+}
+
+}  // namespace opsmith::inference::persistent
