@@ -1,4 +1,4 @@
-// Turns stored weights into vectors of floats. For kernels.cpp only.
+// Turns quantized weights into vectors of floats. For kernels.cpp only.
 #pragma once
 
 #include "common/simd.hpp"
@@ -8,9 +8,8 @@ namespace opsmith::OPSMITH_ISA {
 
 using inference::Coding;
 
-// Weights are read in runs of this many, which fill whole bytes. CodedRun and FloatRun give a run's vectors, in units
-// of unit_of(kCoding), and read nothing outside it. Work that neighbouring vectors share is done once if the loop over
-// them is unrolled.
+// Weights are read in runs of this many, which fill whole bytes. Decoding reads nothing outside its run, and gives
+// values in units of unit_of(coding). Work that neighbouring vectors share is done once if their loop is unrolled.
 inline constexpr int kRun = 32;
 
 OPSMITH_INLINE int32_t word_at(const uint8_t* bytes) {
@@ -180,39 +179,5 @@ OPSMITH_OUT_OF_LINE void decode_run(const uint8_t* __restrict run, float* __rest
 }
 
 #endif
-
-template <Coding Codes>
-class CodedRun {
- public:
-  static constexpr Coding kCoding = Codes;
-  static constexpr int64_t kBytes = kRun * bits_of(Codes) / 8;
-
-#ifdef OPSMITH_SIMD_BASELINE
-  OPSMITH_INLINE void open(const uint8_t* run) { decode_run<Codes>(run, values_); }
-  OPSMITH_INLINE Vector vector(int64_t index) const { return load(values_ + index * kLanes); }
-
- private:
-  float values_[kRun];
-#else
-  OPSMITH_INLINE void open(const uint8_t* run) { run_ = run; }
-  OPSMITH_INLINE Vector vector(int64_t index) const { return decode<Codes>(run_, index); }
-
- private:
-  const uint8_t* run_;
-#endif
-};
-
-template <class Element>
-class FloatRun {
- public:
-  static constexpr Coding kCoding = Coding::kFloats;
-  static constexpr int64_t kBytes = kRun * sizeof(Element);
-
-  OPSMITH_INLINE void open(const uint8_t* run) { run_ = reinterpret_cast<const Element*>(run); }
-  OPSMITH_INLINE Vector vector(int64_t index) const { return load(run_ + index * kLanes); }
-
- private:
-  const Element* run_;
-};
 
 }  // namespace opsmith::OPSMITH_ISA

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/simd_math.hpp"
-#include "cpu/decoding.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/rows.hpp"
+#include "cpu/runs.hpp"
 
 // The baseline gains nothing from it, and would take far longer to compile.
 #if defined(__GNUC__) && !defined(OPSMITH_SIMD_BASELINE)

@@ -1,0 +1,55 @@
+// Gives a run of weights as vectors of floats, however they are stored. For kernels.cpp only.
+#pragma once
+
+#include "common/tiles.hpp"
+#include "cpu/decoding.hpp"
+
+namespace opsmith::OPSMITH_ISA {
+
+template <Coding Codes>
+class CodedRun {
+ public:
+  static constexpr Coding kCoding = Codes;
+  static constexpr int64_t kBytes = kRun * bits_of(Codes) / 8;
+
+#ifdef OPSMITH_SIMD_BASELINE
+  OPSMITH_INLINE void open(const uint8_t* run) { decode_run<Codes>(run, values_); }
+  OPSMITH_INLINE Vector vector(int64_t index) const { return load(values_ + index * kLanes); }
+
+ private:
+  float values_[kRun];
+#else
+  OPSMITH_INLINE void open(const uint8_t* run) { run_ = run; }
+  OPSMITH_INLINE Vector vector(int64_t index) const { return decode<Codes>(run_, index); }
+
+ private:
+  const uint8_t* run_;
+#endif
+};
+
+template <class Element>
+class FloatRun {
+ public:
+  static constexpr Coding kCoding = Coding::kFloats;
+  static constexpr int64_t kBytes = kRun * sizeof(Element);
+
+  OPSMITH_INLINE void open(const uint8_t* run) {
+    run_ = reinterpret_cast<const Element*>(run);
+    if constexpr (kWidensAtOnce) widen_tile<kRun>(run_, values_);
+  }
+  OPSMITH_INLINE Vector vector(int64_t index) const {
+    return kWidensAtOnce ? load(values_ + index * kLanes) : load(run_ + index * kLanes);
+  }
+
+ private:
+#ifdef OPSMITH_SIMD_BASELINE
+  static constexpr bool kWidensAtOnce = sizeof(Element) < sizeof(float);
+#else
+  static constexpr bool kWidensAtOnce = false;
+#endif
+
+  float values_[kRun];
+  const Element* run_;
+};
+
+}  // namespace opsmith::OPSMITH_ISA
