@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -122,21 +122,22 @@ def peer_rows(cases: list[tuple[str, int]], repeats: int, *, compiled: bool) -> 
             yield Row(f"{case}, batch {batch}", *ours, target, peer, peer_ms)
 
 
-@torch.no_grad()
 def compile_peer(shape: str, batch: int) -> None:
     model = make(shape)
     cache = torch.randn(cache_shape(model, batch, POSITIONS if shape == XTTS else SHORT), device=DEVICE)
     x = torch.randn((batch, 1, model.config.hidden_size), device=DEVICE)
-    with torch._inductor.config.patch(compile_threads=1):
-        TorchStep(model, x.to(model.dtype), cache.to(model.dtype), compiled=True)
+    TorchStep(model, x.to(model.dtype), cache.to(model.dtype), compiled=True)
 
 
 def warm_compile_cache(cases: list[tuple[str, int]], folder: str) -> None:
     """Compiles every peer at once. Their tuning is dropped, as they disturbed each other's timings."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
     torch.cuda.empty_cache()
-    with ProcessPoolExecutor(len(cases), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_peer, *zip(*cases, strict=True)))
+    # Under multiprocessing, torch gives the same graph another key in its cache.
+    command = [sys.executable, sys.argv[0], "--only-compile"]
+    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    for worker in [subprocess.Popen([*command, shape, str(batch)], env=environment) for shape, batch in cases]:
+        worker.wait()
     for choice in Path(folder).rglob("*.best_config"):
         choice.unlink()
 
@@ -166,9 +167,13 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="take the plain graph as the peer")
     parser.add_argument("--repeats", type=int, choices=range(1, 10), default=3, metavar="N", help="of each generation")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there, for chart.py")
+    parser.add_argument("--only-compile", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no CUDA GPU")
+    if arguments.only_compile:
+        compile_peer(arguments.only_compile[0], int(arguments.only_compile[1]))
+        return
 
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
     bandwidth = copy_bandwidth()

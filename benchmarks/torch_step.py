@@ -78,6 +78,8 @@ class TorchStep:
         stack, past = model.base_model, cache.shape[4]
         capacity = (past // _CACHE_GRAIN + 1) * _CACHE_GRAIN
         self._cache = [[functional.pad(half, (0, 0, 0, capacity - past)) for half in layer] for layer in cache]
+        # With the strides of a block's output, so that one compiled block serves all.
+        self._x = x[:, 0].clone(memory_format=torch.contiguous_format)
         self._position = torch.tensor([past], device=x.device)
         if model.config.model_type == "gpt2":
             block, norm, self._weights = _gpt2_block, stack.ln_f, list(map(_gpt2_weights, stack.h))
@@ -91,7 +93,7 @@ class TorchStep:
         def step() -> Tensor:
             visible = (torch.arange(capacity, device=x.device) <= self._position).view(1, 1, 1, -1)
             place = _Place(self._position, visible, [each.index_select(1, self._position) for each in self._rotations])
-            hidden = x[:, 0]
+            hidden = self._x
             for weights, layer in zip(self._weights, self._cache, strict=True):
                 hidden = block(hidden, weights, layer, place)
             return functional.linear(norm(hidden), model.lm_head.weight)

@@ -208,7 +208,7 @@ class QuantizedWeight(Tensor):
         twin = self._converted(self.dtype, self.device) if self.is_whole() else self.clone()
         return _frozen(twin) if isinstance(self, nn.Parameter) else twin
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{self.quantized.format} codes of {self.decoded()!r}"
 
     def __format__(self, format_spec: str) -> str:

@@ -108,7 +108,7 @@ def decode_state(module: nn.Module, state: dict[str, Any], prefix: str, _: objec
     for name, weight in module.named_parameters(remove_duplicate=False):
         entry = state.get(prefix + name)
         # With keep_vars the entry is the parameter itself.
-        if isinstance(entry, QuantizedWeight) and entry is not weight and not entry.is_meta:
+        if isinstance(entry, QuantizedWeight) and id(entry) != id(weight) and not entry.is_meta:
             state[prefix + name] = _decoded_once(vars(weight), entry, state)
 
 
