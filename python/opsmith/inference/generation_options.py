@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from opsmith.inference import versions
+
+_DEFAULT_MAX_LENGTH = 20
 _HANDLED = frozenset(
     {
         "max_length",
@@ -65,6 +68,7 @@ def _only_handled_settings(config: Any) -> bool:
         name in _HANDLED
         or name.startswith("_")
         or value is None
+        or (name == "min_p" and value == 0)
         or (value is False and not defaults.get(name))
         or (isinstance(value, int | float | str | dict) and value == defaults.get(name))
         for name, value in vars(config).items()
@@ -77,6 +81,11 @@ def _tokens(value: Any) -> list[int]:
 
 def _or(value: Any, default: Any) -> Any:
     return default if value is None else value
+
+
+def _own_max_length(config: Any, otherwise: int) -> int:
+    is_total = versions.OWN_MAX_LENGTH_IS_TOTAL and config.max_length not in (None, _DEFAULT_MAX_LENGTH)
+    return int(config.max_length) if is_total else otherwise
 
 
 def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options | None:
@@ -96,7 +105,7 @@ def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options 
 
     # The default length, and two minimum lengths at once, mean different things in different versions.
     length = prompt.shape[1]
-    most_tokens = _or(config.max_new_tokens, _or(kwargs.get("max_length"), length) - length)
+    most_tokens = _or(config.max_new_tokens, _or(kwargs.get("max_length"), _own_max_length(config, length)) - length)
     if not isinstance(most_tokens, int) or most_tokens < 1 or (config.min_length and config.min_new_tokens is not None):
         return None
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 pytest.register_assert_rewrite(f"{__package__}.helpers")
 
@@ -10,7 +9,8 @@ from . import helpers  # noqa: E402
 @pytest.fixture(autouse=True)
 def only_references_run_stock_blocks(monkeypatch):
     """Without this, an `init_inference` that did nothing would agree with every reference."""
-    monkeypatch.setattr(GPT2Block, "forward", helpers.reference_only_block_forward)
+    for kind in helpers.STOCK_FORWARDS:
+        monkeypatch.setattr(kind, "forward", helpers.for_references_only(kind))
 
 
 @pytest.fixture(autouse=True)
@@ -20,14 +20,20 @@ def autograd_off():
 
 
 @pytest.fixture
-def pair(device):
-    return helpers.accelerate(helpers.tiny_model(device))
+def family():
+    """`families.for_families` puts others in its place."""
+    return "GPT2"
+
+
+@pytest.fixture
+def pair(device, family):
+    return helpers.accelerate(helpers.tiny_model(device, family=family))
 
 
 @pytest.fixture(params=[torch.float32, torch.float16], ids=["fp32", "fp16-rounded"])
-def used_pair(request, device):
+def used_pair(request, device, family):
     """A pair that has run, so that whatever the engine derives from the weights exists."""
-    pair = helpers.accelerate(helpers.round_weights(helpers.tiny_model(device), request.param))
+    pair = helpers.accelerate(helpers.round_weights(helpers.tiny_model(device, family=family), request.param))
     pair.assert_decodes_like_stock()
     pair.engine.generate(helpers.tokens(1, 3, device), max_new_tokens=3)
     return pair

@@ -5,8 +5,10 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 import warnings
 import weakref
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -15,18 +17,17 @@ import torch
 import transformers
 from packaging.version import Version
 from torch.overrides import TorchFunctionMode
-from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
-from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+from transformers import GPT2Model
 
 import opsmith
 
-VOCABULARY = 211
-POSITIONS = 128
-TRANSFORMERS = Version(transformers.__version__)
+from .families import BLOCK_CLASSES, TRANSFORMERS, VOCABULARY, tiny_config
+
 FORWARD_PARAMETERS = inspect.signature(GPT2Model.forward).parameters
 CACHE = "cache" if "cache" in FORWARD_PARAMETERS else "past_key_values"
-STOCK_BLOCK_FORWARD = GPT2Block.forward
+STOCK_FORWARDS = {kind: kind.forward for kind in BLOCK_CLASSES}
 REFERENCE_BLOCKS = weakref.WeakSet()
+GUARD = SimpleNamespace(on=True)
 
 
 def needs_transformers(version, feature):
@@ -38,11 +39,6 @@ def skip_unless_stock_computes_in(dtype, device):
         pytest.skip("needs torch 2.2 for the reference's fp16 products on the CPU")
 
 
-def tiny_config(**options):
-    sizes = {"vocab_size": VOCABULARY, "n_positions": POSITIONS, "n_embd": 64, "n_layer": 3, "n_head": 4}
-    return GPT2Config(**{**sizes, "bos_token_id": None, "eos_token_id": None, **options})
-
-
 @torch.no_grad()
 def randomize(model, seed=0):
     """Makes every parameter matter: transformers' zero biases and unit norms would hide a kernel that drops them."""
@@ -51,12 +47,14 @@ def randomize(model, seed=0):
     def fill(parameter, mean, deviation):
         parameter.copy_(mean + deviation * torch.randn(parameter.shape, generator=generator))
 
-    for module in model.modules():
+    for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if name == "bias":
                 fill(parameter, 0, 0.1)
-            elif isinstance(module, torch.nn.LayerNorm):
+            elif type(module).__name__.endswith("Norm"):
                 fill(parameter, 1, 0.2)
+            elif path.endswith("_proj") and isinstance(module, torch.nn.Linear):
+                fill(parameter, 0, 1.5 * parameter.shape[1] ** -0.5)
             elif isinstance(module, (torch.nn.Embedding, torch.nn.Linear)):
                 fill(parameter, 0, 2.5 * parameter.shape[1] ** -0.5)
             else:
@@ -65,17 +63,22 @@ def randomize(model, seed=0):
     return model.eval()
 
 
-def tiny_model(device, architecture=GPT2LMHeadModel, seed=0, **options):
-    return randomize(architecture(tiny_config(**options)), seed).to(device)
+def tiny_model(device, architecture=None, seed=0, family="GPT2", **options):
+    architecture = architecture or getattr(
+        transformers, family + ("LMHeadModel" if family == "GPT2" else "ForCausalLM")
+    )
+    return randomize(architecture(tiny_config(family, **options)), seed).to(device)
 
 
 def round_weights(model, dtype):
     """Leaves fp32 weights that fit `dtype` exactly, as XTTS's do."""
-    return model.to(dtype).float()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype).float()
+    return model
 
 
 def as_reference(model):
-    REFERENCE_BLOCKS.update(module for module in model.modules() if isinstance(module, GPT2Block))
+    REFERENCE_BLOCKS.update(module for module in model.modules() if isinstance(module, BLOCK_CLASSES))
     return model
 
 
@@ -83,15 +86,18 @@ def reference_copy(model):
     return as_reference(copy.deepcopy(model))
 
 
-@functools.wraps(STOCK_BLOCK_FORWARD)
-def reference_only_block_forward(block, *args, **kwargs):
-    if block not in REFERENCE_BLOCKS:
-        pytest.fail("an accelerated model ran the stock GPT2Block")
-    return STOCK_BLOCK_FORWARD(block, *args, **kwargs)
+def for_references_only(kind):
+    @functools.wraps(STOCK_FORWARDS[kind])
+    def forward(block, *args, **kwargs):
+        if GUARD.on and block not in REFERENCE_BLOCKS:
+            pytest.fail(f"an accelerated model ran the stock {kind.__name__}")
+        return STOCK_FORWARDS[kind](block, *args, **kwargs)
+
+    return forward
 
 
 def stock_blocks_allowed():
-    return mock.patch.object(GPT2Block, "forward", STOCK_BLOCK_FORWARD)
+    return mock.patch.object(GUARD, "on", False)
 
 
 @contextlib.contextmanager
@@ -102,6 +108,28 @@ def recorded_fallbacks():
         warnings.simplefilter("always")
         yield messages
     messages.extend(str(warning.message) for warning in caught if issubclass(warning.category, opsmith.FallbackWarning))
+
+
+@contextlib.contextmanager
+def falls_back_once(reason):
+    with recorded_fallbacks() as messages:
+        yield
+    assert len(messages) == 1
+    assert re.search(reason, messages[0], re.IGNORECASE)
+
+
+class Shapes(TorchFunctionMode):
+    """Records the shapes of the tensors that torch returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.seen.add(tuple(result.shape))
+        return result
 
 
 class MatrixProducts(TorchFunctionMode):

@@ -6,7 +6,8 @@ import torch
 from transformers import GenerationMixin, GPT2Model, GPT2PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 
-from .helpers import CACHE, POSITIONS, VOCABULARY, randomize, tiny_config
+from .families import POSITIONS, VOCABULARY, tiny_config
+from .helpers import CACHE, randomize
 
 WIDTH = 64
 START_CODE = VOCABULARY - 2
@@ -91,7 +92,7 @@ class SpeechModel(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.gpt = GPT2Model(tiny_config(n_embd=WIDTH))
+        self.gpt = GPT2Model(tiny_config("GPT2", n_embd=WIDTH))
         del self.gpt.wte
         del self.gpt.wpe
         self.gpt.wpe = functools.partial(zero_positions, width=WIDTH)

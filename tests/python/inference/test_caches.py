@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
+from .families import TRANSFORMERS, also_for
 from .helpers import (
-    TRANSFORMERS,
     accelerate,
     assert_close,
     decode,
@@ -18,6 +18,8 @@ from .helpers import (
     tiny_model,
     tokens,
 )
+
+pytestmark = also_for("Qwen2")
 
 needs_cache_objects = needs_transformers("4.52", "Cache objects in GPT-2")
 needs_tuple_caches = pytest.mark.skipif(TRANSFORMERS.major >= 5, reason="transformers 5 has no tuple caches")
@@ -50,11 +52,11 @@ def test_keys_and_values_can_be_read(pair, device):
 def test_it_is_truthy_and_has_an_entry_for_each_layer(pair, device):
     _, cache = step(pair.fast, tokens(1, 4, device))
     assert cache
-    assert len(cache) == pair.stock.config.n_layer
+    assert len(cache) == pair.stock.config.num_hidden_layers
 
 
-def test_it_grows_one_token_at_a_time(device):
-    pair = accelerate(tiny_model(device, n_positions=300, n_layer=1))
+def test_it_grows_one_token_at_a_time(device, family):
+    pair = accelerate(tiny_model(device, family=family, max_position_embeddings=300, num_hidden_layers=1))
     ids = tokens(2, 300, device)
     assert_close(decode(pair.fast, ids, prefill=1), pair.stock(ids).logits)
 
@@ -191,7 +193,10 @@ def test_a_static_cache(pair, device):
         pytest.param(lambda tensor: tensor[:, :, 2:], 3, id="drop-oldest"),
     ],
 )
-def test_tuples_rebuilt_from_a_cache(pair, device, edit, rows):
+def test_tuples_rebuilt_from_a_cache(pair, device, family, edit, rows):
+    if family != "GPT2" and TRANSFORMERS.release >= (4, 48):
+        pytest.skip("this transformers takes tuples only in GPT-2")
+
     def edit_and_continue(model):
         original = as_tuples(filled_cache(model, device))
         edited = tuple((edit(keys), edit(values)) for keys, values in original)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from .families import also_for, for_families, part_of
 from .helpers import (
     accelerate,
     assert_as_accurate_as_stock,
@@ -27,20 +28,20 @@ def assign_other_weights(model):
 
 
 def scale_a_matrix(model):
-    model.transformer.h[1].attn.c_attn.weight.mul_(1.37)
+    part_of(model, "h.1.attn.c_attn").weight.mul_(1.37)
 
 
 def scale_a_matrix_through_data(model):
-    model.transformer.h[1].mlp.c_proj.weight.data.mul_(1.37)
+    part_of(model, "h.1.mlp.c_proj").weight.data.mul_(1.37)
 
 
 def set_one_element_through_data(model):
-    model.transformer.h[2].attn.c_proj.weight.data[13, 29] = 5
+    part_of(model, "h.2.attn.c_proj").weight.data[13, 29] = 5
 
 
 def edit_a_bias_and_a_norm(model):
-    model.transformer.h[0].mlp.c_fc.bias.add_(0.3)
-    model.transformer.h[2].ln_2.weight.data.neg_()
+    part_of(model, "h.0.mlp.c_fc").bias.add_(0.3)
+    part_of(model, "h.2.ln_2").weight.data.neg_()
 
 
 def scale_the_tied_head_through_data(model):
@@ -48,29 +49,29 @@ def scale_the_tied_head_through_data(model):
 
 
 def assign_data(model):
-    weight = model.transformer.h[0].mlp.c_fc.weight
+    weight = part_of(model, "h.0.mlp.c_fc").weight
     weight.data = 0.2 * torch.randn(weight.shape, device=weight.device)
 
 
 def replace_a_parameter(model):
-    projection = model.transformer.h[2].attn.c_proj
+    projection = part_of(model, "h.2.attn.c_proj")
     projection.weight = torch.nn.Parameter(0.2 * torch.randn(projection.weight.shape, device=model.device))
 
 
 def replace_the_head(model):
-    model.lm_head = torch.nn.Linear(model.config.n_embd, model.config.vocab_size).to(model.device)
+    model.lm_head = torch.nn.Linear(model.config.hidden_size, model.config.vocab_size).to(model.device)
 
 
 def replace_the_embedding(model):
-    model.set_input_embeddings(torch.nn.Embedding(model.config.vocab_size, model.config.n_embd).to(model.device))
+    model.set_input_embeddings(torch.nn.Embedding(model.config.vocab_size, model.config.hidden_size).to(model.device))
 
 
 def change_an_epsilon(model):
-    model.transformer.h[1].ln_1.eps = 1.0
+    part_of(model, "h.1.ln_1").eps = 1.0
 
 
 def drop_the_last_block(model):
-    del model.transformer.h[-1]
+    del model.base_model.h[-1]
     model.config.n_layer -= 1
 
 
@@ -104,6 +105,32 @@ def test_a_change_between_generations(used_pair, change):
     assert relative_error(assert_both_loops_agree(used_pair), before) > 1e-2
 
 
+def change_an_rms_epsilon(model):
+    part_of(model, "h.1.ln_1").variance_epsilon = 1.0
+
+
+def drop_the_last_llama_block(model):
+    del model.base_model.layers[-1]
+    model.config.num_hidden_layers -= 1
+
+
+@for_families("Llama")
+@pytest.mark.parametrize(
+    "change",
+    [
+        scale_a_matrix,
+        assign_data,
+        replace_a_parameter,
+        replace_the_embedding,
+        change_an_rms_epsilon,
+        drop_the_last_llama_block,
+    ],
+)
+def test_a_change_to_a_llama(used_pair, change):
+    test_a_change_between_generations(used_pair, change)
+
+
+@also_for("Llama")
 def test_an_edit_in_the_middle_of_a_generation(used_pair, device):
     def edit_between_steps(model):
         _, cache = step(model, tokens(2, 4, device))
@@ -115,6 +142,7 @@ def test_an_edit_in_the_middle_of_a_generation(used_pair, device):
 
 
 @pytest.mark.parametrize("size", [205, 300])
+@also_for("Llama")
 def test_resize_token_embeddings(used_pair, device, size):
     used_pair.change_both(lambda model: model.resize_token_embeddings(size))
     ids = torch.tensor([[size - 1, 3, size - 2, 9, 1, size - 3]], device=device)
@@ -122,6 +150,7 @@ def test_resize_token_embeddings(used_pair, device, size):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@also_for("Llama")
 def test_a_cast_to_16_bits_and_back(used_pair, device, dtype):
     skip_unless_stock_computes_in(dtype, device)
     used_pair.change_both(lambda model: model.to(dtype))
@@ -140,8 +169,9 @@ def test_half_then_float_without_a_call_in_between(used_pair):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rounded_to", [torch.float32, torch.float16], ids=str)
-def test_moves_between_devices(rounded_to):
-    pair = accelerate(round_weights(tiny_model("cpu"), rounded_to))
+@also_for("Llama")
+def test_moves_between_devices(family, rounded_to):
+    pair = accelerate(round_weights(tiny_model("cpu", family=family), rounded_to))
     for device in ("cuda", "cpu", "cuda"):
         pair.change_both(lambda model, device=device: model.to(device))
         assert assert_both_loops_agree(pair).device.type == device
@@ -155,3 +185,9 @@ def test_hooks_outside_the_blocks_take_effect_without_a_fallback(pair, name):
     before = assert_both_loops_agree(pair)
     pair.change_both(lambda model: model.get_submodule(name).register_forward_hook(flip_the_output))
     assert relative_error(assert_both_loops_agree(pair), before) > 1e-2
+
+
+@for_families("Llama")
+@pytest.mark.parametrize("name", ["model", "model.embed_tokens", "lm_head"])
+def test_hooks_outside_a_llamas_blocks(pair, name):
+    test_hooks_outside_the_blocks_take_effect_without_a_fallback(pair, name)

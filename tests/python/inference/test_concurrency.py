@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from .families import also_for
 from .helpers import accelerate, assert_close, decode, step, tiny_model, tokens
 
 
@@ -31,6 +32,7 @@ def interleave(models, device):
     return results
 
 
+@also_for("Llama")
 def test_interleaved_generations_on_one_model(pair, device):
     pair.assert_agree(lambda model: interleave([model] * 3, device))
 
@@ -40,6 +42,7 @@ def test_interleaved_generations_on_two_models(pair, device):
     assert_close(interleave([pair.fast, other.fast], device), interleave([pair.stock, other.stock], device))
 
 
+@also_for("Llama")
 def test_a_generation_started_from_anothers_streamer(pair, device):
     outer, inner = tokens(1, 5, device), tokens(1, 5, device, seed=1)
     inner_results = []
@@ -56,6 +59,7 @@ def test_a_generation_started_from_anothers_streamer(pair, device):
     assert_close(inner_results, [pair.stock.generate(inner, max_new_tokens=4)] * 5)
 
 
+@also_for("Llama")
 def test_direct_calls_on_two_threads(pair, device):
     first, second = tokens(2, 60, device), tokens(2, 60, device, seed=1)
     actual = run_together(lambda: decode(pair.fast, first), lambda: decode(pair.fast, second, prefill=20))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from .families import SHAPED_LIKE_LLAMA, for_families
 from .helpers import accelerate, decode, generate, left_padded, round_weights, tiny_model, tokens
 
 WIDTHS_AND_HEADS = [(7, 1), (30, 3), (72, 2), (24, 24), (128, 2), (320, 2), (264, 1)]
@@ -45,6 +46,21 @@ def test_options(device, options):
     assert_short_and_long_calls_agree(pair, device)
     ids, mask = left_padded([0, 2], 5, device)
     pair.assert_agree(lambda model: generate(model, ids, attention_mask=mask, max_new_tokens=4))
+
+
+@for_families(*SHAPED_LIKE_LLAMA)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"hidden_size": 30, "num_attention_heads": 3, "num_key_value_heads": 3, "intermediate_size": 37},
+        {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 64, "attention_bias": True, "mlp_bias": True},
+        {"rms_norm_eps": 0.1, "hidden_act": "gelu_pytorch_tanh", "attn_implementation": "eager", "rope_theta": 50.0},
+    ],
+    ids=["usual", "odd-sizes", "wide-heads-and-biases", "other-functions"],
+)
+def test_llama_shaped_options(device, family, options):
+    assert_short_and_long_calls_agree(accelerate(tiny_model(device, family=family, **options)), device)
 
 
 @pytest.mark.parametrize("name", ["gelu_new", "gelu", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu", "relu", "silu"])

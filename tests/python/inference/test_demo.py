@@ -10,7 +10,8 @@ import pytest
 import tokenizers
 import transformers
 
-from .helpers import POSITIONS, VOCABULARY, stock_blocks_allowed, tiny_model
+from .families import POSITIONS, VOCABULARY
+from .helpers import stock_blocks_allowed, tiny_model
 
 DEMO = Path(__file__).parents[3] / "examples" / "demo.py"
 

@@ -6,13 +6,14 @@ import pytest
 import torch
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
+from .families import SHAPED_LIKE_LLAMA, TRANSFORMERS, VOCABULARY, also_for, for_families
 from .helpers import (
-    POSITIONS,
-    VOCABULARY,
+    Shapes,
     accelerate,
     assert_close,
     generate,
     left_padded,
+    positions_of,
     skip_unless_stock_computes_in,
     tiny_model,
     tokens,
@@ -71,27 +72,69 @@ def test_lengths(pair, device, options):
     assert_own_loop_agrees(pair, tokens(2, 5, device), **options)
 
 
+@for_families("Llama")
+def test_hundreds_of_tokens_after_padding(family, device):
+    """The loop makes positions, masks and room for tokens some hundreds of steps at a time."""
+    pair = accelerate(tiny_model(device, family=family, num_hidden_layers=1, max_position_embeddings=512))
+    ids, mask = left_padded([0, 2], 4, device)
+    with without_the_models_loop():
+        sequences = pair.engine.generate(ids, attention_mask=mask, max_new_tokens=270)
+    mask = torch.cat([mask, mask.new_ones((2, 270))], dim=1)
+    logits = pair.stock(sequences, attention_mask=mask, position_ids=positions_of(mask)).logits
+    assert_close(sequences[:, 4:], logits[:, 3:-1].argmax(-1))
+
+
+@also_for("Llama")
+def test_a_long_prompt_gets_neither_a_mask_nor_logits_for_each_position(pair, device):
+    ids = tokens(1, 101, device)
+    with Shapes() as shapes, without_the_models_loop():
+        pair.engine.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
+    assert (1, 101, 64) in shapes.seen
+    assert not any(shape[-2:] in [(101, 101), (101, VOCABULARY)] for shape in shapes.seen)
+
+
+@for_families("Llama")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.6, "top_p": 0.9, "max_length": 17},
+        {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05, "min_p": 0.0, "max_new_tokens": 12},
+    ],
+    ids=["llama", "qwen"],
+)
+def test_a_chat_models_generation_config(pair, device, options):
+    set_generation_defaults(pair, do_sample=True, bos_token_id=1, pad_token_id=0, eos_token_id=[0, 209], **options)
+    if "max_length" in options and (5, 0) <= TRANSFORMERS.release < (5, 17):
+        pytest.skip("this transformers may take max_length for a number of new tokens")
+    assert assert_own_loop_agrees(pair, tokens(2, 5, device)).shape == (2, 17)
+    assert_own_loop_agrees(pair, tokens(2, 5, device), max_new_tokens=4, do_sample=False)
+
+
 def test_max_new_tokens_wins_over_max_length(pair, device):
     assert assert_own_loop_agrees(pair, tokens(1, 5, device), max_length=7, max_new_tokens=6).shape == (1, 11)
 
 
+@also_for("Mistral")
 def test_prompts_and_batches_of_changing_size(pair, device):
     for rows, length in [(1, 1), (70, 3), (2, 40), (17, 2), (1, 1)]:
         assert_own_loop_agrees(pair, tokens(rows, length, device), max_new_tokens=5)
 
 
+@also_for(*SHAPED_LIKE_LLAMA)
 def test_a_tokenizers_output_as_keywords_is_left_unchanged(pair, device):
     ids, mask = left_padded([0, 4, 2], 6, device)
     assert_own_loop_agrees(pair, input_ids=ids, attention_mask=mask, max_new_tokens=10)
     assert_close((ids, mask), left_padded([0, 4, 2], 6, device))
 
 
+@also_for("Mistral")
 def test_a_right_padded_prompt(pair, device):
     ids, mask = left_padded([0, 2], 6, device)
     assert_own_loop_agrees(pair, ids.flip(1), attention_mask=mask.flip(1), max_new_tokens=6)
 
 
 @pytest.mark.parametrize("eos", [0, 1], ids=["pad-is-eos", "pad-is-not-eos"])
+@also_for("Llama")
 def test_padding_without_a_mask(pair, device, eos):
     ids, _ = left_padded([0, 3], 6, device)
     assert_own_loop_agrees(pair, ids, pad_token_id=0, eos_token_id=eos, max_new_tokens=6)
@@ -120,12 +163,14 @@ def test_min_new_tokens_holds_back_eos(pair, device, minimum):
     assert assert_own_loop_agrees(pair, ids, min_new_tokens=minimum, **options).shape[1] >= 5 + minimum
 
 
+@also_for("Llama")
 def test_a_limit_beyond_the_models_positions_is_fine_if_eos_comes_first(pair, device):
     ids = tokens(1, 5, device)
-    assert_own_loop_agrees(pair, ids, eos_token_id=greedy_continuation(pair, ids)[0][3], max_new_tokens=10 * POSITIONS)
+    assert_own_loop_agrees(pair, ids, eos_token_id=greedy_continuation(pair, ids)[0][3], max_new_tokens=10**12)
 
 
 @pytest.mark.parametrize("penalty", [0.6, 1.5])
+@also_for("Llama")
 def test_greedy_with_a_repetition_penalty(pair, device, penalty):
     ids, mask = left_padded([0, 3], 20, device)
     assert_own_loop_agrees(pair, ids, attention_mask=mask, repetition_penalty=penalty, max_new_tokens=20)
@@ -175,6 +220,7 @@ def test_a_result_survives_the_next_call_and_can_be_edited(pair, device):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
+@also_for("Llama")
 def test_a_streamer_sees_what_it_sees_from_stock(pair, device, rows):
     ids = tokens(rows, 5, device)
     options = {"eos_token_id": greedy_continuation(pair, ids)[0][3], "pad_token_id": 0, "max_new_tokens": 8}
@@ -270,10 +316,11 @@ def test_no_prompt_starts_from_the_bos_token(pair):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_in_16_bits_each_greedy_token_is_among_the_exact_best(device, dtype):
+@also_for("Llama")
+def test_in_16_bits_each_greedy_token_is_among_the_exact_best(device, family, dtype):
     """Rounding may swap near ties, so the tokens are scored rather than compared."""
     skip_unless_stock_computes_in(dtype, device)
-    pair = accelerate(tiny_model(device).to(dtype))
+    pair = accelerate(tiny_model(device, family=family).to(dtype))
     with without_the_models_loop():
         sequences = pair.engine.generate(tokens(3, 5, device), max_new_tokens=20)
     logits = pair.stock.double()(sequences).logits[:, 4:-1]
@@ -281,6 +328,7 @@ def test_in_16_bits_each_greedy_token_is_among_the_exact_best(device, dtype):
     assert shortfall.max() <= 8 * torch.finfo(dtype).eps * logits.abs().max()
 
 
+@also_for("Mistral")
 def test_a_pad_that_is_no_token(pair, device):
     ids = tokens(2, 5, device)
     options = {

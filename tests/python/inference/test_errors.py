@@ -6,8 +6,8 @@ import gc
 import pytest
 import torch
 
+from .families import POSITIONS, also_for, part_of
 from .helpers import (
-    POSITIONS,
     accelerate,
     assert_close,
     decode,
@@ -69,20 +69,23 @@ def test_padding_does_not_count_as_positions(pair, device):
     pair.assert_agree(lambda model: decode(model, ids, POSITIONS + 1, mask)[mask.bool()])
 
 
+@also_for("Llama")
 def test_neither_or_both_of_ids_and_embeddings(pair, device):
     ids = tokens(1, 3, device)
-    for inputs in [{}, {"input_ids": ids, "inputs_embeds": pair.stock.transformer.wte(ids)}]:
+    for inputs in [{}, {"input_ids": ids, "inputs_embeds": part_of(pair.stock, "wte")(ids)}]:
         with pytest.raises(ValueError, match="inputs_embeds"):
             pair.fast(**inputs)
     pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_embeddings_of_the_wrong_width(pair, device):
     with pytest.raises((ValueError, RuntimeError)):
         pair.fast(inputs_embeds=torch.zeros(1, 3, 48, device=device))
     pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_a_cache_of_another_batch_size(pair, device):
     _, cache = step(pair.fast, tokens(2, 4, device))
     with pytest.raises((ValueError, RuntimeError)):
@@ -91,8 +94,9 @@ def test_a_cache_of_another_batch_size(pair, device):
 
 
 @pytest.mark.parametrize("token", [-1, 10**6])
-def test_a_token_outside_the_vocabulary_on_the_cpu(token):
-    pair = accelerate(tiny_model("cpu"))
+@also_for("Llama")
+def test_a_token_outside_the_vocabulary_on_the_cpu(family, token):
+    pair = accelerate(tiny_model("cpu", family=family))
     for call in (pair.fast, lambda ids: pair.engine.generate(ids, max_new_tokens=2)):
         with pytest.raises((IndexError, ValueError)):
             call(torch.tensor([[3, token]]))
@@ -100,8 +104,10 @@ def test_a_token_outside_the_vocabulary_on_the_cpu(token):
 
 
 @pytest.mark.gpu
-def test_too_little_gpu_memory():
-    pair = accelerate(tiny_model("cuda", n_positions=1024, n_layer=8))
+@also_for("Llama")
+def test_too_little_gpu_memory(family):
+    sizes = {"max_position_embeddings": 1024, "num_hidden_layers": 8, "num_key_value_heads": 4}
+    pair = accelerate(tiny_model("cuda", family=family, **sizes))
     ids = tokens(128, 1000, "cuda")
     _, cache = step(pair.fast, ids[:, :4])
     # The embeddings fit (33 MB a tensor) and the cache does not (524 MB).

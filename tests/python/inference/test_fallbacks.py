@@ -1,29 +1,23 @@
 """What the kernels leave to the stock code gives the stock answer, with one warning that says why."""
 
-import contextlib
-import re
-
 import pytest
 import torch
+import transformers
 
+from .families import also_for, for_families, name_in, part_of
 from .helpers import (
     CACHE,
     accelerate,
     assert_close,
+    decode,
+    falls_back_once,
+    needs_transformers,
     recorded_fallbacks,
     relative_error,
     step,
     tiny_model,
     tokens,
 )
-
-
-@contextlib.contextmanager
-def falls_back_once(reason):
-    with recorded_fallbacks() as messages:
-        yield
-    assert len(messages) == 1
-    assert re.search(reason, messages[0], re.IGNORECASE)
 
 
 def double_the_output(module, inputs, output):
@@ -36,11 +30,12 @@ def assert_same_gradients(pair):
 
 
 @pytest.fixture
-def eager_pair(device):
+def eager_pair(device, family):
     """Only eager attention can return its weights."""
-    return accelerate(tiny_model(device, attn_implementation="eager"))
+    return accelerate(tiny_model(device, family=family, attn_implementation="eager"))
 
 
+@also_for("Llama")
 def test_attention_outputs(eager_pair, device):
     with falls_back_once("attention"):
         for length in (4, 6):
@@ -49,6 +44,7 @@ def test_attention_outputs(eager_pair, device):
     eager_pair.assert_decodes_like_stock()
 
 
+@also_for("Mistral")
 def test_one_step_of_a_generation_falls_back(eager_pair, device):
     ids = tokens(2, 7, device)
     _, cache = step(eager_pair.fast, ids[:, :5])
@@ -72,6 +68,7 @@ def test_cross_attention(device):
     pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_training_and_then_decoding_with_the_new_weights(used_pair, device):
     ids = tokens(2, 8, device)
 
@@ -89,6 +86,7 @@ def test_training_and_then_decoding_with_the_new_weights(used_pair, device):
     used_pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_a_call_with_autograd_on_runs_the_kernels(pair, device):
     def prefill_and_step(model):
         first = model(tokens(2, 4, device))
@@ -99,6 +97,7 @@ def test_a_call_with_autograd_on_runs_the_kernels(pair, device):
 
 
 @pytest.mark.parametrize("length", [5, 30])
+@also_for("Llama")
 def test_backward_in_eval_mode_gives_the_stock_gradients(pair, device, length):
     ids = tokens(2, length, device)
     with torch.enable_grad():
@@ -110,9 +109,10 @@ def test_backward_in_eval_mode_gives_the_stock_gradients(pair, device, length):
     pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_gradients_reach_inputs_embeds_through_frozen_weights(pair, device):
     pair.change_both(lambda model: model.requires_grad_(False))
-    embeds = pair.stock.transformer.wte(tokens(2, 5, device)).requires_grad_()
+    embeds = part_of(pair.stock, "wte")(tokens(2, 5, device)).requires_grad_()
     with torch.enable_grad(), falls_back_once("backward|grad"):
         scores = [model(inputs_embeds=embeds).logits[:, -1, 3].sum() for model in (pair.fast, pair.stock)]
         actual, expected = (torch.autograd.grad(score, embeds) for score in scores)
@@ -120,9 +120,10 @@ def test_gradients_reach_inputs_embeds_through_frozen_weights(pair, device):
 
 
 @pytest.mark.parametrize("part", ["h.1", "h.0.ln_1", "h.2.attn", "h.1.attn.c_attn", "h.2.mlp", "h.0.mlp.c_proj"])
+@also_for("Llama")
 def test_a_forward_hook(pair, part):
     pair.assert_decodes_like_stock()
-    modules = [model.transformer.get_submodule(part) for model in (pair.stock, pair.fast)]
+    modules = [part_of(model, part) for model in (pair.stock, pair.fast)]
     hooks = [module.register_forward_hook(double_the_output) for module in modules]
     with falls_back_once("hook"):
         pair.assert_decodes_like_stock()
@@ -132,23 +133,25 @@ def test_a_forward_hook(pair, part):
 
 
 def test_a_forward_pre_hook(pair):
-    pair.change_both(lambda model: model.transformer.h[1].mlp.register_forward_pre_hook(lambda _, args: -args[0]))
+    pair.change_both(lambda model: part_of(model, "h.1.mlp").register_forward_pre_hook(lambda _, args: -args[0]))
     with falls_back_once("hook"):
         pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_a_hook_on_the_final_norm_takes_effect(pair):
-    pair.change_both(lambda model: model.transformer.ln_f.register_forward_hook(double_the_output))
+    pair.change_both(lambda model: part_of(model, "ln_f").register_forward_hook(double_the_output))
     with recorded_fallbacks() as messages:
         pair.assert_decodes_like_stock()
     assert len(messages) <= 1
 
 
 @pytest.mark.parametrize("part", ["ln_2", "mlp", "mlp.c_fc", "mlp.act", "attn.c_proj"])
+@also_for("Llama")
 def test_a_replaced_part(pair, part):
     pair.assert_decodes_like_stock()
-    parent, _, name = f"h.1.{part}".rpartition(".")
-    owners = [model.transformer.get_submodule(parent) for model in (pair.stock, pair.fast)]
+    parent, _, name = name_in(pair.stock, f"h.1.{part}").rpartition(".")
+    owners = [model.base_model.get_submodule(parent) for model in (pair.stock, pair.fast)]
     originals = [getattr(owner, name) for owner in owners]
     for owner, original in zip(owners, originals, strict=True):
         setattr(owner, name, torch.nn.Sequential(original, torch.nn.Tanh()).eval())
@@ -159,12 +162,13 @@ def test_a_replaced_part(pair, part):
     pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_a_replaced_forward_method(pair):
     pair.assert_decodes_like_stock()
-    pair.change_both(lambda model: setattr(model.transformer.h[0].mlp, "forward", torch.tanh))
+    pair.change_both(lambda model: setattr(part_of(model, "h.0.mlp"), "forward", torch.tanh))
     with falls_back_once("replace|forward"):
         pair.assert_decodes_like_stock()
-    pair.change_both(lambda model: delattr(model.transformer.h[0].mlp, "forward"))
+    pair.change_both(lambda model: delattr(part_of(model, "h.0.mlp"), "forward"))
     pair.assert_decodes_like_stock()
 
 
@@ -185,3 +189,36 @@ def test_each_reason_and_each_model_gets_its_own_warning(device):
                 model.eval()(ids, output_attentions=True)
                 model.train()(ids)
         assert len(set(messages)) == len(messages) == 2
+
+
+@for_families("Qwen3")
+def test_a_replaced_head_norm(pair):
+    pair.change_both(lambda model: setattr(part_of(model, "h.1.attn"), "k_norm", torch.nn.Identity()))
+    with falls_back_once("Qwen3Model.*Qwen3RMSNorm was replaced"):
+        pair.assert_decodes_like_stock()
+
+
+@for_families("Llama")
+def test_a_config_that_names_fewer_blocks(pair, device):
+    pair.assert_decodes_like_stock()
+    pair.change_both(lambda model: setattr(model.config, "num_hidden_layers", 2))
+    with falls_back_once("num_hidden_layers"):
+        pair.assert_decodes_like_stock()
+
+
+@for_families("Llama")
+@needs_transformers("4.56", "sliding cache layers")
+def test_a_window_in_a_llamas_config(family, device):
+    with falls_back_once("sliding_window"):
+        accelerate(tiny_model(device, family=family, sliding_window=4)).assert_decodes_like_stock()
+
+
+@for_families("Llama")
+@needs_transformers("4.42", "Cache objects that are filled in place")
+def test_a_cache_with_an_update_of_its_own(pair, device):
+    class Reversing(transformers.DynamicCache):
+        def update(self, *args, **kwargs):
+            return tuple(each.flip(2) for each in super().update(*args, **kwargs))
+
+    with falls_back_once("Reversing"):
+        pair.assert_agree(lambda model: decode(model, tokens(2, 8, device), cache=Reversing()))

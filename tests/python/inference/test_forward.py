@@ -1,10 +1,14 @@
 """Direct calls: every kind of input and output."""
 
+import inspect
+
 import pytest
 import torch
+import transformers
 
 import opsmith
 
+from .families import TRANSFORMERS, also_for, for_families
 from .helpers import (
     CACHE,
     FORWARD_PARAMETERS,
@@ -13,6 +17,7 @@ from .helpers import (
     as_reference,
     assert_close,
     decode,
+    falls_back_once,
     left_padded,
     needs_transformers,
     step,
@@ -27,6 +32,7 @@ short_and_long_calls = pytest.mark.parametrize("length", [5, 30])
 
 @short_and_long_calls
 @pytest.mark.parametrize("mask_dtype", [torch.int64, torch.bool, torch.float32], ids=str)
+@also_for("Mistral")
 def test_left_padding(pair, device, length, mask_dtype):
     ids, mask = left_padded([0, 2, length - 1], length + 4, device)
     actual = decode(pair.fast, ids, length, mask.to(mask_dtype))
@@ -35,6 +41,7 @@ def test_left_padding(pair, device, length, mask_dtype):
 
 
 @short_and_long_calls
+@also_for("Mistral")
 def test_right_padding_becomes_a_hole_in_the_cache(pair, device, length):
     ids = tokens(3, length + 4, device)
     mask = torch.ones_like(ids)
@@ -43,6 +50,7 @@ def test_right_padding_becomes_a_hole_in_the_cache(pair, device, length):
     pair.assert_agree(lambda model: decode(model, ids, length, mask))
 
 
+@also_for("Llama")
 def test_a_mask_that_changes_for_cached_positions(pair, device):
     ids = tokens(2, 9, device)
 
@@ -59,12 +67,14 @@ def test_a_mask_that_changes_for_cached_positions(pair, device):
     pair.assert_agree(hide_another_position_each_step)
 
 
+@also_for("Llama")
 def test_batches_of_changing_size(pair, device):
     batches = [tokens(rows, 5, device, seed=rows) for rows in (1, 3, 70, 2, 8, 9, 16, 17, 33, 1)]
     pair.assert_agree(lambda model: [decode(model, ids, prefill=2) for ids in batches])
 
 
 @pytest.mark.parametrize("stride", [2, 7, 20])
+@also_for("Mistral")
 def test_several_new_tokens_on_a_filled_cache(pair, device, stride):
     ids, mask = left_padded([0, 3], 46, device)
     pair.assert_agree(lambda model: decode(model, ids, stride=stride))
@@ -72,6 +82,7 @@ def test_several_new_tokens_on_a_filled_cache(pair, device, stride):
 
 
 @short_and_long_calls
+@also_for("Mistral")
 def test_no_cache(pair, device, length):
     ids = tokens(2, length, device)
     output = pair.fast(ids, use_cache=False)
@@ -80,6 +91,7 @@ def test_no_cache(pair, device, length):
 
 
 @short_and_long_calls
+@also_for("Llama")
 def test_strided_inputs_embeds_are_read_and_left_unchanged(pair, device, length):
     torch.manual_seed(0)
     embeds = torch.randn(64, length + 1, 2, device=device).permute(2, 1, 0)
@@ -93,6 +105,7 @@ def test_strided_inputs_embeds_are_read_and_left_unchanged(pair, device, length)
     assert torch.equal(embeds, original)
 
 
+@also_for("Llama")
 def test_int32_token_ids(pair, device):
     pair.assert_agree(lambda model: decode(model, tokens(2, 8, device).int()))
 
@@ -109,12 +122,14 @@ def test_token_type_ids(pair, device, length):
 
 
 @pytest.mark.parametrize("rows", [1, 2], ids=["shared", "for-each-row"])
+@also_for("Llama")
 def test_position_ids(pair, device, rows):
-    positions = torch.tensor([[9, 10, 11, 12], [100, 101, 102, 103]], device=device)[:rows]
+    positions = torch.tensor([[9, 10, 12, 15], [100, 101, 102, 103]], device=device)[:rows]
     pair.assert_agree(lambda model: model(tokens(2, 4, device), position_ids=positions).logits)
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
+@also_for("Llama")
 def test_position_ids_that_restart(pair, device, use_cache):
     """Recent transformers reads them as packed sequences that must not see one another, unless there is a cache."""
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3]], device=device)
@@ -123,6 +138,7 @@ def test_position_ids_that_restart(pair, device, use_cache):
 
 @needs_transformers("4.52", "4-D masks in GPT-2")
 @short_and_long_calls
+@also_for("Llama")
 def test_a_4d_additive_mask(pair, device, length):
     torch.manual_seed(0)
     visible = torch.ones(length + 1, length + 1, device=device).tril().triu(-2).bool()
@@ -138,6 +154,7 @@ def test_a_4d_additive_mask(pair, device, length):
 
 @needs_transformers("4.52", "4-D masks in GPT-2")
 @short_and_long_calls
+@also_for("Mistral")
 def test_a_4d_mask_that_looks_ahead(pair, device, length):
     mask = torch.zeros(2, 1, length, length, device=device)
     pair.assert_agree(lambda model: model(tokens(2, length, device), attention_mask=mask).logits)
@@ -153,6 +170,7 @@ def test_head_mask(device, length, weights):
 
 
 @short_and_long_calls
+@also_for("Mistral")
 def test_hidden_states(pair, device, length):
     ids = tokens(2, length + 1, device)
 
@@ -169,56 +187,65 @@ def test_hidden_states_asked_for_in_the_config(device):
     pair.assert_agree(lambda model: model(tokens(1, 4, device)).hidden_states)
 
 
-def test_a_model_that_gave_hidden_states_before_it_was_accelerated(device):
+@also_for("Llama")
+def test_a_model_that_gave_hidden_states_before_it_was_accelerated(device, family):
     """transformers 5 collects them with hooks, which it leaves on the blocks."""
     ids = tokens(1, 4, device)
-    model = tiny_model(device)
+    model = tiny_model(device, family=family)
     with stock_blocks_allowed():
         model(ids, output_hidden_states=True)
     accelerate(model).assert_agree(lambda model: model(ids, output_hidden_states=True).hidden_states)
 
 
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"output_hidden_states": True}], ids=str)
+@also_for("Mistral")
 def test_outputs_have_the_stock_type_and_fields(pair, device, options):
     ids = tokens(2, 4, device)
-    actual, expected = pair.fast.transformer(ids, **options), pair.stock.transformer(ids, **options)
+    actual, expected = pair.fast.base_model(ids, **options), pair.stock.base_model(ids, **options)
     assert type(actual) is type(expected)
     assert list(actual.keys()) == list(expected.keys())
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
+@also_for("Mistral")
 def test_return_dict_false(pair, device, use_cache):
     options = {"return_dict": False, "use_cache": use_cache, "output_hidden_states": True}
     ids = tokens(2, 4, device)
-    for fast, stock in [(pair.fast, pair.stock), (pair.fast.transformer, pair.stock.transformer)]:
+    for fast, stock in [(pair.fast, pair.stock), (pair.fast.base_model, pair.stock.base_model)]:
         actual, expected = fast(ids, **options), stock(ids, **options)
         assert type(actual) is tuple
         assert len(actual) == len(expected)
         assert_close((actual[0], actual[-1]), (expected[0], expected[-1]))
 
 
+@also_for("Llama")
 def test_positional_arguments(pair, device):
     ids, mask = left_padded([0, 2], 6, device)
     given = {"input_ids": ids[:, -1:], "attention_mask": mask, "token_type_ids": ids[:, -2:-1]}
-    names = list(FORWARD_PARAMETERS)[1:]
+    names = list(inspect.signature(pair.stock.base_model.forward).parameters)
 
     def step_by_position(model):
         arguments = {**given, CACHE: step(model, ids[:, :-1], attention_mask=mask[:, :-1])[1]}
-        return model.transformer(*map(arguments.get, names[: names.index("position_ids")]))[0]
+        return model.base_model(
+            *map(arguments.get, names[: max(names.index(name) for name in (CACHE, "position_ids")) + 1])
+        )[0]
 
     pair.assert_agree(step_by_position)
 
 
+@also_for("Llama")
 def test_labels_give_the_loss(pair, device):
     ids = tokens(2, 7, device)
     pair.assert_agree(lambda model: model(ids, labels=ids).loss[None])
 
 
 @needs_transformers("5.0", "logits_to_keep in GPT-2")
+@also_for("Llama")
 def test_logits_to_keep(pair, device):
     pair.assert_agree(lambda model: model(tokens(2, 30, device), logits_to_keep=2).logits)
 
 
+@also_for("Llama")
 def test_later_steps_do_not_overwrite_outputs(pair, device):
     ids = tokens(1, 8, device)
 
@@ -233,6 +260,7 @@ def test_later_steps_do_not_overwrite_outputs(pair, device):
     pair.assert_agree(keep_every_output)
 
 
+@also_for("Llama")
 def test_calls_inside_and_outside_inference_mode(pair):
     for enabled in (True, False, True):
         with torch.inference_mode(enabled):
@@ -246,13 +274,35 @@ def test_acceleration_inside_inference_mode(device):
     Pair(as_reference(tiny_model(device)), model, engine).assert_decodes_like_stock()
 
 
-def test_weights_made_inside_inference_mode(device):
+@also_for("Llama")
+def test_weights_made_inside_inference_mode(device, family):
     """Such tensors have no version counter."""
     with torch.inference_mode():
-        accelerate(tiny_model(device)).assert_decodes_like_stock()
+        accelerate(tiny_model(device, family=family)).assert_decodes_like_stock()
 
 
+@also_for("Mistral")
 def test_one_mask_row_for_the_whole_batch(pair, device):
     ids, mask = tokens(2, 5, device), torch.tensor([[1, 0, 1, 1, 1]], device=device)
     expected = step(pair.stock, ids, attention_mask=mask.repeat(2, 1))[0]
     assert_close(step(pair.fast, ids, attention_mask=mask)[0], expected)
+
+
+@also_for("Llama", "Mistral")
+@needs_transformers("4.54", "a cache that use_cache does not turn off")
+def test_a_cache_passed_with_use_cache_off(pair, device):
+    def call(model):
+        cache = transformers.DynamicCache()
+        output = model(tokens(1, 4, device), use_cache=False, **{CACHE: cache})
+        return output.logits, torch.tensor([cache.get_seq_length(), output.get(CACHE) is cache])
+
+    pair.assert_agree(call)
+
+
+@for_families("Llama")
+@pytest.mark.skipif(TRANSFORMERS.release >= (4, 42), reason="this transformers adds 4-D masks to the scores")
+@needs_transformers("4.39", "4-D masks")
+def test_a_4d_mask_of_flags(pair, device):
+    mask = torch.ones(1, 1, 5, 5, device=device).tril().triu(-2)
+    with falls_back_once("4-D"):
+        pair.assert_agree(lambda model: model(tokens(1, 5, device), attention_mask=mask).logits)

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import transformers
 from transformers import GPT2DoubleHeadsModel, GPT2ForSequenceClassification, GPT2ForTokenClassification, GPT2Model
 
 import opsmith
 
+from .families import SHAPED_LIKE_LLAMA, also_for, for_families
 from .helpers import (
     MatrixProducts,
     accelerate,
@@ -27,13 +29,14 @@ def test_the_engine_holds_the_given_model_on_its_device(pair, device):
 
 
 @pytest.mark.parametrize(("rows", "prefill"), [(1, 1), (1, 16), (4, 4), (16, 1)])
+@also_for("Qwen3")
 def test_calls_of_up_to_16_tokens_leave_torch_no_matrix_product(pair, device, rows, prefill):
     ids = tokens(rows, prefill + 3, device)
     with MatrixProducts() as stock_products:
         expected = decode(pair.stock, ids, prefill)
     with MatrixProducts() as fast_products:
         actual = decode(pair.fast, ids, prefill)
-    assert {"addmm", "linear"} <= set(stock_products.seen)
+    assert "linear" in stock_products.seen
     assert fast_products.seen == []
     assert_close(actual, expected)
 
@@ -75,15 +78,19 @@ def test_dtype_widens_a_half_model(device):
     assert_close(decode(fast, ids), decode(stock, ids))
 
 
-def test_a_model_without_gpt2_is_refused_and_left_unchanged():
+def test_a_model_of_no_known_family_is_refused_and_left_unchanged():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4))
     with pytest.raises(ValueError, match="GPT"):
         opsmith.init_inference(model, dtype=torch.float16)
     assert model[0].weight.dtype == torch.float32
 
 
-def test_every_gpt2_in_a_container_is_accelerated(device):
-    pair = accelerate(torch.nn.ModuleList([tiny_model(device), tiny_model(device, seed=1, n_embd=32)]))
+def test_every_stack_in_a_container_is_accelerated(device):
+    pair = accelerate(
+        torch.nn.ModuleList(
+            [tiny_model(device), tiny_model(device, seed=1, n_embd=32), tiny_model(device, family="Llama")]
+        )
+    )
     ids = tokens(2, 8, device)
     pair.assert_agree(lambda models: [decode(model, ids) for model in models])
 
@@ -94,11 +101,17 @@ def test_a_bare_gpt2_model(device):
 
 
 @pytest.mark.parametrize("architecture", [GPT2ForSequenceClassification, GPT2ForTokenClassification])
-def test_classification_heads(device, architecture):
-    pair = accelerate(tiny_model(device, architecture, num_labels=5, pad_token_id=0))
+def test_classification_heads(device, family, architecture):
+    pair = accelerate(tiny_model(device, architecture, family=family, num_labels=5, pad_token_id=0))
     ids = tokens(3, 5, device)
     ids[1, 3:] = 0
     pair.assert_agree(lambda model: model(ids, attention_mask=(ids != 0).long()).logits)
+
+
+@for_families(*SHAPED_LIKE_LLAMA)
+def test_a_llama_shaped_classifier(device, family):
+    architecture = getattr(transformers, f"{family}ForSequenceClassification")
+    test_classification_heads(device, family, architecture)
 
 
 def test_the_multiple_choice_head_with_three_dimensional_input(device):

@@ -8,7 +8,8 @@ import torch
 
 import opsmith
 
-from .helpers import POSITIONS, as_reference, decode, round_weights, tiny_model, tokens
+from .families import POSITIONS, also_for
+from .helpers import as_reference, decode, round_weights, tiny_model, tokens
 
 
 def bytes_in_use(device):
@@ -68,13 +69,14 @@ def test_nothing_grows_over_1000_generations(device):
     assert objects_after - objects_before < 250
 
 
-def test_dropping_the_model_frees_everything(device):
+@also_for("Llama")
+def test_dropping_the_model_frees_everything(device, family):
     allocate_torchs_own_workspaces(device)
     use_every_route(opsmith.init_inference(tiny_model(device)), device)
     before = bytes_in_use(device)
-    engine = opsmith.init_inference(round_weights(tiny_model(device), torch.float16))
+    engine = opsmith.init_inference(round_weights(tiny_model(device, family=family), torch.float16))
     use_every_route(engine, device)
-    transformer = weakref.ref(engine.module.transformer)
+    transformer = weakref.ref(engine.module.base_model)
     del engine
     assert bytes_in_use(device) <= before
     assert transformer() is None
@@ -82,11 +84,12 @@ def test_dropping_the_model_frees_everything(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("move_through_parent", [False, True])
-def test_moving_to_the_cpu_frees_the_gpu(move_through_parent):
+@also_for("Llama")
+def test_moving_to_the_cpu_frees_the_gpu(family, move_through_parent):
     allocate_torchs_own_workspaces("cuda")
     use_every_route(opsmith.init_inference(tiny_model("cuda")), "cuda")
     before = bytes_in_use("cuda")
-    engine = opsmith.init_inference(round_weights(tiny_model("cuda"), torch.float16))
+    engine = opsmith.init_inference(round_weights(tiny_model("cuda", family=family), torch.float16))
     use_every_route(engine, "cuda")
     assert bytes_in_use("cuda") > before
     (torch.nn.Sequential(engine.module) if move_through_parent else engine.module).to("cpu")

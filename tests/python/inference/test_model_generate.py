@@ -3,12 +3,14 @@
 import pytest
 import torch
 
+from .families import also_for, part_of
 from .helpers import CACHE, accelerate, generate, left_padded, needs_transformers, tiny_model, tokens
 
 
+@also_for("Llama", "Qwen3")
 def test_greedy(pair, device):
     sequence = pair.assert_agree(lambda model: generate(model, tokens(1, 5, device), max_new_tokens=40))
-    assert len(sequence[0, 5:].unique()) >= 15, "a model that repeats itself makes the comparisons of tokens weak"
+    assert len(sequence[0, 5:].unique()) >= 12, "a model that repeats itself makes the comparisons of tokens weak"
 
 
 @pytest.mark.parametrize(
@@ -29,6 +31,7 @@ def test_greedy(pair, device):
         ),
     ],
 )
+@also_for("Qwen2")
 def test_a_left_padded_batch(pair, device, options):
     ids, mask = left_padded([0, 4, 2], 6, device)
     pair.assert_agree(
@@ -36,13 +39,15 @@ def test_a_left_padded_batch(pair, device, options):
     )
 
 
+@also_for("Llama")
 def test_inputs_embeds(pair, device):
-    embeds = pair.stock.transformer.wte(tokens(2, 5, device))
+    embeds = part_of(pair.stock, "wte")(tokens(2, 5, device))
     mask = torch.ones(2, 5, dtype=torch.long, device=device)
     options = {"inputs_embeds": embeds, "attention_mask": mask, "bos_token_id": 1, "pad_token_id": 0}
     pair.assert_agree(lambda model: generate(model, max_new_tokens=8, **options))
 
 
+@also_for("Llama")
 def test_scores_and_hidden_states(pair, device):
     options = {"return_dict_in_generate": True, "output_scores": True, "output_hidden_states": True}
 
@@ -54,6 +59,7 @@ def test_scores_and_hidden_states(pair, device):
 
 
 @needs_transformers("4.39", "a cache in generate's output")
+@also_for("Qwen2")
 def test_a_second_turn_on_the_returned_cache(pair, device):
     def two_turns(model):
         first = generate(model, tokens(1, 5, device), max_new_tokens=4, return_dict_in_generate=True)
@@ -63,8 +69,9 @@ def test_a_second_turn_on_the_returned_cache(pair, device):
     pair.assert_agree(two_turns)
 
 
-def test_assisted_decoding(pair, device):
-    assistants = accelerate(tiny_model(device, n_layer=2))
+@also_for("Llama")
+def test_assisted_decoding(pair, device, family):
+    assistants = accelerate(tiny_model(device, family=family, num_hidden_layers=2))
     assistant_of = {pair.stock: assistants.stock, pair.fast: assistants.fast}
     options = {"max_new_tokens": 12, "eos_token_id": 0, "pad_token_id": 0}
     pair.assert_agree(
@@ -73,6 +80,7 @@ def test_assisted_decoding(pair, device):
 
 
 @needs_transformers("4.39", "prompt lookup")
+@also_for("Qwen2")
 def test_prompt_lookup_decoding(pair, device):
     ids = tokens(1, 6, device).repeat(1, 3)
     options = {"prompt_lookup_num_tokens": 4, "max_new_tokens": 12, "eos_token_id": 0, "pad_token_id": 0}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from .families import also_for, part_of
 from .helpers import (
     accelerate,
     assert_as_accurate_as_stock,
@@ -20,16 +21,18 @@ short_and_long_calls = pytest.mark.parametrize("prefill", [1, 20], ids=["steps",
 
 
 @pytest.fixture(params=["ordinary", "outliers"])
-def model(request, device, autograd_off):
-    model = tiny_model(device)
+def model(request, device, family, autograd_off):
+    model = tiny_model(device, family=family)
     if request.param == "outliers":
         # As in GPT-2, a few channels of a few positions reach the thousands. Their squares overflow fp16.
-        model.transformer.wpe.weight[::4, 7] = 3000
-        model.transformer.wpe.weight[::8, 40] = -1200
+        table = part_of(model, "wpe" if family == "GPT2" else "wte").weight
+        table[::4, 7] = 3000
+        table[::8, 40] = -1200
     return model
 
 
 @short_and_long_calls
+@also_for("Qwen2")
 def test_fp32(model, device, prefill):
     accelerate(model).assert_agree(lambda model: decode(model, tokens(3, 24, device), prefill))
 
@@ -51,6 +54,7 @@ def test_one_weight_that_needs_fp32_is_not_rounded(device):
 
 @sixteen_bits
 @short_and_long_calls
+@also_for("Qwen2")
 def test_16_bits(model, device, dtype, prefill):
     skip_unless_stock_computes_in(dtype, device)
     pair = accelerate(model.to(dtype))
@@ -61,6 +65,7 @@ def test_16_bits(model, device, dtype, prefill):
 
 @sixteen_bits
 @short_and_long_calls
+@also_for("Qwen3")
 def test_autocast(pair, device, dtype, prefill):
     skip_unless_stock_computes_in(dtype, device)
     ids = tokens(6, 24, device)

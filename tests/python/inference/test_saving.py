@@ -6,8 +6,8 @@ import io
 import pytest
 import safetensors.torch
 import torch
-from transformers import GPT2LMHeadModel
 
+from .families import also_for, part_of
 from .helpers import accelerate, as_reference, assert_close, decode, tiny_model, tokens
 
 
@@ -22,6 +22,7 @@ def through_torch_save(value):
     return torch.load(file, weights_only=False)
 
 
+@also_for("Llama")
 def test_state_dict_keeps_its_keys_and_values(used_pair):
     actual, expected = used_pair.fast.state_dict(), used_pair.stock.state_dict()
     assert list(actual) == list(expected)
@@ -34,31 +35,33 @@ def test_parameters_keep_their_identity_and_ties(device):
     before = {name: id(parameter) for name, parameter in model.named_parameters()}
     accelerate(model).assert_decodes_like_stock()
     assert {name: id(parameter) for name, parameter in model.named_parameters()} == before
-    assert model.lm_head.weight is model.transformer.wte.weight
+    assert model.lm_head.weight is part_of(model, "wte").weight
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 def test_safetensors_saves_the_state_dict(used_pair, device, tmp_path):
     """safetensors refuses tensors that are not contiguous."""
     path = tmp_path / "model.safetensors"
-    safetensors.torch.save_file(used_pair.fast.transformer.state_dict(), path)
-    assert_same_state(safetensors.torch.load_file(path, device), used_pair.stock.transformer.state_dict())
+    safetensors.torch.save_file(used_pair.fast.base_model.state_dict(), path)
+    assert_same_state(safetensors.torch.load_file(path, device), used_pair.stock.base_model.state_dict())
 
 
+@also_for("Llama")
 def test_save_pretrained_writes_a_stock_model(used_pair, device, tmp_path):
     used_pair.fast.save_pretrained(tmp_path, safe_serialization=True)
-    loaded = as_reference(GPT2LMHeadModel.from_pretrained(tmp_path)).to(device)
-    assert loaded.config.architectures == ["GPT2LMHeadModel"]
+    loaded = as_reference(type(used_pair.stock).from_pretrained(tmp_path)).to(device)
+    assert loaded.config.architectures == [type(used_pair.stock).__name__]
     assert_same_state(loaded.state_dict(), used_pair.stock.state_dict())
     used_pair.assert_decodes_like_stock()
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
+@also_for("Llama")
 def test_a_duplicate_is_accelerated_and_independent(used_pair, device, duplicate):
     ids = tokens(2, 8, device)
     unchanged = decode(used_pair.stock, ids)
     twin = duplicate(used_pair.fast)
-    used_pair.change_both(lambda model: model.transformer.h[0].mlp.c_fc.weight.neg_())
+    used_pair.change_both(lambda model: part_of(model, "h.0.mlp.c_fc").weight.neg_())
     used_pair.assert_decodes_like_stock()
     assert_close(decode(twin, ids), unchanged)
 
@@ -66,5 +69,5 @@ def test_a_duplicate_is_accelerated_and_independent(used_pair, device, duplicate
 def test_a_copied_engine_generates_from_its_own_model(used_pair, device):
     ids = tokens(1, 5, device)
     twin = copy.deepcopy(used_pair.engine)
-    used_pair.fast.transformer.h[0].mlp.c_fc.weight.neg_()
+    part_of(used_pair.fast, "h.0.mlp.c_fc").weight.neg_()
     assert_close(twin.generate(ids, max_new_tokens=8), used_pair.stock.generate(ids, max_new_tokens=8))

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from .families import also_for, part_of
 from .helpers import accelerate, assert_close, recorded_fallbacks, relative_error, step, tiny_model, tokens
 
 
 @pytest.fixture
-def pair(device):
-    return accelerate(tiny_model(device, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0))
+def pair(device, family):
+    return accelerate(tiny_model(device, family=family, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0))
 
 
 def assert_same_weights(pair):
@@ -37,9 +38,10 @@ def test_a_fused_optimizer_between_evaluations(pair, device, mode, evaluate_befo
     pair.assert_decodes_like_stock()
 
 
+@also_for("Llama")
 def test_a_hook_on_a_gradient_runs_once(pair, device):
     def gradients(model):
-        weights = [model.lm_head.weight, model.transformer.h[0].mlp.c_fc.weight]
+        weights = [model.lm_head.weight, part_of(model, "h.0.mlp.c_fc").weight]
         for weight in weights:
             weight.register_hook(lambda gradient: 2 * gradient)
         model(tokens(2, 4, device)).logits.square().sum().backward()
@@ -49,9 +51,10 @@ def test_a_hook_on_a_gradient_runs_once(pair, device):
         pair.assert_agree(gradients)
 
 
+@also_for("Llama")
 def test_saliency_of_a_hidden_state(pair, device):
     def saliency(model):
-        embeds = model.transformer.wte(tokens(1, 4, device)).detach().requires_grad_()
+        embeds = part_of(model, "wte")(tokens(1, 4, device)).detach().requires_grad_()
         output = model(inputs_embeds=embeds, output_hidden_states=True)
         return torch.autograd.grad(output.logits.square().sum(), output.hidden_states[1])
 
@@ -60,7 +63,7 @@ def test_saliency_of_a_hidden_state(pair, device):
 
 
 def test_function_transforms(pair, device):
-    embeds = pair.stock.transformer.wte(tokens(1, 4, device)).detach()
+    embeds = part_of(pair.stock, "wte")(tokens(1, 4, device)).detach()
     with recorded_fallbacks():
         pair.assert_agree(lambda model: torch.func.grad(lambda x: model(inputs_embeds=x).logits.square().sum())(embeds))
 
