@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from opsmith.deepspeed import inference, standin
 
@@ -56,6 +56,17 @@ def test_kernel_injection_runs_our_kernels(package, request, model):
     assert model.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(model.transformer.h[0]), "forward", None)
+        torch.testing.assert_close(engine(ids.to(model.device)).logits.cpu(), expected, rtol=0, atol=1e-5)
+
+
+def test_kernel_injection_into_a_llama(taken_over):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes)).eval()
+    ids = torch.tensor([[3, 1, 4, 1, 5]])
+    expected = model(ids).logits
+    engine = taken_over.init_inference(model, dtype=torch.float32, kernel_inject=True)
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(model.model.layers[0]), "forward", None)
         torch.testing.assert_close(engine(ids.to(model.device)).logits.cpu(), expected, rtol=0, atol=1e-5)
 
 

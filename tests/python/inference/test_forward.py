@@ -41,7 +41,7 @@ def test_left_padding(pair, device, length, mask_dtype):
 
 
 @short_and_long_calls
-@also_for("Mistral")
+@also_for("Llama")
 def test_right_padding_becomes_a_hole_in_the_cache(pair, device, length):
     ids = tokens(3, length + 4, device)
     mask = torch.ones_like(ids)
