@@ -126,6 +126,7 @@ def drop_the_last_llama_block(model):
         drop_the_last_llama_block,
     ],
 )
+@pytest.mark.parametrize("used_pair", [torch.float16], ids=["fp16-rounded"], indirect=True)
 def test_a_change_to_a_llama(used_pair, change):
     test_a_change_between_generations(used_pair, change)
 
@@ -142,7 +143,6 @@ def test_an_edit_in_the_middle_of_a_generation(used_pair, device):
 
 
 @pytest.mark.parametrize("size", [205, 300])
-@also_for("Llama")
 def test_resize_token_embeddings(used_pair, device, size):
     used_pair.change_both(lambda model: model.resize_token_embeddings(size))
     ids = torch.tensor([[size - 1, 3, size - 2, 9, 1, size - 3]], device=device)

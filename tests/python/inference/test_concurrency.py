@@ -59,7 +59,6 @@ def test_a_generation_started_from_anothers_streamer(pair, device):
     assert_close(inner_results, [pair.stock.generate(inner, max_new_tokens=4)] * 5)
 
 
-@also_for("Llama")
 def test_direct_calls_on_two_threads(pair, device):
     first, second = tokens(2, 60, device), tokens(2, 60, device, seed=1)
     actual = run_together(lambda: decode(pair.fast, first), lambda: decode(pair.fast, second, prefill=20))

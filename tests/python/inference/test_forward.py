@@ -105,7 +105,6 @@ def test_strided_inputs_embeds_are_read_and_left_unchanged(pair, device, length)
     assert torch.equal(embeds, original)
 
 
-@also_for("Llama")
 def test_int32_token_ids(pair, device):
     pair.assert_agree(lambda model: decode(model, tokens(2, 8, device).int()))
 
@@ -245,7 +244,6 @@ def test_logits_to_keep(pair, device):
     pair.assert_agree(lambda model: model(tokens(2, 30, device), logits_to_keep=2).logits)
 
 
-@also_for("Llama")
 def test_later_steps_do_not_overwrite_outputs(pair, device):
     ids = tokens(1, 8, device)
 

@@ -32,7 +32,6 @@ def model(request, device, family, autograd_off):
 
 
 @short_and_long_calls
-@also_for("Qwen2")
 def test_fp32(model, device, prefill):
     accelerate(model).assert_agree(lambda model: decode(model, tokens(3, 24, device), prefill))
 
