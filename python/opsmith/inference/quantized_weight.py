@@ -147,7 +147,8 @@ class QuantizedWeight(Tensor):
             if operator.is_view:
                 return weight._view(operator, args[1:], kwargs)
             dtype = kwargs.get("dtype") or weight.dtype
-            if operator is _aten._to_copy.default and weight.is_whole() and dtype.is_floating_point:
+            stays_codes = dtype.is_floating_point and kwargs.get("memory_format") in (None, torch.preserve_format)
+            if operator is _aten._to_copy.default and weight.is_whole() and stays_codes:
                 return weight._converted(dtype, kwargs.get("device") or weight.device)
         _refuse_writes(operator, args, kwargs)
         return operator(*_plain(args), **_plain(kwargs))
@@ -266,3 +267,8 @@ def unpickle(version: int, *state: Any) -> Tensor:
     quantized, transposed, dtype, is_parameter = state
     weight = _whole(quantized, transposed, dtype)
     return _frozen(weight) if is_parameter else weight
+
+
+# Its arguments are plain values and a QuantizedTensor, so torch.load may call it without trusting the file.
+if hasattr(torch.serialization, "add_safe_globals"):
+    torch.serialization.add_safe_globals([unpickle])

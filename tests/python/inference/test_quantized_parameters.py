@@ -28,10 +28,10 @@ def a_matrix(model):
     ).weight
 
 
-def through_torch_save(value, **options):
+def through_torch_save(value):
     file = io.BytesIO()
     torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False, **options)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -95,6 +95,15 @@ def test_a_duplicate_is_quantized_and_independent(used, device, duplicate):
     a_matrix(used.fast).zero_()
     assert_same_state(twin, used.stock)
     assert_close(decode(twin, tokens(1, 6, device)), decode(used.stock, tokens(1, 6, device)))
+
+
+def test_the_parameters_alone_make_a_small_checkpoint(used):
+    file = io.BytesIO()
+    torch.save(dict(used.fast.named_parameters(remove_duplicate=False)), file)
+    assert file.tell() < sum(parameter.nbytes for parameter in used.stock.parameters()) / 4
+    a_matrix(used.fast).zero_()
+    used.fast.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert_same_state(used.fast, used.stock)
 
 
 def test_a_file_of_a_later_version_is_refused(monkeypatch):

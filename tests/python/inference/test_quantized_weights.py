@@ -20,9 +20,11 @@ from .helpers import (
     decode,
     needs_transformers,
     recorded_fallbacks,
+    reference_copy,
     tokens,
 )
 from .quantized import FORMATS, assert_same_state, matrices_of, quantize_pair, small_model, stored_formats
+from .speech_model import WIDTH, SpeechModel
 
 FAMILIES = [
     *[("GPT2", format, True) for format in FORMATS],
@@ -50,6 +52,18 @@ def test_the_stock_fallback_sees_the_decoded_values(device):
     with recorded_fallbacks() as messages:
         pair.assert_decodes_like_stock()
     assert len(messages) == 1
+
+
+def test_a_speech_models_shared_head_is_quantized_for_all_its_owners(device):
+    model = SpeechModel().eval().to(device)
+    model.gpt.wte = model.code_embedding
+    stock = reference_copy(model)
+    opsmith.init_inference(model.decoder, weights="fp6_e3m2")
+    formats = stored_formats(model)
+    assert (formats.pop("code_head.weight"), set(formats.values())) == ("int8", {"fp6_e3m2"})
+    stock.load_state_dict(model.state_dict())
+    prefix = torch.randn(1, 20, WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
+    assert_close(*(list(each.decoder.stream(each.decoder.store_prefix(prefix), count=4)) for each in (model, stock)))
 
 
 def test_a_token_decodes_no_matrix(device, monkeypatch):
