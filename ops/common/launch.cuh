@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "common/check.cuh"
+#include "transformer_inference/cuda/tune.hpp"
 #include "common/graph.cuh"
 #include "opsmith/op.hpp"
 
@@ -79,10 +80,7 @@ struct Launcher {
   template <class Parameter>
   bool together(void (*kernel)(Parameter), const Grid& grid, std::type_identity_t<Parameter> argument) const {
     const auto* entry = reinterpret_cast<const void*>(kernel);
-    // Always the most, since another thread may be launching it with another size.
-    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 256),
-          "configuring a kernel");
+    allow_all_shared_memory(entry);
     void* pointers[] = {&argument};
     const cudaError_t status = cudaLaunchCooperativeKernel(entry, grid.blocks, grid.threads, pointers, grid.shared_bytes, stream);
     if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported) {
@@ -94,10 +92,18 @@ struct Launcher {
   }
 
  private:
+  // For a kernel with no static shared memory. Always the most, since another thread may be launching it with another size.
+  void allow_all_shared_memory(const void* kernel) const {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 256),
+          "configuring a kernel");
+  }
+
   void submit(void* kernel, const Grid& grid, void** arguments, bool overlap) const {
+    if (grid.shared_bytes > 48 * 1024) allow_all_shared_memory(kernel);
     if (overlap) {
       // Two kernels share a multiprocessor only if they split its cache and shared memory alike.
-      constexpr int kSharedPercent = 40;
+      const int kSharedPercent = tune("CARVE", 50);
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
             "configuring a kernel");
     }

@@ -23,7 +23,12 @@ struct Product {
   int64_t out_stride = 0;  // from one token to the next
 };
 
-// The same for several matrices. With more than one, there is no residual and `out` is float32.
+// Whether the 16-bit numbers that tensor cores would take beside `linear` are as precise as a model of type `type`.
+inline bool is_as_precise(const Linear& linear, Type type) {
+  return type != Type::kFloat32 && (linear.coded() || linear.weight.type == type);
+}
+
+// The same as a Product, for several matrices. With more than one, there is no residual and `out` is float32.
 struct Projection {
   Matrices matrices;
   Norm norm;
@@ -32,6 +37,8 @@ struct Projection {
   Activation activation = Activation::kIdentity;
   const float* residual = nullptr;
   Floats out;
+  // Whether a back end may round the inputs to 16 bits, as a 16-bit model's stock code does.
+  bool may_round_inputs = false;
 
   // The parts, run in order, do the whole job.
   OPSMITH_INLINE Product part(int index) const {

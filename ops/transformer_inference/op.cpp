@@ -85,8 +85,9 @@ void rotary_step(const Context& context, const StackHandle& handle, const Tensor
   run_step(context, handle, x, rotary, cache, past, mask, workspace, out, block_inputs);
 }
 
-void run_product(const Context& context, const Tensor& x, const Linear& linear, const Tensor& out) {
+void run_product(const Context& context, const Tensor& x, const Linear& linear, const Tensor& out, bool may_round) {
   Projection job;
+  job.may_round_inputs = may_round;
   job.matrices.parts[0] = linear;
   job.x = x.has_type(Type::kFloat32).is_contiguous().data<float>();
   job.out = floats_of(out);
@@ -100,14 +101,14 @@ void run_product(const Context& context, const Tensor& x, const Linear& linear, 
 }
 
 void linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& out) {
-  run_product(context, x, linear_of(weight, bias, out.size(-1), x.size(-1)), out);
+  run_product(context, x, linear_of(weight, bias, out.size(-1), x.size(-1)), out, false);
 }
 
 void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
   const Linear& linear = matrix.on(context);
   require(x.size(-1) == linear.columns && out.size(-1) == linear.rows, "the matrix takes rows of ", linear.columns,
           " to rows of ", linear.rows, ", but x and out have rows of ", x.size(-1), " and ", out.size(-1));
-  run_product(context, x, linear, out);
+  run_product(context, x, linear, out, is_as_precise(linear, out.type()));
 }
 
 void add_norm(const Context& context, const Part<Norm>& norm, const Tensor& residual, const Tensor& delta,

@@ -65,6 +65,10 @@ std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step) {
     jobs.emplace_back(Projection{mlp.up, mlp.norm, after, tokens, mlp.activation, nullptr, {inner}});
     jobs.emplace_back(Projection{{{mlp.down}}, {}, inner, tokens, kPlain, after, {after}});
   }
+  for (BlockJob& job : jobs) {
+    if (auto* projection = std::get_if<Projection>(&job))
+      projection->may_round_inputs = is_as_precise(projection->matrices.parts[0], step.x.type);
+  }
   return jobs;
 }
 

@@ -45,8 +45,8 @@ struct Step {
 
 using BlockJob = std::variant<Projection, Attention>;
 
-// Takes the first residual in the workspace to the last. The jobs depend only on the step's sizes, its workspace
-// and whether it is rotary.
+// Takes the first residual in the workspace to the last. The jobs depend only on the step's sizes, its workspace,
+// the type of x and whether it is rotary.
 std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step);
 
 // Takes the last residual to the step's output.

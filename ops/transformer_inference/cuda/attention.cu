@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   let_next_kernel_start();
 
   const History history = *state.history;
-  const KeyShare share(job, history, plan, blockIdx.z, blockIdx.y, blockIdx.x, threadIdx.x);
+  const KeyShare share(job, history, Team::numbered(blockIdx.y, blockIdx.x, job.heads, plan), plan.splits, blockIdx.z, threadIdx.x);
   const int size = static_cast<int>(job.heads.size);
   KeyScan<Element, Together> scan(job, history, share, plan.lanes_per_key);
   wait_for_earlier_kernels();
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ float weights[kThreads];
   wait_for_earlier_kernels();
   const History history = *state.history;
-  const KeyShare share(job, history, plan, blockIdx.z, blockIdx.y, 0, threadIdx.x);
+  const KeyShare share(job, history, Team::numbered(blockIdx.y, 0, job.heads, plan), 1, blockIdx.z, threadIdx.x);
   const int64_t size = job.heads.size;
   const int64_t mask_row = history.mask.row(share.sequence, share.first_head, share.query);
   const float* query = job.query_of(share.sequence, share.query, share.first_head);

@@ -17,33 +17,56 @@ static_assert(sizeof(History) <= kHistoryFloats * sizeof(float));
 // A matrix of up to this many weights fits the registers of a large GPU, all at once.
 constexpr int64_t kMostHeldWeights = 5'000'000;
 
-void launch_projection(const Launcher& launcher, const Projection& job) {
+// `normed` is room for the input after a LayerNorm, which the streamed product leaves to a kernel of its own.
+void launch_projection(Launcher launcher, const Projection& job, float* normed) {
   const Product first = job.part(0);
-  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= tune("HELD", kMostHeldWeights) && job.tokens <= tune("HELD_TOKENS", 64);
-  if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, job))
-    return launch_streamed_product(launcher, job);
+  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= tune("HELD", kMostHeldWeights) && job.tokens <= tune("HELD_TOKENS", 16);
+  Projection streamed = job;
+  if (job.norm.centres()) {
+    streamed.norm = {};
+    streamed.x = normed;
+  }
+  if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, streamed)) {
+    if (job.norm.centres()) {
+      // Without a delta, the residual is only read.
+      launch_normalization(launcher, {job.norm, const_cast<float*>(job.x), {}, job.tokens, {normed}});
+      launcher.may_overlap = true;
+    }
+    return launch_streamed_product(launcher, streamed);
+  }
   for (int index = 0; index < job.matrices.count; ++index) {
     const Product part = job.part(index);
     (suits_held_product(launcher, part) ? launch_held_product : launch_plain_product)(launcher, part);
   }
 }
 
-// Where the records of a split attention start, after the history and the counts of arrivals.
-int64_t records_offset(const Stack& stack, int64_t tokens) {
-  return kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4;
-}
+// Offsets from WorkspaceLayout::backend, in floats. The history comes first.
+struct OwnLayout {
+  OwnLayout(const Stack& stack, int64_t tokens)
+      : normed(kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4),
+        records(normed + ceil_div<int64_t>(tokens * stack.width(), 4) * 4),
+        end(records + split_record_floats(stack.heads(), tokens, kMostSplitBlocks)) {}
+
+  int64_t arrivals = kHistoryFloats;
+  int64_t normed;
+  int64_t records;
+  int64_t end;
+};
+
+float* own_workspace(const Stack& stack, const Step& step) { return step.workspace + WorkspaceLayout(stack, step.tokens()).backend; }
 
 AttentionState attention_state(const Stack& stack, const Step& step) {
-  float* start = step.workspace + WorkspaceLayout(stack, step.tokens()).backend;
-  return {reinterpret_cast<History*>(start), reinterpret_cast<uint32_t*>(start + kHistoryFloats),
-          start + records_offset(stack, step.tokens())};
+  float* start = own_workspace(stack, step);
+  const OwnLayout layout(stack, step.tokens());
+  return {reinterpret_cast<History*>(start), reinterpret_cast<uint32_t*>(start + layout.arrivals), start + layout.records};
 }
 
 void launch_blocks(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
   const AttentionState state = attention_state(stack, step);
+  float* normed = own_workspace(stack, step) + OwnLayout(stack, step.tokens()).normed;
   for (const BlockJob& job : block_jobs(stack, step)) {
     if (const auto* projection = std::get_if<Projection>(&job)) {
-      launch_projection(launcher, *projection);
+      launch_projection(launcher, *projection, normed);
     } else {
       launch_attention(launcher, std::get<Attention>(job), plan, state);
     }
@@ -91,6 +114,7 @@ class CudaStepper : public Stepper {
   struct Graph {
     const float* workspace;
     int64_t sequences;
+    Type type;
     bool rotary;
     AttentionPlan plan;
     ExecutableGraph executable;
@@ -99,7 +123,7 @@ class CudaStepper : public Stepper {
   cudaGraphExec_t graph_for(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
     const bool rotary = step.rotary.positions != nullptr;
     const auto found = std::find_if(graphs_.begin(), graphs_.end(), [&](const Graph& graph) {
-      return graph.workspace == step.workspace && graph.sequences == step.sequences && graph.rotary == rotary && graph.plan == plan;
+      return graph.workspace == step.workspace && graph.sequences == step.sequences && graph.type == step.x.type && graph.rotary == rotary && graph.plan == plan;
     });
     if (found != graphs_.end()) {
       std::rotate(found, found + 1, graphs_.end());
@@ -108,7 +132,7 @@ class CudaStepper : public Stepper {
       launcher.graph = &chain;
       launch_blocks(launcher, stack, step, plan);
       if (graphs_.size() == kMostGraphs) graphs_.erase(graphs_.begin());
-      graphs_.push_back({step.workspace, step.sequences, rotary, plan, chain.instantiate()});
+      graphs_.push_back({step.workspace, step.sequences, step.x.type, rotary, plan, chain.instantiate()});
     }
     return graphs_.back().executable.get();
   }
@@ -122,11 +146,10 @@ class CudaStepper : public Stepper {
 std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CudaStepper>(); }
 
 int64_t backend_workspace(const Stack& stack, int64_t tokens) {
-  return std::max(records_offset(stack, tokens) + split_record_floats(stack.heads(), tokens, kMostSplitBlocks),
-                  persistent::workspace_floats(stack));
+  return std::max(OwnLayout(stack, tokens).end, persistent::workspace_floats(stack));
 }
 
-void run(const Context& context, const Projection& job) { launch_projection(Launcher(context), job); }
+void run(const Context& context, const Projection& job) { launch_projection(Launcher(context), job, nullptr); }
 void run(const Context& context, const Normalization& job) { launch_normalization(Launcher(context), job); }
 void run(const Context& context, const Narrowing& job) { launch_narrowing(Launcher(context), job); }
 void run(const Context& context, const Sampling& job) { launch_sampling(Launcher(context), job); }

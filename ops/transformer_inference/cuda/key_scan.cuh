@@ -29,32 +29,37 @@ __device__ __forceinline__ void alter_head(float* head, int size, const Norm& no
   }
 }
 
-// A block's part of the work, and the thread's number in it.
-struct KeyShare {
-  unsigned thread;
-  int sequence;
-  int query;
+// The heads that a block takes, and which share of their keys. It is the same in every layer.
+struct Team {
   int key_head;
   int first_head;
   int heads;
+  int split;
+
+  __device__ __forceinline__ static Team numbered(int team, int split, const Heads& all, const AttentionPlan& plan) {
+    const int group = static_cast<int>(all.queries) / static_cast<int>(all.keys);
+    const int teams = plan.teams_per_key(all);
+    const int within = team % teams * plan.together;
+    return {team / teams, team / teams * group + within, min(plan.together, group - within), split};
+  }
+};
+
+// A block's part of a layer's work, and the thread's number in it.
+struct KeyShare : Team {
+  unsigned thread;
+  int sequence;
+  int query;
   int begin;  // key
   int end;
 
-  __device__ __forceinline__ KeyShare(const Attention& job, const History& history, const AttentionPlan& plan, int token,
-                                      int team, int split, unsigned thread_index) : thread(thread_index) {
-    const int group = static_cast<int>(job.heads.queries) / static_cast<int>(job.heads.keys);
-    const int teams = plan.teams_per_key(job.heads);
-    const int within = team % teams * plan.together;
-    sequence = token / static_cast<int>(job.queries);
-    query = token % static_cast<int>(job.queries);
-    key_head = team / teams;
-    first_head = key_head * group + within;
-    heads = min(plan.together, group - within);
-    const auto first = static_cast<int>(job.first_visible(history, query));
-    const auto last = static_cast<int>(job.end_of_visible(history, query));
-    const int keys = ceil_div(last - first, plan.splits);
-    begin = first + split * keys;
-    end = min(last, begin + keys);
+  __device__ __forceinline__ KeyShare(const Attention& job, const History& history, const Team& team, int splits, int token,
+                                      unsigned thread_index)
+      : Team(team), thread(thread_index), sequence(token / static_cast<int>(job.queries)), query(token % static_cast<int>(job.queries)),
+        begin(static_cast<int>(job.first_visible(history, query))), end(static_cast<int>(job.end_of_visible(history, query))) {
+    if (splits == 1) return;
+    const int keys = ceil_div(end - begin, splits);
+    begin += split * keys;
+    end = end < begin + keys ? end : begin + keys;
   }
 
   __device__ __forceinline__ Floats cached(const Attention& job, const History& history, int half) const {

@@ -18,17 +18,15 @@ struct Moments {
   }
 };
 
+__device__ __forceinline__ float median(float a, float b, float c) { return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c)); }
+
 // Sums and squares are taken about a pivot near the mean, so that the variance does not cancel. The median of the
 // row's first three values serves: every thread can read it, and one outlier does not move it. An RMSNorm has
 // no pivot.
 class MomentSums {
  public:
   MomentSums() = default;
-  __device__ __forceinline__ MomentSums(const float* row, int width) {
-    const float a = row[0];
-    const float b = row[min(1, width - 1)];
-    pivot_ = fmaxf(fminf(a, b), fminf(fmaxf(a, b), row[min(2, width - 1)]));
-  }
+  __device__ __forceinline__ MomentSums(const float* row, int width) : pivot_(median(row[0], row[width > 1 ? 1 : 0], row[width > 2 ? 2 : 0])) {}
 
   // Takes in the first `valid` elements.
   __device__ __forceinline__ void add(const Quad& x, int valid) {
@@ -42,14 +40,8 @@ class MomentSums {
 
   // Leaves the sums of `lanes` neighbouring lanes in `part`.
   __device__ __forceinline__ void share(float2& part, int lanes) const {
-    const float2 sums = summed(lanes);
+    const float2 sums{reduce_lanes(sums_.x, Sum{}, 1, lanes), reduce_lanes(sums_.y, Sum{}, 1, lanes)};
     if (threadIdx.x % lanes == 0) part = sums;
-  }
-
-  // For sums that `lanes` neighbouring lanes took over the whole row.
-  __device__ __forceinline__ Moments of_lanes(int lanes, const Norm& norm) const {
-    const float2 whole[] = {summed(lanes)};
-    return join(whole, norm);
   }
 
   // Call it after a barrier that follows every `share`.
@@ -64,10 +56,6 @@ class MomentSums {
   }
 
  private:
-  __device__ __forceinline__ float2 summed(int lanes) const {
-    return {reduce_lanes(sums_.x, Sum{}, 1, lanes), reduce_lanes(sums_.y, Sum{}, 1, lanes)};
-  }
-
   float pivot_ = 0;
   float2 sums_{};
 };

@@ -40,12 +40,12 @@ __device__ __forceinline__ void scan_keys(const Program& program, const Attentio
 }
 
 // A block has at most one share, and its room is that of the products' inputs.
-__device__ __forceinline__ void run_attention(const Program& program, int layer, float* room) {
+__device__ __forceinline__ void run_attention(const Program& program, const Team& team, int layer, float* room) {
   const AttentionPlan& plan = program.plan;
   const int size = static_cast<int>(program.heads.size);
   const Attention job = program.attention(layer);
-  const int split = blockIdx.x % plan.splits;
-  const KeyShare share(job, program.history, plan, 0, blockIdx.x / plan.splits, split, Thread::fresh_index());
+  const int split = team.split;
+  const KeyShare share(job, program.history, team, plan.splits, 0, Thread::fresh_index());
   with_element(plan.cache_type, [&](auto element) {
     if (plan.together == 1) return scan_keys<decltype(element), 1>(program, job, share, room);
     scan_keys<decltype(element), kMostTogether>(program, job, share, room);

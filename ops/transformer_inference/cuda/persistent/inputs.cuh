@@ -44,11 +44,27 @@ struct alignas(16) TokenSlice {
   }
 };
 
+// A warp's count of inputs, and their sum and sum of squares about a pivot.
+struct alignas(16) WarpMoments {
+  float pivot;
+  float count;
+  float sum;
+  float squares;
+};
+
+// Each of eight neighbouring lanes brings one warp's.
+__device__ __forceinline__ Moments join_moments(const WarpMoments part, const Norm& norm) {
+  const float mean = norm.mean_of(reduce_lanes(part.pivot * part.count + part.sum, Sum{}, 1, kWarps));
+  const float offset = part.pivot - mean;
+  const float squares = reduce_lanes(part.squares + offset * (2 * part.sum + part.count * offset), Sum{}, 1, kWarps);
+  return {mean, norm.scale(squares < 0.0F ? 0.0F : squares)};
+}
+
 // A phase's shared memory. Phases take turns with two of each but `inputs`, as a warp may be one phase ahead.
 struct Scratch {
   TokenSlice* inputs;
-  float* totals;   // one for each warp, of its inputs
-  float* squares;  // the same
+  WarpMoments* moments;  // one for each warp, for a LayerNorm
+  float* squares;  // the same for an RMSNorm
   float* sums;     // [rows][warps]
 };
 
@@ -66,17 +82,21 @@ __device__ __forceinline__ float receive_slices(const Thread& thread, const floa
   int at[Count];
 #pragma unroll
   for (int index = 0; index < Count; ++index) at[index] = min(start + index * kStride, columns - 4);
-  const auto load_all = [&](Floats from, Quad(&quads)[Count]) {
-    with_element(from.type, [&](auto element) {
-#pragma unroll
-      for (int index = 0; index < Count; ++index) quads[index] = load_quad<true>(from.as<decltype(element)>() + at[index], 4);
-    });
-  };
   // Left unset on any path, they would take registers throughout the kernel.
   Quad weights[Count] = {};
   Quad biases[Count] = {};
-  if (norm.weight) load_all(norm.weight, weights);
-  if (norm.centres()) load_all(norm.bias, biases);
+  if (norm.weight) {
+    with_element(norm.weight.type, [&](auto element) {
+      using Element = decltype(element);
+      // Without a branch between them, the loads are in flight together.
+      const Element* added = (norm.centres() ? norm.bias : norm.weight).template as<Element>();
+#pragma unroll
+      for (int index = 0; index < Count; ++index) {
+        weights[index] = load_quad<true>(norm.weight.as<Element>() + at[index], 4);
+        biases[index] = load_quad<true>(added + at[index], 4);
+      }
+    });
+  }
   Quad quads[Count];
   TRACE(1);
   await(x, at, quads);
@@ -89,18 +109,22 @@ __device__ __forceinline__ float receive_slices(const Thread& thread, const floa
     for (int index = 0; index < Count; ++index) sum += inside(index) ? term(quads[index]) : 0.0F;
     return sum;
   };
-  const auto over_row = [&](float* of_warps, float of_lane) {
-    of_warps[thread.warp] = reduce_lanes(of_lane, Sum{});
-    synchronize_attention_threads();
-    return sum_of_warps(of_warps);
-  };
   const auto square = [](const Quad& quad) { return quad.dot(quad); };
   float squares = 0;
   if (norm.centres()) {
-    const float mean = norm.mean_of(over_row(scratch.totals, over_lane([](const Quad& quad) { return quad.sum(); })));
-#pragma unroll
-    for (Quad& quad : quads) quad.add({-mean, -mean, -mean, -mean});
-    const Moments moments{0, norm.scale(over_row(scratch.squares, over_lane(square)))};
+    // Each warp sums about a pivot of its own, so that the warps meet only once.
+    const Quad& own = quads[0];
+    const float pivot = __shfl_sync(kAllLanes, median(own.at[0], own.at[1], own.at[2]), 0);
+    const auto shifted = [&](Quad quad) {
+      quad.add({-pivot, -pivot, -pivot, -pivot});
+      return quad;
+    };
+    const float count = __reduce_add_sync(kAllLanes, min(Count, max(0, ceil_div(columns - start, kStride)))) * 4.0F;
+    const float sum = reduce_lanes(over_lane([&](const Quad& quad) { return shifted(quad).sum(); }), Sum{});
+    const float spread = reduce_lanes(over_lane([&](const Quad& quad) { return square(shifted(quad)); }), Sum{});
+    scratch.moments[thread.warp] = {pivot, count, sum, spread};
+    synchronize_attention_threads();
+    const Moments moments = join_moments(scratch.moments[thread.lane % kWarps], norm);
 #pragma unroll
     for (int index = 0; index < Count; ++index) moments.normalize(quads[index], weights[index], biases[index]);
   } else if (norm.weight) {

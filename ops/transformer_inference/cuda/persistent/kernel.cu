@@ -2,6 +2,7 @@
 #include "cuda/persistent/kernel.cuh"
 
 #include "cuda/persistent/attention.cuh"
+#include "cuda/persistent/fetch.cuh"
 #include "cuda/persistent/finish.cuh"
 #include "cuda/persistent/multiply.cuh"
 #include "cuda/tune.hpp"
@@ -9,11 +10,11 @@
 namespace opsmith::inference::persistent {
 namespace {
 
-// Shared memory holds a copy of the program, the stages, two turns of a Scratch's floats, and then its inputs or
+// Shared memory holds a copy of the program, the block's team, the stages, two turns of a Scratch's floats, and then its inputs or
 // attention's room.
-constexpr int kProgramBytes = 4096;
+constexpr int kProgramBytes = 4096 + 128;
 
-OPSMITH_INLINE int turn_floats(const Program& program) { return (2 + program.sum_rows + kHeldStages * kBandRows) * kWarps; }
+OPSMITH_INLINE int turn_floats(const Program& program) { return (5 + program.sum_rows + kHeldStages * kBandRows) * kWarps; }
 
 int64_t bytes_beside_stages(const Program& program) {
   constexpr int kGroup = kReceivedSlices * kWarps;
@@ -28,11 +29,13 @@ int64_t bytes_beside_stages(const Program& program) {
 
 struct SharedMemory {
   Program* program;
+  Team* team;
   Stage* stages;
 
   __device__ __forceinline__ SharedMemory() {
     extern __shared__ __align__(128) char bytes[];
     program = reinterpret_cast<Program*>(bytes);
+    team = reinterpret_cast<Team*>(program + 1);
     stages = reinterpret_cast<Stage*>(bytes + kProgramBytes);
   }
 
@@ -42,14 +45,14 @@ struct SharedMemory {
   __device__ __forceinline__ float* room(const Program& own) const { return turn(own, 2); }
   __device__ __forceinline__ Scratch scratch(const Program& own, int phase) const {
     float* floats = turn(own, phase % 2);
-    return {reinterpret_cast<TokenSlice*>(room(own)), floats, floats + kWarps, floats + 2 * kWarps};
+    return {reinterpret_cast<TokenSlice*>(room(own)), reinterpret_cast<WarpMoments*>(floats), floats + 4 * kWarps, floats + 5 * kWarps};
   }
 };
 
 // From the copy of the program, or its many constants would be kept in registers through the products too.
 __device__ __forceinline__ void attend(int layer) {
   const SharedMemory shared;
-  run_attention(*shared.program, layer, shared.room(*shared.program));
+  run_attention(*shared.program, *shared.team, layer, shared.room(*shared.program));
 }
 
 // Runs the products from one layer's attention to the next.
@@ -75,7 +78,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_cons
   const Thread thread;
   const SharedMemory shared;
   RingCursor ring(shared.stages, program.stages);
-  if (threadIdx.x == 0) ring.initialize(program.coding != Coding::kFloats);
+  if (threadIdx.x == 0) ring.initialize();
   __syncthreads();
   if (thread.warp == kBlockThreads / kWarpSize - 1) return fetch_all(program, ring);
   if (thread.warp >= kWarps) {
@@ -87,6 +90,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_cons
   // Constant memory is quick only where a warp's lanes all read the same place.
   for (int index = thread.warp; index < sizeof(Program) / 8; index += kWarps)
     reinterpret_cast<uint64_t*>(shared.program)[index] = reinterpret_cast<const uint64_t*>(&program)[index];
+  if (threadIdx.x == 0) *shared.team = program.own_team();
   synchronize_attention_threads();
   for (int layer = 0; layer <= program.layer_count; ++layer) {
     with_storage(program.coding, program.weight_type, [&](auto stored) { multiply_up_to<decltype(stored)>(program, layer, ring); });

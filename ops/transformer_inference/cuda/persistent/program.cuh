@@ -101,6 +101,8 @@ struct Program {
   Type weight_type;
   Type small_type;  // of norms and biases
   int bits;
+  int in_flight;
+  int stage_slices;
   Activation activation;
 
   Heads heads;
@@ -123,6 +125,8 @@ struct Program {
     const auto& [weight, bias] = layers[layer].norms[phase / 2];
     return {{weight, small_type}, {bias, small_type}, shapes[phase].columns, shapes[phase].epsilon};
   }
+
+  __device__ __forceinline__ Team own_team() const { return Team::numbered(blockIdx.x / plan.splits, blockIdx.x % plan.splits, heads, plan); }
 
   __device__ __forceinline__ Attention attention(int layer) const {
     const Layer& own = layers[layer];

@@ -93,7 +93,7 @@ void set_shapes(Program& program, const Stack& stack, int blocks, int residuals,
     shape.rows[1] = static_cast<int>(own.parts[1].rows);
     shape.outputs = static_cast<int>(own.outputs());
     shape.block_outputs = ceil_div(shape.outputs, blocks * kBandRows) * kBandRows;
-    shape.band_stages = ceil_div(shape.slices, stage_slices(program.bits));
+    shape.band_stages = ceil_div(shape.slices, program.stage_slices);
     shape.gated = own.gated;
     shape.epsilon = norms_of(block)[phase / 2]->epsilon;
     shape.input = phase == kQkv      ? Place{residuals, width}
@@ -114,6 +114,7 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
   program.weight_type = matrix.weight.type;
   program.small_type = first.attention.norm.weight.type;
   program.bits = static_cast<int>(matrix.bits());
+  program.stage_slices = stage_slices(program.bits);
   program.activation = first.mlp.activation;
   program.heads = stack.heads();
   program.head_epsilons[0] = first.attention.scoring.query_norm.epsilon;
@@ -129,6 +130,7 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
              static_cast<int>(WorkspaceLayout(stack, 1).backend));
   if (program.plan.lanes_per_key > 0 && program.shares <= launcher.multiprocessors)
     program.stages = stages_within(program, launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+  program.in_flight = std::min(program.stages, tune("FLIGHT", 3));
   return program;
 }
 

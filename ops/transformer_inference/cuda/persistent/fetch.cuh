@@ -1,0 +1,98 @@
+// The thread that fills the ring, and brings what else the block will need into the L2 cache.
+#pragma once
+
+#include "cuda/persistent/ring.cuh"
+
+namespace opsmith::inference::persistent {
+
+// True for one lane. Under it the compiler issues a copy directly; otherwise it loops over lanes, at 100 cycles a copy.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// Weights are read once, so they are the first to leave the L2 cache.
+__device__ __forceinline__ void copy_into(const Stage& stage, const void* to, const void* from, int bytes) {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&stage.filled)), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void expect_bytes(const Stage& stage, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&stage.filled)), "r"(bytes) : "memory");
+}
+
+// Both ends are multiples of 16.
+__device__ __forceinline__ void prefetch_range(const void* from, int bytes) {
+  if (from != nullptr && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// The keys and values that the block's attention starts with.
+__device__ __forceinline__ void prefetch_past(const Program& program, const Team& team, int layer) {
+  constexpr int64_t kMostBytes = 48 * 1024;
+  const AttentionPlan& plan = program.plan;
+  const Attention job = program.attention(layer);
+  const KeyShare share(job, program.history, team, plan.splits, 0, 0);
+  const int64_t key_bytes = job.heads.size * size_of(plan.cache_type);
+  const auto bytes = static_cast<int>(min((share.end - share.begin) * key_bytes, kMostBytes));
+  for (int half = 0; half < 2; ++half)
+    prefetch_range(share.cached(job, program.history, half).as<char>() + share.end * key_bytes - bytes, bytes);
+}
+
+__device__ __forceinline__ void fetch_phase(const Program& program, int layer, int phase, RingCursor& ring) {
+  const PhaseShape& shape = program.shapes[phase];
+  const Layer& tensors = program.layers[layer];
+  const auto small_size = static_cast<int>(size_of(program.small_type));
+  for (int which = 0; has_norm(phase) && which < 2; ++which) {
+    prefetch_range(tensors.norms[phase / 2][which], shape.columns * small_size);
+    if (phase == kQkv) prefetch_range(tensors.head_norms[which], static_cast<int>(program.heads.size) * small_size);
+  }
+
+  const bool coded = program.coding != Coding::kFloats;
+  const int row_bytes = shape.columns / 8 * program.bits;
+  const int stage_bytes = program.stage_slices * kSliceColumns / 8 * program.bits;
+#pragma unroll 1
+  for (int band = 0; band < shape.own_bands(); ++band) {
+    const auto [part, index] = shape.own_row(band * kBandRows);
+    const int matrix = first_matrix(phase) + part;
+    const Floats bias{tensors.biases[matrix], program.small_type};
+    if (bias) prefetch_to_l2((bias + index).data);
+    const char* weights = tensors.weights[matrix] + int64_t{index} * row_bytes;
+    const float* scales = tensors.scales[matrix] + int64_t{index} * shape.slices;
+#pragma unroll 1
+    for (int piece = 0; piece < shape.band_stages; ++piece) {
+      const Stage& stage = ring.next_empty(program.in_flight);
+      const int bytes = min(stage_bytes, row_bytes - piece * stage_bytes);
+      int total = kBandRows * bytes;
+#pragma unroll
+      for (int row = 0; row < kBandRows; ++row) copy_into(stage, stage.weights[row], weights + piece * stage_bytes + int64_t{row} * row_bytes, bytes);
+      const int slices = min(program.stage_slices, shape.slices - piece * program.stage_slices);
+#pragma unroll
+      for (int row = 0; coded && row < kBandRows; ++row) {
+        // A band's scales end on a multiple of 16 bytes, so whole pieces stay inside them.
+        const int first = row * shape.slices + piece * program.stage_slices;
+        const int scale_bytes = ((first & 3) + slices + 3 & ~3) * 4;
+        copy_into(stage, stage.scales[row], scales + (first & ~3), scale_bytes);
+        total += scale_bytes;
+      }
+      expect_bytes(stage, total);
+    }
+  }
+}
+
+__device__ __forceinline__ void fetch_all(const Program& program, RingCursor ring) {
+  const Team team = program.own_team();
+  if (!is_elected()) return;
+  for (int layer = 0; layer < program.layer_count; ++layer) {
+#pragma unroll 1
+    for (int phase = 0; phase < kPhases; ++phase) {
+      fetch_phase(program, layer, phase, ring);
+      if (phase == kQkv && blockIdx.x < program.shares) prefetch_past(program, team, layer);
+    }
+  }
+}
+
+}  // namespace opsmith::inference::persistent

@@ -1,0 +1,201 @@
+// Products of large or quantized matrices for up to a few dozen tokens, on tensor cores.
+//
+// A block lays a chunk of the inputs in shared memory. Each of its warps streams a tile of weight rows past them, straight
+// into registers and two slices ahead. Where rows are too few to fill the GPU, a tile's columns are shared among the
+// block's warps and, from sm_90 on, among the blocks of a cluster.
+#include <algorithm>
+#include <bit>
+
+#include "cuda/kernels.cuh"
+#include "cuda/streamed/inputs.cuh"
+#include "cuda/streamed/sums.cuh"
+#include "cuda/tune.hpp"
+
+namespace opsmith::inference {
+namespace streamed {
+namespace {
+
+// A lane's two weight rows, one for each of a tile's two B operands.
+template <class Stored>
+struct TileRows {
+  struct Slice {
+    typename Stored::Share shares[2];
+    float scales[2];
+  };
+
+  const char* weights[2];
+  const float* scales[2];
+
+  __device__ __forceinline__ TileRows(const Matrices& matrices, int tile) {
+    const int column = threadIdx.x % kWarpSize / 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(matrices, tile, column / 2 * 4 + half * 2 + column % 2);
+      weights[half] = row.matrix.weight.as<char>() + row.index * row.matrix.row_bytes();
+      scales[half] = row.matrix.scales + row.index * row.matrix.groups();
+    }
+  }
+
+  __device__ __forceinline__ void fetch(Slice& to, int slice, int end_column) const {
+    const int columns = min(end_column - slice * kSliceColumns, kSliceColumns);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const char* from = weights[half] + int64_t{slice} * Stored::kSliceBytes;
+      to.shares[half].fetch(threadIdx.x % 4, columns, [&](auto words, bool valid, int byte) {
+        return load_streaming<decltype(words)>(valid, from + byte);
+      });
+      if constexpr (Stored::kCoded) to.scales[half] = columns > 0 ? __ldg(scales[half] + slice) : 0.0F;
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(int slice, int end_column) const {
+    const int byte = threadIdx.x % 2 * 128;
+    if (slice * kSliceColumns + byte * 8 / Stored::kBits >= end_column || byte >= Stored::kSliceBytes) return;
+    prefetch_to_l2((threadIdx.x % 4 < 2 ? weights[0] : weights[1]) + int64_t{slice} * Stored::kSliceBytes + byte);
+  }
+};
+
+// `inputs` is the slice's lines. Where they are fewer than a tile, they repeat.
+template <class Stored, int LineTiles>
+__device__ __forceinline__ void multiply_slice(Sums& sums, const typename TileRows<Stored>::Slice& weights,
+                                               const LineSlice* inputs, Count lines) {
+  using Operand = typename Stored::Operand;
+  constexpr bool kScaled = std::is_same_v<Operand, Float16>;
+  const int lane = threadIdx.x % kWarpSize;
+  const LineSlice* own = inputs + lines.remainder(lane / 4);
+  Sums products = {};
+  Sums& target = kScaled ? products : sums;
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    const uint4 octets[] = {weights.shares[0].octet(index), weights.shares[1].octet(index)};
+#pragma unroll
+    for (int tile = 0; tile < LineTiles; ++tile) {
+      const uint4 first = own[tile * kTileLines].operands[2 * index][lane % 4];
+      const uint4 second = own[tile * kTileLines].operands[2 * index + 1][lane % 4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        multiply_add<Operand>(target[tile][half], first, octets[half].x, octets[half].y);
+        multiply_add<Operand>(target[tile][half], second, octets[half].z, octets[half].w);
+      }
+    }
+  }
+#pragma unroll
+  for (int half = 0; kScaled && half < 2; ++half) {
+    const auto scale_of = [&](int column) { return Stored::kCoded ? __shfl_sync(kAllLanes, weights.scales[half], 4 * column) : 1.0F; };
+    const float even = scale_of(lane % 4 * 2);
+    const float odd = scale_of(lane % 4 * 2 + 1);
+#pragma unroll
+    for (int tile = 0; tile < LineTiles; ++tile) {
+      const float2 unscales = own[tile * kTileLines].unscales;
+      sums[tile][half].x += products[tile][half].x * even * unscales.x;
+      sums[tile][half].y += products[tile][half].y * odd * unscales.x;
+      sums[tile][half].z += products[tile][half].z * even * unscales.y;
+      sums[tile][half].w += products[tile][half].w * odd * unscales.y;
+    }
+  }
+}
+
+OPSMITH_INLINE int chunk_bytes(const Tiling& tiling) { return (tiling.chunk_slices << tiling.lines.shift) * sizeof(LineSlice); }
+
+// Two blocks fit a multiprocessor: one that computes, and the next kernel's, which loads.
+template <class Stored>
+__global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, int ahead) {
+  extern __shared__ LineSlice chunk[];
+  auto& gathered = *reinterpret_cast<Gathered*>(reinterpret_cast<char*>(chunk) + chunk_bytes(tiling));
+  let_next_kernel_start();
+
+  const Part part(job, tiling);
+  const int ways = tiling.ways.value();
+  const int way = tiling.ways.remainder(threadIdx.x / kWarpSize);
+  const TileRows<Stored> rows(job.matrices, part.first_tile + tiling.ways.quotient(threadIdx.x / kWarpSize));
+  typename TileRows<Stored>::Slice weights[2];
+  rows.fetch(weights[0], part.first_slice + way, part.end_column);
+  rows.fetch(weights[1], part.first_slice + ways + way, part.end_column);
+  for (int column = part.first_slice * kSliceColumns + threadIdx.x * 32; job.norm.weight && column < part.end_column; column += kThreads * 32)
+    prefetch_to_l2((job.norm.weight + column).data);
+  fetch_biases(job, tiling, part, gathered);
+  for (int round = 2; round < ahead % 100; ++round) rows.prefetch(part.first_slice + round * ways + way, part.end_column);
+  // A block's shared memory may be written once it has started.
+  if (tiling.splits.shift > 0) synchronize_cluster(tiling.splits.value());
+  wait_for_earlier_kernels();
+  for (int round = max(2, ahead % 100); round < ahead / 100; ++round) rows.prefetch(part.first_slice + round * ways + way, part.end_column);
+
+  Sums sums = {};
+  float squares[2] = {};
+  for (int first = part.first_slice; first * kSliceColumns < part.end_column; first += tiling.chunk_slices) {
+    if (first > part.first_slice) __syncthreads();
+    if (tiling.line_tokens.shift == 0) {
+      bring_chunk<Stored, 1>(job, tiling, part, first, chunk, squares);
+    } else {
+      bring_chunk<Stored, 2>(job, tiling, part, first, chunk, squares);
+    }
+    __syncthreads();
+    const int end = min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first);
+    for (int slice = way; slice < end;) {
+#pragma unroll
+      for (int turn = 0; turn < 2 && slice < end; ++turn, slice += ways) {
+        const LineSlice* inputs = chunk + (slice << tiling.lines.shift);
+        if (tiling.lines.value() > kTileLines) {
+          multiply_slice<Stored, kLineTiles>(sums, weights[turn], inputs, tiling.lines);
+        } else {
+          multiply_slice<Stored, 1>(sums, weights[turn], inputs, tiling.lines);
+        }
+        rows.fetch(weights[turn], first + slice + 2 * ways, part.end_column);
+      }
+    }
+  }
+  send_sums(job, tiling, part, sums, squares, gathered);
+  finish(job, tiling, part, gathered);
+}
+
+int64_t blocks_of(const Projection& job, const Tiling& tiling) {
+  const int64_t block_outputs = tile_outputs(job.matrices) << tiling.tiles().shift;
+  return ceil_div(job.matrices.outputs(), block_outputs) * ceil_div<int64_t>(job.tokens, tiling.tokens().value()) << tiling.splits.shift;
+}
+
+// Each block reads the inputs again, so blocks are as large as still fills the GPU.
+Tiling tile(const Launcher& launcher, const Projection& job) {
+  const int kChunkLines = tune("UNITS", 64);
+  const auto slices = static_cast<int>(job.matrices.parts[0].groups());
+  Tiling tiling{};
+  tiling.line_tokens.shift = job.may_round_inputs && job.tokens > kTileLines ? 1 : 0;
+  while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMostLines) ++tiling.lines.shift;
+  while (blocks_of(job, tiling) * 100 < launcher.multiprocessors * tune("FILL", 70) && 2 << (tiling.ways.shift + tiling.splits.shift) <= slices) {
+    const bool has_more_ways = items_of_block(tiling).shift > 0 && tiling.ways.value() < kWarps && 4 * tiling.ways.value() << tiling.lines.shift <= kChunkLines;
+    const bool has_more_splits = launcher.architecture >= 90 && items_of_block(tiling).shift > 0 && tiling.splits.value() < tune("CLUSTER", kMostSplits);
+    if (has_more_ways && (2 * tiling.ways.value() << tiling.tokens().shift <= tune("WAYS", 16) || !has_more_splits)) {
+      ++tiling.ways.shift;
+    } else if (has_more_splits) {
+      ++tiling.splits.shift;
+    } else if (tiling.ways.value() < kWarps && tiling.lines.shift > 2) {
+      --tiling.lines.shift;
+    } else {
+      break;
+    }
+  }
+  tiling.token_groups = static_cast<int>(ceil_div<int64_t>(job.tokens, tiling.tokens().value()));
+  tiling.block_slices = ceil_div(slices, tiling.splits.value());
+  tiling.chunk_slices = std::min(tiling.block_slices, tiling.lines.quotient(kChunkLines));
+  return tiling;
+}
+
+}  // namespace
+}  // namespace streamed
+
+bool suits_streamed_product(const Launcher& launcher, const Projection& job) {
+  const Matrices& matrices = job.matrices;
+  return has_tensor_cores_for(launcher, matrices.parts[0]) &&
+         std::all_of(matrices.parts, matrices.parts + matrices.count, has_whole_pieces) && is_aligned(job.x, 16) &&
+         !job.norm.centres() && is_aligned(job.norm.weight.data, 16);
+}
+
+void launch_streamed_product(const Launcher& launcher, const Projection& job) {
+  using namespace streamed;
+  const Tiling tiling = tile(launcher, job);
+  const Grid grid{static_cast<unsigned>(blocks_of(job, tiling)), kThreads, static_cast<unsigned>(chunk_bytes(tiling) + Gathered::bytes(tiling)),
+                  static_cast<unsigned>(tiling.splits.value())};
+  const Linear& first = job.matrices.parts[0];
+  with_storage(first.coding, first.weight.type, [&](auto stored) { launcher.overlapped(multiply<decltype(stored)>, grid, job, tiling, tune("AHEAD", 0)); });
+}
+
+}  // namespace opsmith::inference
