@@ -17,23 +17,11 @@ static_assert(sizeof(History) <= kHistoryFloats * sizeof(float));
 // A matrix of up to this many weights fits the registers of a large GPU, all at once.
 constexpr int64_t kMostHeldWeights = 5'000'000;
 
-// `normed` is room for the input after a LayerNorm, which the streamed product leaves to a kernel of its own.
-void launch_projection(Launcher launcher, const Projection& job, float* normed) {
+void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
   const Product first = job.part(0);
   const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= tune("HELD", kMostHeldWeights) && job.tokens <= tune("HELD_TOKENS", 16);
-  Projection streamed = job;
-  if (job.norm.centres()) {
-    streamed.norm = {};
-    streamed.x = normed;
-  }
-  if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, streamed)) {
-    if (job.norm.centres()) {
-      // Without a delta, the residual is only read.
-      launch_normalization(launcher, {job.norm, const_cast<float*>(job.x), {}, job.tokens, {normed}});
-      launcher.may_overlap = true;
-    }
-    return launch_streamed_product(launcher, streamed);
-  }
+  if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, job))
+    return launch_streamed_product(launcher, job, room);
   for (int index = 0; index < job.matrices.count; ++index) {
     const Product part = job.part(index);
     (suits_held_product(launcher, part) ? launch_held_product : launch_plain_product)(launcher, part);
@@ -43,12 +31,12 @@ void launch_projection(Launcher launcher, const Projection& job, float* normed) 
 // Offsets from WorkspaceLayout::backend, in floats. The history comes first.
 struct OwnLayout {
   OwnLayout(const Stack& stack, int64_t tokens)
-      : normed(kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4),
-        records(normed + ceil_div<int64_t>(tokens * stack.width(), 4) * 4),
+      : inputs(kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4),
+        records(inputs + streamed_product_floats(tokens, std::max({stack.width(), stack.heads().width(), stack.widest_mlp()}))),
         end(records + split_record_floats(stack.heads(), tokens, kMostSplitBlocks)) {}
 
   int64_t arrivals = kHistoryFloats;
-  int64_t normed;
+  int64_t inputs;
   int64_t records;
   int64_t end;
 };
@@ -63,10 +51,10 @@ AttentionState attention_state(const Stack& stack, const Step& step) {
 
 void launch_blocks(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
   const AttentionState state = attention_state(stack, step);
-  float* normed = own_workspace(stack, step) + OwnLayout(stack, step.tokens()).normed;
+  float* inputs = own_workspace(stack, step) + OwnLayout(stack, step.tokens()).inputs;
   for (const BlockJob& job : block_jobs(stack, step)) {
     if (const auto* projection = std::get_if<Projection>(&job)) {
-      launch_projection(launcher, *projection, normed);
+      launch_projection(launcher, *projection, inputs);
     } else {
       launch_attention(launcher, std::get<Attention>(job), plan, state);
     }

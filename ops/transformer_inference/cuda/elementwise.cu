@@ -48,13 +48,6 @@ __global__ void normalize(Normalization job) {
     }
   };
 
-  let_next_kernel_start();
-  if (threadIdx.x * 4 < width) {
-    prefetch_to_l2((job.norm.weight + threadIdx.x * 4).data);
-    if (job.norm.centres()) prefetch_to_l2((job.norm.bias + threadIdx.x * 4).data);
-  }
-  wait_for_earlier_kernels();
-
   float sum = 0;
   for_each_quad([&](Quad x, int column, int valid) {
     if (job.delta) {
@@ -114,7 +107,7 @@ void launch_conversion(const Launcher& launcher, const float* from, Floats to, i
 void launch_normalization(const Launcher& launcher, const Normalization& job) {
   const bool aligned = job.norm.width % 4 == 0 && is_aligned(job.residual, 16) && job.delta.aligned_to(4) &&
                        job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4) && job.out.aligned_to(4);
-  launcher.overlapped(aligned ? normalize<true> : normalize<false>, {static_cast<unsigned>(job.tokens), kThreads}, job);
+  launcher.launch(aligned ? normalize<true> : normalize<false>, {static_cast<unsigned>(job.tokens), kThreads}, job);
 }
 
 void launch_narrowing(const Launcher& launcher, const Narrowing& job) {

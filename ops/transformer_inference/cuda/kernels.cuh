@@ -16,8 +16,11 @@ inline bool has_tensor_cores_for(const Launcher& launcher, const Linear& linear)
 bool suits_held_product(const Launcher& launcher, const Product& job);
 bool suits_streamed_product(const Launcher& launcher, const Projection& job);
 void launch_held_product(const Launcher& launcher, const Product& job);
-void launch_streamed_product(const Launcher& launcher, const Projection& job);
 void launch_plain_product(const Launcher& launcher, const Product& job);
+
+// `room` has streamed_product_floats, or is null. A LayerNorm needs it, and many tokens are quicker with it.
+void launch_streamed_product(Launcher launcher, Projection job, float* room);
+int64_t streamed_product_floats(int64_t tokens, int64_t columns);
 
 // The part of a step's workspace that attention uses. Its history is read from device memory, so that one graph
 // serves every position, cache and mask.

@@ -42,7 +42,7 @@ __device__ __forceinline__ void prefetch_past(const Program& program, const Team
     prefetch_range(share.cached(job, program.history, half).as<char>() + share.end * key_bytes - bytes, bytes);
 }
 
-__device__ __forceinline__ void fetch_phase(const Program& program, int layer, int phase, RingCursor& ring) {
+__device__ __forceinline__ void fetch_phase(const Program& program, int layer, int phase, RingCursor& ring, unsigned& paced) {
   const PhaseShape& shape = program.shapes[phase];
   const Layer& tensors = program.layers[layer];
   const auto small_size = static_cast<int>(size_of(program.small_type));
@@ -51,7 +51,7 @@ __device__ __forceinline__ void fetch_phase(const Program& program, int layer, i
     if (phase == kQkv) prefetch_range(tensors.head_norms[which], static_cast<int>(program.heads.size) * small_size);
   }
 
-  const bool coded = program.coding != Coding::kFloats;
+  const int scale_bytes = program.band_scale_bytes(shape.slices);
   const int row_bytes = shape.columns / 8 * program.bits;
   const int stage_bytes = program.stage_slices * kSliceColumns / 8 * program.bits;
 #pragma unroll 1
@@ -64,21 +64,13 @@ __device__ __forceinline__ void fetch_phase(const Program& program, int layer, i
     const float* scales = tensors.scales[matrix] + int64_t{index} * shape.slices;
 #pragma unroll 1
     for (int piece = 0; piece < shape.band_stages; ++piece) {
-      const Stage& stage = ring.next_empty(program.in_flight);
+      const Stage& stage = ring.next_empty(program.in_flight % 100, program.in_flight / 100);
+      if (program.pace > 0) { while (static_cast<int>(clock() - paced) < program.pace) {} paced = clock(); }
       const int bytes = min(stage_bytes, row_bytes - piece * stage_bytes);
-      int total = kBandRows * bytes;
+      expect_bytes(stage, kBandRows * bytes + scale_bytes);
 #pragma unroll
       for (int row = 0; row < kBandRows; ++row) copy_into(stage, stage.weights[row], weights + piece * stage_bytes + int64_t{row} * row_bytes, bytes);
-      const int slices = min(program.stage_slices, shape.slices - piece * program.stage_slices);
-#pragma unroll
-      for (int row = 0; coded && row < kBandRows; ++row) {
-        // A band's scales end on a multiple of 16 bytes, so whole pieces stay inside them.
-        const int first = row * shape.slices + piece * program.stage_slices;
-        const int scale_bytes = ((first & 3) + slices + 3 & ~3) * 4;
-        copy_into(stage, stage.scales[row], scales + (first & ~3), scale_bytes);
-        total += scale_bytes;
-      }
-      expect_bytes(stage, total);
+      if (scale_bytes > 0) copy_into(stage, stage.scales(), scales, scale_bytes);
     }
   }
 }
@@ -86,10 +78,11 @@ __device__ __forceinline__ void fetch_phase(const Program& program, int layer, i
 __device__ __forceinline__ void fetch_all(const Program& program, RingCursor ring) {
   const Team team = program.own_team();
   if (!is_elected()) return;
+  unsigned paced = clock();
   for (int layer = 0; layer < program.layer_count; ++layer) {
 #pragma unroll 1
     for (int phase = 0; phase < kPhases; ++phase) {
-      fetch_phase(program, layer, phase, ring);
+      fetch_phase(program, layer, phase, ring, paced);
       if (phase == kQkv && blockIdx.x < program.shares) prefetch_past(program, team, layer);
     }
   }

@@ -30,17 +30,17 @@ int64_t bytes_beside_stages(const Program& program) {
 struct SharedMemory {
   Program* program;
   Team* team;
-  Stage* stages;
+  char* stages;
 
   __device__ __forceinline__ SharedMemory() {
     extern __shared__ __align__(128) char bytes[];
     program = reinterpret_cast<Program*>(bytes);
     team = reinterpret_cast<Team*>(program + 1);
-    stages = reinterpret_cast<Stage*>(bytes + kProgramBytes);
+    stages = bytes + kProgramBytes;
   }
 
   __device__ __forceinline__ float* turn(const Program& own, int index) const {
-    return reinterpret_cast<float*>(stages + own.stages) + index * turn_floats(own);
+    return reinterpret_cast<float*>(stages + own.stages * own.stage_bytes) + index * turn_floats(own);
   }
   __device__ __forceinline__ float* room(const Program& own) const { return turn(own, 2); }
   __device__ __forceinline__ Scratch scratch(const Program& own, int phase) const {
@@ -77,7 +77,7 @@ __device__ __forceinline__ void multiply_up_to(const Program& program, int next_
 __global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_constant__ Program program) {
   const Thread thread;
   const SharedMemory shared;
-  RingCursor ring(shared.stages, program.stages);
+  RingCursor ring(shared.stages, program);
   if (threadIdx.x == 0) ring.initialize();
   __syncthreads();
   if (thread.warp == kBlockThreads / kWarpSize - 1) return fetch_all(program, ring);
@@ -106,13 +106,19 @@ __global__ void run_layers(const __grid_constant__ Program /*program*/) {}
 
 }  // namespace
 
-int stages_within(const Program& program, int64_t shared_bytes) {
-  const auto stages = static_cast<int>((shared_bytes - 256 - bytes_beside_stages(program)) / int64_t{sizeof(Stage)});
-  return stages < kHeldStages ? 0 : std::min(stages, tune("STAGES", 99));
+bool lay_out_ring(Program& program, int64_t shared_bytes) {
+  int scale_bytes = 0;
+  for (const PhaseShape& shape : program.shapes) scale_bytes = std::max(scale_bytes, program.band_scale_bytes(shape.slices));
+  program.stage_bytes = static_cast<int>(sizeof(Stage) + ceil_div<size_t>(scale_bytes, alignof(Stage)) * alignof(Stage));
+  program.stages = static_cast<int>((shared_bytes - 256 - bytes_beside_stages(program)) / program.stage_bytes);
+  program.stages = std::min(program.stages, tune("STAGES", 99));
+  program.in_flight = tune("FLIGHT", 3);
+  program.pace = tune("PACE", 0);
+  return program.stages >= kHeldStages;
 }
 
 bool launch(const Launcher& launcher, const Program& program) {
-  const auto bytes = static_cast<unsigned>(program.stages * sizeof(Stage) + bytes_beside_stages(program));
+  const auto bytes = static_cast<unsigned>(program.stages * program.stage_bytes + bytes_beside_stages(program));
   const bool ok = launcher.together(run_layers, {static_cast<unsigned>(launcher.multiprocessors), kBlockThreads, bytes}, program);
   TRACE_DUMP(program);
   return ok;

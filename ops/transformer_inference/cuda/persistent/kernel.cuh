@@ -6,8 +6,8 @@
 
 namespace opsmith::inference::persistent {
 
-// How many stages fit beside the rest of a block's shared memory, or 0 if too few do.
-int stages_within(const Program& program, int64_t shared_bytes);
+// Gives the ring what the rest leaves of a block's shared memory. False if that is too little.
+bool lay_out_ring(Program& program, int64_t shared_bytes);
 
 // False if the GPU, as this process has it, cannot run all the blocks at once.
 bool launch(const Launcher& launcher, const Program& program);

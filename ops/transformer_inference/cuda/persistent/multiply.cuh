@@ -16,10 +16,10 @@ struct HeldStage {
   static constexpr int kSlices = stage_slices(Stored::kBits) / kWarps;
 
   typename Stored::Share shares[kSlices];
-  float scales[kSlices];
+  float scale;  // of the slice that has the lane's number within its row
 
   // What lies past the row's end is left over from other rows.
-  __device__ __forceinline__ void take(const Thread& thread, const Stage& stage, int first_scale) {
+  __device__ __forceinline__ void take(const Thread& thread, const Stage& stage, int first_slice, int slices) {
     const int row = thread.lane / 4;
 #pragma unroll
     for (int index = 0; index < kSlices; ++index) {
@@ -27,8 +27,8 @@ struct HeldStage {
       shares[index].fetch(thread.lane % 4, kSliceColumns, [&](auto words, bool, int byte) {
         return *reinterpret_cast<const decltype(words)*>(stage.weights[row] + slice * Stored::kSliceBytes + byte);
       });
-      if constexpr (Stored::kCoded) scales[index] = stage.scales[row][first_scale + slice];
     }
+    if constexpr (Stored::kCoded) scale = stage.scales()[row * slices + min(first_slice + thread.warp + thread.lane % kSlices * kWarps, slices - 1)];
   }
 
   // Leftover floats may not be numbers, so inputs of zero would not cancel them.
@@ -54,7 +54,7 @@ struct HeldStage {
         multiply_add<Operand>(products, shares[index].octet(2 * half + 1), x.z, x.w);
       }
       float part = lane % 2 == 0 ? products.x + products.y : products.z + products.w;
-      if constexpr (Stored::kCoded) part *= scales[index];
+      if constexpr (Stored::kCoded) part *= __shfl_sync(kAllLanes, scale, index, 4);
       if constexpr (std::is_same_v<Operand, Float16>) part *= own.unscale;
       sum += index * kWarps < slices ? part : 0.0F;
     }
@@ -70,8 +70,6 @@ __device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseS
   const int slices = shape.slices;
   const int columns = shape.columns;
   const int stages = shape.own_bands() * shape.band_stages;
-  // Bands start at multiples of 8 rows, so the row within one decides where its scales start.
-  const int first_scale = thread.lane / 4 * slices % 4;
   float* row_sum = scratch.sums + thread.lane / 4 * kWarps + thread.warp;
   // Registers do not hold both the stages and a wide norm's weights.
   const bool is_wide_norm = norm.weight && columns > kWarps * kSliceColumns;
@@ -86,7 +84,7 @@ __device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseS
     ring.wait_until_filled(thread.lane, count);
 #pragma unroll
     for (int index = 0; index < kHeldStages; ++index) {
-      held[index].take(thread, ring.ahead(index), first_scale);
+      held[index].take(thread, ring.ahead(index), next_slice, slices);
       starts[index] = next_slice;
       next_slice = next_slice + kStageSlices < slices ? next_slice + kStageSlices : 0;
     }

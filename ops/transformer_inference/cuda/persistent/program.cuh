@@ -102,6 +102,8 @@ struct Program {
   Type small_type;  // of norms and biases
   int bits;
   int in_flight;
+  int pace;
+  int stage_bytes;
   int stage_slices;
   Activation activation;
 
@@ -125,6 +127,8 @@ struct Program {
     const auto& [weight, bias] = layers[layer].norms[phase / 2];
     return {{weight, small_type}, {bias, small_type}, shapes[phase].columns, shapes[phase].epsilon};
   }
+
+  OPSMITH_INLINE int band_scale_bytes(int slices) const { return coding == Coding::kFloats ? 0 : kBandRows * slices * static_cast<int>(sizeof(float)); }
 
   __device__ __forceinline__ Team own_team() const { return Team::numbered(blockIdx.x / plan.splits, blockIdx.x % plan.splits, heads, plan); }
 

@@ -6,12 +6,13 @@
 
 namespace opsmith::inference::persistent {
 
+// Coded weights are followed by all the scales of their band: one copy is quicker than one for each row.
 struct alignas(64) Stage {
   char weights[kBandRows][kStageRowBytes + 64];  // padded against bank conflicts
-  // A copy takes whole 16-byte pieces, so a row's scales start up to three places in.
-  float scales[kBandRows][stage_slices(4) + 4];
-  uint64_t filled;  // barriers
+  uint64_t filled;                               // barriers
   uint64_t emptied;
+
+  __device__ __forceinline__ const float* scales() const { return reinterpret_cast<const float*>(this + 1); }
 };
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
@@ -21,19 +22,19 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // A place in the ring. The fetching thread has one, and so has each multiplying warp.
 class RingCursor {
  public:
-  __device__ __forceinline__ RingCursor(Stage* stages, int count) : stages_(stages), count_(count) {}
+  __device__ __forceinline__ RingCursor(const char* start, const Program& program) : start_(start), stride_(program.stage_bytes), count_(program.stages) {}
 
   // By one thread, before a barrier.
   __device__ __forceinline__ void initialize() const {
-    for (const Stage* stage = stages_; stage < stages_ + count_; ++stage) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&stage->filled)), "r"(1));
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&stage->emptied)), "r"(kWarps));
+    for (int index = 0; index < count_; ++index) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&at(index).filled)), "r"(1));
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&at(index).emptied)), "r"(kWarps));
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   __device__ __forceinline__ const Stage& ahead(int stages) const {
-    return stages_[index_ + stages - (index_ + stages < count_ ? 0 : count_)];
+    return at(index_ + stages - (index_ + stages < count_ ? 0 : count_));
   }
 
   // The whole warp calls these two, and each of its first lanes sees to one of the next `count` stages.
@@ -51,16 +52,26 @@ class RingCursor {
 
   // It also waits until fewer than `most_in_flight` stages are on their way. A longer queue would bring weights no sooner,
   // and would hold up the values that blocks wait for.
-  __device__ __forceinline__ const Stage& next_empty(int most_in_flight) {
-    const Stage& stage = stages_[index_];
+  __device__ __forceinline__ const Stage& next_empty(int most_in_flight, int hungry) {
+    if (hungry > 0) {
+      wait(at(index_).emptied, lap_ ^ 1);
+      const int back = index_ - hungry; const int last = index_ - 1;
+      for (uint32_t done = 0; done == 0;) {
+        asm volatile("{ .reg .pred p, q; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; mbarrier.test_wait.parity.shared::cta.b64 q, [%3], %4; or.pred p, p, q; selp.u32 %0, 1, 0, p; }" : "=r"(done)
+          : "r"(shared_address(&at(back < 0 ? back + count_ : back).emptied)), "r"(back < 0 ? lap_ ^ 1 : lap_), "r"(shared_address(&at(last < 0 ? last + count_ : last).filled)), "r"(last < 0 ? lap_ ^ 1 : lap_) : "memory");
+      }
+    }
+    const Stage& stage = at(index_);
     const int earlier = index_ - most_in_flight;
-    wait(stages_[earlier < 0 ? earlier + count_ : earlier].filled, earlier < 0 ? lap_ ^ 1 : lap_);
+    wait(at(earlier < 0 ? earlier + count_ : earlier).filled, earlier < 0 ? lap_ ^ 1 : lap_);
     wait(stage.emptied, lap_ ^ 1);
     advance(1);
     return stage;
   }
 
  private:
+  __device__ __forceinline__ const Stage& at(int index) const { return *reinterpret_cast<const Stage*>(start_ + index * stride_); }
+
   __device__ __forceinline__ static void wait(const uint64_t& barrier, uint32_t lap) {
     for (uint32_t done = 0; done == 0;) {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -76,7 +87,8 @@ class RingCursor {
     index_ -= index_ < count_ ? 0 : count_;
   }
 
-  Stage* stages_;
+  const char* start_;
+  int stride_;
   int count_;
   int index_ = 0;
   uint32_t lap_ = 0;

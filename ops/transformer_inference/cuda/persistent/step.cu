@@ -105,7 +105,7 @@ void set_shapes(Program& program, const Stack& stack, int blocks, int residuals,
   program.records = next_place(0);
 }
 
-// All but the layers. It has no stages if the kernel cannot run it.
+// All but the layers and the ring.
 Program program_of(const Launcher& launcher, const Stack& stack, const Step& step) {
   const Block& first = stack.blocks.front();
   const Linear& matrix = first.attention.output;
@@ -128,9 +128,6 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
   program.workspace = step.workspace;
   set_shapes(program, stack, launcher.multiprocessors, static_cast<int>(residual_of(stack, step, 0) - step.workspace),
              static_cast<int>(WorkspaceLayout(stack, 1).backend));
-  if (program.plan.lanes_per_key > 0 && program.shares <= launcher.multiprocessors)
-    program.stages = stages_within(program, launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
-  program.in_flight = std::min(program.stages, tune("FLIGHT", 3));
   return program;
 }
 
@@ -151,7 +148,10 @@ bool try_step(const Launcher& launcher, const Stack& stack, const Step& step, St
     return false;
   }
   Program program = program_of(launcher, stack, step);
-  if (program.stages == 0) return false;
+  if (program.plan.lanes_per_key == 0 || program.shares > launcher.multiprocessors ||
+      !lay_out_ring(program, launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin))) {
+    return false;
+  }
 
   float* exchange = step.workspace + WorkspaceLayout(stack, 1).backend;
   start.fills[0] = {reinterpret_cast<uint32_t*>(exchange), stack.layers() * program.records.stride, kBlank};

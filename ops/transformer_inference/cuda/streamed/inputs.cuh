@@ -6,9 +6,14 @@
 namespace opsmith::inference::streamed {
 
 // One line of a slice, as the instruction's A operand. Its size puts neighbouring lines half the banks apart.
-struct alignas(64) LineSlice {
+struct LineSlice {
   uint4 operands[8][4];  // by instruction and lane
-  float2 unscales;       // of its two rows
+  float unscales[16];    // the first two are its rows'
+
+  template <class Stored>
+  __device__ __forceinline__ uint4& operand(int octet, int which) {
+    return operands[2 * Stored::index_of(octet) + which][Stored::lane_of(octet)];
+  }
 };
 
 struct Octet {
@@ -29,6 +34,20 @@ struct Octet {
     return Headroom::for_magnitude(reduce_lanes(fmaxf(low.largest_magnitude(), high.largest_magnitude()), Max{}, 1, kSliceOctets));
   }
 };
+
+// Of a norm's weights or biases. Zeros if there are none, or past their end.
+__device__ __forceinline__ Octet load_octet(Floats from, int column, int columns) {
+  if (!from || column >= columns) return {};
+  return with_element(from.type, [&](auto element) {
+    const auto packet = Packet<decltype(element), 8>::load(from.as<decltype(element)>() + column);
+    return Octet{{packet[0], packet[1], packet[2], packet[3]}, {packet[4], packet[5], packet[6], packet[7]}};
+  });
+}
+
+template <class Operand>
+__device__ __forceinline__ uint32_t rounded_pair(const Quad& quad, int first, const Headroom& headroom) {
+  return pack<Operand>(quad.at[first] * headroom.scale, quad.at[first + 1] * headroom.scale);
+}
 
 // Half a warp brings a slice of a line, and a thread always has the same line. An RMSNorm's scale is left to the end,
 // since a block may see only a part of each row, so this adds the thread's share to each token's `squares`.
@@ -53,10 +72,7 @@ __device__ __forceinline__ void bring_chunk(const Projection& job, const Tiling&
       x[index] = {load_quad_if(valid, row + index * columns + column), load_quad_if(valid, row + index * columns + column + 4)};
     }
     if (job.norm.weight) {
-      const Octet weight = with_element(job.norm.weight.type, [&](auto element) {
-        const auto packet = Packet<decltype(element), 8>::load(job.norm.weight.as<decltype(element)>() + (inside ? column : 0));
-        return Octet{{packet[0], packet[1], packet[2], packet[3]}, {packet[4], packet[5], packet[6], packet[7]}};
-      });
+      const Octet weight = load_octet(job.norm.weight, column, part.end_column);
 #pragma unroll
       for (int index = 0; index < Tokens; ++index) {
         auto& [low, high] = x[index];
@@ -72,14 +88,12 @@ __device__ __forceinline__ void bring_chunk(const Projection& job, const Tiling&
     for (int which = 0; which < 2; ++which) {
       const Quad upper = x[0].template for_instruction<Stored>(which);
       const Quad lower = x[Tokens - 1].template for_instruction<Stored>(which);
-      const auto pair = [](const Quad& quad, int first_element, const Headroom& headroom) {
-        return pack<Operand>(quad.at[first_element] * headroom.scale, quad.at[first_element + 1] * headroom.scale);
-      };
-      chunk[unit].operands[2 * Stored::index_of(octet) + which][Stored::lane_of(octet)] =
+      chunk[unit].operand<Stored>(octet, which) =
           Tokens == 1 ? split<Operand>(upper, top.scale)
-                      : uint4{pair(upper, 0, top), pair(lower, 0, bottom), pair(upper, 2, top), pair(lower, 2, bottom)};
+                      : uint4{rounded_pair<Operand>(upper, 0, top), rounded_pair<Operand>(lower, 0, bottom),
+                              rounded_pair<Operand>(upper, 2, top), rounded_pair<Operand>(lower, 2, bottom)};
     }
-    if (octet == 0) chunk[unit].unscales = {top.unscale * Stored::kUnit, bottom.unscale * Stored::kUnit};
+    if (octet < 2) chunk[unit].unscales[octet] = (octet == 0 ? top : bottom).unscale * Stored::kUnit;
   }
 }
 

@@ -7,7 +7,7 @@
 #include <bit>
 
 #include "cuda/kernels.cuh"
-#include "cuda/streamed/inputs.cuh"
+#include "cuda/streamed/lay_out.cuh"
 #include "cuda/streamed/sums.cuh"
 #include "cuda/tune.hpp"
 
@@ -47,12 +47,6 @@ struct TileRows {
       if constexpr (Stored::kCoded) to.scales[half] = columns > 0 ? __ldg(scales[half] + slice) : 0.0F;
     }
   }
-
-  __device__ __forceinline__ void prefetch(int slice, int end_column) const {
-    const int byte = threadIdx.x % 2 * 128;
-    if (slice * kSliceColumns + byte * 8 / Stored::kBits >= end_column || byte >= Stored::kSliceBytes) return;
-    prefetch_to_l2((threadIdx.x % 4 < 2 ? weights[0] : weights[1]) + int64_t{slice} * Stored::kSliceBytes + byte);
-  }
 };
 
 // `inputs` is the slice's lines. Where they are fewer than a tile, they repeat.
@@ -86,7 +80,7 @@ __device__ __forceinline__ void multiply_slice(Sums& sums, const typename TileRo
     const float odd = scale_of(lane % 4 * 2 + 1);
 #pragma unroll
     for (int tile = 0; tile < LineTiles; ++tile) {
-      const float2 unscales = own[tile * kTileLines].unscales;
+      const float2 unscales{own[tile * kTileLines].unscales[0], own[tile * kTileLines].unscales[1]};
       sums[tile][half].x += products[tile][half].x * even * unscales.x;
       sums[tile][half].y += products[tile][half].y * odd * unscales.x;
       sums[tile][half].z += products[tile][half].z * even * unscales.y;
@@ -95,13 +89,14 @@ __device__ __forceinline__ void multiply_slice(Sums& sums, const typename TileRo
   }
 }
 
-OPSMITH_INLINE int chunk_bytes(const Tiling& tiling) { return (tiling.chunk_slices << tiling.lines.shift) * sizeof(LineSlice); }
+OPSMITH_INLINE int chunk_size(const Tiling& tiling) { return tiling.chunk_slices << tiling.lines.shift; }
+OPSMITH_INLINE int chunks_held(const Tiling& tiling) { return tiling.is_laid_out && tiling.chunk_slices < tiling.block_slices ? 2 : 1; }
 
 // Two blocks fit a multiprocessor: one that computes, and the next kernel's, which loads.
 template <class Stored>
-__global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, int ahead) {
-  extern __shared__ LineSlice chunk[];
-  auto& gathered = *reinterpret_cast<Gathered*>(reinterpret_cast<char*>(chunk) + chunk_bytes(tiling));
+__global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, const LineSlice* laid_out) {
+  extern __shared__ LineSlice chunks[];
+  auto& gathered = *reinterpret_cast<Gathered*>(chunks + chunks_held(tiling) * chunk_size(tiling));
   let_next_kernel_start();
 
   const Part part(job, tiling);
@@ -114,23 +109,36 @@ __global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ 
   for (int column = part.first_slice * kSliceColumns + threadIdx.x * 32; job.norm.weight && column < part.end_column; column += kThreads * 32)
     prefetch_to_l2((job.norm.weight + column).data);
   fetch_biases(job, tiling, part, gathered);
-  for (int round = 2; round < ahead % 100; ++round) rows.prefetch(part.first_slice + round * ways + way, part.end_column);
   // A block's shared memory may be written once it has started.
   if (tiling.splits.shift > 0) synchronize_cluster(tiling.splits.value());
   wait_for_earlier_kernels();
-  for (int round = max(2, ahead % 100); round < ahead / 100; ++round) rows.prefetch(part.first_slice + round * ways + way, part.end_column);
 
   Sums sums = {};
   float squares[2] = {};
+  const auto slices_from = [&](int first) { return min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first); };
+  const auto copy_chunk = [&](int first, LineSlice* to) {
+    const int64_t slice = tiling.tokens().quotient(part.first_token) * job.matrices.parts[0].groups() + first;
+    start_copy(laid_out + (slice << tiling.lines.shift), slices_from(first) * tiling.lines.value(), to);
+  };
+  if (tiling.is_laid_out) copy_chunk(part.first_slice, chunks);
+  int held_at = 0;
   for (int first = part.first_slice; first * kSliceColumns < part.end_column; first += tiling.chunk_slices) {
-    if (first > part.first_slice) __syncthreads();
-    if (tiling.line_tokens.shift == 0) {
-      bring_chunk<Stored, 1>(job, tiling, part, first, chunk, squares);
+    const LineSlice* chunk = chunks + held_at;
+    if (tiling.is_laid_out) {
+      finish_copies();
+      __syncthreads();
+      held_at = chunk_size(tiling) - held_at;
+      copy_chunk(first + tiling.chunk_slices, chunks + held_at);
     } else {
-      bring_chunk<Stored, 2>(job, tiling, part, first, chunk, squares);
+      if (first > part.first_slice) __syncthreads();
+      if (tiling.line_tokens.shift == 0) {
+        bring_chunk<Stored, 1>(job, tiling, part, first, chunks, squares);
+      } else {
+        bring_chunk<Stored, 2>(job, tiling, part, first, chunks, squares);
+      }
+      __syncthreads();
     }
-    __syncthreads();
-    const int end = min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first);
+    const int end = slices_from(first);
     for (int slice = way; slice < end;) {
 #pragma unroll
       for (int turn = 0; turn < 2 && slice < end; ++turn, slice += ways) {
@@ -154,16 +162,17 @@ int64_t blocks_of(const Projection& job, const Tiling& tiling) {
 }
 
 // Each block reads the inputs again, so blocks are as large as still fills the GPU.
-Tiling tile(const Launcher& launcher, const Projection& job) {
-  const int kChunkLines = tune("UNITS", 64);
+Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
+  const int kChunkLines = is_laid_out ? tune("UNITS", 32) : 64;
   const auto slices = static_cast<int>(job.matrices.parts[0].groups());
   Tiling tiling{};
+  tiling.is_laid_out = is_laid_out;
   tiling.line_tokens.shift = job.may_round_inputs && job.tokens > kTileLines ? 1 : 0;
   while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMostLines) ++tiling.lines.shift;
-  while (blocks_of(job, tiling) * 100 < launcher.multiprocessors * tune("FILL", 70) && 2 << (tiling.ways.shift + tiling.splits.shift) <= slices) {
+  while (blocks_of(job, tiling) * 100 < launcher.multiprocessors * (job.matrices.outputs() * job.matrices.count * job.matrices.columns() > 30000000 ? tune("BIGFILL", 140) : tune("FILL", 70)) && 2 << (tiling.ways.shift + tiling.splits.shift) <= slices) {
     const bool has_more_ways = items_of_block(tiling).shift > 0 && tiling.ways.value() < kWarps && 4 * tiling.ways.value() << tiling.lines.shift <= kChunkLines;
     const bool has_more_splits = launcher.architecture >= 90 && items_of_block(tiling).shift > 0 && tiling.splits.value() < tune("CLUSTER", kMostSplits);
-    if (has_more_ways && (2 * tiling.ways.value() << tiling.tokens().shift <= tune("WAYS", 16) || !has_more_splits)) {
+    if (has_more_ways && (2 * tiling.ways.value() << tiling.tokens().shift <= tune("WAYS", 4) || !has_more_splits)) {
       ++tiling.ways.shift;
     } else if (has_more_splits) {
       ++tiling.splits.shift;
@@ -186,16 +195,31 @@ bool suits_streamed_product(const Launcher& launcher, const Projection& job) {
   const Matrices& matrices = job.matrices;
   return has_tensor_cores_for(launcher, matrices.parts[0]) &&
          std::all_of(matrices.parts, matrices.parts + matrices.count, has_whole_pieces) && is_aligned(job.x, 16) &&
-         !job.norm.centres() && is_aligned(job.norm.weight.data, 16);
+         is_aligned(job.norm.weight.data, 16) && is_aligned(job.norm.bias.data, 16);
 }
 
-void launch_streamed_product(const Launcher& launcher, const Projection& job) {
+int64_t streamed_product_floats(int64_t tokens, int64_t columns) {
   using namespace streamed;
-  const Tiling tiling = tile(launcher, job);
-  const Grid grid{static_cast<unsigned>(blocks_of(job, tiling)), kThreads, static_cast<unsigned>(chunk_bytes(tiling) + Gathered::bytes(tiling)),
+  const auto together = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(tokens, kMostLines))));
+  return ceil_div(tokens, together) * together * ceil_div<int64_t>(columns, kSliceColumns) * int64_t{sizeof(LineSlice) / sizeof(float)};
+}
+
+void launch_streamed_product(Launcher launcher, Projection job, float* room) {
+  using namespace streamed;
+  const Tiling tiling = tile(launcher, job, room != nullptr && (job.tokens > tune("LAY", 8) || job.norm.centres()));
+  const size_t shared_bytes = chunks_held(tiling) * chunk_size(tiling) * sizeof(LineSlice) + Gathered::bytes(tiling);
+  const Grid grid{static_cast<unsigned>(blocks_of(job, tiling)), kThreads, static_cast<unsigned>(shared_bytes),
                   static_cast<unsigned>(tiling.splits.value())};
-  const Linear& first = job.matrices.parts[0];
-  with_storage(first.coding, first.weight.type, [&](auto stored) { launcher.overlapped(multiply<decltype(stored)>, grid, job, tiling, tune("AHEAD", 0)); });
+  auto* laid_out = reinterpret_cast<LineSlice*>(room);
+  with_storage(job.matrices.parts[0].coding, job.matrices.parts[0].weight.type, [&](auto stored) {
+    using Stored = decltype(stored);
+    if (tiling.is_laid_out) {
+      launcher.overlapped(lay_out<Stored>, {static_cast<unsigned>(job.tokens), kThreads}, job, tiling, laid_out);
+      launcher.may_overlap = true;
+      job.norm = {};
+    }
+    launcher.overlapped(multiply<Stored>, grid, job, tiling, laid_out);
+  });
 }
 
 }  // namespace opsmith::inference
