@@ -20,11 +20,11 @@ STORAGES = [*TYPES, "int8", "fp8_e4m3", "fp6_e3m2", "int4"]
 
 
 def read_bandwidth() -> float:
-    """In GB/s: the best of three ways to read 1 GiB, our own product among them."""
-    data, x, out = torch.ones(2**17, 2**11), torch.ones(2**11), torch.empty(2**17)
+    """In GB/s: the best of three ways to read 1 GB, our own product among them, at its best moment."""
+    data, x, out = torch.ones(125_001, 2048), torch.ones(2048), torch.empty(125_001)
     op = opsmith.load("transformer_inference")
-    times = wall_ms(data.sum, lambda: torch.mv(data, x, out=out), lambda: op.linear(x, data, None, out), repeats=9)
-    return data.nbytes / min(times) / 1e6
+    readers = (data.sum, lambda: torch.mv(data, x, out=out), lambda: op.linear(x, data, None, out))
+    return data.nbytes / min(min(wall_ms(*readers, repeats=3)) for _ in range(4)) / 1e6
 
 
 def load(name: str) -> Any:

@@ -88,8 +88,9 @@ class CudaStepper : public Stepper {
   static constexpr size_t kMostGraphs = 16;
 
   void run_blocks(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start) {
-    const AttentionPlan plan = plan_attention(step.history.cache, stack.heads(), step.tokens(), most_visible(stack, step),
+    AttentionPlan plan = plan_attention(step.history.cache, stack.heads(), step.tokens(), most_visible(stack, step),
                                               std::min<int64_t>(2 * launcher.multiprocessors, kMostSplitBlocks));
+    if (tune("TOGETHER", 0)) plan.together = tune("TOGETHER", 0);
     const AttentionState state = attention_state(stack, step);
     start.history_copy = state.history;
     start.fills[0] = {state.arrivals, step.tokens() * stack.heads().queries, 0};

@@ -95,7 +95,7 @@ class Gpt2:
                 lay_out(part.weight)
 
     def call(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        return Gpt2Call(model, model.wte, self.dialect, args, kwargs)
+        return Gpt2Call(model, getattr(model, "wte", None), self.dialect, args, kwargs)
 
     def tables(self, model: Any) -> tuple[Any, ...]:
         return model.wte, model.wpe

@@ -12,6 +12,9 @@ from opsmith.inference.override import ForwardOverride, has_own_forward
 from opsmith.inference.watch import Watch
 from opsmith.inference.weights import CompactCopies, SequenceCount, matrices_alike
 
+# For more, cuBLAS reads a 16-bit head faster than the op does, and there is no norm or residual to fuse.
+_MOST_TOKENS_OF_PLAIN_HEAD = 8
+
 
 class _BoundHead:
     def __init__(self, linear: Any, sequences: SequenceCount) -> None:
@@ -21,13 +24,16 @@ class _BoundHead:
         self.watch = Watch(linear)
         self._device = linear.weight.device
         self._device_type = self._device.type
+        self._most_tokens = native.MOST_TOKENS[self._device_type]
+        if self._device_type == "cuda" and type(linear.weight) is nn.Parameter and linear.weight.element_size() == 2:
+            self._most_tokens = _MOST_TOKENS_OF_PLAIN_HEAD
 
     def output_dtype(self, x: Tensor) -> torch.dtype | None:
         """None for a large product or a mistake, which torch is better at."""
         matrix = self.matrix
         if type(x) is not Tensor or x.device != self._device or x.shape[-1:] != (matrix.columns,):
             return None
-        if x.numel() > native.MOST_TOKENS[self._device_type] * x.shape[-1] or x.dtype not in native.FLOAT_TYPES:
+        if x.numel() > self._most_tokens * x.shape[-1] or x.dtype not in native.FLOAT_TYPES:
             return None
         return versions.autocast_dtype(self._device_type) or (x.dtype if x.dtype == matrix.dtype else None)
 

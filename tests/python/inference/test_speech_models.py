@@ -86,6 +86,11 @@ def test_latent_passes_in_the_middle_of_a_stream(xtts, device):
     xtts.assert_agree(interrupt)
 
 
+def test_a_latent_pass_needs_no_token_table(xtts, device):
+    xtts.change_both(lambda model: delattr(model.gpt, "wte"))
+    xtts.assert_agree(lambda model: model.latents(prefix(1, device), tokens(1, 9, device)))
+
+
 def test_a_new_wrapper_around_the_same_gpt2_stays_fast(xtts, device):
     xtts.change_both(SpeechModel.build_decoder)
     xtts.assert_agree(lambda model: list(stream(model, device)))

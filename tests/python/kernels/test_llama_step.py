@@ -90,6 +90,23 @@ def test_model_sized_batches(backend, storage):
         model.check_random(sequences, 1, past, cache_type=model.dtype)
 
 
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
+@pytest.mark.parametrize("options", [{}, LLAMA], ids=["gpt2", "llama"])
+def test_batches_of_a_16_bit_model(backend, storage, options):
+    """A GPU rounds the inputs of their products to 16 bits, as the stock model does."""
+    model = Model(backend, 4, 32, storage, width=416, inner=1056, layers=1, **options)
+    for sequences in (9, 16, 33):
+        x, cache = model.tokens(sequences).to(model.dtype), model.cache(sequences, 5, 1, model.dtype)
+        out, _ = model.step(x, cache, 5)
+        expected = model.final(model.reference(model.blocks[0], x.double(), cache[0], 5, None)[0])
+        assert ((out - expected).norm(dim=-1) < 2 * torch.finfo(model.dtype).eps * expected.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("options", [{}, LLAMA], ids=["gpt2", "llama"])
+def test_a_batch_of_very_wide_rows(backend, options):
+    Model(backend, 2, 32, torch.float16, width=8352, inner=96, layers=1, **options).check_random(9, 1, 3)
+
+
 @pytest.mark.parametrize("backend", ["baseline", "avx512"], indirect=True)
 @pytest.mark.parametrize("storage", [torch.bfloat16, "int4"], ids=str)
 def test_the_number_of_threads_changes_nothing(backend, storage, set_num_threads):

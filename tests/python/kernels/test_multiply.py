@@ -133,6 +133,20 @@ def test_odd_addresses_and_16_bit_outputs(backend, storage, offset):
 
 
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
+@pytest.mark.parametrize("tokens", [9, 16, 33, 64])
+def test_many_tokens_into_16_bits(backend, storage, tokens):
+    """A GPU rounds such inputs and takes them in pairs. Neighbours differ in size, and one is no number."""
+    dtype = torch.float16 if storage == torch.float16 else torch.bfloat16
+    matrix = random_matrix(backend, storage, 150, 1056)
+    sizes = torch.tensor([1, 4096, 16] if dtype == torch.float16 else [1e-30, 1e30, 1], device=backend.device)
+    x = torch.randn(tokens, 1056, device=backend.device) * sizes.repeat(tokens)[:tokens, None]
+    x[0, 700] = torch.nan
+    out = multiply(backend, x, matrix, dtype)
+    assert out[0].isnan().all()
+    assert_product(out[1:], x[1:], matrix.weight, None, 2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("storage", COMPACT, ids=str)
 def test_products_repeat_bit_for_bit(backend, storage):
     matrix = random_matrix(backend, storage, 40, 2048)
     for tokens in (1, 16):

@@ -5,6 +5,7 @@
 // block's warps and, from sm_90 on, among the blocks of a cluster.
 #include <algorithm>
 #include <bit>
+#include <stdexcept>
 
 #include "cuda/kernels.cuh"
 #include "cuda/streamed/lay_out.cuh"
@@ -162,8 +163,8 @@ int64_t blocks_of(const Projection& job, const Tiling& tiling) {
 }
 
 // Each block reads the inputs again, so blocks are as large as still fills the GPU.
-Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
-  const int kChunkLines = is_laid_out ? tune("UNITS", 32) : 64;
+Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out, int code) {
+  int kChunkLines = is_laid_out ? tune("UNITS", 32) : 64;
   const auto slices = static_cast<int>(job.matrices.parts[0].groups());
   Tiling tiling{};
   tiling.is_laid_out = is_laid_out;
@@ -181,6 +182,13 @@ Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
     } else {
       break;
     }
+  }
+  if (code >= 0) {
+    tiling.lines.shift = 0;
+    while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMostLines) ++tiling.lines.shift;
+    tiling.ways.shift = code % 10; tiling.splits.shift = code / 10 % 10; tiling.lines.shift -= code / 1000;
+    kChunkLines = std::max(kChunkLines, 2 * tiling.ways.value() << tiling.lines.shift);
+    if (tiling.lines.shift < 0 || items_of_block(tiling).shift < 0 || 1 << (tiling.ways.shift + tiling.splits.shift) > slices) throw std::runtime_error("bad");
   }
   tiling.token_groups = static_cast<int>(ceil_div<int64_t>(job.tokens, tiling.tokens().value()));
   tiling.block_slices = ceil_div(slices, tiling.splits.value());
@@ -206,7 +214,8 @@ int64_t streamed_product_floats(int64_t tokens, int64_t columns) {
 
 void launch_streamed_product(Launcher launcher, Projection job, float* room) {
   using namespace streamed;
-  const Tiling tiling = tile(launcher, job, room != nullptr && (job.tokens > tune("LAY", 8) || job.norm.centres()));
+  const int code = tune(("M" + std::to_string(job.matrices.outputs()) + "x" + std::to_string(job.matrices.columns())).c_str(), -1);
+  const Tiling tiling = tile(launcher, job, room != nullptr && ((code >= 0 ? code / 100 % 10 : job.tokens > tune("LAY", 8)) || job.norm.centres()), code);
   const size_t shared_bytes = chunks_held(tiling) * chunk_size(tiling) * sizeof(LineSlice) + Gathered::bytes(tiling);
   const Grid grid{static_cast<unsigned>(blocks_of(job, tiling)), kThreads, static_cast<unsigned>(shared_bytes),
                   static_cast<unsigned>(tiling.splits.value())};
