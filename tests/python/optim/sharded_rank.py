@@ -30,10 +30,17 @@ def make_sharded(mesh):
     return model, opsmith.optim.AdamW(groups, lr=0.05, max_grad_norm=LIMIT)
 
 
-def backward(model, seed, rows=slice(None)):
+def mean_of_ones():
+    """torch 2.8's Gloo gives the sum where FSDP asks for the mean."""
+    mean = torch.empty(1)
+    dist.reduce_scatter_tensor(mean, torch.ones(2), op=dist.ReduceOp.AVG)
+    return mean.item()
+
+
+def backward(model, seed, rows=slice(None), divisor=1):
     model.zero_grad()
     inputs = torch.randn(8, 6, generator=torch.Generator().manual_seed(seed))[rows]
-    (model(inputs) - 1).square().mean().backward()
+    ((model(inputs) - 1).square().mean() / divisor).backward()
 
 
 def check_training(mesh, folder):
@@ -50,7 +57,7 @@ def check_training(mesh, folder):
         backward(plain, seed)
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), LIMIT)
         reference.step()
-        backward(model, seed, slice(dist.get_rank(), None, 2))
+        backward(model, seed, slice(dist.get_rank(), None, 2), mean_of_ones())
         version = model[0].weight._version
         ours.step()
         assert model[0].weight._version > version
