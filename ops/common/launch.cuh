@@ -4,7 +4,6 @@
 #include <cuda_runtime.h>
 
 #include "common/check.cuh"
-#include "transformer_inference/cuda/tune.hpp"
 #include "common/graph.cuh"
 #include "opsmith/op.hpp"
 
@@ -82,7 +81,8 @@ struct Launcher {
     const auto* entry = reinterpret_cast<const void*>(kernel);
     allow_all_shared_memory(entry);
     void* pointers[] = {&argument};
-    const cudaError_t status = cudaLaunchCooperativeKernel(entry, grid.blocks, grid.threads, pointers, grid.shared_bytes, stream);
+    const cudaError_t status =
+        cudaLaunchCooperativeKernel(entry, grid.blocks, grid.threads, pointers, grid.shared_bytes, stream);
     if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported) {
       cudaGetLastError();
       return false;
@@ -92,10 +92,11 @@ struct Launcher {
   }
 
  private:
-  // For a kernel with no static shared memory. Always the most, since another thread may be launching it with another size.
+  // For a kernel with no static shared memory. Always the most, since another thread may be launching it with another
+  // size.
   void allow_all_shared_memory(const void* kernel) const {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 256),
+                               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
           "configuring a kernel");
   }
 
@@ -103,12 +104,13 @@ struct Launcher {
     if (grid.shared_bytes > 48 * 1024) allow_all_shared_memory(kernel);
     if (overlap) {
       // Two kernels share a multiprocessor only if they split its cache and shared memory alike.
-      const int kSharedPercent = tune("CARVE", 50);
+      constexpr int kSharedPercent = 50;
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
             "configuring a kernel");
     }
     if (graph != nullptr) {
-      return graph->append({kernel, grid.blocks, dim3(grid.threads), grid.shared_bytes, arguments, nullptr}, grid.cluster, overlap);
+      return graph->append({kernel, grid.blocks, dim3(grid.threads), grid.shared_bytes, arguments, nullptr},
+                           grid.cluster, overlap);
     }
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;

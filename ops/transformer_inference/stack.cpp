@@ -11,20 +11,20 @@ int64_t padded(int64_t floats) {
   return ceil_div(floats, kAlignment) * kAlignment;
 }
 
-}  // namespace
-
-int64_t Stack::widest_mlp() const {
+int64_t widest_mlp(const Stack& stack) {
   int64_t widest = 0;
-  for (const Block& block : blocks) widest = std::max(widest, block.mlp.down.columns);
+  for (const Block& block : stack.blocks) widest = std::max(widest, block.mlp.down.columns);
   return widest;
 }
+
+}  // namespace
 
 WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
     : turns(padded((stack.layers() + 1) * tokens * stack.width())),
       qkv(turns + padded(tokens * stack.heads().size)),
       attended(qkv + padded(tokens * stack.heads().qkv_width())),
       inner(attended + padded(tokens * stack.heads().width())),
-      backend(inner + padded(tokens * stack.widest_mlp())) {}
+      backend(inner + padded(tokens * widest_mlp(stack))) {}
 
 int64_t most_visible(const Stack& stack, const Step& step) {
   const int64_t keys = step.history.past + step.queries;

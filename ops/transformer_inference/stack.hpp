@@ -17,7 +17,6 @@ struct Stack {
   int64_t layers() const { return static_cast<int64_t>(blocks.size()); }
   int64_t width() const { return final_norm.width; }
   const Heads& heads() const { return blocks.front().attention.heads; }
-  int64_t widest_mlp() const;
 };
 
 // Offsets into a step's workspace, in floats. It starts with each block's input, then the last one's output.

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   let_next_kernel_start();
 
   const History history = *state.history;
-  const KeyShare share(job, history, Team::numbered(blockIdx.y, blockIdx.x, job.heads, plan), plan.splits, blockIdx.z, threadIdx.x);
+  const KeyShare share(job, history, Team::numbered(blockIdx.y, blockIdx.x, job.heads, plan), plan.splits, blockIdx.z,
+                       threadIdx.x);
   const int size = static_cast<int>(job.heads.size);
   KeyScan<Element, Together> scan(job, history, share, plan.lanes_per_key);
   wait_for_earlier_kernels();
@@ -75,10 +76,13 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t mask_row = history.mask.row(share.sequence, share.first_head, share.query);
   const float* query = job.query_of(share.sequence, share.query, share.first_head);
   float* out = job.out + blockIdx.z * job.heads.width() + share.first_head * size;
-  const auto cached = [&](int half, int64_t key) { return share.cached(job, history, half).template as<Element>() + key * size; };
+  const auto cached = [&](int half, int64_t key) {
+    return share.cached(job, history, half).template as<Element>() + key * size;
+  };
   const auto read = [&](int half, int64_t key, int64_t element) {
     if (key < history.past) return cached(half, key)[element];
-    return round_to<Element>(job.key_of(share.sequence, key - history.past, share.key_head)[half * job.heads.key_width() + element]);
+    return round_to<Element>(
+        job.key_of(share.sequence, key - history.past, share.key_head)[half * job.heads.key_width() + element]);
   };
 
   for (int64_t element = threadIdx.x; element < size; element += kThreads) {
@@ -108,7 +112,8 @@ __global__ void __launch_bounds__(kThreads)
       out[element] = sum;
     }
   }
-  for (int64_t element = threadIdx.x; element < size; element += kThreads) out[element] = weighted_mean(out[element], total);
+  for (int64_t element = threadIdx.x; element < size; element += kThreads)
+    out[element] = weighted_mean(out[element], total);
 }
 
 }  // namespace
@@ -124,6 +129,7 @@ void launch_attention(const Launcher& launcher, const Attention& job, const Atte
     using Element = decltype(element);
     const auto kernel = plan.lanes_per_key == 0 ? attend_any<Element>
                         : plan.together == 1    ? attend<Element, 1>
+                        : plan.together == 2    ? attend<Element, 2>
                                                 : attend<Element, kMostTogether>;
     launcher.overlapped(kernel, {dim3(plan.splits, plan.teams(job.heads), tokens), kThreads}, job, state, plan);
   });

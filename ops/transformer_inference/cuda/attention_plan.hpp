@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <initializer_list>
 
 #include "jobs.hpp"
 
@@ -29,7 +30,7 @@ OPSMITH_INLINE constexpr int record_floats(int64_t head_size) { return static_ca
 struct AttentionPlan {
   Type cache_type;
   int lanes_per_key = 0;  // 0 for the kernel that takes any head size
-  int together = 1;       // query heads that one block takes: 1 or kMostTogether
+  int together = 1;       // query heads that one block takes: 1, 2 or kMostTogether
   int splits = 1;
 
   // A team is the query heads that one block takes.
@@ -47,23 +48,29 @@ inline int64_t split_record_floats(const Heads& heads, int64_t tokens, int64_t b
   return std::min(tokens * heads.queries * kMostSplits, blocks * together) * record_floats(heads.size);
 }
 
-// For queries that see up to `visible` keys, and a GPU that runs `blocks` blocks at once.
-inline AttentionPlan plan_attention(Floats cache, const Heads& heads, int64_t tokens, int64_t visible, int64_t blocks) {
+// For queries that see up to `visible` keys, and a GPU that runs `blocks` blocks at once. Of the `team_sizes` that cost
+// the same, the first is taken.
+inline AttentionPlan plan_attention(Floats cache, const Heads& heads, int64_t tokens, int64_t visible, int64_t blocks,
+                                    std::initializer_list<int> team_sizes) {
   if (heads.size % kLaneElements != 0 || heads.size > kWidestHead || !is_aligned(cache.data, 16)) return {cache.type};
-  const int lanes = std::max(kFewestLanes, static_cast<int>(std::bit_ceil(static_cast<unsigned>(heads.size / kLaneElements))));
+  const int lanes =
+      std::max(kFewestLanes, static_cast<int>(std::bit_ceil(static_cast<unsigned>(heads.size / kLaneElements))));
   // Starting a block, or joining shares, costs about as much as this many rounds of keys.
   constexpr int64_t kOverhead = 2;
   AttentionPlan best{};
   int64_t least_cost = INT64_MAX;
-  for (const int together : {1, kMostTogether}) {
+  for (const int together : team_sizes) {
     AttentionPlan plan{cache.type, lanes, together};
-    const int64_t rounds = ceil_div<int64_t>(visible, keys_held(size_of(cache.type), together) * kAttentionThreads / lanes);
+    const int64_t rounds =
+        ceil_div<int64_t>(visible, keys_held(size_of(cache.type), together) * kAttentionThreads / lanes);
     const int64_t teams = tokens * plan.teams(heads);
     // Powers of two keep the number of graphs small.
     const auto wanted = static_cast<int64_t>(rounds <= kOverhead ? 1 : std::bit_ceil(static_cast<uint64_t>(rounds)));
     const int64_t splits = std::max<int64_t>(1, std::min({wanted, blocks / teams, kMostSplits}));
     plan.splits = static_cast<int>(splits);
-    const int64_t cost = ceil_div(teams, blocks) * (ceil_div(rounds, splits) + kOverhead) + (splits > 1 ? 1 : 0);
+    const int64_t round_cost = together == kMostTogether ? 3 : 2;
+    const int64_t cost =
+        ceil_div(teams, blocks) * (ceil_div(rounds, splits) * round_cost + 2 * kOverhead) + (splits > 1 ? 2 : 0);
     if (cost < least_cost) best = plan;
     least_cost = std::min(least_cost, cost);
     if (heads.group() == 1) break;

@@ -6,7 +6,6 @@
 #include "backend.hpp"
 #include "cuda/kernels.cuh"
 #include "cuda/persistent/step.cuh"
-#include "cuda/tune.hpp"
 
 namespace opsmith::inference {
 namespace {
@@ -16,10 +15,12 @@ static_assert(sizeof(History) <= kHistoryFloats * sizeof(float));
 
 // A matrix of up to this many weights fits the registers of a large GPU, all at once.
 constexpr int64_t kMostHeldWeights = 5'000'000;
+constexpr int64_t kMostHeldTokens = 16;
 
 void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
   const Product first = job.part(0);
-  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= tune("HELD", kMostHeldWeights) && job.tokens <= tune("HELD_TOKENS", 16);
+  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= kMostHeldWeights &&
+                        job.tokens <= kMostHeldTokens;
   if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, job))
     return launch_streamed_product(launcher, job, room);
   for (int index = 0; index < job.matrices.count; ++index) {
@@ -32,7 +33,7 @@ void launch_projection(const Launcher& launcher, const Projection& job, float* r
 struct OwnLayout {
   OwnLayout(const Stack& stack, int64_t tokens)
       : inputs(kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4),
-        records(inputs + streamed_product_floats(tokens, std::max({stack.width(), stack.heads().width(), stack.widest_mlp()}))),
+        records(inputs + streamed_product_floats(tokens, stack.width())),
         end(records + split_record_floats(stack.heads(), tokens, kMostSplitBlocks)) {}
 
   int64_t arrivals = kHistoryFloats;
@@ -41,12 +42,15 @@ struct OwnLayout {
   int64_t end;
 };
 
-float* own_workspace(const Stack& stack, const Step& step) { return step.workspace + WorkspaceLayout(stack, step.tokens()).backend; }
+float* own_workspace(const Stack& stack, const Step& step) {
+  return step.workspace + WorkspaceLayout(stack, step.tokens()).backend;
+}
 
 AttentionState attention_state(const Stack& stack, const Step& step) {
   float* start = own_workspace(stack, step);
   const OwnLayout layout(stack, step.tokens());
-  return {reinterpret_cast<History*>(start), reinterpret_cast<uint32_t*>(start + layout.arrivals), start + layout.records};
+  return {reinterpret_cast<History*>(start), reinterpret_cast<uint32_t*>(start + layout.arrivals),
+          start + layout.records};
 }
 
 void launch_blocks(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
@@ -75,7 +79,8 @@ class CudaStepper : public Stepper {
     const Launcher launcher(context);
     const int64_t count = step.tokens() * stack.width();
     float* residuals = residual_of(stack, step, 0);
-    const StepStart start{step.x, residuals, count, step.rotary, turns_of(stack, step), step.tokens(), stack.heads().size, step.history};
+    const StepStart start{step.x,        residuals,          count,       step.rotary, turns_of(stack, step),
+                          step.tokens(), stack.heads().size, step.history};
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.
     const std::lock_guard lock(mutex_);
@@ -88,9 +93,9 @@ class CudaStepper : public Stepper {
   static constexpr size_t kMostGraphs = 16;
 
   void run_blocks(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start) {
-    AttentionPlan plan = plan_attention(step.history.cache, stack.heads(), step.tokens(), most_visible(stack, step),
-                                              std::min<int64_t>(2 * launcher.multiprocessors, kMostSplitBlocks));
-    if (tune("TOGETHER", 0)) plan.together = tune("TOGETHER", 0);
+    const AttentionPlan plan =
+        plan_attention(step.history.cache, stack.heads(), step.tokens(), most_visible(stack, step),
+                       std::min<int64_t>(2 * launcher.multiprocessors, kMostSplitBlocks), {1, kMostTogether, 2});
     const AttentionState state = attention_state(stack, step);
     start.history_copy = state.history;
     start.fills[0] = {state.arrivals, step.tokens() * stack.heads().queries, 0};
@@ -112,7 +117,8 @@ class CudaStepper : public Stepper {
   cudaGraphExec_t graph_for(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
     const bool rotary = step.rotary.positions != nullptr;
     const auto found = std::find_if(graphs_.begin(), graphs_.end(), [&](const Graph& graph) {
-      return graph.workspace == step.workspace && graph.sequences == step.sequences && graph.type == step.x.type && graph.rotary == rotary && graph.plan == plan;
+      return graph.workspace == step.workspace && graph.sequences == step.sequences && graph.type == step.x.type &&
+             graph.rotary == rotary && graph.plan == plan;
     });
     if (found != graphs_.end()) {
       std::rotate(found, found + 1, graphs_.end());

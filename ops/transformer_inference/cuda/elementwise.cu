@@ -25,7 +25,8 @@ __device__ __forceinline__ void for_each_item(int64_t items, Body body) {
 
 __global__ void start_step(const __grid_constant__ StepStart job) {
   for_each_item(job.count, [&](int64_t index) { job.residual[index] = unlike_blank(job.x.get(index)); });
-  for (const StepStart::Fill& fill : job.fills) for_each_item(fill.count, [&](int64_t index) { fill.words[index] = fill.value; });
+  for (const StepStart::Fill& fill : job.fills)
+    for_each_item(fill.count, [&](int64_t index) { fill.words[index] = fill.value; });
   const int64_t pairs = job.head_size / 2;
   for_each_item(job.turns == nullptr ? 0 : job.tokens * pairs,
                 [&](int64_t index) { job.rotary.fill(job.turns, job.head_size, index / pairs, index % pairs); });

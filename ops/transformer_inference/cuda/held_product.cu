@@ -142,8 +142,7 @@ enum class Kind {
 // Holds `Tiles` tiles by `Spans` spans of weights at once, for up to `Tokens` tokens. Two blocks fit a
 // multiprocessor: one that computes, and the next kernel's, which loads.
 template <class Weight, int Tokens, int Tiles, int Spans, Kind Does>
-__global__ void __launch_bounds__(kThreads, 2)
-    held_product(const __grid_constant__ Product job, int block_rows) {
+__global__ void __launch_bounds__(kThreads, 2) held_product(const __grid_constant__ Product job, int block_rows) {
   extern __shared__ __align__(16) float affine[];  // the norm's weights, then its biases, each padded with zeros
   __shared__ float partial[kWarps][Tokens][Tiles * kTileRows + 1];  // padded against bank conflicts
   __shared__ __align__(16) float2 moment_parts[Tokens][kWarps];
@@ -169,7 +168,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
         for (int load = 0; load < kLoads; ++load) {
           const int offset = span * kSpan + load * 32;
-          weights[span][tile][load] = load_streaming<uint4>(row + tile * kTileRows < rows && column + offset < columns, from + int64_t{tile * kTileRows} * columns + offset);
+          weights[span][tile][load] = load_streaming<uint4>(row + tile * kTileRows < rows && column + offset < columns,
+                                                            from + int64_t{tile * kTileRows} * columns + offset);
         }
       }
     }

@@ -18,7 +18,7 @@ bool suits_streamed_product(const Launcher& launcher, const Projection& job);
 void launch_held_product(const Launcher& launcher, const Product& job);
 void launch_plain_product(const Launcher& launcher, const Product& job);
 
-// `room` has streamed_product_floats, or is null. A LayerNorm needs it, and many tokens are quicker with it.
+// A job with a norm needs a `room` of streamed_product_floats.
 void launch_streamed_product(Launcher launcher, Projection job, float* room);
 int64_t streamed_product_floats(int64_t tokens, int64_t columns);
 

@@ -52,10 +52,14 @@ struct KeyShare : Team {
   int begin;  // key
   int end;
 
-  __device__ __forceinline__ KeyShare(const Attention& job, const History& history, const Team& team, int splits, int token,
-                                      unsigned thread_index)
-      : Team(team), thread(thread_index), sequence(token / static_cast<int>(job.queries)), query(token % static_cast<int>(job.queries)),
-        begin(static_cast<int>(job.first_visible(history, query))), end(static_cast<int>(job.end_of_visible(history, query))) {
+  __device__ __forceinline__ KeyShare(const Attention& job, const History& history, const Team& team, int splits,
+                                      int token, unsigned thread_index)
+      : Team(team),
+        thread(thread_index),
+        sequence(token / static_cast<int>(job.queries)),
+        query(token % static_cast<int>(job.queries)),
+        begin(static_cast<int>(job.first_visible(history, query))),
+        end(static_cast<int>(job.end_of_visible(history, query))) {
     if (splits == 1) return;
     const int keys = ceil_div(end - begin, splits);
     begin += split * keys;
@@ -76,7 +80,9 @@ struct NewHeads {
 };
 
 // The floats of shared memory that a block needs for its warps' records, and for stage_heads.
-OPSMITH_INLINE constexpr int warp_record_floats(int together, int size) { return together * kAttentionWarps * record_floats(size); }
+OPSMITH_INLINE constexpr int warp_record_floats(int together, int size) {
+  return together * kAttentionWarps * record_floats(size);
+}
 OPSMITH_INLINE constexpr int staged_floats(int together, int size) { return (together + 2) * size; }
 
 // For a step of one query: a warp brings each head into shared memory with `load`, and alters it there.
@@ -92,10 +98,13 @@ __device__ __forceinline__ NewHeads stage_heads(const Attention& job, const KeyS
       store_quad<true>({head}, index, 4, load(from + index));
     if (warp != 1 && job.alters_heads()) {
       const Scoring& scoring = job.scoring;
-      const Norm norm{warp == 0 ? scoring.key_norm.weight : scoring.query_norm.weight, {}, size,
+      const Norm norm{warp == 0 ? scoring.key_norm.weight : scoring.query_norm.weight,
+                      {},
+                      size,
                       warp == 0 ? scoring.key_norm.epsilon : scoring.query_norm.epsilon};
       __syncwarp();
-      alter_head(head, size, norm, job.turns == nullptr ? nullptr : job.turns + share.sequence * size, share.thread % kWarpSize);
+      alter_head(head, size, norm, job.turns == nullptr ? nullptr : job.turns + share.sequence * size,
+                 share.thread % kWarpSize);
     }
   }
   synchronize_attention_threads();
@@ -131,7 +140,8 @@ class KeyScan {
 #pragma unroll
       for (int head = 0; head < Together; ++head) {
         // Lanes past the head's end read its last packet, against keys of zero.
-        const Wide query = Wide::load(fresh.queries + min(head, share_.heads - 1) * size_ + min(element(), size_ - kLaneElements));
+        const Wide query =
+            Wide::load(fresh.queries + min(head, share_.heads - 1) * size_ + min(element(), size_ - kLaneElements));
         float scores[kHeld];
 #pragma unroll
         for (int held = 0; held < kHeld; ++held)
@@ -145,7 +155,8 @@ class KeyScan {
     }
 #pragma unroll
     for (int head = 0; head < Together; ++head) {
-      softmax[head].record(records + (head * kAttentionWarps + share_.thread / kWarpSize) * record_floats(size_), size_, lanes_, share_.thread % kWarpSize);
+      softmax[head].record(records + (head * kAttentionWarps + share_.thread / kWarpSize) * record_floats(size_), size_,
+                           lanes_, share_.thread % kWarpSize);
     }
     synchronize_attention_threads();
   }
@@ -185,7 +196,8 @@ class KeyScan {
     const int key = key_at(top, member_);
 #pragma unroll
     for (int head = 0; head < Together; ++head) {
-      const int64_t row = history_.mask.row(share_.sequence, share_.first_head + min(head, share_.heads - 1), share_.query);
+      const int64_t row =
+          history_.mask.row(share_.sequence, share_.first_head + min(head, share_.heads - 1), share_.query);
       biases_[head] = member_ < kHeld && key >= share_.begin ? history_.mask.bias(row, key) : -INFINITY;
     }
   }

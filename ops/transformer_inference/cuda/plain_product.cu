@@ -62,7 +62,8 @@ __device__ __forceinline__ void find_moments(const Product& job, int64_t first_t
   const auto row_of = [&](int token) { return job.x + min(first_token + token, job.tokens - 1) * width; };
   MomentSums sums[Tokens];
 #pragma unroll
-  for (int token = 0; token < Tokens; ++token) sums[token] = job.norm.centres() ? MomentSums(row_of(token), width) : MomentSums();
+  for (int token = 0; token < Tokens; ++token)
+    sums[token] = job.norm.centres() ? MomentSums(row_of(token), width) : MomentSums();
   for (int column = threadIdx.x * 4; column < width; column += kSpan) {
     const int valid = Aligned ? 4 : width - column;
 #pragma unroll
@@ -163,8 +164,8 @@ void launch_shape(const Launcher& launcher, const Product& job) {
 }  // namespace
 
 void launch_plain_product(const Launcher& launcher, const Product& job) {
-  const bool aligned = !job.linear.coded() && job.linear.columns % 4 == 0 && job.linear.weight.aligned_to(4) && is_aligned(job.x, 16) &&
-                       job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
+  const bool aligned = !job.linear.coded() && job.linear.columns % 4 == 0 && job.linear.weight.aligned_to(4) &&
+                       is_aligned(job.x, 16) && job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
   if (!aligned) return launch_shape<4, 4, 1, false>(launcher, job);
   if (job.tokens > 1) return launch_shape<4, 8, 1>(launcher, job);
   if (job.linear.columns <= kSpan) return launch_shape<1, 8, 1>(launcher, job);

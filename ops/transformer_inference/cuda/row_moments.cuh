@@ -26,7 +26,8 @@ __device__ __forceinline__ float median(float a, float b, float c) { return fmax
 class MomentSums {
  public:
   MomentSums() = default;
-  __device__ __forceinline__ MomentSums(const float* row, int width) : pivot_(median(row[0], row[width > 1 ? 1 : 0], row[width > 2 ? 2 : 0])) {}
+  __device__ __forceinline__ MomentSums(const float* row, int width)
+      : pivot_(median(row[0], row[width > 1 ? 1 : 0], row[width > 2 ? 2 : 0])) {}
 
   // Takes in the first `valid` elements.
   __device__ __forceinline__ void add(const Quad& x, int valid) {

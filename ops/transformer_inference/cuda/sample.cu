@@ -184,7 +184,8 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampl
 
   float* scores = job.scratch + 2 * row;
   const float* bests = thread_bests(job, sequence) + threadIdx.x;
-  const Best own = is_large(job) ? Best{bests[0], __float_as_uint(bests[kThreads])} : score_tokens(job, sequence, threadIdx.x, kThreads);
+  const Best own = is_large(job) ? Best{bests[0], __float_as_uint(bests[kThreads])}
+                                 : score_tokens(job, sequence, threadIdx.x, kThreads);
   Best choice = own.of_block();
 
   if (job.noise != nullptr) {
@@ -208,7 +209,8 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampl
 
 void launch_sampling(const Launcher& launcher, const Sampling& job) {
   if (is_large(job))
-    launcher.launch(score, {dim3(static_cast<unsigned>(job.sequences), kThreads / kWarpSize), kScoringWarps * kWarpSize}, job);
+    launcher.launch(score,
+                    {dim3(static_cast<unsigned>(job.sequences), kThreads / kWarpSize), kScoringWarps * kWarpSize}, job);
   launcher.launch(sample, {static_cast<unsigned>(job.sequences), kThreads}, job);
 }
 

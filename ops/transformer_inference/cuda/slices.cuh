@@ -1,7 +1,8 @@
 // Weights and inputs as tensor cores take them, 128 columns at a time: one slice, which is also one group of codes.
 //
-// Four neighbouring lanes share a row's slice, and each has four octets of 8 neighbouring columns. An octet becomes four
-// pairs of 16-bit numbers. Which columns those are follows from how the weights are stored, and inputs are laid to match.
+// Four neighbouring lanes share a row's slice, and each has four octets of 8 neighbouring columns. An octet becomes
+// four pairs of 16-bit numbers. Which columns those are follows from how the weights are stored, and inputs are laid to
+// match.
 #pragma once
 
 #include "common/packets.cuh"
@@ -52,7 +53,9 @@ struct Storage {
   };
 
   // The lane, and which of its octets, for the slice's octet number `octet`.
-  __device__ __forceinline__ static int lane_of(int octet) { return kBits == 16 ? octet % 4 : kBits == 8 ? octet % 8 / 2 : octet / 4; }
+  __device__ __forceinline__ static int lane_of(int octet) {
+    return kBits == 16 ? octet % 4 : kBits == 8 ? octet % 8 / 2 : octet / 4;
+  }
   __device__ __forceinline__ static int index_of(int octet) {
     return kBits == 16 ? octet / 4 : kBits == 8 ? octet / 8 * 2 + octet % 2 : octet % 4;
   }

@@ -7,10 +7,12 @@
 namespace opsmith::inference::persistent {
 
 inline int attention_floats(const AttentionPlan& plan, int size) {
-  return std::max(warp_record_floats(plan.together, size) + staged_floats(plan.together, size), plan.splits * record_floats(size));
+  return std::max(warp_record_floats(plan.together, size) + staged_floats(plan.together, size),
+                  plan.splits * record_floats(size));
 }
 
-__device__ __forceinline__ void join_shares(const float* records, int splits, int size, float* room, float* out, int thread) {
+__device__ __forceinline__ void join_shares(const float* records, int splits, int size, float* room, float* out,
+                                            int thread) {
   constexpr int kTogether = 3;
   const int floats = splits * record_floats(size);
   synchronize_attention_threads();
@@ -28,15 +30,13 @@ __device__ __forceinline__ void join_shares(const float* records, int splits, in
 }
 
 template <class Element, int Together>
-__device__ __forceinline__ void scan_keys(const Program& program, const Attention& job, const KeyShare& share, float* room) {
+__device__ __forceinline__ void scan_keys(const Program& program, const Attention& job, const KeyShare& share,
+                                          float* room) {
   KeyScan<Element, Together> scan(job, program.history, share, program.plan.lanes_per_key);
   float* staged = room + warp_record_floats(Together, static_cast<int>(job.heads.size));
   synchronize_attention_threads();
-  TRACE(1);
   const NewHeads fresh = stage_heads(job, share, staged, [](const float* from) { return await(from); });
-  TRACE(3);
   scan.run(fresh, job.scoring.scale, room);
-  TRACE(4);
 }
 
 // A block has at most one share, and its room is that of the products' inputs.

@@ -9,7 +9,9 @@ namespace opsmith::inference {
 // One of the NaNs.
 inline constexpr uint32_t kBlank = 0xffffffffU;
 
-__device__ __forceinline__ float unlike_blank(float value) { return __uint_as_float(min(__float_as_uint(value), kBlank - 1)); }
+__device__ __forceinline__ float unlike_blank(float value) {
+  return __uint_as_float(min(__float_as_uint(value), kBlank - 1));
+}
 
 __device__ __forceinline__ void publish(float* to, float value) {
   asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(unlike_blank(value)) : "memory");
@@ -30,7 +32,8 @@ __device__ __forceinline__ void await(const float* from, const int (&offsets)[Co
     }
     highest = 0;
 #pragma unroll
-    for (int index = 0; index < 4 * Count; ++index) highest = max(highest, __float_as_uint(quads[index / 4].at[index % 4]));
+    for (int index = 0; index < 4 * Count; ++index)
+      highest = max(highest, __float_as_uint(quads[index / 4].at[index % 4]));
   } while (highest == kBlank);
 }
 

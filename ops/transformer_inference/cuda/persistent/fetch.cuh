@@ -16,13 +16,16 @@ __device__ __forceinline__ bool is_elected() {
 __device__ __forceinline__ void copy_into(const Stage& stage, const void* to, const void* from, int bytes) {
   uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&stage.filled)), "l"(policy)
       : "memory");
 }
 
 __device__ __forceinline__ void expect_bytes(const Stage& stage, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&stage.filled)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&stage.filled)), "r"(bytes)
+               : "memory");
 }
 
 // Both ends are multiples of 16.
@@ -42,7 +45,7 @@ __device__ __forceinline__ void prefetch_past(const Program& program, const Team
     prefetch_range(share.cached(job, program.history, half).as<char>() + share.end * key_bytes - bytes, bytes);
 }
 
-__device__ __forceinline__ void fetch_phase(const Program& program, int layer, int phase, RingCursor& ring, unsigned& paced) {
+__device__ __forceinline__ void fetch_phase(const Program& program, int layer, int phase, RingCursor& ring) {
   const PhaseShape& shape = program.shapes[phase];
   const Layer& tensors = program.layers[layer];
   const auto small_size = static_cast<int>(size_of(program.small_type));
@@ -64,12 +67,12 @@ __device__ __forceinline__ void fetch_phase(const Program& program, int layer, i
     const float* scales = tensors.scales[matrix] + int64_t{index} * shape.slices;
 #pragma unroll 1
     for (int piece = 0; piece < shape.band_stages; ++piece) {
-      const Stage& stage = ring.next_empty(program.in_flight % 100, program.in_flight / 100);
-      if (program.pace > 0) { while (static_cast<int>(clock() - paced) < program.pace) {} paced = clock(); }
+      const Stage& stage = ring.next_empty(program.in_flight);
       const int bytes = min(stage_bytes, row_bytes - piece * stage_bytes);
       expect_bytes(stage, kBandRows * bytes + scale_bytes);
 #pragma unroll
-      for (int row = 0; row < kBandRows; ++row) copy_into(stage, stage.weights[row], weights + piece * stage_bytes + int64_t{row} * row_bytes, bytes);
+      for (int row = 0; row < kBandRows; ++row)
+        copy_into(stage, stage.weights[row], weights + piece * stage_bytes + int64_t{row} * row_bytes, bytes);
       if (scale_bytes > 0) copy_into(stage, stage.scales(), scales, scale_bytes);
     }
   }
@@ -78,11 +81,10 @@ __device__ __forceinline__ void fetch_phase(const Program& program, int layer, i
 __device__ __forceinline__ void fetch_all(const Program& program, RingCursor ring) {
   const Team team = program.own_team();
   if (!is_elected()) return;
-  unsigned paced = clock();
   for (int layer = 0; layer < program.layer_count; ++layer) {
 #pragma unroll 1
     for (int phase = 0; phase < kPhases; ++phase) {
-      fetch_phase(program, layer, phase, ring, paced);
+      fetch_phase(program, layer, phase, ring);
       if (phase == kQkv && blockIdx.x < program.shares) prefetch_past(program, team, layer);
     }
   }

@@ -16,7 +16,8 @@ __device__ __forceinline__ void wait_for_sums(int phase) {
 }
 
 // A thread finishes the same rows of the residual stream in every phase, so it reads back only what it wrote.
-__device__ __forceinline__ void finish_rows(const Program& program, int layer, int phase, int thread, const Scratch& scratch) {
+__device__ __forceinline__ void finish_rows(const Program& program, int layer, int phase, int thread,
+                                            const Scratch& scratch) {
   const PhaseShape& shape = program.shapes[phase];
   const int outputs = shape.own_outputs();
   const Norm norm = program.norm(layer, phase);

@@ -1,5 +1,5 @@
-// A product's input, from the blocks that made it into shared memory. A warp owns every eighth slice of the columns, and
-// waits for those alone.
+// A product's input, from the blocks that made it into shared memory. A warp owns every eighth slice of the columns,
+// and waits for those alone.
 #pragma once
 
 #include "cuda/persistent/exchange.cuh"
@@ -8,8 +8,8 @@
 
 namespace opsmith::inference::persistent {
 
-// A slice as the instruction's B operand. A weight row's even pairs go to the top half of the A operand and its odd pairs
-// to the bottom half, so there are four columns: leading bits and remainders for each half.
+// A slice as the instruction's B operand. A weight row's even pairs go to the top half of the A operand and its odd
+// pairs to the bottom half, so there are four columns: leading bits and remainders for each half.
 struct alignas(16) TokenSlice {
   uint4 columns[2][4][4];  // by two of a lane's octets; column; lane
   float unscale;
@@ -20,7 +20,8 @@ struct alignas(16) TokenSlice {
     using Operand = typename Stored::Operand;
     Headroom headroom;
     if constexpr (std::is_same_v<Operand, Float16>) {
-      headroom = Headroom::for_magnitude(__uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x.largest_magnitude()))));
+      headroom = Headroom::for_magnitude(
+          __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x.largest_magnitude()))));
       unscale = headroom.unscale * Stored::kUnit;
     }
     const uint4 parts = split<Operand>(x, headroom.scale);
@@ -64,8 +65,8 @@ __device__ __forceinline__ Moments join_moments(const WarpMoments part, const No
 struct Scratch {
   TokenSlice* inputs;
   WarpMoments* moments;  // one for each warp, for a LayerNorm
-  float* squares;  // the same for an RMSNorm
-  float* sums;     // [rows][warps]
+  float* squares;        // the same for an RMSNorm
+  float* sums;           // [rows][warps]
 };
 
 __device__ __forceinline__ float sum_of_warps(const float* parts) {
@@ -75,8 +76,8 @@ __device__ __forceinline__ float sum_of_warps(const float* parts) {
 // Takes in `Count` of the warp's slices from `first` on, and returns the lane's sum of their squares for an RMSNorm,
 // whose scale is left to the end. Even a warp with no slice waits, which keeps it from running further ahead.
 template <class Stored, int Count>
-__device__ __forceinline__ float receive_slices(const Thread& thread, const float* x, int columns, const Norm& norm, int first,
-                                                const Scratch& scratch) {
+__device__ __forceinline__ float receive_slices(const Thread& thread, const float* x, int columns, const Norm& norm,
+                                                int first, const Scratch& scratch) {
   constexpr int kStride = kWarps * kSliceColumns;
   const int start = first * kSliceColumns + thread.lane * 4;
   int at[Count];
@@ -98,9 +99,7 @@ __device__ __forceinline__ float receive_slices(const Thread& thread, const floa
     });
   }
   Quad quads[Count];
-  TRACE(1);
   await(x, at, quads);
-  TRACE(2);
 
   const auto inside = [&](int index) { return start + index * kStride < columns; };
   const auto over_lane = [&](auto term) {
@@ -140,7 +139,8 @@ __device__ __forceinline__ float receive_slices(const Thread& thread, const floa
 }
 
 template <class Stored, int Count>
-__device__ __forceinline__ void receive(const Thread& thread, const float* x, int columns, const Norm& norm, const Scratch& scratch) {
+__device__ __forceinline__ void receive(const Thread& thread, const float* x, int columns, const Norm& norm,
+                                        const Scratch& scratch) {
   float squares = 0;
 #pragma unroll 1
   for (int first = 0; first == 0 || (Count > 1 && first * kSliceColumns < columns); first += Count * kWarps)

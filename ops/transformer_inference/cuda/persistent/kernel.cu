@@ -1,20 +1,20 @@
-#include "cuda/persistent/trace.cuh"
 #include "cuda/persistent/kernel.cuh"
 
 #include "cuda/persistent/attention.cuh"
 #include "cuda/persistent/fetch.cuh"
 #include "cuda/persistent/finish.cuh"
 #include "cuda/persistent/multiply.cuh"
-#include "cuda/tune.hpp"
 
 namespace opsmith::inference::persistent {
 namespace {
 
-// Shared memory holds a copy of the program, the block's team, the stages, two turns of a Scratch's floats, and then its inputs or
-// attention's room.
+// Shared memory holds a copy of the program, the block's team, the stages, two turns of a Scratch's floats, and then
+// its inputs or attention's room.
 constexpr int kProgramBytes = 4096 + 128;
 
-OPSMITH_INLINE int turn_floats(const Program& program) { return (5 + program.sum_rows + kHeldStages * kBandRows) * kWarps; }
+OPSMITH_INLINE int turn_floats(const Program& program) {
+  return (5 + program.sum_rows + kHeldStages * kBandRows) * kWarps;
+}
 
 int64_t bytes_beside_stages(const Program& program) {
   constexpr int kGroup = kReceivedSlices * kWarps;
@@ -22,7 +22,18 @@ int64_t bytes_beside_stages(const Program& program) {
   int slices = 0;
   for (const PhaseShape& shape : program.shapes) slices = std::max(slices, ceil_div(shape.slices, kGroup) * kGroup);
   const int attention = attention_floats(program.plan, static_cast<int>(program.heads.size));
-  return static_cast<int64_t>(kProgramBytes + 2 * turn_floats(program) * sizeof(float) + std::max(slices * sizeof(TokenSlice), attention * sizeof(float)));
+  return static_cast<int64_t>(kProgramBytes + 2 * turn_floats(program) * sizeof(float) +
+                              std::max(slices * sizeof(TokenSlice), attention * sizeof(float)));
+}
+
+// Loads in flight hold up the values that blocks wait for, so there are as few as keep up with the products.
+int stages_in_flight(const Program& program) {
+  constexpr int kMostStagesOfSmallLayer = 14;
+  int layer_stages = 0;
+  for (const PhaseShape& shape : program.shapes)
+    layer_stages += shape.bands_of(shape.block_outputs) * shape.band_stages;
+  if (layer_stages <= kMostStagesOfSmallLayer) return 1;
+  return program.coding == Coding::kFloats ? 3 : 2;
 }
 
 #if __CUDA_ARCH__ == 900 || !defined(__CUDA_ARCH__)
@@ -45,7 +56,8 @@ struct SharedMemory {
   __device__ __forceinline__ float* room(const Program& own) const { return turn(own, 2); }
   __device__ __forceinline__ Scratch scratch(const Program& own, int phase) const {
     float* floats = turn(own, phase % 2);
-    return {reinterpret_cast<TokenSlice*>(room(own)), reinterpret_cast<WarpMoments*>(floats), floats + 4 * kWarps, floats + 5 * kWarps};
+    return {reinterpret_cast<TokenSlice*>(room(own)), reinterpret_cast<WarpMoments*>(floats), floats + 4 * kWarps,
+            floats + 5 * kWarps};
   }
 };
 
@@ -66,11 +78,9 @@ __device__ __forceinline__ void multiply_up_to(const Program& program, int next_
     const int phase = index % kPhases;
     const PhaseShape& shape = program.shapes[phase];
     if (shape.own_outputs() == 0) continue;
-    TRACE_PHASE(layer * 5 + phase + (phase > 0)); TRACE(0);
-    multiply_rows<Stored>(thread, shape, program.norm(layer, phase), program.at(shape.input, layer), SharedMemory().scratch(program, phase), ring);
-    TRACE(4);
+    multiply_rows<Stored>(thread, shape, program.norm(layer, phase), program.at(shape.input, layer),
+                          SharedMemory().scratch(program, phase), ring);
     hand_over_sums(phase);
-    TRACE(5);
   }
 }
 
@@ -84,7 +94,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_cons
   if (thread.warp >= kWarps) {
 #pragma unroll 1
     for (unsigned index = 0; index < program.layer_count * kPhases; ++index)
-      finish_rows(program, index / kPhases, index % kPhases, threadIdx.x - kThreads, shared.scratch(program, index % kPhases));
+      finish_rows(program, index / kPhases, index % kPhases, threadIdx.x - kThreads,
+                  shared.scratch(program, index % kPhases));
     return;
   }
   // Constant memory is quick only where a warp's lanes all read the same place.
@@ -93,8 +104,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_cons
   if (threadIdx.x == 0) *shared.team = program.own_team();
   synchronize_attention_threads();
   for (int layer = 0; layer <= program.layer_count; ++layer) {
-    with_storage(program.coding, program.weight_type, [&](auto stored) { multiply_up_to<decltype(stored)>(program, layer, ring); });
-    if (layer < program.layer_count && blockIdx.x < program.shares) { TRACE_PHASE(layer * 5 + 1); TRACE(0); attend(layer); TRACE(5); }
+    with_storage(program.coding, program.weight_type,
+                 [&](auto stored) { multiply_up_to<decltype(stored)>(program, layer, ring); });
+    if (layer < program.layer_count && blockIdx.x < program.shares) attend(layer);
   }
 }
 
@@ -108,20 +120,19 @@ __global__ void run_layers(const __grid_constant__ Program /*program*/) {}
 
 bool lay_out_ring(Program& program, int64_t shared_bytes) {
   int scale_bytes = 0;
-  for (const PhaseShape& shape : program.shapes) scale_bytes = std::max(scale_bytes, program.band_scale_bytes(shape.slices));
-  program.stage_bytes = static_cast<int>(sizeof(Stage) + ceil_div<size_t>(scale_bytes, alignof(Stage)) * alignof(Stage));
-  program.stages = static_cast<int>((shared_bytes - 256 - bytes_beside_stages(program)) / program.stage_bytes);
-  program.stages = std::min(program.stages, tune("STAGES", 99));
-  program.in_flight = tune("FLIGHT", 3);
-  program.pace = tune("PACE", 0);
+  for (const PhaseShape& shape : program.shapes)
+    scale_bytes = std::max(scale_bytes, program.band_scale_bytes(shape.slices));
+  program.stage_bytes =
+      static_cast<int>(sizeof(Stage) + ceil_div<size_t>(scale_bytes, alignof(Stage)) * alignof(Stage));
+  program.stages = static_cast<int>((shared_bytes - bytes_beside_stages(program)) / program.stage_bytes);
+  program.in_flight = stages_in_flight(program);
   return program.stages >= kHeldStages;
 }
 
 bool launch(const Launcher& launcher, const Program& program) {
   const auto bytes = static_cast<unsigned>(program.stages * program.stage_bytes + bytes_beside_stages(program));
-  const bool ok = launcher.together(run_layers, {static_cast<unsigned>(launcher.multiprocessors), kBlockThreads, bytes}, program);
-  TRACE_DUMP(program);
-  return ok;
+  return launcher.together(run_layers, {static_cast<unsigned>(launcher.multiprocessors), kBlockThreads, bytes},
+                           program);
 }
 
 }  // namespace opsmith::inference::persistent

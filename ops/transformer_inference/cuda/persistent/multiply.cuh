@@ -28,7 +28,9 @@ struct HeldStage {
         return *reinterpret_cast<const decltype(words)*>(stage.weights[row] + slice * Stored::kSliceBytes + byte);
       });
     }
-    if constexpr (Stored::kCoded) scale = stage.scales()[row * slices + min(first_slice + thread.warp + thread.lane % kSlices * kWarps, slices - 1)];
+    if constexpr (Stored::kCoded)
+      scale =
+          stage.scales()[row * slices + min(first_slice + thread.warp + thread.lane % kSlices * kWarps, slices - 1)];
   }
 
   // Leftover floats may not be numbers, so inputs of zero would not cancel them.
@@ -62,10 +64,11 @@ struct HeldStage {
   }
 };
 
-// Leaves the warp's part of each row's sum in the scratch. The stages past the last are multiplied too, into spare rows.
+// Leaves the warp's part of each row's sum in the scratch. The stages past the last are multiplied too, into spare
+// rows.
 template <class Stored>
-__device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseShape& shape, const Norm& norm, const float* x,
-                                              const Scratch& scratch, RingCursor& ring) {
+__device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseShape& shape, const Norm& norm,
+                                              const float* x, const Scratch& scratch, RingCursor& ring) {
   constexpr int kStageSlices = stage_slices(Stored::kBits);
   const int slices = shape.slices;
   const int columns = shape.columns;
@@ -73,7 +76,7 @@ __device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseS
   float* row_sum = scratch.sums + thread.lane / 4 * kWarps + thread.warp;
   // Registers do not hold both the stages and a wide norm's weights.
   const bool is_wide_norm = norm.weight && columns > kWarps * kSliceColumns;
-  if (is_wide_norm) { receive<Stored, kReceivedSlices>(thread, x, columns, norm, scratch); TRACE(3); }
+  if (is_wide_norm) receive<Stored, kReceivedSlices>(thread, x, columns, norm, scratch);
   float sum = 0;
   int next_slice = 0;
 #pragma unroll 1
@@ -91,7 +94,8 @@ __device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseS
     ring.release(thread.lane, count);
     if (!Stored::kCoded && columns % kSliceColumns != 0) {
 #pragma unroll
-      for (int index = 0; index < kHeldStages; ++index) held[index].keep_columns(columns - (starts[index] + thread.warp) * kSliceColumns);
+      for (int index = 0; index < kHeldStages; ++index)
+        held[index].keep_columns(columns - (starts[index] + thread.warp) * kSliceColumns);
     }
     if (first == 0 && !is_wide_norm) {
       if (columns <= kWarps * kSliceColumns) {
@@ -99,7 +103,6 @@ __device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseS
       } else {
         receive<Stored, kReceivedSlices>(thread, x, columns, {}, scratch);
       }
-      TRACE(3);
     }
 
     float parts[kHeldStages];

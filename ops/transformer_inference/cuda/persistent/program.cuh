@@ -18,7 +18,9 @@ struct Thread {
 
   // The compiler cannot see through it. Otherwise it would keep all that any phase derives from threadIdx in registers
   // throughout, and spill the rest.
-  __device__ __forceinline__ static unsigned fresh_index() { return __shfl_sync(kAllLanes, threadIdx.x, threadIdx.x) % 1024; }
+  __device__ __forceinline__ static unsigned fresh_index() {
+    return __shfl_sync(kAllLanes, threadIdx.x, threadIdx.x) % 1024;
+  }
 
   // Through this shuffle, it learns that `warp` is the same for all lanes.
   __device__ __forceinline__ Thread() {
@@ -37,7 +39,9 @@ OPSMITH_INLINE constexpr bool has_norm(int phase) { return phase == kQkv || phas
 // Weights come a stage at a time: a piece of each row of a band of rows. Every warp takes its own slices of it.
 inline constexpr int kBandRows = 8;
 inline constexpr int kStageRowBytes = 2048;
-OPSMITH_INLINE constexpr int stage_slices(int bits) { return kStageRowBytes * 8 / (bits * kSliceColumns * kWarps) * kWarps; }
+OPSMITH_INLINE constexpr int stage_slices(int bits) {
+  return kStageRowBytes * 8 / (bits * kSliceColumns * kWarps) * kWarps;
+}
 
 // A warp takes in up to this many slices at a time. A LayerNorm must see its whole row at once.
 inline constexpr int kReceivedSlices = 4;
@@ -64,7 +68,8 @@ struct PhaseShape {
   __device__ __forceinline__ int first_output() const { return blockIdx.x * block_outputs; }
   __device__ __forceinline__ int own_outputs() const { return max(0, min(block_outputs, outputs - first_output())); }
   // The gate's bands come before the other matrix's.
-  __device__ __forceinline__ int own_bands() const { return own_outputs() / kBandRows << (gated ? 1 : 0); }
+  OPSMITH_INLINE int bands_of(int some_outputs) const { return some_outputs / kBandRows << (gated ? 1 : 0); }
+  __device__ __forceinline__ int own_bands() const { return bands_of(own_outputs()); }
 
   struct Row {
     int part;
@@ -101,9 +106,6 @@ struct Program {
   Type weight_type;
   Type small_type;  // of norms and biases
   int bits;
-  int in_flight;
-  int pace;
-  int stage_bytes;
   int stage_slices;
   Activation activation;
 
@@ -118,9 +120,13 @@ struct Program {
   Place records;
 
   int stages;  // that the ring holds
-  int sum_rows;  // the most rows that a block has in a phase
+  int stage_bytes;
+  int in_flight;  // stages, at most
+  int sum_rows;   // the most rows that a block has in a phase
 
-  __device__ __forceinline__ float* at(Place place, int layer) const { return workspace + (place.first + (first_layer + layer) * place.stride); }
+  __device__ __forceinline__ float* at(Place place, int layer) const {
+    return workspace + (place.first + (first_layer + layer) * place.stride);
+  }
 
   __device__ __forceinline__ Norm norm(int layer, int phase) const {
     if (!has_norm(phase)) return {};
@@ -128,14 +134,26 @@ struct Program {
     return {{weight, small_type}, {bias, small_type}, shapes[phase].columns, shapes[phase].epsilon};
   }
 
-  OPSMITH_INLINE int band_scale_bytes(int slices) const { return coding == Coding::kFloats ? 0 : kBandRows * slices * static_cast<int>(sizeof(float)); }
+  OPSMITH_INLINE int band_scale_bytes(int slices) const {
+    return coding == Coding::kFloats ? 0 : kBandRows * slices * static_cast<int>(sizeof(float));
+  }
 
-  __device__ __forceinline__ Team own_team() const { return Team::numbered(blockIdx.x / plan.splits, blockIdx.x % plan.splits, heads, plan); }
+  __device__ __forceinline__ Team own_team() const {
+    return Team::numbered(blockIdx.x / plan.splits, blockIdx.x % plan.splits, heads, plan);
+  }
 
   __device__ __forceinline__ Attention attention(int layer) const {
     const Layer& own = layers[layer];
-    const auto head_norm = [&](int which) { return Norm{{own.head_norms[which], small_type}, {}, heads.size, head_epsilons[which]}; };
-    return {at(shapes[kQkv].output, layer), at(shapes[kOutput].input, layer), turns, first_layer + layer, 1, 1, heads,
+    const auto head_norm = [&](int which) {
+      return Norm{{own.head_norms[which], small_type}, {}, heads.size, head_epsilons[which]};
+    };
+    return {at(shapes[kQkv].output, layer),
+            at(shapes[kOutput].input, layer),
+            turns,
+            first_layer + layer,
+            1,
+            1,
+            heads,
             {head_norm(0), head_norm(1), own.scale, own.window}};
   }
 };

@@ -22,7 +22,8 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // A place in the ring. The fetching thread has one, and so has each multiplying warp.
 class RingCursor {
  public:
-  __device__ __forceinline__ RingCursor(const char* start, const Program& program) : start_(start), stride_(program.stage_bytes), count_(program.stages) {}
+  __device__ __forceinline__ RingCursor(const char* start, const Program& program)
+      : start_(start), stride_(program.stage_bytes), count_(program.stages) {}
 
   // By one thread, before a barrier.
   __device__ __forceinline__ void initialize() const {
@@ -46,21 +47,13 @@ class RingCursor {
 
   __device__ __forceinline__ void release(int lane, int count) {
     __syncwarp();
-    if (lane < count) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&ahead(lane).emptied)) : "memory");
+    if (lane < count)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&ahead(lane).emptied)) : "memory");
     advance(count);
   }
 
-  // It also waits until fewer than `most_in_flight` stages are on their way. A longer queue would bring weights no sooner,
-  // and would hold up the values that blocks wait for.
-  __device__ __forceinline__ const Stage& next_empty(int most_in_flight, int hungry) {
-    if (hungry > 0) {
-      wait(at(index_).emptied, lap_ ^ 1);
-      const int back = index_ - hungry; const int last = index_ - 1;
-      for (uint32_t done = 0; done == 0;) {
-        asm volatile("{ .reg .pred p, q; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; mbarrier.test_wait.parity.shared::cta.b64 q, [%3], %4; or.pred p, p, q; selp.u32 %0, 1, 0, p; }" : "=r"(done)
-          : "r"(shared_address(&at(back < 0 ? back + count_ : back).emptied)), "r"(back < 0 ? lap_ ^ 1 : lap_), "r"(shared_address(&at(last < 0 ? last + count_ : last).filled)), "r"(last < 0 ? lap_ ^ 1 : lap_) : "memory");
-      }
-    }
+  // It also waits until fewer than `most_in_flight` stages are on their way.
+  __device__ __forceinline__ const Stage& next_empty(int most_in_flight) {
     const Stage& stage = at(index_);
     const int earlier = index_ - most_in_flight;
     wait(at(earlier < 0 ? earlier + count_ : earlier).filled, earlier < 0 ? lap_ ^ 1 : lap_);
@@ -70,7 +63,9 @@ class RingCursor {
   }
 
  private:
-  __device__ __forceinline__ const Stage& at(int index) const { return *reinterpret_cast<const Stage*>(start_ + index * stride_); }
+  __device__ __forceinline__ const Stage& at(int index) const {
+    return *reinterpret_cast<const Stage*>(start_ + index * stride_);
+  }
 
   __device__ __forceinline__ static void wait(const uint64_t& barrier, uint32_t lap) {
     for (uint32_t done = 0; done == 0;) {

@@ -6,7 +6,6 @@
 
 #include "cuda/persistent/exchange.cuh"
 #include "cuda/persistent/kernel.cuh"
-#include "cuda/tune.hpp"
 
 namespace opsmith::inference::persistent {
 namespace {
@@ -80,8 +79,11 @@ Layer layer_of(const Block& block) {
 void set_shapes(Program& program, const Stack& stack, int blocks, int residuals, int exchange) {
   const Block& block = stack.blocks.front();
   const int splits = program.plan.splits == 1 ? 0 : program.plan.splits;
-  const auto layer_floats = static_cast<int>(passed_floats(stack) + stack.heads().queries * splits * record_floats(stack.heads().size));
-  const auto next_place = [&](int64_t floats) { return Place{std::exchange(exchange, exchange + static_cast<int>(floats)), layer_floats}; };
+  const auto layer_floats =
+      static_cast<int>(passed_floats(stack) + stack.heads().queries * splits * record_floats(stack.heads().size));
+  const auto next_place = [&](int64_t floats) {
+    return Place{std::exchange(exchange, exchange + static_cast<int>(floats)), layer_floats};
+  };
   const auto width = static_cast<int>(stack.width());
   const auto matrices = matrices_of(block);
   for (int phase = 0; phase < kPhases; ++phase) {
@@ -120,9 +122,8 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
   program.head_epsilons[0] = first.attention.scoring.query_norm.epsilon;
   program.head_epsilons[1] = first.attention.scoring.key_norm.epsilon;
   program.history = step.history;
-  program.plan = plan_attention(step.history.cache, stack.heads(), 1, most_visible(stack, step), launcher.multiprocessors);
-  if (tune("SPLITS", 0)) program.plan.splits = tune("SPLITS", 0);
-  if (tune("TOGETHER", 0)) program.plan.together = tune("TOGETHER", 0);
+  program.plan = plan_attention(step.history.cache, stack.heads(), 1, most_visible(stack, step),
+                                launcher.multiprocessors, {1, kMostTogether});
   program.shares = program.plan.teams(stack.heads()) * program.plan.splits;
   program.turns = turns_of(stack, step);
   program.workspace = step.workspace;
@@ -142,7 +143,6 @@ int64_t workspace_floats(const Stack& stack) {
 }
 
 bool try_step(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start) {
-  if (tune("GENERAL", 0)) return false;
   if (step.tokens() != 1 || launcher.architecture != 90 || launcher.attribute(cudaDevAttrComputeCapabilityMajor) != 9 ||
       workspace_floats(stack) == 0) {
     return false;
@@ -160,7 +160,8 @@ bool try_step(const Launcher& launcher, const Stack& stack, const Step& step, St
   for (int first = 0; first < stack.layers(); first += Program::kMostLayers) {
     program.first_layer = first;
     program.layer_count = std::min(Program::kMostLayers, static_cast<int>(stack.layers()) - first);
-    std::transform(stack.blocks.begin() + first, stack.blocks.begin() + first + program.layer_count, program.layers, layer_of);
+    std::transform(stack.blocks.begin() + first, stack.blocks.begin() + first + program.layer_count, program.layers,
+                   layer_of);
     if (!launch(launcher, program)) return false;
   }
   return true;

@@ -31,7 +31,8 @@ struct Octet {
   template <class Stored>
   __device__ __forceinline__ Headroom headroom() const {
     if constexpr (!std::is_same_v<typename Stored::Operand, Float16>) return {};
-    return Headroom::for_magnitude(reduce_lanes(fmaxf(low.largest_magnitude(), high.largest_magnitude()), Max{}, 1, kSliceOctets));
+    return Headroom::for_magnitude(
+        reduce_lanes(fmaxf(low.largest_magnitude(), high.largest_magnitude()), Max{}, 1, kSliceOctets));
   }
 };
 
@@ -52,15 +53,16 @@ __device__ __forceinline__ uint32_t rounded_pair(const Quad& quad, int first, co
 // Half a warp brings a slice of a line, and a thread always has the same line. An RMSNorm's scale is left to the end,
 // since a block may see only a part of each row, so this adds the thread's share to each token's `squares`.
 template <class Stored, int Tokens>
-__device__ __forceinline__ void bring_chunk(const Projection& job, const Tiling& tiling, const Part& part, int first_slice,
-                                            LineSlice* chunk, float (&squares)[2]) {
+__device__ __forceinline__ void bring_chunk(const Projection& job, const Tiling& tiling, const Part& part,
+                                            int first_slice, LineSlice* chunk, float (&squares)[2]) {
   using Operand = typename Stored::Operand;
   constexpr int kHalfWarps = kThreads / kSliceOctets;
   const int octet = threadIdx.x % kSliceOctets;
   const int token = tiling.lines.remainder(threadIdx.x / kSliceOctets) * Tokens;
   const int64_t columns = job.matrices.columns();
   const float* row = job.x + (part.first_token + token) * columns;
-  const int units = min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first_slice) << tiling.lines.shift;
+  const int units = min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first_slice)
+                    << tiling.lines.shift;
   for (int first = 0; first < units; first += kHalfWarps) {
     const int unit = first + threadIdx.x / kSliceOctets;
     const int column = (first_slice + tiling.lines.quotient(unit)) * kSliceColumns + octet * 8;
@@ -69,7 +71,8 @@ __device__ __forceinline__ void bring_chunk(const Projection& job, const Tiling&
 #pragma unroll
     for (int index = 0; index < Tokens; ++index) {
       const bool valid = inside && token + index < part.tokens;
-      x[index] = {load_quad_if(valid, row + index * columns + column), load_quad_if(valid, row + index * columns + column + 4)};
+      x[index] = {load_quad_if(valid, row + index * columns + column),
+                  load_quad_if(valid, row + index * columns + column + 4)};
     }
     if (job.norm.weight) {
       const Octet weight = load_octet(job.norm.weight, column, part.end_column);

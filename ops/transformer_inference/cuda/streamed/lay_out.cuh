@@ -1,5 +1,5 @@
-// For many tokens, a kernel of its own norms the inputs and lays them out once, and the product's blocks only copy them.
-// They lie by group of tokens, slice and line.
+// Before a LayerNorm's product, or an RMSNorm's of many tokens, a kernel of its own norms the inputs and lays them out
+// once, and the product's blocks only copy them. They lie by group of tokens, slice and line.
 #pragma once
 
 #include "common/launch.cuh"
@@ -10,7 +10,8 @@ namespace opsmith::inference::streamed {
 
 // A block takes a token.
 template <class Stored>
-__global__ void __launch_bounds__(kThreads) lay_out(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, LineSlice* laid_out) {
+__global__ void __launch_bounds__(kThreads)
+    lay_out(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, LineSlice* laid_out) {
   using Operand = typename Stored::Operand;
   __shared__ __align__(16) float2 moment_parts[kWarps];
   let_next_kernel_start();
@@ -19,7 +20,8 @@ __global__ void __launch_bounds__(kThreads) lay_out(const __grid_constant__ Proj
   const int slices = ceil_div(columns, kSliceColumns);
   const float* row = job.x + int64_t{blockIdx.x} * columns;
   const int token = tiling.tokens().remainder(blockIdx.x);
-  LineSlice* line = laid_out + (int64_t{tiling.tokens().quotient(blockIdx.x)} * slices << tiling.lines.shift) + tiling.line_tokens.quotient(token);
+  LineSlice* line = laid_out + (int64_t{tiling.tokens().quotient(blockIdx.x)} * slices << tiling.lines.shift) +
+                    tiling.line_tokens.quotient(token);
   Octet weight = load_octet(norm.weight, threadIdx.x * 8, columns);
   Octet bias = load_octet(norm.bias, threadIdx.x * 8, columns);
   wait_for_earlier_kernels();
@@ -33,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) lay_out(const __grid_constant__ Proj
       const int column = first + (index * kThreads + threadIdx.x) * 8;
       x[index] = {load_quad_if(column < columns, row + column), load_quad_if(column < columns, row + column + 4)};
     }
-    if (first == 0 && norm.weight) {
+    if (first == 0) {
       MomentSums sums = norm.centres() ? MomentSums(row, columns) : MomentSums();
 #pragma unroll
       for (int index = 0; index < kTogether; ++index) {
@@ -52,14 +54,12 @@ __global__ void __launch_bounds__(kThreads) lay_out(const __grid_constant__ Proj
       const int start = first + index * kThreads * 8;
       if (start >= columns) break;
       const int column = start + threadIdx.x * 8;
-      if (norm.weight) {
-        if (start > 0) {
-          weight = load_octet(norm.weight, column, columns);
-          bias = load_octet(norm.bias, column, columns);
-        }
-        moments.normalize(x[index].low, weight.low, bias.low);
-        moments.normalize(x[index].high, weight.high, bias.high);
+      if (start > 0) {
+        weight = load_octet(norm.weight, column, columns);
+        bias = load_octet(norm.bias, column, columns);
       }
+      moments.normalize(x[index].low, weight.low, bias.low);
+      moments.normalize(x[index].high, weight.high, bias.high);
       const Headroom headroom = x[index].template headroom<Stored>();
       if (column / kSliceColumns >= slices) continue;
       LineSlice& own = line[column / kSliceColumns << tiling.lines.shift];
@@ -83,11 +83,15 @@ __global__ void __launch_bounds__(kThreads) lay_out(const __grid_constant__ Proj
 
 // Starts to copy `count` slices of lines into shared memory.
 __device__ __forceinline__ void start_copy(const LineSlice* from, int count, LineSlice* to) {
-  for (int piece = threadIdx.x; piece < count * static_cast<int>(sizeof(LineSlice) / sizeof(uint4)); piece += kThreads) {
+  for (int piece = threadIdx.x; piece < count * static_cast<int>(sizeof(LineSlice) / sizeof(uint4));
+       piece += kThreads) {
     const uint4* source = reinterpret_cast<const uint4*>(from) + piece;
     uint4* target = reinterpret_cast<uint4*>(to) + piece;
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(target))), "l"(source) : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(target))),
+        "l"(source)
+        : "memory");
 #else
     *target = *source;
 #endif

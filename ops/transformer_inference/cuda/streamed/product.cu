@@ -1,16 +1,14 @@
 // Products of large or quantized matrices for up to a few dozen tokens, on tensor cores.
 //
-// A block lays a chunk of the inputs in shared memory. Each of its warps streams a tile of weight rows past them, straight
-// into registers and two slices ahead. Where rows are too few to fill the GPU, a tile's columns are shared among the
-// block's warps and, from sm_90 on, among the blocks of a cluster.
+// A block lays a chunk of the inputs in shared memory. Each of its warps streams a tile of weight rows past them,
+// straight into registers and two slices ahead. Where rows are too few to fill the GPU, a tile's columns are shared
+// among the block's warps and, from sm_90 on, among the blocks of a cluster.
 #include <algorithm>
 #include <bit>
-#include <stdexcept>
 
 #include "cuda/kernels.cuh"
 #include "cuda/streamed/lay_out.cuh"
 #include "cuda/streamed/sums.cuh"
-#include "cuda/tune.hpp"
 
 namespace opsmith::inference {
 namespace streamed {
@@ -76,7 +74,9 @@ __device__ __forceinline__ void multiply_slice(Sums& sums, const typename TileRo
   }
 #pragma unroll
   for (int half = 0; kScaled && half < 2; ++half) {
-    const auto scale_of = [&](int column) { return Stored::kCoded ? __shfl_sync(kAllLanes, weights.scales[half], 4 * column) : 1.0F; };
+    const auto scale_of = [&](int column) {
+      return Stored::kCoded ? __shfl_sync(kAllLanes, weights.scales[half], 4 * column) : 1.0F;
+    };
     const float even = scale_of(lane % 4 * 2);
     const float odd = scale_of(lane % 4 * 2 + 1);
 #pragma unroll
@@ -91,11 +91,14 @@ __device__ __forceinline__ void multiply_slice(Sums& sums, const typename TileRo
 }
 
 OPSMITH_INLINE int chunk_size(const Tiling& tiling) { return tiling.chunk_slices << tiling.lines.shift; }
-OPSMITH_INLINE int chunks_held(const Tiling& tiling) { return tiling.is_laid_out && tiling.chunk_slices < tiling.block_slices ? 2 : 1; }
+OPSMITH_INLINE int chunks_held(const Tiling& tiling) {
+  return tiling.is_laid_out && tiling.chunk_slices < tiling.block_slices ? 2 : 1;
+}
 
 // Two blocks fit a multiprocessor: one that computes, and the next kernel's, which loads.
 template <class Stored>
-__global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, const LineSlice* laid_out) {
+__global__ void __launch_bounds__(kThreads, 2)
+    multiply(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, const LineSlice* laid_out) {
   extern __shared__ LineSlice chunks[];
   auto& gathered = *reinterpret_cast<Gathered*>(chunks + chunks_held(tiling) * chunk_size(tiling));
   let_next_kernel_start();
@@ -107,7 +110,8 @@ __global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ 
   typename TileRows<Stored>::Slice weights[2];
   rows.fetch(weights[0], part.first_slice + way, part.end_column);
   rows.fetch(weights[1], part.first_slice + ways + way, part.end_column);
-  for (int column = part.first_slice * kSliceColumns + threadIdx.x * 32; job.norm.weight && column < part.end_column; column += kThreads * 32)
+  for (int column = part.first_slice * kSliceColumns + threadIdx.x * 32; job.norm.weight && column < part.end_column;
+       column += kThreads * 32)
     prefetch_to_l2((job.norm.weight + column).data);
   fetch_biases(job, tiling, part, gathered);
   // A block's shared memory may be written once it has started.
@@ -116,7 +120,9 @@ __global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ 
 
   Sums sums = {};
   float squares[2] = {};
-  const auto slices_from = [&](int first) { return min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first); };
+  const auto slices_from = [&](int first) {
+    return min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first);
+  };
   const auto copy_chunk = [&](int first, LineSlice* to) {
     const int64_t slice = tiling.tokens().quotient(part.first_token) * job.matrices.parts[0].groups() + first;
     start_copy(laid_out + (slice << tiling.lines.shift), slices_from(first) * tiling.lines.value(), to);
@@ -159,21 +165,36 @@ __global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ 
 
 int64_t blocks_of(const Projection& job, const Tiling& tiling) {
   const int64_t block_outputs = tile_outputs(job.matrices) << tiling.tiles().shift;
-  return ceil_div(job.matrices.outputs(), block_outputs) * ceil_div<int64_t>(job.tokens, tiling.tokens().value()) << tiling.splits.shift;
+  return ceil_div(job.matrices.outputs(), block_outputs) * ceil_div<int64_t>(job.tokens, tiling.tokens().value())
+         << tiling.splits.shift;
+}
+
+// A block for each multiprocessor, or nearly. A second one hides a long product's waits.
+int64_t blocks_wanted(const Launcher& launcher, const Matrices& matrices) {
+  constexpr int64_t kLongWeights = 30'000'000;
+  const int64_t weights = matrices.outputs() * (matrices.gated ? 2 : 1) * matrices.columns();
+  return launcher.multiprocessors * (weights > kLongWeights ? 140 : 95) / 100;
 }
 
 // Each block reads the inputs again, so blocks are as large as still fills the GPU.
-Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out, int code) {
-  int kChunkLines = is_laid_out ? tune("UNITS", 32) : 64;
+Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
+  // Of slices of lines, which shared memory holds at once. It must stay within what a T4 allows a block.
+  constexpr int kRoom = 64;
+  const int chunk_room = is_laid_out ? kRoom / 2 : kRoom;
   const auto slices = static_cast<int>(job.matrices.parts[0].groups());
   Tiling tiling{};
   tiling.is_laid_out = is_laid_out;
   tiling.line_tokens.shift = job.may_round_inputs && job.tokens > kTileLines ? 1 : 0;
   while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMostLines) ++tiling.lines.shift;
-  while (blocks_of(job, tiling) * 100 < launcher.multiprocessors * (job.matrices.outputs() * job.matrices.count * job.matrices.columns() > 30000000 ? tune("BIGFILL", 140) : tune("FILL", 70)) && 2 << (tiling.ways.shift + tiling.splits.shift) <= slices) {
-    const bool has_more_ways = items_of_block(tiling).shift > 0 && tiling.ways.value() < kWarps && 4 * tiling.ways.value() << tiling.lines.shift <= kChunkLines;
-    const bool has_more_splits = launcher.architecture >= 90 && items_of_block(tiling).shift > 0 && tiling.splits.value() < tune("CLUSTER", kMostSplits);
-    if (has_more_ways && (2 * tiling.ways.value() << tiling.tokens().shift <= tune("WAYS", 4) || !has_more_splits)) {
+  while (blocks_of(job, tiling) < blocks_wanted(launcher, job.matrices) &&
+         2 << (tiling.ways.shift + tiling.splits.shift) <= slices) {
+    const bool can_share = items_of_block(tiling).shift > 0;
+    const bool has_more_ways =
+        can_share && tiling.ways.value() < kWarps && 4 * tiling.ways.value() << tiling.lines.shift <= chunk_room;
+    const bool has_more_splits = can_share && launcher.architecture >= 90 && tiling.splits.value() < kMostSplits;
+    // Ways need no cluster, but only splits share out the inputs too.
+    const bool has_few_inputs = tiling.ways.value() << tiling.tokens().shift <= 2;
+    if (has_more_ways && (has_few_inputs || !has_more_splits)) {
       ++tiling.ways.shift;
     } else if (has_more_splits) {
       ++tiling.splits.shift;
@@ -183,16 +204,9 @@ Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out, i
       break;
     }
   }
-  if (code >= 0) {
-    tiling.lines.shift = 0;
-    while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMostLines) ++tiling.lines.shift;
-    tiling.ways.shift = code % 10; tiling.splits.shift = code / 10 % 10; tiling.lines.shift -= code / 1000;
-    kChunkLines = std::max(kChunkLines, 2 * tiling.ways.value() << tiling.lines.shift);
-    if (tiling.lines.shift < 0 || items_of_block(tiling).shift < 0 || 1 << (tiling.ways.shift + tiling.splits.shift) > slices) throw std::runtime_error("bad");
-  }
   tiling.token_groups = static_cast<int>(ceil_div<int64_t>(job.tokens, tiling.tokens().value()));
   tiling.block_slices = ceil_div(slices, tiling.splits.value());
-  tiling.chunk_slices = std::min(tiling.block_slices, tiling.lines.quotient(kChunkLines));
+  tiling.chunk_slices = std::min(tiling.block_slices, tiling.lines.quotient(chunk_room));
   return tiling;
 }
 
@@ -208,14 +222,16 @@ bool suits_streamed_product(const Launcher& launcher, const Projection& job) {
 
 int64_t streamed_product_floats(int64_t tokens, int64_t columns) {
   using namespace streamed;
-  const auto together = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(tokens, kMostLines))));
-  return ceil_div(tokens, together) * together * ceil_div<int64_t>(columns, kSliceColumns) * int64_t{sizeof(LineSlice) / sizeof(float)};
+  const auto together =
+      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(tokens, kMostLines))));
+  return ceil_div(tokens, together) * together * ceil_div<int64_t>(columns, kSliceColumns) *
+         int64_t{sizeof(LineSlice) / sizeof(float)};
 }
 
 void launch_streamed_product(Launcher launcher, Projection job, float* room) {
   using namespace streamed;
-  const int code = tune(("M" + std::to_string(job.matrices.outputs()) + "x" + std::to_string(job.matrices.columns())).c_str(), -1);
-  const Tiling tiling = tile(launcher, job, room != nullptr && ((code >= 0 ? code / 100 % 10 : job.tokens > tune("LAY", 8)) || job.norm.centres()), code);
+  const bool is_laid_out = job.norm.centres() || (job.norm.weight && job.tokens > kTileLines);
+  const Tiling tiling = tile(launcher, job, is_laid_out);
   const size_t shared_bytes = chunks_held(tiling) * chunk_size(tiling) * sizeof(LineSlice) + Gathered::bytes(tiling);
   const Grid grid{static_cast<unsigned>(blocks_of(job, tiling)), kThreads, static_cast<unsigned>(shared_bytes),
                   static_cast<unsigned>(tiling.splits.value())};

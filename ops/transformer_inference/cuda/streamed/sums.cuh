@@ -13,13 +13,15 @@ using Sums = float4[kLineTiles][2];
 
 // An item is a token's sums for four rows of a tile.
 struct alignas(16) Gathered {
-  float biases[kWarps * 16];                                  // for each row of the block
+  float biases[kWarps * 16];                               // for each row of the block
   float squares[kMostSplits][kThreads / kSliceOctets][2];  // by block, half warp and token of its line
 
   // They follow: by block and way, then this block's items.
   __device__ __forceinline__ float4* items() { return reinterpret_cast<float4*>(this + 1); }
 
-  OPSMITH_INLINE static int bytes(const Tiling& tiling) { return sizeof(Gathered) + (kWarps * 4 << tiling.tokens().shift) * sizeof(float4); }
+  OPSMITH_INLINE static int bytes(const Tiling& tiling) {
+    return sizeof(Gathered) + (kWarps * 4 << tiling.tokens().shift) * sizeof(float4);
+  }
 };
 
 OPSMITH_INLINE Count items_of_block(const Tiling& tiling) {
@@ -27,21 +29,23 @@ OPSMITH_INLINE Count items_of_block(const Tiling& tiling) {
 }
 
 // It reads constants only.
-__device__ __forceinline__ void fetch_biases(const Projection& job, const Tiling& tiling, const Part& part, Gathered& own) {
+__device__ __forceinline__ void fetch_biases(const Projection& job, const Tiling& tiling, const Part& part,
+                                             Gathered& own) {
   if (threadIdx.x >= 16 << tiling.tiles().shift) return;
   const Row row = row_of(job.matrices, part.first_tile + threadIdx.x / 16, threadIdx.x % 16);
   own.biases[threadIdx.x] = row.matrix.bias ? row.matrix.bias.get(row.index) : 0.0F;
 }
 
-__device__ __forceinline__ void send_sums(const Projection& job, const Tiling& tiling, const Part& part, const Sums& sums,
-                                          const float (&squares)[2], Gathered& own) {
+__device__ __forceinline__ void send_sums(const Projection& job, const Tiling& tiling, const Part& part,
+                                          const Sums& sums, const float (&squares)[2], Gathered& own) {
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   const Count items = items_of_block(tiling);
   const int sender = part.rank << tiling.ways.shift | tiling.ways.remainder(warp);
   const auto send = [&](int token, const float4& values) {
     const int item = (token << tiling.tiles().shift | tiling.ways.quotient(warp)) * 4 + lane % 4;
-    if (token < part.tokens) in_cluster_block(&own, items.quotient(item))->items()[sender << items.shift | items.remainder(item)] = values;
+    if (token < part.tokens)
+      in_cluster_block(&own, items.quotient(item))->items()[sender << items.shift | items.remainder(item)] = values;
   };
 #pragma unroll
   for (int tile = 0; tile < kLineTiles; ++tile) {
@@ -57,7 +61,8 @@ __device__ __forceinline__ void send_sums(const Projection& job, const Tiling& t
   if (!job.norm.weight) return;
   const float2 both{reduce_lanes(squares[0], Sum{}, 1, kSliceOctets), reduce_lanes(squares[1], Sum{}, 1, kSliceOctets)};
   if (lane % kSliceOctets < tiling.splits.value())
-    *reinterpret_cast<float2*>(in_cluster_block(&own, lane % kSliceOctets)->squares[part.rank][threadIdx.x / kSliceOctets]) = both;
+    *reinterpret_cast<float2*>(
+        in_cluster_block(&own, lane % kSliceOctets)->squares[part.rank][threadIdx.x / kSliceOctets]) = both;
 }
 
 // Also the barrier after send_sums, which the first residuals are fetched ahead of.
@@ -84,9 +89,10 @@ __device__ __forceinline__ void finish(const Projection& job, const Tiling& tili
     if (job.norm.weight) {
       float squares = 0;
 #pragma unroll 4
-      for (int half_warp = tiling.line_tokens.quotient(token); half_warp < (kThreads / kSliceOctets) << tiling.splits.shift;
-           half_warp += tiling.lines.value())
-        squares += own.squares[half_warp / (kThreads / kSliceOctets)][half_warp % (kThreads / kSliceOctets)][tiling.line_tokens.remainder(token)];
+      for (int half_warp = tiling.line_tokens.quotient(token);
+           half_warp < (kThreads / kSliceOctets) << tiling.splits.shift; half_warp += tiling.lines.value())
+        squares += own.squares[half_warp / (kThreads / kSliceOctets)][half_warp % (kThreads / kSliceOctets)]
+                              [tiling.line_tokens.remainder(token)];
       const float scale = job.norm.scale(squares);
       sum.multiply({scale, scale, scale, scale});
     }

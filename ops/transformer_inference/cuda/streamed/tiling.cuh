@@ -31,7 +31,7 @@ struct Tiling {
   Count line_tokens;  // 2 if the inputs are rounded
   Count ways;         // warps that share a tile's columns
   Count splits;       // blocks that do, as a cluster
-  bool is_laid_out;  // by a kernel before; shared memory then holds two chunks
+  bool is_laid_out;   // by a kernel before; shared memory then holds two chunks
   int token_groups;
   int block_slices;
   int chunk_slices;  // that shared memory holds at once; a multiple of twice the ways, or all
