@@ -43,7 +43,7 @@ Matrices matrices_of(const Context& context, const List<Part<Linear>>& parts, co
   return matrices;
 }
 
-const Linear& into_stream(const Linear& linear, const char* name, const Norm& input) {
+Linear into_stream(const Linear& linear, const char* name, const Norm& input) {
   require(linear.rows == input.width, name, " must have ", input.width, " rows, the norm's width, but has ",
           linear.rows);
   return linear;
@@ -56,7 +56,7 @@ Heads heads_of(const Linear& output, int64_t heads, int64_t key_heads) {
   return {heads, key_heads, output.columns / heads};
 }
 
-const Norm& head_norm(const Norm& norm, const Heads& heads) {
+Norm head_norm(const Norm& norm, const Heads& heads) {
   require(!norm.centres() && norm.width == heads.size, "head_norms must be RMS norms of a head's size, ", heads.size);
   return norm;
 }
@@ -149,16 +149,16 @@ Handle* attention_layer(const Context& context, const Part<Norm>& norm, const Te
   const Linear output = linear_of(output_weight, output_bias, input.width, kAnySize);
   const Heads split = heads_of(output, heads, heads);
   const Linear qkv = linear_of(qkv_weight, qkv_bias, split.qkv_width(), input.width);
-  return new Part(context, AttentionLayer{input, {{qkv}}, output, split, {{}, {}, static_cast<float>(scale)}});
+  return new Part(context,
+                  AttentionLayer{input, Matrices::only(qkv), output, split, {{}, {}, static_cast<float>(scale)}});
 }
 
 Handle* mlp_layer(const Context& context, const Part<Norm>& norm, const Tensor& up_weight, const Tensor& up_bias,
                   const Tensor& down_weight, const Tensor& down_bias, const char* activation) {
   const Norm& input = norm.on(context);
   const Linear up = linear_of(up_weight, up_bias, kAnySize, input.width);
-  return new Part(
-      context,
-      MlpLayer{input, {{up}}, linear_of(down_weight, down_bias, input.width, up.rows), activation_named(activation)});
+  return new Part(context, MlpLayer{input, Matrices::only(up), linear_of(down_weight, down_bias, input.width, up.rows),
+                                    activation_named(activation)});
 }
 
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,

@@ -62,6 +62,12 @@ struct Matrices {
   int32_t count = 1;
   bool gated = false;
 
+  static Matrices only(const Linear& linear) {
+    Matrices matrices;
+    matrices.parts[0] = linear;
+    return matrices;
+  }
+
   OPSMITH_INLINE int64_t columns() const { return parts[0].columns; }
   OPSMITH_INLINE int64_t outputs() const { return parts[0].rows + (gated ? 0 : parts[1].rows + parts[2].rows); }
 };

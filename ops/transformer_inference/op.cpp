@@ -88,7 +88,7 @@ void rotary_step(const Context& context, const StackHandle& handle, const Tensor
 void run_product(const Context& context, const Tensor& x, const Linear& linear, const Tensor& out, bool may_round) {
   Projection job;
   job.may_round_inputs = may_round;
-  job.matrices.parts[0] = linear;
+  job.matrices = Matrices::only(linear);
   job.x = x.has_type(Type::kFloat32).is_contiguous().data<float>();
   job.out = floats_of(out);
   job.tokens = x.count() / linear.columns;

@@ -61,9 +61,9 @@ std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step) {
     jobs.emplace_back(Projection{attention.qkv, attention.norm, before, tokens, kPlain, nullptr, {qkv}});
     jobs.emplace_back(
         Attention{qkv, attended, turns, layer, step.sequences, step.queries, attention.heads, attention.scoring});
-    jobs.emplace_back(Projection{{{attention.output}}, {}, attended, tokens, kPlain, before, {after}});
+    jobs.emplace_back(Projection{Matrices::only(attention.output), {}, attended, tokens, kPlain, before, {after}});
     jobs.emplace_back(Projection{mlp.up, mlp.norm, after, tokens, mlp.activation, nullptr, {inner}});
-    jobs.emplace_back(Projection{{{mlp.down}}, {}, inner, tokens, kPlain, after, {after}});
+    jobs.emplace_back(Projection{Matrices::only(mlp.down), {}, inner, tokens, kPlain, after, {after}});
   }
   for (BlockJob& job : jobs) {
     if (auto* projection = std::get_if<Projection>(&job))

@@ -1,4 +1,5 @@
-// The block stack, and one step through it as a list of jobs. Both back ends run the same list.
+// The block stack, and one step through it as a list of jobs. Both back ends run the same list, which CUDA's
+// persistent kernel restates as its phases.
 #pragma once
 
 #include <cstdint>

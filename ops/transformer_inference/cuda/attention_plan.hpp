@@ -28,7 +28,7 @@ OPSMITH_INLINE constexpr int record_floats(int64_t head_size) { return static_ca
 
 // Equal plans give equal launches.
 struct AttentionPlan {
-  Type cache_type;
+  Type cache_type = Type::kFloat32;
   int lanes_per_key = 0;  // 0 for the kernel that takes any head size
   int together = 1;       // query heads that one block takes: 1, 2 or kMostTogether
   int splits = 1;
@@ -57,7 +57,7 @@ inline AttentionPlan plan_attention(Floats cache, const Heads& heads, int64_t to
       std::max(kFewestLanes, static_cast<int>(std::bit_ceil(static_cast<unsigned>(heads.size / kLaneElements))));
   // Starting a block, or joining shares, costs about as much as this many rounds of keys.
   constexpr int64_t kOverhead = 2;
-  AttentionPlan best{};
+  AttentionPlan best;
   int64_t least_cost = INT64_MAX;
   for (const int together : team_sizes) {
     AttentionPlan plan{cache.type, lanes, together};

@@ -1,4 +1,4 @@
-// Puts jobs on the caller's stream. The blocks of a step of one query are one kernel, or are replayed as a graph.
+// Puts jobs on the caller's stream. A step of one query is replayed as a graph, unless the persistent kernel takes it.
 #include <algorithm>
 #include <mutex>
 #include <vector>

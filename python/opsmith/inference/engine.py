@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from opsmith import architectures
-from opsmith.inference import generation, generation_options, native, quantizing, xtts
+from opsmith.inference import generation, generation_options, native, quantizing, rotary, xtts
 from opsmith.inference.forward import StackForward, accelerate_stack
 from opsmith.inference.head import accelerate_head
 
@@ -27,7 +27,7 @@ class Engine(nn.Module):
         model: Any = self.module
         runner = generation.runner_for(model)
         options = None if runner is None else generation_options.resolve(model, args, kwargs)
-        if runner is None or options is None or not runner.reaches(options.prompt.shape[1] + options.most_tokens - 1):
+        if runner is None or options is None or not runner.reaches(options.longest_input, cached=options.use_cache):
             return model.generate(*args, **kwargs)
         # Resizing the vocabulary makes a new head.
         accelerate_head(model.lm_head, runner.sequences)
@@ -54,8 +54,10 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
         native.prepare(device)
     if weights is not None:
         quantizing.quantize_model(model, stacks, weights)
+    quantizing.decode_in_state_dicts(model, stacks)
     if dtype is not None:
-        model.to(dtype)
+        with rotary.frequencies_kept(stacks):
+            model.to(dtype)
     model.eval()
     for stack in stacks:
         accelerate_stack(stack)

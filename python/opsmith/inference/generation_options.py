@@ -46,6 +46,11 @@ class Options:
     top_k: int
     top_p: float
     repetition_penalty: float
+    use_cache: bool
+
+    @property
+    def longest_input(self) -> int:
+        return self.prompt.shape[1] + self.most_tokens - 1
 
 
 def _merged_config(model: Any, config: Any, kwargs: dict[str, Any]) -> Any:
@@ -130,4 +135,5 @@ def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options 
         top_k=_or(config.top_k, 0) if sampling else 0,
         top_p=_or(config.top_p, 1.0) if sampling else 1.0,
         repetition_penalty=_or(config.repetition_penalty, 1.0),
+        use_cache=config.use_cache is not False,
     )

@@ -56,7 +56,15 @@ class QuantizedWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, quantized: QuantizedTensor, transposed: bool, like: Tensor) -> QuantizedWeight:
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> nn.Parameter:  # type: ignore[misc]
+        """accelerate moves a parameter by calling its class as it would `nn.Parameter`."""
+        return nn.Parameter(data, requires_grad)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @classmethod
+    def over(cls, quantized: QuantizedTensor, transposed: bool, like: Tensor) -> QuantizedWeight:
         """Takes the type, shape and strides of `like`."""
         # Given strides by position, torch 2.1 ignores the device.
         made: QuantizedWeight = Tensor._make_wrapper_subclass(
@@ -69,9 +77,6 @@ class QuantizedWeight(Tensor):
         )
         made.quantized, made.codes, made.transposed = quantized, quantized.codes, transposed
         return made
-
-    def __init__(self, *_: Any) -> None:
-        pass
 
     def is_whole(self) -> bool:
         rows, columns = self.quantized.shape
@@ -115,9 +120,20 @@ class QuantizedWeight(Tensor):
         if isinstance(views, Tensor) and views.dtype != self.dtype:
             return operator(self.decoded(), *args, **kwargs)
         with torch.inference_mode(self.is_inference()):
-            return tree_map_only(Tensor, lambda view: QuantizedWeight(self.quantized, self.transposed, view), views)
+            return tree_map_only(Tensor, lambda view: self.over(self.quantized, self.transposed, view), views)
+
+    def _is_stored_as(self, other: object) -> bool:
+        if not (isinstance(other, QuantizedWeight) and self.is_whole() and other.is_whole()):
+            return False
+        own, theirs = ((each.quantized.format, each.transposed, each.shape) for each in (self, other))
+        return own == theirs
 
     def _assign(self, operator: Any, args: Any, kwargs: Any) -> QuantizedWeight:
+        # Quantizing the decoded values would change the scales.
+        if operator is _aten.copy_.default and self._is_stored_as(args[0]):
+            self.codes.copy_(args[0].codes)
+            self.quantized.scales.copy_(args[0].quantized.scales)
+            return self
         rows, first = self._decode_rows()
         operator(self._within(rows, first), *_plain(args), **_plain(kwargs))
         if not self.is_meta:
@@ -177,7 +193,8 @@ class QuantizedWeight(Tensor):
         if wanted:
             raise RuntimeError(
                 f"a weight that is stored as {self.quantized.format} cannot be trained\n"
-                "  fix: train the original model, and quantize it afterwards"
+                "  fix: train the original model, and quantize it afterwards. To load codes with assign=True, first"
+                " call model.requires_grad_(False)"
             )
 
     def requires_grad_(self, requires_grad: bool = True) -> QuantizedWeight:
@@ -223,7 +240,7 @@ def _stand_in(quantized: QuantizedTensor, dtype: torch.dtype) -> Tensor:
 def _whole(quantized: QuantizedTensor, transposed: bool, dtype: torch.dtype) -> QuantizedWeight:
     with torch.inference_mode(False):
         like = _stand_in(quantized, dtype)
-        return QuantizedWeight(quantized, transposed, like.t() if transposed else like)
+        return QuantizedWeight.over(quantized, transposed, like.t() if transposed else like)
 
 
 def _frozen(weight: Tensor) -> nn.Parameter:

@@ -28,7 +28,7 @@ def check_format(format: object) -> None:
 def quantize_model(model: nn.Module, stacks: Sequence[nn.Module], format: str) -> None:
     """Checks everything first. Then each matrix is freed as soon as its codes exist."""
     names = {module: name for name, module in model.named_modules()}
-    owners: list[Any] = [module for module in names if any(child in stacks for child in module.children())]
+    owners = _owners(model, stacks)
     heads = [owner.lm_head for owner in owners if isinstance(getattr(owner, "lm_head", None), nn.Module)]
     formats: dict[Any, str] = {part: format for stack in stacks for part in _projections(stack, names)}
     # The head is the largest and comes last, when there is the most room.
@@ -52,9 +52,18 @@ def quantize_model(model: nn.Module, stacks: Sequence[nn.Module], format: str) -
             for sharer, name in sharers:
                 sharer._parameters[name] = weight
                 _decode_in_state_dict(sharer)
+
+
+def decode_in_state_dicts(model: nn.Module, stacks: Sequence[nn.Module]) -> None:
+    """Also for codes that a checkpoint brought."""
+    holders = [each for each in model.modules() if QuantizedWeight in map(type, each._parameters.values())]
     # A resize makes a new head, and may tie it to the codes.
-    for owner in owners:
-        _decode_in_state_dict(owner)
+    for module in (*holders, *_owners(model, stacks)) if holders else ():
+        _decode_in_state_dict(module)
+
+
+def _owners(model: nn.Module, stacks: Sequence[nn.Module]) -> list[Any]:
+    return [module for module in model.modules() if any(child in stacks for child in module.children())]
 
 
 def _not_plain(name: str) -> ValueError:

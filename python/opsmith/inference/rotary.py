@@ -5,11 +5,12 @@ in transformers. The kinds that depend on the length update themselves when they
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opsmith.inference.family import Rotary, Rotation, UnsupportedError
 from opsmith.inference.parts import StockClasses
@@ -92,6 +93,23 @@ class _Tables(_InEachBlock):
             for module in self._modules:
                 module(x, seq_len=length)
         return Rotation(positions, _as_float32(self._frequencies(), x), 1.0)
+
+
+@contextmanager
+def frequencies_kept(stacks: Sequence[nn.Module]) -> Iterator[None]:
+    """Spares them a cast, as `from_pretrained` does: in 16 bits, distant positions would turn by the wrong angles."""
+    kept = [
+        (module, name, buffer)
+        for stack in stacks
+        for module in stack.modules()
+        for name, buffer in module._buffers.items()
+        if name.endswith("inv_freq")
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer in kept:
+            module._buffers[name] = buffer
 
 
 def describe(classes: StockClasses, modules: Sequence[Any], head_size: int) -> Rotary:

@@ -50,8 +50,12 @@ class Runner:
         stack = self.stack
         return CacheShape(len(stack.blocks), sequences, stack.heads.keys, stack.heads.size, stack.dtype, stack.device)
 
-    def reaches(self, length: int) -> bool:
-        """Whether a sequence of this length gets the stock answer."""
+    def reaches(self, length: int, *, cached: bool = True) -> bool:
+        """Whether a sequence of this length gets the answer of the stock code, run with a cache or without."""
+        rotary = self.stack.rotary
+        # Without a cache, all keys are turned anew when the frequencies change.
+        if not cached and rotary is not None and length >= rotary.steady_below:
+            return False
         return self._most_positions is None or length <= self._most_positions
 
     def run(self, request: Request) -> Result:

@@ -106,6 +106,37 @@ def test_the_parameters_alone_make_a_small_checkpoint(used):
     assert_same_state(used.fast, used.stock)
 
 
+def test_a_checkpoint_of_codes_restores_them_exactly(device):
+    """In bfloat16 the decoded values would give other scales."""
+    source, target = small_model(device), randomize(small_model(device), seed=1)
+    for model in (source, target):
+        opsmith.init_inference(model, torch.bfloat16, "int4")
+    target.load_state_dict(dict(source.named_parameters(remove_duplicate=False)))
+    assert torch.equal(a_matrix(target).quantized.scales, a_matrix(source).quantized.scales)
+    ids = tokens(1, 6, device)
+    assert torch.equal(target(ids).logits, source(ids).logits)
+
+
+def test_codes_that_were_assigned_to_a_stock_model_are_saved_decoded():
+    pair = quantize_pair(small_model("cpu", "Llama"), "int8")
+    model = small_model("cpu", "Llama").requires_grad_(False)
+    model.load_state_dict(dict(pair.fast.named_parameters(remove_duplicate=False)), assign=True)
+    opsmith.init_inference(model)
+    assert stored_formats(model) == stored_formats(pair.fast)
+    assert {type(entry) for entry in model.base_model.state_dict().values()} == {torch.Tensor}
+    assert_same_state(model, pair.stock)
+
+
+def test_a_parameter_can_be_rebuilt_through_its_class(used):
+    """As accelerate does when it offloads one."""
+    weight = a_matrix(used.fast)
+    for values in (weight.detach(), weight.clone()):
+        rebuilt = type(weight)(values, requires_grad=False)
+        assert isinstance(rebuilt, torch.nn.Parameter)
+        assert type(rebuilt.data) is type(values)
+        assert torch.equal(rebuilt, a_matrix(used.stock))
+
+
 def test_a_file_of_a_later_version_is_refused(monkeypatch):
     file = io.BytesIO()
     with monkeypatch.context() as patch:

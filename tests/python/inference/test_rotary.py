@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+import opsmith
+
 from .families import TRANSFORMERS, for_families
 from .helpers import (
     accelerate,
@@ -63,6 +65,20 @@ def test_scaling_kinds(family, device, kind, settings):
         assert_close(generate(pair.engine, ids, **options), generate(pair.stock, ids, **options))
     for actual, expected in zip(rotaries(pair.fast), rotaries(pair.stock), strict=True):
         assert_close(actual.inv_freq, expected.inv_freq)
+
+
+def test_generating_without_a_cache_turns_old_keys_anew(family, device):
+    pair = accelerate(scaled_model(device, "dynamic", {}))
+    ids, options = tokens(2, LIMIT - 4, device), {"max_new_tokens": 24, "use_cache": False}
+    assert_close(generate(pair.engine, ids, **options), generate(pair.stock, ids, **options))
+
+
+def test_our_cast_leaves_the_frequencies_exact(family, device):
+    model = tiny_model(device, family=family)
+    before = rotaries(model)[0].inv_freq.clone()
+    opsmith.init_inference(model, torch.bfloat16)
+    assert model.dtype == torch.bfloat16
+    assert_close(rotaries(model)[0].inv_freq, before)
 
 
 def test_positions_beyond_the_configs_are_no_error(family, device):

@@ -103,8 +103,8 @@ struct Program {
   int first_layer;
   PhaseShape shapes[kPhases];
   Coding coding;
-  Type weight_type;
-  Type small_type;  // of norms and biases
+  Type weight_type = Type::kFloat16;
+  Type small_type = Type::kFloat16;  // of norms and biases
   int bits;
   int stage_slices;
   Activation activation;

@@ -68,11 +68,13 @@ class RingCursor {
   }
 
   __device__ __forceinline__ static void wait(const uint64_t& barrier, uint32_t lap) {
-    for (uint32_t done = 0; done == 0;) {
+    while (true) {
+      uint32_t done = 0;
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
                    : "r"(shared_address(&barrier)), "r"(lap)
                    : "memory");
+      if (done != 0) return;
     }
   }
 

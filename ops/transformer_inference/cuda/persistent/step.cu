@@ -14,7 +14,7 @@ namespace {
 constexpr int kMostBlocks = 144;
 
 std::array<Matrices, kPhases> matrices_of(const Block& block) {
-  return {block.attention.qkv, {{block.attention.output}}, block.mlp.up, {{block.mlp.down}}};
+  return {block.attention.qkv, Matrices::only(block.attention.output), block.mlp.up, Matrices::only(block.mlp.down)};
 }
 
 std::array<const Norm*, 4> norms_of(const Block& block) {

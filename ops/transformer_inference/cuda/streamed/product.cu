@@ -95,7 +95,7 @@ OPSMITH_INLINE int chunks_held(const Tiling& tiling) {
   return tiling.is_laid_out && tiling.chunk_slices < tiling.block_slices ? 2 : 1;
 }
 
-// Two blocks fit a multiprocessor: one that computes, and the next kernel's, which loads.
+// Registers leave room for two blocks on a multiprocessor: one that computes, and the next kernel's, which loads.
 template <class Stored>
 __global__ void __launch_bounds__(kThreads, 2)
     multiply(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, const LineSlice* laid_out) {
