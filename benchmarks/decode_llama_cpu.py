@@ -19,12 +19,16 @@ TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 STORAGES = [*TYPES, "int8", "fp8_e4m3", "fp6_e3m2", "int4"]
 
 
-def read_bandwidth() -> float:
-    """In GB/s: the best of three ways to read 1 GB, our own product among them, at its best moment."""
-    data, x, out = torch.ones(125_001, 2048), torch.ones(2048), torch.empty(125_001)
-    op = opsmith.load("transformer_inference")
-    readers = (data.sum, lambda: torch.mv(data, x, out=out), lambda: op.linear(x, data, None, out))
-    return data.nbytes / min(min(wall_ms(*readers, repeats=3)) for _ in range(4)) / 1e6
+class Memory:
+    def __init__(self) -> None:
+        data, x, out = torch.ones(125_001, 2048), torch.ones(2048), torch.empty(125_001)
+        op = opsmith.load("transformer_inference")
+        self._bytes = data.nbytes
+        self._readers = (data.sum, lambda: torch.mv(data, x, out=out), lambda: op.linear(x, data, None, out))
+
+    def bandwidth(self) -> float:
+        """In GB/s: the best of three ways to read 1 GB, our own product among them."""
+        return self._bytes / min(wall_ms(*self._readers, repeats=3)) / 1e6
 
 
 def load(name: str) -> Any:
@@ -50,16 +54,19 @@ class Stopwatch:
         self.token_ms = (self.times[-1] - self.times[1]) / (len(self.times) - 2) * 1e3
 
 
-def measure(stock: Any, storage: str, arguments: argparse.Namespace) -> tuple[float, int]:
-    """The time and the bytes of a greedy token."""
+def measure(stock: Any, storage: str, memory: Memory, arguments: argparse.Namespace) -> tuple[float, int, float]:
+    """The time and the bytes of a greedy token, and the bandwidth meanwhile: a shared machine's drifts."""
     weights = None if storage in TYPES else storage
     engine = opsmith.init_inference(copy.deepcopy(stock), TYPES.get(storage), weights)
     prompt = make_prompt(stock, 1, arguments.prompt)
     watches = [Stopwatch() for _ in range(arguments.repeats)]
+    bandwidths = []
     for watch in watches:
         engine.generate(**prompt, **exactly(arguments.tokens + 1), do_sample=False, streamer=watch)
+        bandwidths.append(memory.bandwidth())
     positions = arguments.prompt + arguments.tokens // 2
-    return statistics.median(watch.token_ms for watch in watches), bytes_read(engine.module, 1, positions)
+    ms = statistics.median(watch.token_ms for watch in watches)
+    return ms, bytes_read(engine.module, 1, positions), statistics.median(bandwidths)
 
 
 def peer_cells(stock: Any, storage: str, arguments: argparse.Namespace) -> str:
@@ -98,23 +105,24 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.set_num_threads(arguments.threads)
-    bandwidth = read_bandwidth()
+    memory = Memory()
     print(
-        f"{arguments.threads} threads, {torch.backends.cpu.get_cpu_capability()}, reading {bandwidth:.1f} GB/s, "
+        f"{arguments.threads} threads, {torch.backends.cpu.get_cpu_capability()}, "
         f"torch {torch.__version__}, transformers {transformers.__version__}\n"
     )
-    columns = ["Model", "Weights", "MB a token", "ms a token", "Share of bandwidth", "Times fp32"]
+    columns = ["Model", "Weights", "MB a token", "ms a token", "Bandwidth, GB/s", "Share of bandwidth", "Times fp32"]
     columns += [f"{Path(program).name}, ms" for program in arguments.llama_bench]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for name in arguments.models:
         stock, times = load(name), {}
         for storage in arguments.storages:
-            ms, size = measure(stock, storage, arguments)
+            ms, size, bandwidth = measure(stock, storage, memory, arguments)
             times[storage] = ms
             speedup = f"{times['fp32'] / ms:.2f}" if "fp32" in times else ""
             peers = peer_cells(stock, storage, arguments) if arguments.llama_bench else ""
             share = size / bandwidth / 1e6 / ms
-            print(f"| {name} | {storage} | {size / 1e6:,.0f} | {ms:.3g} | {share:.0%} | {speedup} |{peers}", flush=True)
+            cells = f"{size / 1e6:,.0f} | {ms:.3g} | {bandwidth:.1f} | {share:.0%} | {speedup}"
+            print(f"| {name} | {storage} | {cells} |{peers}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,8 @@ __global__ void __launch_bounds__(kThreads) alter_heads(const __grid_constant__ 
 }
 
 template <class Element, int Together>
-__global__ void __launch_bounds__(kThreads, 2)
-    attend(const __grid_constant__ Attention job, const AttentionState state, const AttentionPlan plan) {
+__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Attention job, const AttentionState state,
+                                                      const AttentionPlan plan, const Upcoming upcoming) {
   __shared__ __align__(16) float of_warps[warp_record_floats(Together, kWidestHead)];
   __shared__ __align__(16) float staged[staged_floats(Together, kWidestHead)];
   let_next_kernel_start();
@@ -39,6 +39,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       job.queries == 1 ? stage_heads(job, share, staged, [](const float* from) { return load_quad<true>(from, 4); })
                        : NewHeads{job.query_of(share.sequence, share.query, share.first_head), keys,
                                   keys + job.heads.key_width(), static_cast<int>(job.heads.qkv_width())};
+  // Any sooner, the queries would queue behind the weights.
+  upcoming.fetch(history.past);
   scan.run(fresh, job.scoring.scale, of_warps);
 
   const int64_t first = blockIdx.z * job.heads.queries + share.first_head;
@@ -67,7 +69,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 // For any head size and alignment. Takes the keys kThreads at a time, and keeps its sums in the output.
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
-    attend_any(const __grid_constant__ Attention job, const AttentionState state, const AttentionPlan plan) {
+    attend_any(const __grid_constant__ Attention job, const AttentionState state, const AttentionPlan plan,
+               const Upcoming /*upcoming*/) {
   __shared__ float weights[kThreads];
   wait_for_earlier_kernels();
   const History history = *state.history;
@@ -119,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void launch_attention(const Launcher& launcher, const Attention& job, const AttentionPlan& plan,
-                      const AttentionState& state) {
+                      const AttentionState& state, const Upcoming& upcoming) {
   const auto tokens = static_cast<unsigned>(job.sequences * job.queries);
   if (job.alters_heads() && (job.queries > 1 || plan.lanes_per_key == 0)) {
     const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(job.heads.queries + job.heads.keys, kAttentionWarps));
@@ -131,7 +134,8 @@ void launch_attention(const Launcher& launcher, const Attention& job, const Atte
                         : plan.together == 1    ? attend<Element, 1>
                         : plan.together == 2    ? attend<Element, 2>
                                                 : attend<Element, kMostTogether>;
-    launcher.overlapped(kernel, {dim3(plan.splits, plan.teams(job.heads), tokens), kThreads}, job, state, plan);
+    launcher.overlapped(kernel, {dim3(plan.splits, plan.teams(job.heads), tokens), kThreads}, job, state, plan,
+                        upcoming);
   });
 }
 

@@ -60,7 +60,9 @@ void launch_blocks(Launcher launcher, const Stack& stack, const Step& step, cons
     if (const auto* projection = std::get_if<Projection>(&job)) {
       launch_projection(launcher, *projection, inputs);
     } else {
-      launch_attention(launcher, std::get<Attention>(job), plan, state);
+      const auto& attention = std::get<Attention>(job);
+      const Matrices& up = stack.blocks[static_cast<size_t>(attention.layer)].mlp.up;
+      launch_attention(launcher, attention, plan, state, Upcoming(launcher, up, attention.heads, step));
     }
     // The first kernel waits for everything before it, so the others find weights, history and past keys settled.
     launcher.may_overlap = true;

@@ -3,6 +3,7 @@
 
 #include "common/launch.cuh"
 #include "cuda/attention_plan.hpp"
+#include "cuda/upcoming.cuh"
 #include "jobs.hpp"
 
 namespace opsmith::inference {
@@ -31,7 +32,7 @@ struct AttentionState {
 };
 
 void launch_attention(const Launcher& launcher, const Attention& job, const AttentionPlan& plan,
-                      const AttentionState& state);
+                      const AttentionState& state, const Upcoming& upcoming);
 
 // What comes before a step's blocks: x becomes the first residual, and the turns and the words that kernels wait on
 // are set.

@@ -132,17 +132,19 @@ def decode(
         options.streamer.put(prompt.cpu())
     logits, cache = first()
     sampler = Sampler(runner.stack.op, options, prompt, logits.shape[-1])
-    progress = Progress(options.streamer)
+    progress = Progress(options.streamer, sampler.status)
     for step in range(steps):
         if step % _STEPS_AT_ONCE == 0:
             chunks.append(prompt.new_empty((_STEPS_AT_ONCE, len(prompt))))
         picked = chunks[-1][step % _STEPS_AT_ONCE]
         sampler.pick(logits.contiguous(), picked, forbid_stop=step < options.fewest_tokens)
-        progress.add(picked, sampler.status)
+        progress.mark_pick()
+        # A GPU starts on the next step before the host knows whether it is needed.
+        ahead = after(step, picked, cache) if picked.is_cuda and step + 1 < steps else None
+        progress.read(picked)
         if progress.finished or step + 1 == steps:
             break
-        logits, cache = after(step, picked, cache)
-    progress.catch_up()
+        logits, cache = ahead or after(step, picked, cache)
 
     if options.streamer is not None:
         options.streamer.end()

@@ -101,5 +101,5 @@ class Gpt2:
         return model.wte, model.wpe
 
     def embed(self, model: Any, ids: Tensor, positions: Tensor) -> Tensor:
-        x: Tensor = model.drop(model.wte(ids) + model.wpe(positions))
+        x: Tensor = model.drop(parts.look_up(model.wte, ids) + parts.look_up(model.wpe, positions))
         return x

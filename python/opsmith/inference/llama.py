@@ -125,5 +125,4 @@ class LlamaShaped:
         return (model.embed_tokens,)
 
     def embed(self, model: Any, ids: Tensor, positions: Tensor) -> Tensor:
-        x: Tensor = model.embed_tokens(ids)
-        return x
+        return parts.look_up(model.embed_tokens, ids)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from opsmith.inference import native
 from opsmith.inference.family import BlockDescription, Projection, UnsupportedError
@@ -96,3 +96,11 @@ def require_one_stack(blocks: Sequence[BlockDescription], parts: Iterable[nn.Mod
         raise UnsupportedError("its blocks do not all have the same heads")
     if len({each.device for part in parts for each in part.parameters(recurse=False)}) != 1:
         raise UnsupportedError("its blocks are spread over several devices")
+
+
+def look_up(table: Any, ids: Tensor) -> Tensor:
+    """For ids that are known to be in range. On a GPU, `embedding` copies up to 16 rows one after another."""
+    is_plain = type(table) is nn.Embedding and type(table.weight) is nn.Parameter and table.max_norm is None
+    quick = ids.is_cuda and ids.numel() > 4 and is_plain and not is_hooked(table) and not has_own_forward(table)
+    rows: Tensor = table.weight[ids] if quick else table(ids)
+    return rows

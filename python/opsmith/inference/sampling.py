@@ -1,6 +1,6 @@
 """Picks tokens on the model's device, and reports them to the host without making the device wait."""
 
-from collections import deque
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -46,33 +46,28 @@ class Sampler:
 
 
 class Progress:
-    """Follows the steps from the host. On a GPU it stays one behind, so that the next is always queued."""
+    """Follows the picks from the host. On a GPU it reads them on a stream of its own, beside the next step."""
 
-    def __init__(self, streamer: Any) -> None:
-        self._streamer = streamer
-        self._pending: deque[tuple[Tensor, Tensor, Any]] = deque()
+    def __init__(self, streamer: Any, status: Tensor) -> None:
+        self._streamer, self._status = streamer, status
+        # Streams come from a pool for each priority, and others seldom use this one.
+        self._reader = torch.cuda.Stream(status.device, priority=-1) if status.is_cuda else None
         self.length = 0
         self.finished = False
 
-    def add(self, tokens: Tensor, status: Tensor) -> None:
-        copied = None
-        if tokens.is_cuda:
-            stream = torch.cuda.current_stream(tokens.device)
-            status = status.to("cpu", non_blocking=True)
-            tokens = tokens if self._streamer is None else tokens.to("cpu", non_blocking=True)
-            copied = stream.record_event()
-        self._pending.append((tokens, status, copied))
-        self.catch_up(lag=0 if copied is None else 1)
+    def mark_pick(self) -> None:
+        """`read` waits for the work queued so far, and for no more."""
+        if self._reader is not None:
+            self._reader.wait_stream(torch.cuda.current_stream(self._status.device))
 
-    def catch_up(self, lag: int = 0) -> None:
-        while len(self._pending) > lag and not self.finished:
-            tokens, status, copied = self._pending.popleft()
-            if copied is not None:
-                copied.synchronize()
-            statuses = status.tolist()
-            if _INVALID_SCORES in statuses:
-                raise RuntimeError("cannot sample: the model's scores hold NaN or infinity, or allow no token")
-            if self._streamer is not None:
-                self._streamer.put(tokens.clone())
-            self.length += 1
-            self.finished = _RUNNING not in statuses
+    def read(self, tokens: Tensor) -> None:
+        """Call it before the next pick, which overwrites the status."""
+        with nullcontext() if self._reader is None else torch.cuda.stream(self._reader):
+            statuses = self._status.tolist()
+            tokens = tokens if self._streamer is None else tokens.to("cpu", copy=True)
+        if _INVALID_SCORES in statuses:
+            raise RuntimeError("cannot sample: the model's scores hold NaN or infinity, or allow no token")
+        if self._streamer is not None:
+            self._streamer.put(tokens)
+        self.length += 1
+        self.finished = _RUNNING not in statuses

@@ -208,6 +208,23 @@ def test_each_call_draws_new_samples(pair, device):
     assert not torch.equal(pair.engine.generate(ids, do_sample=True, max_new_tokens=16), first)
 
 
+def test_a_stop_token_leaves_the_random_stream_where_stock_leaves_it(pair, device):
+    options = {"do_sample": True, "max_new_tokens": 12, "pad_token_id": 0}
+    ids = tokens(1, 5, device)
+    stop = generate(pair.stock, ids, **options)[0, 8].item()
+
+    def next_draws(model):
+        assert generate(model, ids, eos_token_id=stop, **options).shape[1] <= 9
+        return torch.rand(4, device=device)
+
+    assert torch.equal(next_draws(pair.engine), next_draws(pair.stock))
+
+
+@also_for("Llama")
+def test_a_dozen_sequences(pair, device):
+    assert_own_loop_agrees(pair, tokens(12, 3, device), max_new_tokens=5)
+
+
 def test_options_do_not_carry_over_to_the_next_call(pair, device):
     for options in [XTTS_SAMPLING, {}, {"do_sample": True, "temperature": 2.0}, {"repetition_penalty": 2.0}, {}]:
         assert_own_loop_agrees(pair, tokens(2, 5, device), max_new_tokens=8, **options)
