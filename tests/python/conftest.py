@@ -6,6 +6,14 @@ import pytest
 import torch
 
 
+def heed_the_signals_that_tests_send():
+    """A background job or nohup leaves signals ignored. Children inherit that, but not a handler that does nothing."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in signal.Signals:
+        if number.name in {"SIGHUP", "SIGTERM", "SIGUSR1"} and signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "real_weights: downloads a pretrained model")
@@ -13,8 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::opsmith.FallbackWarning")
     # TF32 keeps 10 bits of mantissa, too few for an fp32 reference.
     torch.set_float32_matmul_precision("highest")
-    # A shell's background job inherits this signal as ignored, and some tests send it.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    heed_the_signals_that_tests_send()
 
 
 def pytest_runtest_setup(item):
