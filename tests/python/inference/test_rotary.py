@@ -69,8 +69,12 @@ def test_scaling_kinds(family, device, kind, settings):
 
 def test_generating_without_a_cache_turns_old_keys_anew(family, device):
     pair = accelerate(scaled_model(device, "dynamic", {}))
-    ids, options = tokens(2, LIMIT - 4, device), {"max_new_tokens": 24, "use_cache": False}
-    assert_close(generate(pair.engine, ids, **options), generate(pair.stock, ids, **options))
+    ids = expected = tokens(2, LIMIT - 4, device)
+    # Without a cache, the `generate` of transformers 4.39 disagrees with its own forward pass.
+    for _ in range(24):
+        logits = pair.stock(expected, use_cache=False).logits
+        expected = torch.cat([expected, logits[:, -1:].argmax(dim=-1)], dim=1)
+    assert_close(generate(pair.engine, ids, max_new_tokens=24, use_cache=False), expected)
 
 
 def test_our_cast_leaves_the_frequencies_exact(family, device):
