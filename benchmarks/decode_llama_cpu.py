@@ -24,7 +24,8 @@ class Memory:
         data, x, out = torch.ones(125_001, 2048), torch.ones(2048), torch.empty(125_001)
         op = opsmith.load("transformer_inference")
         self._bytes = data.nbytes
-        self._readers = (data.sum, lambda: torch.mv(data, x, out=out), lambda: op.linear(x, data, None, out))
+        matrix = op.matrix(data, None)
+        self._readers = (data.sum, lambda: torch.mv(data, x, out=out), lambda: op.multiply(x, matrix, out))
 
     def bandwidth(self) -> float:
         """In GB/s: the best of three ways to read 1 GB, our own product among them."""

@@ -8,6 +8,9 @@
 
 namespace opsmith::inference {
 
+// Which code ran a step. `step` returns these numbers.
+enum class StepPath : uint8_t { kCpu = 0, kGeneral = 1, kPersistent = 2 };
+
 // Runs one stack's steps, and holds whatever the back end keeps between them. Safe from several threads, so long as
 // steps that may run at the same time have different workspaces.
 class Stepper {
@@ -17,7 +20,7 @@ class Stepper {
   Stepper& operator=(const Stepper&) = delete;
   virtual ~Stepper() = default;
 
-  virtual void run(const Context& context, const Stack& stack, const Step& step) = 0;
+  virtual StepPath run(const Context& context, const Stack& stack, const Step& step) = 0;
 };
 
 std::unique_ptr<Stepper> make_stepper();

@@ -69,12 +69,6 @@ int64_t axis_of(const Tensor& tensor, int axis) {
   return tensor.size(axis);
 }
 
-Linear linear_of(const Tensor& weight, const Tensor& bias, int64_t rows, int64_t columns) {
-  weight.has_shape({rows, columns});
-  if (bias) bias.has_shape({weight.size(0)});
-  return {floats_of(weight), floats_of(bias), axis_of(weight, 0), axis_of(weight, 1)};
-}
-
 Handle* layer_norm(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon) {
   return norm_of(context, weight, bias.has_shape_of(weight.has_shape({kAnySize})), epsilon);
 }
@@ -84,7 +78,14 @@ Handle* rms_norm(const Context& context, const Tensor& weight, double epsilon) {
 }
 
 Handle* matrix(const Context& context, const Tensor& weight, const Tensor& bias) {
-  return new Part(context, linear_of(weight, bias, kAnySize, kAnySize));
+  require_floats(weight.has_shape({kAnySize, kAnySize}));
+  Linear linear{{weight.data(), weight.type()}, floats_of(bias), axis_of(weight, 0), axis_of(weight, 1)};
+  if (bias) bias.has_shape({linear.rows});
+  linear.column_major = !weight.contiguous();
+  require(!linear.column_major || (weight.stride(0) == 1 && weight.stride(1) == linear.rows),
+          "weight must be contiguous or the transpose of a contiguous tensor, but has strides ", weight.stride(0),
+          " and ", weight.stride(1));
+  return new Part(context, linear);
 }
 
 Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
@@ -140,25 +141,6 @@ Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<L
             layer.up.parts[index].rows);
   }
   return new Part(context, layer);
-}
-
-Handle* attention_layer(const Context& context, const Part<Norm>& norm, const Tensor& qkv_weight,
-                        const Tensor& qkv_bias, const Tensor& output_weight, const Tensor& output_bias, int64_t heads,
-                        double scale) {
-  const Norm& input = norm.on(context);
-  const Linear output = linear_of(output_weight, output_bias, input.width, kAnySize);
-  const Heads split = heads_of(output, heads, heads);
-  const Linear qkv = linear_of(qkv_weight, qkv_bias, split.qkv_width(), input.width);
-  return new Part(context,
-                  AttentionLayer{input, Matrices::only(qkv), output, split, {{}, {}, static_cast<float>(scale)}});
-}
-
-Handle* mlp_layer(const Context& context, const Part<Norm>& norm, const Tensor& up_weight, const Tensor& up_bias,
-                  const Tensor& down_weight, const Tensor& down_bias, const char* activation) {
-  const Norm& input = norm.on(context);
-  const Linear up = linear_of(up_weight, up_bias, kAnySize, input.width);
-  return new Part(context, MlpLayer{input, Matrices::only(up), linear_of(down_weight, down_bias, input.width, up.rows),
-                                    activation_named(activation)});
 }
 
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,

@@ -40,7 +40,6 @@ class StackHandle : public Part<Stack> {
 };
 
 int64_t axis_of(const Tensor& tensor, int axis);
-Linear linear_of(const Tensor& weight, const Tensor& bias, int64_t rows, int64_t columns);
 
 Handle* layer_norm(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon);
 Handle* rms_norm(const Context& context, const Tensor& weight, double epsilon);
@@ -52,11 +51,6 @@ Handle* attention_of(const Context& context, const Part<Norm>& norm, const List<
                      double scale, int64_t window);
 Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& up, const Part<Linear>& down,
                const char* activation);
-Handle* attention_layer(const Context& context, const Part<Norm>& norm, const Tensor& qkv_weight,
-                        const Tensor& qkv_bias, const Tensor& output_weight, const Tensor& output_bias, int64_t heads,
-                        double scale);
-Handle* mlp_layer(const Context& context, const Part<Norm>& norm, const Tensor& up_weight, const Tensor& up_bias,
-                  const Tensor& down_weight, const Tensor& down_bias, const char* activation);
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
                    const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm);
 

@@ -26,7 +26,7 @@ OPSMITH_INLINE float value_of(Coding coding, uint32_t code) {
   return widen(Float16{static_cast<uint16_t>(top >> 18 & 0x9f00)}) * 0x1p12F;
 }
 
-// x -> weight x + bias, with the weight stored row by row. The bias is optional.
+// x -> weight x + bias. The bias is optional. Neither need be aligned beyond its element's size.
 struct Linear {
   Floats weight;  // with codes, only its address counts
   Floats bias;
@@ -34,6 +34,7 @@ struct Linear {
   int64_t columns = 0;
   Coding coding = Coding::kFloats;
   const float* scales = nullptr;  // [rows, groups]
+  bool column_major = false;      // floats only: memory holds [columns, rows], as GPT-2's Conv1D has it
 
   OPSMITH_INLINE bool coded() const { return coding != Coding::kFloats; }
   OPSMITH_INLINE int64_t groups() const { return ceil_div<int64_t>(columns, kGroupColumns); }

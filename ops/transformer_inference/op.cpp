@@ -42,16 +42,16 @@ int64_t workspace_size(const Context& context, const StackHandle& handle, int64_
   return WorkspaceLayout(stack, tokens).backend + backend_workspace(stack, tokens);
 }
 
-void run_step(const Context& context, const StackHandle& handle, const Tensor& x, const Rotary& rotary,
-              const Tensor& cache, int64_t past, const Tensor& mask, const Tensor& workspace, const Tensor& out,
-              const Tensor& block_inputs) {
+int64_t run_step(const Context& context, const StackHandle& handle, const Tensor& x, const Rotary& rotary,
+                 const Tensor& cache, int64_t past, const Tensor& mask, const Tensor& workspace, const Tensor& out,
+                 const Tensor& block_inputs) {
   const Stack& stack = handle.on(context);
   out.has_shape_of(x.has_shape({kAnySize, kAnySize, stack.width()}));
   cache.has_shape({stack.layers(), 2, x.size(0), stack.heads().keys, kAnySize, stack.heads().size});
   if (block_inputs) block_inputs.has_shape({stack.layers(), x.size(0), x.size(1), stack.width()});
   require(past >= 0 && past <= cache.size(4) - x.size(1), "the cache has room for ", cache.size(4),
           " positions, not for ", x.size(1), " more after ", past);
-  if (x.count() == 0) return;
+  if (x.count() == 0) return static_cast<int64_t>(StepPath::kCpu);
 
   Step job{floats_of(x),
            floats_of(out),
@@ -65,29 +65,32 @@ void run_step(const Context& context, const StackHandle& handle, const Tensor& x
   const int64_t needed = workspace_size(context, handle, job.tokens());
   require(workspace.count() >= needed, "workspace must hold ", needed, " floats, but holds ", workspace.count());
   require(floats_of(workspace).aligned_to(4), "workspace must be aligned to 16 bytes");
-  handle.stepper().run(context, stack, job);
+  return static_cast<int64_t>(handle.stepper().run(context, stack, job));
 }
 
-void step(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& cache, int64_t past,
-          const Tensor& mask, const Tensor& workspace, const Tensor& out, const Tensor& block_inputs) {
-  run_step(context, handle, x, {}, cache, past, mask, workspace, out, block_inputs);
+int64_t step(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& cache, int64_t past,
+             const Tensor& mask, const Tensor& workspace, const Tensor& out, const Tensor& block_inputs) {
+  return run_step(context, handle, x, {}, cache, past, mask, workspace, out, block_inputs);
 }
 
-void rotary_step(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& positions,
-                 const Tensor& frequencies, double amplitude, const Tensor& cache, int64_t past, const Tensor& mask,
-                 const Tensor& workspace, const Tensor& out, const Tensor& block_inputs) {
+int64_t rotary_step(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& positions,
+                    const Tensor& frequencies, double amplitude, const Tensor& cache, int64_t past, const Tensor& mask,
+                    const Tensor& workspace, const Tensor& out, const Tensor& block_inputs) {
   const int64_t size = handle.on(context).heads().size;
   require(size % 2 == 0, "rotary positions need heads of an even size, but these have ", size);
   const Rotary rotary{
       positions.has_type(Type::kInt64).has_shape({x.size(0), x.size(1)}).is_contiguous().data<int64_t>(),
       frequencies.has_type(Type::kFloat32).has_shape({size / 2}).is_contiguous().data<float>(),
       static_cast<float>(amplitude)};
-  run_step(context, handle, x, rotary, cache, past, mask, workspace, out, block_inputs);
+  return run_step(context, handle, x, rotary, cache, past, mask, workspace, out, block_inputs);
 }
 
-void run_product(const Context& context, const Tensor& x, const Linear& linear, const Tensor& out, bool may_round) {
+void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
+  const Linear& linear = matrix.on(context);
+  require(x.size(-1) == linear.columns && out.size(-1) == linear.rows, "the matrix takes rows of ", linear.columns,
+          " to rows of ", linear.rows, ", but x and out have rows of ", x.size(-1), " and ", out.size(-1));
   Projection job;
-  job.may_round_inputs = may_round;
+  job.may_round_inputs = is_as_precise(linear, out.type());
   job.matrices = Matrices::only(linear);
   job.x = x.has_type(Type::kFloat32).is_contiguous().data<float>();
   job.out = floats_of(out);
@@ -98,17 +101,6 @@ void run_product(const Context& context, const Tensor& x, const Linear& linear, 
   require_apart(out, x);
   require(are_apart(out, linear.weight.data, linear.rows * linear.row_bytes()), "out must not overlap weight");
   run(context, job);
-}
-
-void linear(const Context& context, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& out) {
-  run_product(context, x, linear_of(weight, bias, out.size(-1), x.size(-1)), out, false);
-}
-
-void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
-  const Linear& linear = matrix.on(context);
-  require(x.size(-1) == linear.columns && out.size(-1) == linear.rows, "the matrix takes rows of ", linear.columns,
-          " to rows of ", linear.rows, ", but x and out have rows of ", x.size(-1), " and ", out.size(-1));
-  run_product(context, x, linear, out, is_as_precise(linear, out.type()));
 }
 
 void add_norm(const Context& context, const Part<Norm>& norm, const Tensor& residual, const Tensor& delta,
@@ -185,23 +177,16 @@ OPSMITH_OP(
                                "(Handle norm, Handle[] qkv, Handle output, Handle[] head_norms, int heads, "
                                "int key_heads, float scale, int window) -> Handle"),
     function<op::mlp_of>("mlp_of", "(Handle norm, Handle[] up, Handle down, str activation) -> Handle"),
-    function<op::attention_layer>("attention_layer",
-                                  "(Handle norm, Tensor qkv_weight, Tensor? qkv_bias, Tensor output_weight, "
-                                  "Tensor? output_bias, int heads, float scale) -> Handle"),
-    function<op::mlp_layer>("mlp_layer",
-                            "(Handle norm, Tensor up_weight, Tensor? up_bias, Tensor down_weight, Tensor? down_bias, "
-                            "str activation) -> Handle"),
     function<op::make_stack>("stack", "(Handle[] attentions, Handle[] mlps, Handle final_norm) -> Handle"),
     function<op::workspace_size>("workspace_size", "(Handle stack, int tokens) -> int"),
     function<op::step>("step",
                        "(Handle stack, Tensor x, Tensor! cache, int past, Tensor? mask, Tensor! workspace, "
-                       "Tensor! out, Tensor!? block_inputs)"),
+                       "Tensor! out, Tensor!? block_inputs) -> int"),
     function<op::rotary_step>("rotary_step",
                               "(Handle stack, Tensor x, Tensor positions, Tensor frequencies, float amplitude, "
                               "Tensor! cache, int past, Tensor? mask, Tensor! workspace, Tensor! out, "
-                              "Tensor!? block_inputs)"),
+                              "Tensor!? block_inputs) -> int"),
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
-    function<op::linear>("linear", "(Tensor x, Tensor weight, Tensor? bias, Tensor! out)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
     function<op::narrow>("narrow", "(Tensor wide, Tensor! copy, Tensor! inexact)"),
     function<op::make_sampler>("sampler",

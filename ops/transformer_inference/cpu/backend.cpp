@@ -29,9 +29,16 @@ void project(const CpuKernels& kernels, const Projection& job, int64_t begin, in
   }
 }
 
+// Shares out `rows` rows of the job's row-major weights, in whole tiles.
+template <class Body>
+void for_rows(const Context& context, int64_t rows, const Projection& job, Body body) {
+  context.parallel_for(ceil_div<int64_t>(rows, kTileRows), grain_for(kTileRows * job.matrices.columns() * job.tokens),
+                       [&](int64_t begin, int64_t end) { body(begin * kTileRows, std::min(end * kTileRows, rows)); });
+}
+
 class CpuStepper : public Stepper {
  public:
-  void run(const Context& context, const Stack& stack, const Step& step) override {
+  StepPath run(const Context& context, const Stack& stack, const Step& step) override {
     const CpuKernels& kernels = kernels_for(context);
     const int64_t count = step.tokens() * stack.width();
     const Floats residuals{residual_of(stack, step, 0)};
@@ -47,6 +54,7 @@ class CpuStepper : public Stepper {
     }
     inference::run(context, final_job(stack, step));
     if (step.block_inputs) kernels.convert(residuals, step.block_inputs, stack.layers() * count);
+    return StepPath::kCpu;
   }
 };
 
@@ -69,10 +77,19 @@ void run(const Context& context, const Projection& job) {
     // Without a delta, the residual is only read.
     run(context, Normalization{job.norm, const_cast<float*>(job.x), {}, job.tokens, {inputs.data()}});
   }
-  const int64_t outputs = job.matrices.outputs();
-  context.parallel_for(
-      ceil_div<int64_t>(outputs, kTileRows), grain_for(kTileRows * job.matrices.columns() * job.tokens),
-      [&](int64_t begin, int64_t end) { project(kernels, plain, begin * kTileRows, end * kTileRows); });
+  const Linear* parts = job.matrices.parts;
+  if (std::none_of(parts, parts + job.matrices.count, [](const Linear& part) { return part.column_major; }))
+    return for_rows(context, job.matrices.outputs(), plain,
+                    [&](int64_t begin, int64_t end) { project(kernels, plain, begin, end); });
+  for (int index = 0; index < job.matrices.count; ++index) {
+    const Product part = plain.part(index);
+    if (part.linear.column_major) {
+      multiply_column_major(context, part);
+    } else {
+      for_rows(context, part.linear.rows, plain,
+               [&](int64_t begin, int64_t end) { kernels.multiply(part, begin, end); });
+    }
+  }
 }
 
 void run(const Context& context, const Normalization& job) {

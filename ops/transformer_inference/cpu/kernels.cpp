@@ -2,13 +2,15 @@
 #include "cpu/kernels.hpp"
 
 #include "cpu/attention.hpp"
+#include "cpu/column_products.hpp"
 #include "cpu/products.hpp"
 #include "cpu/rows.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 
 const inference::CpuKernels& inference_kernels() {
-  static constexpr inference::CpuKernels kKernels{multiply, append, attend, normalize, convert, narrow};
+  static constexpr inference::CpuKernels kKernels{multiply, multiply_split, reduce_splits, append,
+                                                  attend,   normalize,      convert,       narrow};
   return kKernels;
 }
 

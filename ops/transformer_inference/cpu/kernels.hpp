@@ -10,6 +10,21 @@ namespace inference {
 // A product takes this many rows at a time.
 inline constexpr int kTileRows = 4;
 
+inline constexpr int64_t kMaxPartialTokens = 32;
+
+// A product with column-major weights, for up to kMaxPartialTokens tokens, as partial sums over splits of the columns.
+struct PartialProduct {
+  Product product;
+  int64_t splits = 0;
+  int64_t split_columns = 0;
+  float* sums = nullptr;    // [splits, tokens, padded_rows]
+  int64_t padded_rows = 0;  // zeros fill the last vector
+
+  OPSMITH_INLINE float* sums_of(int64_t split, int64_t token) const {
+    return sums + (split * product.tokens + token) * padded_rows;
+  }
+};
+
 // The weights that one head has given to some keys add up to total * e^largest.
 struct Softmax {
   float largest = kLowestScore;
@@ -30,6 +45,10 @@ struct Span {
 struct CpuKernels {
   // Rows [begin, end) of a product whose x is already normalised. A row's result does not depend on the range.
   void (*multiply)(const Product& job, int64_t begin, int64_t end);
+  // The same for column-major weights, in two passes: one split's sums, then their total and the epilogue. `begin` is
+  // a multiple of 16, and so is `end` unless it is the last row's.
+  void (*multiply_split)(const PartialProduct& job, int64_t split, int64_t begin, int64_t end);
+  void (*reduce_splits)(const PartialProduct& job, int64_t begin, int64_t end);
   // Norms and turns the new queries and keys of one key head of one sequence, and stores its keys and values.
   void (*append)(const Attention& job, const History& history, int64_t sequence, int64_t key_head);
   void (*attend)(const Attention& job, const History& history, const Span& span);

@@ -1,4 +1,4 @@
-// Matrix products on one thread. For kernels.cpp only.
+// GEMV and small GEMM for row-major weights, on one thread. For kernels.cpp only.
 #pragma once
 
 #include "common/simd_math.hpp"

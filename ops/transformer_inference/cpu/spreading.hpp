@@ -23,6 +23,9 @@ void for_each(const Context& context, int64_t count, int64_t cost, Body body) {
   });
 }
 
+// The job's x is already normalised.
+void multiply_column_major(const Context& context, const Product& job);
+
 // `scratch` holds attention_scratch(job.heads) floats.
 void attend(const Context& context, const Attention& job, const History& history, float* scratch);
 int64_t attention_scratch(const Heads& heads);

@@ -25,7 +25,11 @@ void launch_projection(const Launcher& launcher, const Projection& job, float* r
     return launch_streamed_product(launcher, job, room);
   for (int index = 0; index < job.matrices.count; ++index) {
     const Product part = job.part(index);
-    (suits_held_product(launcher, part) ? launch_held_product : launch_plain_product)(launcher, part);
+    if (part.linear.column_major) {
+      launch_column_product(launcher, part);
+    } else {
+      (suits_held_product(launcher, part) ? launch_held_product : launch_plain_product)(launcher, part);
+    }
   }
 }
 
@@ -77,7 +81,7 @@ bool is_capturing(cudaStream_t stream) {
 
 class CudaStepper : public Stepper {
  public:
-  void run(const Context& context, const Stack& stack, const Step& step) override {
+  StepPath run(const Context& context, const Stack& stack, const Step& step) override {
     const Launcher launcher(context);
     const int64_t count = step.tokens() * stack.width();
     float* residuals = residual_of(stack, step, 0);
@@ -86,9 +90,11 @@ class CudaStepper : public Stepper {
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.
     const std::lock_guard lock(mutex_);
-    if (!persistent::try_step(launcher, stack, step, start)) run_blocks(launcher, stack, step, start);
+    const bool is_persistent = persistent::try_step(launcher, stack, step, start);
+    if (!is_persistent) run_blocks(launcher, stack, step, start);
     launch_normalization(launcher, final_job(stack, step));
     if (step.block_inputs) launch_conversion(launcher, residuals, step.block_inputs, stack.layers() * count);
+    return is_persistent ? StepPath::kPersistent : StepPath::kGeneral;
   }
 
  private:

@@ -271,7 +271,7 @@ void launch_typed(const Launcher& launcher, const Product& job) {
 
 bool suits_held_product(const Launcher& launcher, const Product& job) {
   const Linear& linear = job.linear;
-  return !linear.coded() && has_tensor_cores_for(launcher, linear) && linear.columns % 8 == 0 &&
+  return !linear.coded() && !linear.column_major && has_tensor_cores_for(launcher, linear) && linear.columns % 8 == 0 &&
          linear.weight.aligned_to(8) && is_aligned(job.x, 16) && (!job.norm.weight || job.norm.centres()) &&
          job.norm.width <= kWidestNorm && job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
 }

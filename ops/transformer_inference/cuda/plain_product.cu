@@ -55,28 +55,6 @@ struct Columns {
   }
 };
 
-template <bool Aligned, int Tokens>
-__device__ __forceinline__ void find_moments(const Product& job, int64_t first_token, Moments (&moments)[Tokens]) {
-  __shared__ __align__(16) float2 parts[Tokens][kWarps];
-  const int width = static_cast<int>(job.norm.width);
-  const auto row_of = [&](int token) { return job.x + min(first_token + token, job.tokens - 1) * width; };
-  MomentSums sums[Tokens];
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token)
-    sums[token] = job.norm.centres() ? MomentSums(row_of(token), width) : MomentSums();
-  for (int column = threadIdx.x * 4; column < width; column += kSpan) {
-    const int valid = Aligned ? 4 : width - column;
-#pragma unroll
-    for (int token = 0; token < Tokens; ++token)
-      sums[token].add(load_quad<Aligned>(row_of(token) + column, valid), valid);
-  }
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) sums[token].share(parts[token][threadIdx.x / kWarpSize], kWarpSize);
-  __syncthreads();
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) moments[token] = sums[token].join(parts[token], job.norm);
-}
-
 // Holds `Rows` rows by `Spans` spans of weights at once, and takes `Tokens` tokens at a time.
 template <int Tokens, int Rows, int Spans, bool Aligned>
 __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_constant__ Product job) {
@@ -109,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_consta
   for (int64_t first_token = 0; first_token < job.tokens; first_token += Tokens) {
     output.select_token(job, first_token + warp);
     Moments moments[Tokens] = {};
-    if (job.norm.weight) find_moments<Aligned>(job, first_token, moments);
+    if (job.norm.weight) find_moments<kWarps, Aligned>(job, first_token, moments);
 
     float sums[Tokens][Rows] = {};
     for (int start = 0; start < columns; start += Spans * kSpan) {

@@ -3,7 +3,7 @@
 
 #include "common/packets.cuh"
 #include "common/warp.cuh"
-#include "model.hpp"
+#include "jobs.hpp"
 
 namespace opsmith::inference {
 
@@ -60,5 +60,28 @@ class MomentSums {
   float pivot_ = 0;
   float2 sums_{};
 };
+
+// The moments of `Tokens` rows of x, found by a whole block of `Warps` warps. Rows past the last repeat it.
+template <int Warps, bool Aligned, int Tokens>
+__device__ __forceinline__ void find_moments(const Product& job, int64_t first_token, Moments (&moments)[Tokens]) {
+  __shared__ __align__(16) float2 parts[Tokens][Warps];
+  const int width = static_cast<int>(job.norm.width);
+  const auto row_of = [&](int token) { return job.x + min(first_token + token, job.tokens - 1) * width; };
+  MomentSums sums[Tokens];
+#pragma unroll
+  for (int token = 0; token < Tokens; ++token)
+    sums[token] = job.norm.centres() ? MomentSums(row_of(token), width) : MomentSums();
+  for (int column = threadIdx.x * 4; column < width; column += 4 * Warps * kWarpSize) {
+    const int valid = Aligned ? 4 : width - column;
+#pragma unroll
+    for (int token = 0; token < Tokens; ++token)
+      sums[token].add(load_quad<Aligned>(row_of(token) + column, valid), valid);
+  }
+#pragma unroll
+  for (int token = 0; token < Tokens; ++token) sums[token].share(parts[token][threadIdx.x / kWarpSize], kWarpSize);
+  __syncthreads();
+#pragma unroll
+  for (int token = 0; token < Tokens; ++token) moments[token] = sums[token].join(parts[token], job.norm);
+}
 
 }  // namespace opsmith::inference

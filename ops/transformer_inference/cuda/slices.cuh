@@ -111,7 +111,7 @@ OPSMITH_INLINE void with_storage(Coding coding, Type type, Body body) {
 
 // Whether a matrix can be read as slices.
 inline bool has_whole_pieces(const Linear& linear) {
-  return linear.bits() <= 16 && linear.columns % 32 == 0 && is_aligned(linear.weight.data, 16);
+  return !linear.column_major && linear.bits() <= 16 && linear.columns % 32 == 0 && is_aligned(linear.weight.data, 16);
 }
 
 }  // namespace opsmith::inference

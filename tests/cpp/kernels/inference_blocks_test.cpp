@@ -52,9 +52,10 @@ void check_gpt2_block(BundledOp& op, Type type, int64_t head_size, int64_t token
   const TwoSteps steps(tokens, width);
 
   const OpsmithValue layer_norm = op.call("layer_norm", norm.weight, norm.bias, kEpsilon);
+  const auto matrix = [&](const Affine& layer) { return op.call("matrix", layer.weight, layer.bias); };
   const List attentions = {
-      op.call("attention_layer", layer_norm, qkv.weight, qkv.bias, output.weight, output.bias, kHeads, shape.scale)};
-  const List mlps = {op.call("mlp_layer", layer_norm, up.weight, up.bias, down.weight, down.bias, "gelu")};
+      op.call("attention_of", layer_norm, List{matrix(qkv)}, matrix(output), List{}, kHeads, kHeads, shape.scale, 0)};
+  const List mlps = {op.call("mlp_of", layer_norm, List{matrix(up)}, matrix(down), "gelu")};
   const OpsmithValue stack = op.call("stack", attentions, mlps, layer_norm);
   const Array workspace(Type::kFloat32, {op.call("workspace_size", stack, tokens).as.integer});
   const Array cache(type, {1, 2, 1, kHeads, tokens, head_size});

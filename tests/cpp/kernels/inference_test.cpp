@@ -11,8 +11,34 @@ TEST_P(Kernels, ProductsMatch) {
       const Affine layer(type, {7, columns}, 1, 1);
       const Array x = Array::random(Type::kFloat32, {tokens, columns}, 2);
       const Array out(Type::kFloat32, {tokens, 7});
-      op.call("linear", x, layer.weight, layer.bias, out);
+      op.call("multiply", x, op.call("matrix", layer.weight, layer.bias), out);
       EXPECT_TRUE(is_close(out, layer.times(x.values()), 5e-5)) << name_of(type) << " " << columns;
+    }
+  }
+}
+
+TEST_P(Kernels, ColumnMajorProductsMatch) {
+  BundledOp op("transformer_inference", GetParam());
+  for (const Type type : kFloatTypes) {
+    for (const int64_t rows : kLengths) {
+      // One token over 203 columns takes two splits.
+      const int64_t columns = rows < 100 ? 203 : 11;
+      const int64_t tokens = rows % 2 == 1 && rows < 100 ? 1 : 1 + rows % 13;
+      const Affine layer(type, {rows, columns}, 1, 1);
+      const Values by_rows = layer.weight.values();
+      Values by_columns(by_rows.size());
+      for (int64_t at = 0; at < rows * columns; ++at) by_columns[at % columns * rows + at / columns] = by_rows[at];
+      const Array stored(type, {columns, rows}, by_columns);
+      int64_t shape[] = {rows, columns};
+      int64_t strides[] = {1, rows};
+      OpsmithTensor transposed = *stored.tensor();
+      transposed.shape = shape;
+      transposed.strides = strides;
+      const OpsmithValue weight{OPSMITH_TENSOR, 0, {.tensor = &transposed}};
+      const Array x = Array::random(Type::kFloat32, {tokens, columns}, 2);
+      const Array out(Type::kFloat32, {tokens, rows});
+      op.call("multiply", x, op.call("matrix", weight, layer.bias), out);
+      EXPECT_TRUE(is_close(out, layer.times(x.values()), 5e-5)) << name_of(type) << " " << rows;
     }
   }
 }

@@ -20,7 +20,7 @@ TEST_P(Kernels, ProductsAreSummedInVectorsOfTheChosenWidth) {
     values[column] = 1;
     values[kColumns / 2] = -0x1p30;
     const Array out(Type::kFloat32, {1, 1});
-    op.call("linear", Array(Type::kFloat32, {1, kColumns}, values), ones, nullptr, out);
+    op.call("multiply", Array(Type::kFloat32, {1, kColumns}, values), op.call("matrix", ones, nullptr), out);
     return out.values()[0] == 0;
   };
   const size_t lanes = GetParam() == OPSMITH_ISA_AVX512 ? 16 : GetParam() == OPSMITH_ISA_AVX2 ? 8 : 4;

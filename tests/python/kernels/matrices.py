@@ -43,7 +43,6 @@ class Matrix:
     handle: object
     weight: torch.Tensor
     bias: torch.Tensor | None
-    stored: torch.Tensor
 
     def __call__(self, x):
         return functional.linear(x, self.weight, None if self.bias is None else self.bias.double())
@@ -54,22 +53,31 @@ def coded_matrix(backend, name, codes, scales, bias=None, offset=0):
     packed = shifted(pack(codes, len(values).bit_length() - 1), offset)
     weight = values[codes] * scales.double().repeat_interleave(GROUP, 1)[:, :columns]
     handle = backend.op.quantized_matrix(name, packed, shifted(scales, offset), columns, bias)
-    return Matrix(handle, weight, bias, packed)
+    return Matrix(handle, weight, bias)
 
 
-def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0):
+def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0, column_major=False):
     """Keeps the size of its input, roughly. `storage` is a type or a format's name."""
     device = backend.device
-    bias = None if bias_type is None else (torch.randn(rows, device=device) / 4).to(bias_type)
+    bias = None if bias_type is None else shifted((torch.randn(rows, device=device) / 4).to(bias_type), offset)
     if storage in TYPES:
-        weight = shifted((torch.randn(rows, columns, device=device) / columns**0.5).to(storage), offset)
-        return Matrix(backend.op.matrix(weight, bias), weight.double(), bias, weight)
+        weight = (torch.randn(rows, columns, device=device) / columns**0.5).to(storage)
+        weight = shifted(weight.t(), offset).t() if column_major else shifted(weight, offset)
+        return Matrix(backend.op.matrix(weight, bias), weight.double(), bias)
     values = values_of(storage).to(device)
     codes = torch.randint(len(values), (rows, columns), device=device)
     codes[values.isnan()[codes]] = 0
     spread = (values.square().nanmean().item() * columns) ** 0.5
     scales = (torch.rand(rows, -(-columns // GROUP), device=device) + 0.5) / spread
     return coded_matrix(backend, storage, codes, scales, bias, offset)
+
+
+def multiply(backend, x, matrix, dtype=torch.float32):
+    """A row beyond the output shows any write past its end."""
+    out = torch.full((len(x) + 1, len(matrix.weight)), torch.nan, dtype=dtype, device=backend.device)
+    backend.op.multiply(x, matrix.handle, out[:-1])
+    assert out[-1].isnan().all()
+    return out[:-1]
 
 
 def assert_product(out, x, weight, bias, tolerance):
@@ -88,3 +96,8 @@ def assert_product(out, x, weight, bias, tolerance):
 def tolerance_for(backend, storage):
     # Where tensor cores work in bfloat16, they keep 16 bits of each input.
     return 8e-5 if backend.device == "cuda" and storage not in TYPES[:2] else 1e-5
+
+
+def check_product(backend, storage, matrix, tokens, size=1):
+    x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device) * size
+    assert_product(multiply(backend, x, matrix), x, matrix.weight, matrix.bias, tolerance_for(backend, storage))

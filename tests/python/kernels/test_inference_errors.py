@@ -43,7 +43,10 @@ def test_matrix(backend, ones):
     cases = [
         ({"weight": ones(3)}, "weight must have 2"),
         ({"weight": ones(3, 0)}, "must have a size from 1"),
-        ({"weight": ones(4, 3).t()}, "weight must be contiguous"),
+        ({"weight": ones(3, 8)[:, :4]}, "transpose of a contiguous tensor, but has strides 8 and 1"),
+        ({"weight": ones(4, 6)[:, :3].t()}, "but has strides 1 and 6"),
+        ({"weight": ones(3, 8)[:, ::2]}, "but has strides 8 and 2"),
+        ({"weight": ones(3, 1).expand(3, 4)}, "but has strides 1 and 0"),
         ({"weight": ones(3, 4, dtype=torch.float64)}, "weight must be float32, float16 or bfloat16"),
         ({"bias": ones(4)}, "axis 0 of bias must have size 3"),
     ]

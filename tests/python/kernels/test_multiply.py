@@ -8,7 +8,9 @@ from matrices import (
     STORAGES,
     TYPES,
     assert_product,
+    check_product,
     coded_matrix,
+    multiply,
     only_on_gpu,
     random_matrix,
     tolerance_for,
@@ -18,19 +20,6 @@ from matrices import (
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 TOKENS = [1, 2, 3, 8, 9, 16, 31, 32, 33, 64]
-
-
-def multiply(backend, x, matrix, dtype=torch.float32):
-    """A row beyond the output shows any write past its end."""
-    out = torch.full((len(x) + 1, len(matrix.weight)), torch.nan, dtype=dtype, device=backend.device)
-    backend.op.multiply(x, matrix.handle, out[:-1])
-    assert out[-1].isnan().all()
-    return out[:-1]
-
-
-def check(backend, storage, matrix, tokens, size=1):
-    x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device) * size
-    assert_product(multiply(backend, x, matrix), x, matrix.weight, matrix.bias, tolerance_for(backend, storage))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -51,7 +40,7 @@ def test_every_code_in_every_column(backend, name, columns):
 def test_any_number_of_columns(backend, name):
     for columns in [*range(1, 36), *range(61, 68), *range(125, 132), 160, 191, 257, 1001]:
         matrix = random_matrix(backend, name, 1 + columns * 5 % 37, columns, TYPES[columns % 3])
-        check(backend, name, matrix, 1 + columns % 13)
+        check_product(backend, name, matrix, 1 + columns % 13)
 
 
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
@@ -59,7 +48,7 @@ def test_any_number_of_columns(backend, name):
 def test_any_number_of_tokens(backend, storage, rows, columns):
     matrix = random_matrix(backend, storage, rows, columns, torch.bfloat16)
     for tokens in TOKENS:
-        check(backend, storage, matrix, tokens)
+        check_product(backend, storage, matrix, tokens)
 
 
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
@@ -67,7 +56,7 @@ def test_any_number_of_tokens(backend, storage, rows, columns):
 def test_long_rows_and_tall_matrices(backend, storage, rows, columns):
     matrix = random_matrix(backend, storage, rows, columns)
     for tokens in (1, 9, 33):
-        check(backend, storage, matrix, tokens)
+        check_product(backend, storage, matrix, tokens)
 
 
 @only_on_gpu
@@ -78,7 +67,7 @@ def test_long_rows_and_tall_matrices(backend, storage, rows, columns):
 def test_model_sized_matrices(backend, storage, rows, columns):
     matrix = random_matrix(backend, storage, rows, columns, torch.float16)
     for tokens in TOKENS:
-        check(backend, storage, matrix, tokens)
+        check_product(backend, storage, matrix, tokens)
 
 
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
@@ -86,9 +75,9 @@ def test_huge_and_tiny_inputs(backend, storage):
     matrix = random_matrix(backend, storage, 24, 384)
     sizes = torch.tensor([[1e-30], [1e30], [0], [1e-9], [1e6], [1]], device=backend.device)
     for size in sizes:
-        check(backend, storage, matrix, 1, size)
-    check(backend, storage, matrix, 6, sizes)
-    check(backend, storage, matrix, 24, sizes.repeat(4, 1))
+        check_product(backend, storage, matrix, 1, size)
+    check_product(backend, storage, matrix, 6, sizes)
+    check_product(backend, storage, matrix, 24, sizes.repeat(4, 1))
 
 
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
@@ -97,7 +86,7 @@ def test_inputs_whose_size_changes_along_the_row(backend, storage, tokens):
     matrix = random_matrix(backend, storage, 24, 4096)
     rising = torch.logspace(-12, 12, 4096, device=backend.device)
     for size in (rising, rising.flip(0)):
-        check(backend, storage, matrix, tokens, size)
+        check_product(backend, storage, matrix, tokens, size)
 
 
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
@@ -126,7 +115,7 @@ def test_a_scale_of_nan_spoils_only_its_row(backend, name, tokens):
 def test_odd_addresses_and_16_bit_outputs(backend, storage, offset):
     matrix = random_matrix(backend, storage, 18, 256, torch.float32, offset)
     for tokens, dtype in zip((1, 3, 17), TYPES, strict=True):
-        check(backend, storage, matrix, tokens)
+        check_product(backend, storage, matrix, tokens)
         x = torch.randn(tokens * 256 + offset, device=backend.device)[offset:].view(tokens, 256)
         tolerance = max(torch.finfo(dtype).eps, tolerance_for(backend, storage))
         assert_product(multiply(backend, x, matrix, dtype), x, matrix.weight, matrix.bias, tolerance)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from matrices import TYPES
-from transformer import ACTIVATIONS, Model
+from transformer import ACTIVATIONS, LLAMA, Model
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -27,7 +27,7 @@ def test_head_sizes_and_context_lengths(backend, dtype, heads, head_size):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("heads", [16, 25, 34])
 def test_wide_models(backend, dtype, heads):
-    model = Model(backend, heads, 64, dtype, layers=1, inner=264)
+    model = Model(backend, heads, 64, dtype, layers=1, inner=264, column_major=(heads == 25,))
     for sequences in (1, 3, 11):
         model.check_random(sequences, 1, 9)
 
@@ -38,18 +38,13 @@ def test_activations(backend, activation):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_layers_made_from_tensors(backend, dtype):
-    model, op = Model(backend, 3, 16, dtype), backend.op
-
-    def tensors(*matrices):
-        return [tensor for matrix in matrices for tensor in (matrix.stored, matrix.bias)]
-
-    model.handle = op.stack(
-        [op.attention_layer(b.attention_norm.handle, *tensors(*b.qkv, b.output), 3, model.scale) for b in model.blocks],
-        [op.mlp_layer(b.mlp_norm.handle, *tensors(*b.up, b.down), model.activation) for b in model.blocks],
-        model.final.handle,
-    )
-    model.check_random(2, 3, 5)
+@pytest.mark.parametrize("family", [{}, LLAMA | {"head_norms": True}], ids=["gpt2", "qwen3"])
+@pytest.mark.parametrize("column_major", [(True,), (True, False), (False,)], ids=["columns", "mixed", "rows"])
+def test_tensors_in_either_layout_at_any_address(backend, dtype, family, column_major):
+    for offset in (0, 1, 4):
+        model = Model(backend, 2, 32, dtype, inner=224, column_major=column_major, offset=offset, **family)
+        for sequences, queries in [(1, 1), (3, 1), (2, 19)]:
+            model.check_random(sequences, queries, 5)
 
 
 @pytest.mark.parametrize("head_size", [10, 32])
@@ -88,9 +83,10 @@ def test_steps_repeat_bit_for_bit(backend):
 
 
 @pytest.mark.parametrize("backend", ["baseline", "avx512"], indirect=True)
-def test_the_number_of_threads_changes_nothing(backend, set_num_threads):
-    model = Model(backend, 5, 50, inner=1003)
-    x, cache = model.random(2, 3, model.width), model.cache(2, 90, 3)
+@pytest.mark.parametrize(("column_major", "queries"), [(False, 3), (True, 1), (True, 20)])
+def test_the_number_of_threads_changes_nothing(backend, set_num_threads, column_major, queries):
+    model = Model(backend, 5, 50, inner=1003, column_major=(column_major,))
+    x, cache = model.random(2, queries, model.width), model.cache(2, 90, queries)
     outputs = []
     for threads in (1, 2, 3):
         set_num_threads(threads)
@@ -100,8 +96,9 @@ def test_the_number_of_threads_changes_nothing(backend, set_num_threads):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_a_step_can_be_captured(backend):
-    model = Model(backend, 2, 64, torch.float16)
+@pytest.mark.parametrize("column_major", [False, True])
+def test_a_step_can_be_captured(backend, column_major):
+    model = Model(backend, 2, 64, torch.float16, column_major=(column_major,))
     x, cache = model.random(1, 1, model.width), model.cache(1, 30, 1)
     model.step(x, cache, 30)
     graph = torch.cuda.CUDAGraph()

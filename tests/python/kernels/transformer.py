@@ -1,9 +1,10 @@
 """A random stack of blocks: given to the inference op, and written out in torch in float64."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
-from matrices import TYPES, Matrix, random_matrix
+from matrices import TYPES, Matrix, random_matrix, shifted
 from torch.nn import functional
 
 ACTIVATIONS = {
@@ -73,11 +74,14 @@ class Model:
     head_norms: bool = False
     windows: tuple[int, ...] = (0,)  # the layers take them in turn
     dtype: torch.dtype | None = None  # of norms and biases
+    column_major: tuple[bool, ...] = (False,)  # the matrices take them in turn
+    offset: int = 0  # of every tensor from an aligned address, in elements
 
     def __post_init__(self):
         self.width = self.width or self.heads * self.head_size
         self.key_heads = self.key_heads or self.heads
         self.dtype = self.dtype or (self.storage if self.storage in TYPES else torch.bfloat16)
+        self.layouts = itertools.cycle(self.column_major)
         self.scale = 2 / self.head_size**0.5
         self.frequencies = 1e4 ** -torch.linspace(0, 1, self.head_size // 2, device=self.backend.device)
         self.blocks = [self.block(self.windows[layer % len(self.windows)]) for layer in range(self.layers)]
@@ -96,11 +100,13 @@ class Model:
         return torch.randn(shape, device=self.backend.device).to(dtype or self.dtype)
 
     def norm(self, width, rms):
-        op, weight, bias = self.backend.op, self.random(width) / 4 + 1, None if rms else self.random(width) / 4
+        op, weight = self.backend.op, shifted(self.random(width) / 4 + 1, self.offset)
+        bias = None if rms else shifted(self.random(width) / 4, self.offset)
         return Norm(op.rms_norm(weight, EPSILON) if rms else op.layer_norm(weight, bias, EPSILON), weight, bias)
 
     def matrix(self, rows, columns):
-        return random_matrix(self.backend, self.storage, rows, columns, self.dtype if self.biases else None)
+        bias_type = self.dtype if self.biases else None
+        return random_matrix(self.backend, self.storage, rows, columns, bias_type, self.offset, next(self.layouts))
 
     def block(self, window):
         qkv = [count * self.head_size for count in (self.heads, self.key_heads, self.key_heads)]
