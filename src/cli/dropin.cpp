@@ -15,7 +15,8 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kEnableDetails =
     R"(Makes DeepSpeed use opsmith's ops in every new process of one Python environment, launched ranks included. It writes
-one file, opsmith_deepspeed.pth, into site-packages, and edits none of DeepSpeed's.
+one file, opsmith_deepspeed.pth, into site-packages, and edits none of DeepSpeed's. The file outlasts an upgrade of
+opsmith, and goes when opsmith is uninstalled.
 
   --python EXE  that interpreter's environment, in place of the one that opsmith runs in)";
 
@@ -43,12 +44,12 @@ Dropin dropin_at_next_start(const Python& python) {
   return again.dropin.value_or(Dropin{.problem = again.problem});
 }
 
-void write_dropin_file(const fs::path& file) try {
+void write_dropin_file(const fs::path& file, const std::string& content) try {
   make_folders(file.parent_path());
-  replace_file(file, dropin_file_content());
+  replace_file(file, content);
 } catch (const Error& error) {
   throw Error(std::string(error.what()) + "\n  fix: run this as a user who can write to " +
-              to_utf8(file.parent_path()) + ", or install opsmith in a virtual environment of your own");
+              to_utf8(file.parent_path()) + ", or use a virtual environment of your own");
 }
 
 // False if it was not there.
@@ -67,18 +68,19 @@ ExitStatus enable(const Arguments& arguments) {
   const DropinPlaces places = probe_dropin_places(python.executable);
   if (!places.import_problem.empty()) {
     throw Error(name + " cannot import opsmith.deepspeed: " + places.import_problem +
-                "\n  fix: install this version of opsmith with that Python's pip, or name another with --python");
+                "\n  fix: install this opsmith's wheel or checkout in that Python, or name another with --python");
   }
   const std::string before = read_if_there(places.target);
-  const bool changes = before != dropin_file_content();
-  if (changes) write_dropin_file(places.target);
+  const std::string content = dropin_file_content(places.target.parent_path());
+  const bool changes = before != content;
+  if (changes) write_dropin_file(places.target, content);
 
   if (const Dropin dropin = dropin_at_next_start(python); !dropin.on) {
     if (before.empty()) remove_dropin_file(places.target);
     throw Error("the drop-in does not start in " + name + ": " +
                 (dropin.problem.empty() ? "it does not read " + to_utf8(places.target) : dropin.problem) +
-                "\n  fix: install opsmith again with that Python's pip; if it still fails, send in opsmith report "
-                "--markdown");
+                "\n  fix: install opsmith's wheel or checkout again in that Python; if it still fails, send in "
+                "opsmith report --markdown");
   }
   const char* deed = !changes ? "kept " : before.empty() ? "wrote " : "rewrote ";
   print_result(deed + to_utf8(places.target));

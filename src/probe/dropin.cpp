@@ -1,5 +1,7 @@
 #include "probe/dropin.hpp"
 
+#include <algorithm>
+
 #include "os/error.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
@@ -14,9 +16,25 @@ namespace {
 
 // A later .pth file may be the one that puts opsmith or DeepSpeed on the path. Python looks for sitecustomize when it
 // has read them all, so this waits for that. It goes into a string, so it has no double quote or backslash.
+//
+// The file is not in opsmith's RECORD, since an upgrade would then delete it and switch the drop-in off. It removes
+// itself when opsmith's metadata has gone: as pip exits, or else at the next start. During an upgrade, pip keeps the
+// old metadata under a name that starts with ~.
 constexpr const char* kStarter = R"(
-import sys
+import atexit, os, sys
 sys._opsmith_dropin = 'Python never looked for sitecustomize'
+def own_file():
+ return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in sys.path)), name)
+def leave_if_uninstalled():
+ try:
+  file = own_file()
+  if not beside_metadata or any(each[1:].startswith('psmith-') for each in os.listdir(os.path.dirname(file))):
+   return False
+  os.remove(file)
+ except OSError:
+  return False
+ print('opsmith was uninstalled, so its DeepSpeed drop-in is off: removed', file, file=sys.stderr)
+ return True
 class Starter:
  def find_spec(self, name, path=None, target=None):
   if name == 'sitecustomize':
@@ -25,8 +43,14 @@ class Starter:
     import opsmith.deepspeed
     opsmith.deepspeed.enable()
     sys._opsmith_dropin = 'on'
+    atexit.register(lambda: 'pip' in sys.modules and leave_if_uninstalled())
    except Exception as error:
     sys._opsmith_dropin = repr(error)
+    if leave_if_uninstalled():
+     sys._opsmith_dropin = ''
+    else:
+     print('warning: the DeepSpeed drop-in is enabled, but opsmith does not start:', repr(error), file=sys.stderr)
+     print('  fix: install its wheel or checkout again, or delete', own_file(), file=sys.stderr)
 sys.meta_path.insert(0, Starter())
 if 'sitecustomize' in sys.modules: sys.meta_path[0].find_spec('sitecustomize')
 )";
@@ -55,9 +79,14 @@ os._exit(0)
 
 }  // namespace
 
-std::string dropin_file_content() {
+std::string dropin_file_content(const fs::path& folder) {
+  const bool beside_metadata = std::ranges::any_of(
+      list_folder(folder), [](const fs::path& each) { return to_utf8(each.filename()).starts_with("opsmith-"); });
+  const std::string globals =
+      std::string("dict(name='") + kDropinFileName + "', beside_metadata=" + (beside_metadata ? "True" : "False") + ")";
   // Python reads a virtual environment's .pth files twice.
-  return "import sys; hasattr(sys, '_opsmith_dropin') or exec(\"" + join(split(kStarter, "\n"), "\\n") + "\", {})\n";
+  return "import sys; hasattr(sys, '_opsmith_dropin') or exec(\"" + join(split(kStarter, "\n"), "\\n") + "\", " +
+         globals + ")\n";
 }
 
 DropinPlaces probe_dropin_places(const fs::path& python) {

@@ -4,52 +4,12 @@ import ctypes
 import json
 import os
 import shutil
-import subprocess
-import sys
-import venv
 from pathlib import Path
 
 import pytest
+from environments import FILE, HAS_HOOK, Environment, link_opsmith_into, program, run, write_metadata
 
 import opsmith
-
-FILE = "opsmith_deepspeed.pth"
-HAS_HOOK = "import sys; print(any(type(finder).__module__.startswith('opsmith.') for finder in sys.meta_path))"
-
-
-def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-
-
-def program(*arguments, **options):
-    return run(sys.executable, "-m", "opsmith", *arguments, **options)
-
-
-def link_opsmith_into(folder):
-    (folder / "opsmith").mkdir(parents=True)
-    parts = {part.name: part for place in opsmith.__path__ for part in Path(place).iterdir()}
-    for name, part in parts.items():
-        if name != "__pycache__":
-            (folder / "opsmith" / name).symlink_to(part)
-
-
-class Environment:
-    def __init__(self, folder, **options):
-        venv.create(folder, symlinks=True, **options)
-        self.python = str(folder / "bin" / "python")
-        (self.site,) = folder.glob("lib/*/site-packages")
-        self.file = self.site / FILE
-
-    def switch(self, command, **options):
-        return program(command, "--python", self.python, **options)
-
-    def is_on(self):
-        result = run(self.python, "-c", HAS_HOOK)
-        assert (result.returncode, result.stderr) == (0, "")
-        return {"True\n": True, "False\n": False}[result.stdout]
-
-    def facts(self):
-        return json.loads(program("report", "--json", "--python", self.python).stdout)["machine"]["python"]
 
 
 @pytest.fixture(autouse=True)
@@ -121,17 +81,48 @@ def test_the_users_site_gets_the_file_if_opsmith_is_there(tmp_path):
     assert f"removed {site / FILE}" in environment.switch("disable", env=variables).stdout
 
 
-@pytest.mark.parametrize("remains", [None, "def (", "raise OSError('broken')"])
-def test_the_file_is_harmless_without_a_working_opsmith(environment, remains):
+@pytest.mark.parametrize(
+    ("remains", "reason"), [(None, "ModuleNotFoundError"), ("def (", "SyntaxError"), ("raise OSError('x')", "OSError")]
+)
+def test_a_broken_opsmith_is_reported_once_at_each_start(environment, remains, reason):
+    write_metadata(environment.site, "opsmith", "1")
     environment.switch("enable")
     shutil.rmtree(environment.site / "opsmith")
     if remains:
         (environment.site / "opsmith.py").write_text(remains)
-    assert not environment.is_on()
     finders = "import sys; print(len(sys.meta_path))"
-    with_file = run(environment.python, "-c", finders).stdout
+    with_file = run(environment.python, "-c", finders)
+    warning, fix = with_file.stderr.splitlines()
+    assert f"opsmith does not start: {reason}" in warning and fix.endswith(f"or delete {environment.file}")
     assert "removed" in environment.switch("disable").stdout
-    assert run(environment.python, "-c", finders).stdout == with_file
+    assert run(environment.python, "-c", finders).stdout == with_file.stdout
+
+
+def test_the_file_leaves_at_the_first_start_after_an_uninstall(environment):
+    metadata = write_metadata(environment.site, "opsmith", "1")
+    environment.switch("enable")
+    shutil.rmtree(environment.site / "opsmith")
+    shutil.rmtree(metadata)
+    result = run(environment.python, "-c", HAS_HOOK)
+    assert result.stdout == "False\n"
+    assert result.stderr == f"opsmith was uninstalled, so its DeepSpeed drop-in is off: removed {environment.file}\n"
+    assert not environment.file.exists()
+
+
+def test_the_file_stays_while_pip_has_put_opsmith_aside_for_an_upgrade(environment):
+    metadata = write_metadata(environment.site, "opsmith", "1")
+    environment.switch("enable")
+    for path in (metadata, environment.site / "opsmith"):
+        path.rename(path.with_name("~" + path.name[1:]))
+    assert "opsmith does not start" in run(environment.python, "-c", "").stderr
+    assert environment.file.exists()
+
+
+def test_the_file_stays_where_opsmith_was_never_installed_beside_it(bare, tmp_path):
+    link_opsmith_into(tmp_path / "checkout")
+    assert bare.switch("enable", env=os.environ | {"PYTHONPATH": str(tmp_path / "checkout")}).returncode == 0
+    assert "opsmith does not start" in run(bare.python, "-c", "").stderr
+    assert bare.file.exists()
 
 
 def test_a_python_without_opsmith_is_refused(bare):
@@ -189,10 +180,8 @@ def test_the_report_shows_the_drop_in_and_deepspeeds_version(environment):
     assert facts["dropin"] == {"problem": None, "on": True, "file": str(environment.file)}
     assert facts["deepspeed"] is None
 
-    for name, version in [("deepspeed-kernels", "0.0.1"), ("deepspeed", "0.16.9")]:
-        folder = environment.site / f"{name}-{version}.dist-info"
-        folder.mkdir()
-        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    write_metadata(environment.site, "deepspeed-kernels", "0.0.1")
+    write_metadata(environment.site, "deepspeed", "0.16.9")
     assert "0.16.9, drop-in on" in program("report", "--python", environment.python).stdout
     shutil.rmtree(environment.site / "opsmith")
     assert "enabled, but fails: ModuleNotFoundError" in program("report", "--python", environment.python).stdout
