@@ -31,12 +31,17 @@ else:
         os.execv(command[0], command)
 
 
-def main() -> NoReturn:
+def program_path() -> Path:
+    """Where the program is, or else where it belongs."""
     # An editable install spreads the package over the checkout and site-packages.
     programs = [Path(folder, "bin", _PROGRAM) for folder in opsmith.__path__]
-    program = next((path for path in programs if path.is_file()), None)
-    if program is None:
-        sys.exit(f"error: there is no {programs[0]}\n  fix: install opsmith with pip, which builds it")
+    return next(filter(Path.is_file, programs), programs[0])
+
+
+def main() -> NoReturn:
+    program = program_path()
+    if not program.is_file():
+        sys.exit(f"error: there is no {program}\n  fix: run `pip install .` in opsmith's checkout, which builds it")
     # The program cannot tell by itself which interpreter it was installed for.
     os.environ["OPSMITH_PYTHON"] = sys.executable or ""
     try:

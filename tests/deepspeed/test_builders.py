@@ -1,18 +1,59 @@
 """DeepSpeed hands out our ops, whenever the drop-in is enabled."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 from running import python
 
-OURS = {"cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "cpu_adagrad", "fp_quantizer", "quantizer"}
+# DeepSpeed's name for each op of ours.
+OURS = dict.fromkeys(["cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "cpu_adagrad"], "optimizer") | {
+    name: name for name in ("fp_quantizer", "quantizer")
+}
+COLUMNS = {"ready": ("YES", "OKAY"), "buildable": ("NO", "OKAY"), "unavailable": ("NO", "NO")}
+DS_REPORT = "import opsmith; opsmith.deepspeed.enable(); from deepspeed.env_report import op_report; op_report()"
+
+
+def check_against_our_report(ds_report, environment):
+    """Returns our row for each of DeepSpeed's names."""
+    report = json.loads(python("-m", "opsmith", "report", "--json", env=environment))
+    rows = {(row["name"], row["backend"]): row for row in report["ops"]}
+    device = environment["DS_ACCELERATOR"]
+    ours = {name: rows[op, "cpu" if name.startswith("cpu_") else device] for name, op in OURS.items()}
+    table = re.findall(r"^(\w+) \.+ \S*\[(YES|NO)\]\S* \.+ \S*\[(OKAY|NO)\]", ds_report, re.MULTILINE)
+    theirs = {name: (installed, compatible) for name, installed, compatible in table if name in OURS}
+    assert theirs == {name: COLUMNS[row["status"]] for name, row in ours.items()}
+    return ours
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_its_classes_run_on_our_ops_and_its_report_shows_them(when, device, no_compiler):
-    report = python(Path(__file__).with_name("use_builders.py"), when, env=no_compiler(device))
-    assert set(re.findall(r"^(\w+) \.+ \S*\[YES\]\S* \.+ \S*\[OKAY\]", report, re.MULTILINE)) == OURS
+    environment = no_compiler(device)
+    report = python(Path(__file__).with_name("use_builders.py"), when, env=environment)
+    assert check_against_our_report(report, environment)["fused_adam"]["status"] == "ready"
+
+
+def test_its_report_says_why_an_op_is_unavailable(no_compiler):
+    environment = no_compiler("cpu") | {"DS_ACCELERATOR": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+    del environment["TORCH_CUDA_ARCH_LIST"]
+    report = python("-c", DS_REPORT, env=environment)
+    ours = check_against_our_report(report, environment)
+    assert (ours["cpu_adam"]["status"], ours["fused_adam"]["status"]) == ("ready", "unavailable")
+    assert f"fused_adam: {ours['fused_adam']['reason']}\n  fix: {ours['fused_adam']['fix']}" in report
+
+
+def test_importing_deepspeed_waits_for_no_report():
+    script = """
+import sys, opsmith
+sys.addaudithook(lambda event, arguments: event == "subprocess.Popen" and print("started", arguments[1]))
+opsmith.deepspeed.enable()
+import deepspeed
+print("imported")
+deepspeed.ops.op_builder.CPUAdamBuilder().is_compatible()
+"""
+    before, after = python("-c", script).split("imported\n")
+    assert "'report'" not in before and "'report'" in after
 
 
 def test_enabling_imports_nothing_else_and_adds_one_finder():

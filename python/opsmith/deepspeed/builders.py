@@ -1,4 +1,4 @@
-"""Has an unmodified DeepSpeed hand out our builders, and report them as installed."""
+"""Has an unmodified DeepSpeed hand out our builders, and report their state."""
 
 import functools
 import importlib
@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from opsmith.deepspeed.op_module import OpModule
+from opsmith.deepspeed.status import LazyBool, Status, status_of
 
 
 class Builder:
@@ -18,6 +19,10 @@ class Builder:
 
     NAME: str
     FOLDER: str
+    OP = "optimizer"
+    # Most versions probe every op while they are imported. That must not wait for a report, so until `take_over`
+    # replaces those answers, they are yes.
+    deepspeed_is_imported = False
 
     def __init__(self) -> None:
         self.name = self.NAME
@@ -25,8 +30,20 @@ class Builder:
     def absolute_name(self) -> str:
         return f"deepspeed.ops.{self.FOLDER}.{self.NAME}_op"
 
+    def _status(self) -> Status:
+        on_cpu = self.NAME.startswith("cpu_")
+        return status_of(self.OP, "cpu" if on_cpu else _accelerator()._name)
+
+    def is_installed(self) -> bool:
+        return self._status().status == "ready"
+
     def is_compatible(self, verbose: bool = False) -> bool:
-        return True
+        if not self.deepspeed_is_imported:
+            return True
+        status, reason, fix = self._status()
+        if verbose and status == "unavailable":
+            print(f" [WARNING] opsmith cannot build {self.NAME}: {reason}" + (f"\n  fix: {fix}" if fix else ""))
+        return status != "unavailable"
 
     def load(self, verbose: bool = False) -> Any:
         return _loaded_ops().setdefault(self.NAME, OpModule(self.NAME))
@@ -55,11 +72,11 @@ class CPUAdagradBuilder(Builder):
 
 
 class QuantizerBuilder(Builder):
-    NAME, FOLDER = "quantizer", "quantizer"
+    NAME = FOLDER = OP = "quantizer"
 
 
 class FPQuantizerBuilder(Builder):
-    NAME, FOLDER = "fp_quantizer", "fp_quantizer"
+    NAME = FOLDER = OP = "fp_quantizer"
 
     @staticmethod
     def get_default_quant_dtype() -> Any:
@@ -75,11 +92,16 @@ class FPQuantizerBuilder(Builder):
         return ranges[q_bits]
 
 
+def _accelerator() -> Any:
+    return importlib.import_module("deepspeed.accelerator").get_accelerator()
+
+
 def _loaded_ops() -> Any:
     return importlib.import_module("deepspeed.ops.op_builder.builder").OpBuilder._loaded_ops
 
 
 def _is_too_old() -> bool:
+    """The ops follow DeepSpeed from 0.14 on. Earlier versions, which speech programs pin, keep their own."""
     try:
         version = importlib.import_module("deepspeed.git_version_info_installed").version
     except ModuleNotFoundError:  # a checkout that was never installed
@@ -100,7 +122,7 @@ def _builders_for(accelerator: Any) -> dict[str, type[Builder]]:
 
 
 def _no_toolkit_means_no(is_compatible: Callable[..., bool]) -> Callable[..., bool]:
-    """Older versions probe every op during their import, which then fails on a GPU machine without nvcc."""
+    """Most versions probe every op during their import, which then fails on a GPU machine without nvcc."""
 
     def probe(*arguments: Any, **options: Any) -> bool:
         try:
@@ -148,7 +170,8 @@ def _can_compile() -> bool:
 def take_over(deepspeed: ModuleType) -> None:
     if _is_too_old():
         return
-    accelerator = importlib.import_module("deepspeed.accelerator").get_accelerator()
+    Builder.deepspeed_is_imported = True
+    accelerator = _accelerator()
     if not (builders := _builders_for(accelerator)):
         return
     loaded_ops = _loaded_ops()
@@ -166,8 +189,8 @@ def take_over(deepspeed: ModuleType) -> None:
     for builder in builders.values():
         # Whoever holds one of DeepSpeed's own builders gets our module from here.
         loaded_ops[builder.NAME] = OpModule(builder.NAME)
-        all_ops[builder.NAME] = builder()
-        installed[builder.NAME] = compatible[builder.NAME] = True
+        all_ops[builder.NAME] = ours = builder()
+        installed[builder.NAME], compatible[builder.NAME] = LazyBool(ours.is_installed), LazyBool(ours.is_compatible)
     _rebind(builders)
 
     # On the CPU, init_distributed compiles this shortcut for all-reduce if it is called compatible. Else gloo serves.
