@@ -1,7 +1,7 @@
 # The tests that run on this machine's own processor and system.
 
 readonly TEST_PACKAGES=(pytest pytest-xdist hypothesis numpy setuptools 'ml_dtypes>=0.5')
-readonly OLDEST_PACKAGES=(torch==2.1.2 transformers==4.39.3 accelerate==0.28.0 'numpy<2')
+readonly OLDEST_PACKAGES=(torch==2.1.2 transformers==4.39.3 accelerate==0.28.0 peft==0.10.0 'numpy<2')
 readonly OP_TESTS=(tests/python/{kernels,inference,optim,quant})
 
 # Usage: find_python VERSION ...   Prints the first of them that is here.
@@ -72,7 +72,7 @@ run_tests() {
   need_wheel
   test_cpp
   export OPSMITH_CACHE=$PWD/build/cache
-  need_environment .venv python3 torch transformers accelerate
+  need_environment .venv python3 torch transformers accelerate peft
   run_pytest .venv tests/python
   test_on_older_versions
   test_as_drop_in

@@ -6,13 +6,19 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from opsmith.deepspeed import standin
 from opsmith.errors import FallbackWarning
 
 
 def adapt(module: ModuleType) -> None:
-    """`module` is `deepspeed`, or that of one of its accelerators."""
-    if module.__name__ == "deepspeed" and not hasattr(module, "__path__"):
-        # DeepSpeed is a package, so this is a file of the user's.
+    """`module` is `deepspeed`, that of one of its accelerators, or `pkg_resources`."""
+    if module.__name__ == "pkg_resources":
+        from opsmith.deepspeed.standin_libraries import tell_pkg_resources
+
+        tell_pkg_resources(module)
+        return
+    if module.__name__ == "deepspeed" and not vars(module).keys() & {"git_version_info", "__git_hash__"}:
+        # The user's own module of that name.
         return
     from opsmith.deepspeed import builders, inference
 
@@ -28,7 +34,7 @@ def adapt(module: ModuleType) -> None:
             # DeepSpeed promises none of the names that we rely on, and must still import if one goes.
             warnings.warn(
                 f"DeepSpeed keeps its own {part}, as opsmith does not know this version of it: {error}\n"
-                "  fix: pip install --upgrade opsmith",
+                '  fix: install a newer opsmith from where you got this one, or pip install "deepspeed<0.21"',
                 FallbackWarning,
                 stacklevel=2,
             )
@@ -48,15 +54,19 @@ class _AdaptingLoader:
 
 
 def find_spec(
-    name: str, path: Sequence[str] | None, target: ModuleType | None, finders: Sequence[Any]
+    name: str, path: Sequence[str] | None, target: ModuleType | None, finders: Sequence[Any], adapted: bool
 ) -> ModuleSpec | None:
-    specs = (finder.find_spec(name, path, target) for finder in finders if hasattr(finder, "find_spec"))
-    # A folder that is merely called deepspeed, such as one of configurations, has no origin.
-    spec: ModuleSpec | None = next((spec for spec in specs if spec and spec.origin), None)
-    if spec:
-        spec.loader = _AdaptingLoader(spec.loader)  # type: ignore[assignment]
-    elif name == "deepspeed":
-        from opsmith.deepspeed import standin
-
-        spec = standin.find_spec(name)
-    return spec
+    """What `finders` find, or else the stand-in's module. None leaves the search to Python."""
+    standing_in = name == "deepspeed" or (name.startswith("deepspeed.") and standin.is_imported())
+    if not standing_in and not adapted:
+        return None
+    folder = None
+    for finder in finders:
+        spec: ModuleSpec | None = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+        if spec and spec.origin:
+            if adapted:
+                spec.loader = _AdaptingLoader(spec.loader)  # type: ignore[assignment]
+            return spec
+        # A folder with no __init__.py has no origin. It must not hide an editable DeepSpeed, whose finder comes later.
+        folder = folder or spec
+    return standin.find_spec(name, folder) if standing_in else None

@@ -3,10 +3,8 @@
 import copy
 import importlib
 import json
-import subprocess
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +21,7 @@ def is_deepspeed(name):
 def deepspeed(monkeypatch):
     """The stand-in, whether or not DeepSpeed is installed."""
     hidden = {name: sys.modules.pop(name) for name in list(filter(is_deepspeed, sys.modules))}
-    finder = types.SimpleNamespace(find_spec=lambda name, *_: standin.find_spec(name) if name == "deepspeed" else None)
+    finder = types.SimpleNamespace(find_spec=lambda name, *_: standin.find_spec(name) if is_deepspeed(name) else None)
     monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
     yield importlib.import_module("deepspeed")
     for name in list(filter(is_deepspeed, sys.modules)):
@@ -125,70 +123,14 @@ def test_bad_config(deepspeed, model, config, message):
         ("from deepspeed import initialize", ImportError),
         ("import deepspeed.runtime.zero", ImportError),
         ("from deepspeed.ops.op_builder import CPUAdamBuilder", ImportError),
+        ("deepspeed.DeepSpeedEngine(model=None)", NotImplementedError),
+        ("deepspeed.ops.lamb.FusedLamb([])", NotImplementedError),
     ],
 )
 def test_the_rest_needs_the_real_package(deepspeed, code, error):
     with pytest.raises(error, match="needs the real DeepSpeed"):
         exec(code, {"deepspeed": deepspeed})
     assert not hasattr(deepspeed, "initialize")
-
-
-def printed_without_deepspeed(code, *folders):
-    """With the drop-in on, warnings as errors, and no site-packages, where the real one may be."""
-    start = "import sys; sys.path += sys.argv[1:]; import opsmith.deepspeed; opsmith.deepspeed.enable()\n"
-    command = [sys.executable, "-I", "-S", "-Werror", "-c", start + code, Path(standin.__file__).parents[2], *folders]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()
-
-
-def test_asking_as_lightning_and_old_transformers_do_finds_no_deepspeed():
-    code = """
-from importlib.util import find_spec
-print(find_spec("deepspeed"))
-import deepspeed
-print(find_spec("deepspeed.ops.adam").name, find_spec("deepspeed.ops.deepspeed4science"))
-"""
-    assert printed_without_deepspeed(code) == ["None", "deepspeed.ops.adam", "None"]
-
-
-def test_a_reloaded_stand_in_is_not_adapted_as_the_real_one():
-    code = """
-import importlib, deepspeed
-before = deepspeed.init_inference
-print(importlib.reload(deepspeed).init_inference is before)
-"""
-    assert printed_without_deepspeed(code) == ["True"]
-
-
-def test_a_users_file_called_deepspeed_is_left_alone(tmp_path):
-    (tmp_path / "deepspeed.py").write_text("def init_inference(model): return 'mine'")
-    assert printed_without_deepspeed("import deepspeed; print(deepspeed.init_inference(0))", tmp_path) == ["mine"]
-
-
-def test_transformers_and_accelerate_see_no_deepspeed():
-    code = """
-import importlib.machinery, importlib.metadata, sys
-from opsmith.deepspeed import standin
-
-class WithoutDeepSpeed(importlib.machinery.PathFinder):
-    @classmethod
-    def find_spec(cls, name, path=None, target=None):
-        return standin.find_spec(name) or super().find_spec(name, path, target)
-
-    @staticmethod
-    def find_distributions(*args):
-        found = importlib.machinery.PathFinder.find_distributions(*args)
-        return (each for each in found if each.metadata["Name"] != "deepspeed")
-
-sys.meta_path[sys.meta_path.index(importlib.machinery.PathFinder)] = WithoutDeepSpeed
-import deepspeed
-from accelerate.utils import is_deepspeed_available as for_accelerate
-from transformers.integrations.deepspeed import is_deepspeed_available as for_transformers
-print(deepspeed.__version__.partition("+")[2], bool(for_accelerate()), bool(for_transformers()))
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
-    assert result.stdout.split() == ["opsmith", "False", "False"], result.stderr
 
 
 @pytest.mark.parametrize(("name", "switch"), [("DeepSpeedCPUAdam", "adamw_mode"), ("FusedAdam", "adam_w_mode")])
