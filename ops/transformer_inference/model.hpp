@@ -27,15 +27,24 @@ struct Norm {
 
 enum class Activation : int32_t { kIdentity, kGeluTanh, kGelu, kQuickGelu, kRelu, kSilu };
 
+// Three activations are x * sigmoid(linear * x + cubic * x^3), since (1 + tanh(u)) / 2 is sigmoid(2u).
+struct Logistic {
+  float linear = 0;  // zero for the other activations
+  float cubic = 0;
+};
+
+OPSMITH_INLINE Logistic logistic_of(Activation activation) {
+  if (activation == Activation::kGeluTanh) return {1.5957691216F, 1.5957691216F * 0.044715F};
+  if (activation == Activation::kQuickGelu) return {1.702F};
+  return {activation == Activation::kSilu ? 1.0F : 0.0F};
+}
+
 OPSMITH_INLINE float activate(Activation activation, float x) {
   if (activation == Activation::kIdentity) return x;
   if (activation == Activation::kRelu) return x < 0.0F ? 0.0F : x;
   if (activation == Activation::kGelu) return 0.5F * x * (1.0F + erff(0.7071067812F * x));
-  // The others are x times a logistic function, since (1 + tanh(u)) / 2 is that of 2u.
-  const float slope = activation == Activation::kGeluTanh    ? 1.5957691216F * (1.0F + 0.044715F * x * x)
-                      : activation == Activation::kQuickGelu ? 1.702F
-                                                             : 1.0F;
-  return quick::divide(x, 1.0F + quick::exp(-slope * x));
+  const Logistic gate = logistic_of(activation);
+  return quick::divide(x, 1.0F + quick::exp(-(gate.linear + gate.cubic * x * x) * x));
 }
 
 // A block is an attention layer and an MLP layer. Each reads the residual stream through its norm and adds to it.

@@ -115,10 +115,11 @@ inline void finish(const Product& job, int64_t token, int64_t row, int64_t count
     convert(job.linear.bias + row, {biases}, count);
     for (int64_t index = 0; index < count; ++index) sums[index] += biases[index];
   }
-  if (job.activation == inference::Activation::kSilu) {
+  if (const inference::Logistic gate = logistic_of(job.activation); gate.linear != 0) {
     for (int64_t index = 0; index < count; index += kLanes) {
       const Vector x = load(sums + index);
-      store(sums + index, divide(x, add(splat(1), exponential(times(x, splat(-1))))));
+      const Vector slope = multiply_add(times(x, splat(-gate.cubic)), x, splat(-gate.linear));
+      store(sums + index, divide(x, add(splat(1), exponential(times(x, slope)))));
     }
   } else if (job.activation != inference::Activation::kIdentity) {
     for (int64_t index = 0; index < count; ++index) sums[index] = activate(job.activation, sums[index]);

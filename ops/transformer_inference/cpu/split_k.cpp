@@ -35,26 +35,27 @@ void multiply_few(const Context& context, const Product& product) {
   const int64_t pieces = ceil_div(rows, kPieceRows);
   const int64_t split_columns = split_columns_for(product.linear.columns, product.tokens);
   const int64_t splits = ceil_div(product.linear.columns, split_columns);
+  // An odd multiple of 256 bytes, so that tokens' sums neither share cache sets nor alias in their low 12 bits.
+  const int64_t padded_pieces = ceil_div<int64_t>(pieces, 4) / 2 * 8 + 4;
   // Left uninitialised, so that the thread which fills a cache line is the first to touch it.
-  const std::unique_ptr<Piece[]> partials(new Piece[static_cast<size_t>(splits * product.tokens * pieces)]);
-  for (int64_t each = 1; rows % kPieceRows != 0 && each <= splits * product.tokens; ++each)
-    partials[static_cast<size_t>(each * pieces - 1)] = {};
+  const std::unique_ptr<Piece[]> partials(new Piece[static_cast<size_t>(splits * product.tokens * padded_pieces)]);
   const PartialProduct job{product, splits, split_columns, reinterpret_cast<float*>(partials.get()),
-                           pieces * kPieceRows};
-
+                           padded_pieces * kPieceRows};
+  const auto reduce_pieces = [&](int64_t begin, int64_t end) {
+    kernels.reduce_splits(job, begin * kPieceRows, std::min(end * kPieceRows, rows));
+  };
   const auto multiply_pieces = [&](int64_t begin, int64_t end) {
     for (int64_t split = begin / pieces; split * pieces < end; ++split) {
       kernels.multiply_split(job, split, std::max<int64_t>(begin - split * pieces, 0) * kPieceRows,
                              std::min((end - split * pieces) * kPieceRows, rows));
     }
+    if (splits == 1) reduce_pieces(begin, end);
   };
   context.parallel_for(splits * pieces, grain_for(kPieceRows * split_columns * product.tokens), multiply_pieces);
+  if (splits == 1) return;
   // The partial sums are in other cores' caches, and the activation is dear, so each counts as several weights.
   constexpr int64_t kCostOfSum = 16;
-  context.parallel_for(pieces, grain_for(kCostOfSum * kPieceRows * splits * product.tokens),
-                       [&](int64_t begin, int64_t end) {
-                         kernels.reduce_splits(job, begin * kPieceRows, std::min(end * kPieceRows, rows));
-                       });
+  context.parallel_for(pieces, grain_for(kCostOfSum * kPieceRows * splits * product.tokens), reduce_pieces);
 }
 
 }  // namespace
