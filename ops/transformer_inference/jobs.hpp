@@ -178,6 +178,9 @@ enum SequenceStatus : int64_t { kRunning = 0, kFinished = 1, kInvalidScores = 2 
 
 // Picks each sequence's next token: the best one, or with `noise` (standard exponential draws) the one with the
 // largest probability over its noise, which is a draw from the distribution.
+//
+// The rules are transformers'. Top-k keeps all that tie with the kth score. Top-p sorts the scores in ascending order
+// and drops them while their cumulative probability is at most 1 - top_p, so it may drop only some of a tie.
 struct Sampling {
   Floats logits;  // [sequences, vocabulary], as are noise and seen
   const float* noise = nullptr;
@@ -190,11 +193,13 @@ struct Sampling {
   int64_t sequences = 0;
   int64_t vocabulary = 0;
   int64_t pad_token = 0;
-  int64_t top_k = 0;  // the vocabulary's size when there is no limit
-  float top_p = 1;
+  int64_t top_k = 0;    // the vocabulary's size when there is no limit
+  float tail_mass = 0;  // 1 - top_p
   float temperature = 1;
   float repetition_penalty = 1;
   bool forbid_stop = false;
+  // Whether top-p's sort is stable, so that a tie's lower tokens are dropped first. A GPU's always is.
+  bool stable_sort = false;
 
   OPSMITH_INLINE bool stops(int64_t token) const {
     for (int64_t index = 0; index < stop_count; ++index) {
@@ -203,11 +208,20 @@ struct Sampling {
     return false;
   }
 
+  // As torch divides a tensor by a number on each device. The last bit decides whether a penalised score ties.
+  OPSMITH_INLINE static float divide(float score, float divisor) {
+#ifdef __CUDA_ARCH__
+    return score * (1.0F / divisor);
+#else
+    return score / divisor;
+#endif
+  }
+
   // NaN counts as infinity, so that scores are ordered.
   OPSMITH_INLINE float score(float logit, bool repeated) const {
     if (!(logit <= INFINITY)) return INFINITY;
-    if (repeated) logit = logit < 0.0F ? logit * repetition_penalty : logit / repetition_penalty;
-    return logit / temperature;
+    if (repeated) logit = logit < 0.0F ? logit * repetition_penalty : divide(logit, repetition_penalty);
+    return divide(logit, temperature);
   }
 
   OPSMITH_INLINE static bool can_draw(float best_score) { return best_score > -INFINITY && best_score < INFINITY; }

@@ -127,6 +127,11 @@ bool positive_and_finite(double value) {
   return value >= std::numeric_limits<float>::min() && value <= std::numeric_limits<float>::max();
 }
 
+constexpr const char* kSamplerSignature =
+    "(Tensor! seen, Tensor! scratch, Tensor! status, Tensor stop_tokens, int pad_token, float temperature, int top_k, "
+    "float top_p, float repetition_penalty) -> Handle";
+
+template <bool StableSort>
 Handle* make_sampler(const Context& context, const Tensor& seen, const Tensor& scratch, const Tensor& status,
                      const Tensor& stop_tokens, int64_t pad_token, double temperature, int64_t top_k, double top_p,
                      double repetition_penalty) {
@@ -145,7 +150,8 @@ Handle* make_sampler(const Context& context, const Tensor& seen, const Tensor& s
   job.stop_count = stop_tokens.count();
   job.pad_token = pad_token;
   job.top_k = top_k == 0 || top_k > job.vocabulary ? job.vocabulary : top_k;
-  job.top_p = static_cast<float>(top_p);
+  job.tail_mass = static_cast<float>(1 - top_p);
+  job.stable_sort = StableSort;
   job.temperature = static_cast<float>(temperature);
   job.repetition_penalty = static_cast<float>(repetition_penalty);
   return new Part(context, job);
@@ -189,7 +195,6 @@ OPSMITH_OP(
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
     function<op::narrow>("narrow", "(Tensor wide, Tensor! copy, Tensor! inexact)"),
-    function<op::make_sampler>("sampler",
-                               "(Tensor! seen, Tensor! scratch, Tensor! status, Tensor stop_tokens, int pad_token, "
-                               "float temperature, int top_k, float top_p, float repetition_penalty) -> Handle"),
+    function<op::make_sampler<false>>("sampler", op::kSamplerSignature),
+    function<op::make_sampler<true>>("stable_sampler", op::kSamplerSignature),
     function<op::sample>("sample", "(Handle sampler, Tensor logits, Tensor? noise, bool forbid_stop, Tensor! tokens)"))

@@ -1,5 +1,6 @@
 // Sampling, one block a sequence, with no sort. Top-k and top-p both keep a score if what lies strictly above it weighs
-// less than a budget, so each comes down to finding the lowest score that is kept.
+// less than a budget, so each comes down to finding the lowest score that is kept. Top-p may keep only some of the
+// tokens with that score, which is looked into only if one of them wins the draw.
 #include "common/warp.cuh"
 #include "cuda/kernels.cuh"
 
@@ -98,8 +99,13 @@ __device__ int keep_from(uint32_t floor, const float* scores, int count, float* 
   return reduce_lanes(of_warp[lane], Sum{});
 }
 
-// The lowest score that top-k and then top-p keep.
-__device__ float cutoff(const Sampling& job, const float* scores, float* scratch, float thread_best, float best) {
+// What top-k and then top-p keep.
+struct Cutoff {
+  float lowest;
+  float budget = INFINITY;  // top-p's, in units of the best token's probability
+};
+
+__device__ Cutoff find_cutoff(const Sampling& job, const float* scores, float* scratch, float thread_best, float best) {
   int count = static_cast<int>(job.vocabulary);
   float lowest = -INFINITY;
   if (job.top_k < job.vocabulary) {
@@ -111,13 +117,44 @@ __device__ float cutoff(const Sampling& job, const float* scores, float* scratch
     scores = scratch;
     lowest = lowest_kept(scores, count, job.top_k, [](float) { return 1.0F; });
   }
-  if (job.top_p == 1.0F) return lowest;
+  if (job.tail_mass == 0.0F) return {lowest};
   const auto weight = [=](float score) { return score >= lowest ? expf(score - best) : 0.0F; };
   float total = 0;
 #pragma unroll 8
   for (int index = threadIdx.x; index < count; index += kThreads) total += weight(scores[index]);
-  const float budget = fmaxf(job.top_p * reduce_block(total, Sum{}), FLT_MIN);
-  return fmaxf(lowest, lowest_kept(scores, count, budget, weight));
+  total = reduce_block(total, Sum{});
+  // Not fused, so that 0.7 of ten equal scores is seven.
+  const float budget = fmaxf(total - __fmul_rn(job.tail_mass, total), FLT_MIN);
+  return {fmaxf(lowest, lowest_kept(scores, count, budget, weight)), budget};
+}
+
+// A thread takes every kThreads-th token, and none if its best score is below the cutoff.
+__device__ uint32_t draw_token(const float* scores, const float* noise, uint32_t vocabulary, float thread_best,
+                               float best, const Cutoff& cutoff) {
+  const uint32_t end = thread_best >= cutoff.lowest ? vocabulary : 0;
+  const auto draw = [&](uint32_t first_tie) {
+    Best drawn;
+#pragma unroll 8
+    for (uint32_t token = threadIdx.x; token < end; token += kThreads) {
+      const float score = scores[token];
+      if (score > cutoff.lowest || (score == cutoff.lowest && token >= first_tie))
+        drawn.see(Sampling::draw(score - best, noise[token]), token);
+    }
+    return drawn.of_block().token;
+  };
+  // A stable ascending sort puts a tie's later tokens above its earlier ones.
+  const auto is_dropped = [&](uint32_t tie) {
+    float above = 0;
+#pragma unroll 8
+    for (uint32_t token = threadIdx.x; token < end; token += kThreads) {
+      const float score = scores[token];
+      if (score > cutoff.lowest || (score == cutoff.lowest && token > tie)) above += expf(score - best);
+    }
+    return reduce_block(above, Sum{}) >= cutoff.budget;
+  };
+  const uint32_t winner = draw(0);
+  if (cutoff.budget == INFINITY || scores[winner] != cutoff.lowest || !is_dropped(winner)) return winner;
+  return draw(1 + bisect(32, [&](uint32_t token) { return token < vocabulary && is_dropped(token); }));
 }
 
 // Stores the scores of the tokens `stride` apart from `start` on, and returns the best.
@@ -194,13 +231,8 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampl
       if (threadIdx.x == 0) job.status[sequence] = kInvalidScores;
       return;
     }
-    const float lowest = cutoff(job, scores, scores + vocabulary, own.value, best);
-    Best drawn;
-#pragma unroll 8
-    for (int token = threadIdx.x; own.value >= lowest && token < vocabulary; token += kThreads) {
-      if (scores[token] >= lowest) drawn.see(Sampling::draw(scores[token] - best, job.noise[row + token]), token);
-    }
-    choice = drawn.of_block();
+    const Cutoff cutoff = find_cutoff(job, scores, scores + vocabulary, own.value, best);
+    choice.token = draw_token(scores, job.noise + row, vocabulary, own.value, best, cutoff);
   }
   if (threadIdx.x == 0) job.record(sequence, choice.token);
 }

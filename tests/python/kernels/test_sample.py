@@ -1,10 +1,16 @@
-"""`sample` against the same rules applied with a sort, in float64."""
+"""`sample` against transformers' logits processors on the same device."""
 
 import pytest
 import torch
+import transformers
 
 RUNNING, FINISHED, INVALID = 0, 1, 2
 PAD = 77777
+
+
+def sort_is_stable():
+    """torch.sort leaves the order of ties open. On the CPU, older versions keep it."""
+    return bool(torch.zeros(64).sort().indices.diff().eq(1).all())
 
 
 class Sampler:
@@ -15,7 +21,8 @@ class Sampler:
         self.status = torch.zeros(shape[0], dtype=torch.int64, device=device)
         scratch = torch.full((shape[0], 2, shape[1]), torch.nan, device=device)
         stop = torch.tensor(stop, dtype=torch.int64, device=device)
-        self.handle = self.op.sampler(self.seen, scratch, self.status, stop, PAD, *self.rules)
+        make = self.op.stable_sampler if sort_is_stable() else self.op.sampler
+        self.handle = make(self.seen, scratch, self.status, stop, PAD, *self.rules)
 
     def pick(self, logits, noise=None, forbid_stop=False):
         tokens = torch.full_like(self.status, -1)
@@ -23,19 +30,21 @@ class Sampler:
         return tokens
 
     def scores(self, logits):
-        """Minus infinity for the tokens that cannot be drawn. Equal scores are kept or dropped together."""
+        """Minus infinity for the tokens that cannot be drawn."""
         temperature, top_k, top_p, penalty = self.rules
-        scores = logits.double()
-        scores = (
-            torch.where(self.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores) / temperature
-        )
+        scores = logits.float()
+        every_token = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+        penalised = transformers.RepetitionPenaltyLogitsProcessor(penalty)(every_token, scores.clone())
+        scores = transformers.TemperatureLogitsWarper(temperature)(None, penalised.where(self.seen, scores))
         if top_k:
-            scores = scores.where(scores >= scores.topk(min(top_k, scores.shape[1])).values[:, -1:], -torch.inf)
-        if top_p < 1:
-            ordered = scores.sort(descending=True).values
-            last = (ordered.softmax(-1).cumsum(-1) < top_p).sum(-1, keepdim=True)
-            scores = scores.where(scores >= ordered.gather(1, last), -torch.inf)
-        return scores
+            scores = transformers.TopKLogitsWarper(top_k)(None, scores)
+        return transformers.TopPLogitsWarper(top_p)(None, scores) if top_p < 1 else scores
+
+
+def can_win(sampler, logits, tokens):
+    """Whether each row's token is kept. Tiny noise makes it win if it was kept at all."""
+    noise = torch.ones_like(logits, dtype=torch.float32).scatter_(1, tokens[:, None], 1e-30)
+    return sampler.pick(logits, noise) == tokens
 
 
 RULES = [
@@ -74,6 +83,48 @@ def test_the_cut_falls_in_the_right_place(backend, rules, vocabulary):
     last_kept = kept.nan_to_num(neginf=torch.inf).argmin(-1)
     noise.scatter_(1, last_kept[:, None], 1e-25)
     assert torch.equal(sampler.pick(logits, noise), last_kept)
+
+
+@pytest.mark.parametrize("rules", [*RULES[1:], {"top_p": 0.9}, {"top_k": 20, "top_p": 0.5}], ids=str)
+@pytest.mark.parametrize("vocabulary", [40, 1026, 20000])
+def test_a_tie_at_the_cut_is_split_as_transformers_splits_it(backend, rules, vocabulary):
+    row = (torch.randn(1, vocabulary, device=backend.device) * 4).round().clamp(max=8) / 2
+    one = Sampler(backend, row.shape, **rules)
+    one.seen[:] = False
+    kept = one.scores(row)[0].isfinite()
+    tied = row[0] == row[0][kept].min()
+    # The first and last few of the tie that are kept, and of those that are dropped.
+    groups = [(tied & side).nonzero().flatten() for side in (kept, ~kept)]
+    tokens = torch.cat([end for group in groups for end in (group[:12], group[-12:])])
+    many = Sampler(backend, (len(tokens), vocabulary), **rules)
+    many.seen[:] = False
+    assert torch.equal(can_win(many, row.repeat(len(tokens), 1), tokens), kept[tokens])
+
+
+@pytest.mark.parametrize("top_p", [0, 1e-9, 0.25, 0.5, 0.75, 0.99])
+def test_a_cut_that_falls_exactly_on_a_token(backend, top_p):
+    logits = torch.zeros(64, 64, device=backend.device)
+    sampler = Sampler(backend, logits.shape, top_p=top_p)
+    kept = sampler.scores(logits)[0].isfinite()
+    assert torch.equal(can_win(sampler, logits, torch.arange(64, device=backend.device)), kept)
+
+
+def test_the_stable_sampler_drops_the_lower_tokens_of_a_tie(backend, monkeypatch):
+    monkeypatch.setitem(globals(), "sort_is_stable", lambda: True)
+    logits, tokens = torch.zeros(100, 100, device=backend.device), torch.arange(100, device=backend.device)
+    assert torch.equal(can_win(Sampler(backend, logits.shape, top_p=0.295), logits, tokens), tokens >= 70)
+
+
+@pytest.mark.parametrize("penalty", [1.05, 1.1, 1.2, 1.3, 1.5])
+def test_a_penalised_score_ties_where_it_does_in_transformers(backend, penalty):
+    """torch divides on the CPU, and multiplies by the reciprocal on a GPU."""
+    repeated = torch.arange(1, 257, device=backend.device) / 8
+    pairs = torch.stack([repeated, (repeated.double() / penalty).float()], 1)
+    for logits, column in ((pairs, 0), (pairs.flip(1), 1)):
+        sampler = Sampler(backend, logits.shape, penalty=penalty)
+        sampler.seen[:] = torch.arange(2, device=backend.device) == column
+        expected = sampler.scores(logits).argmax(-1)
+        assert torch.equal(sampler.pick(logits), expected)
 
 
 @pytest.mark.parametrize("vocabulary", [7, 50257])
