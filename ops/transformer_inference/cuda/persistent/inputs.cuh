@@ -8,6 +8,18 @@
 
 namespace opsmith::inference::persistent {
 
+// The one-instruction reductions are not even declared before sm_80, and in Microsoft mode the front end looks a name
+// up although its template is never instantiated.
+template <class Combine>
+__device__ __forceinline__ uint32_t reduce_warp(uint32_t value, [[maybe_unused]] Combine combine) {
+  static_assert(std::is_same_v<Combine, Sum> || std::is_same_v<Combine, Max>);
+#if __CUDA_ARCH__ >= 800
+  return std::is_same_v<Combine, Sum> ? __reduce_add_sync(kAllLanes, value) : __reduce_max_sync(kAllLanes, value);
+#else
+  return reduce_lanes(value, combine);
+#endif
+}
+
 // A slice as the instruction's B operand. A weight row's even pairs go to the top half of the A operand and its odd
 // pairs to the bottom half, so there are four columns: leading bits and remainders for each half.
 struct alignas(16) TokenSlice {
@@ -20,8 +32,7 @@ struct alignas(16) TokenSlice {
     using Operand = typename Stored::Operand;
     Headroom headroom;
     if constexpr (std::is_same_v<Operand, Float16>) {
-      headroom = Headroom::for_magnitude(
-          __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x.largest_magnitude()))));
+      headroom = Headroom::for_magnitude(__uint_as_float(reduce_warp(__float_as_uint(x.largest_magnitude()), Max{})));
       unscale = headroom.unscale * Stored::kUnit;
     }
     const uint4 parts = split<Operand>(x, headroom.scale);
@@ -118,7 +129,7 @@ __device__ __forceinline__ float receive_slices(const Thread& thread, const floa
       quad.add({-pivot, -pivot, -pivot, -pivot});
       return quad;
     };
-    const float count = __reduce_add_sync(kAllLanes, min(Count, max(0, ceil_div(columns - start, kStride)))) * 4.0F;
+    const float count = reduce_warp(min(Count, max(0, ceil_div(columns - start, kStride))), Sum{}) * 4.0F;
     const float sum = reduce_lanes(over_lane([&](const Quad& quad) { return shifted(quad).sum(); }), Sum{});
     const float spread = reduce_lanes(over_lane([&](const Quad& quad) { return square(shifted(quad)); }), Sum{});
     scratch.moments[thread.warp] = {pivot, count, sum, spread};
