@@ -17,14 +17,21 @@ std::filesystem::path library_of(const std::string& op) {
   throw Error("KERNELS_LIBRARIES names no library of " + op + "\n  fix: run ./dev qemu");
 }
 
+// Narrowest first, which is also the order of their numbers.
+std::vector<int32_t> compiled_instruction_sets() {
+#if defined(__x86_64__) || defined(_M_X64)
+  return {OPSMITH_ISA_BASELINE, OPSMITH_ISA_AVX2, OPSMITH_ISA_AVX512};
+#elif defined(__aarch64__) || defined(_M_ARM64)
+  return {OPSMITH_ISA_BASELINE, OPSMITH_ISA_NEON};
+#else
+  return {OPSMITH_ISA_BASELINE};
+#endif
+}
+
 }  // namespace
 
-std::vector<int32_t> offered_instruction_sets() {
-  const int32_t best = runtime::detect_isa();
-  std::vector<int32_t> sets = {OPSMITH_ISA_BASELINE};
-  if (best == OPSMITH_ISA_AVX512) sets.push_back(OPSMITH_ISA_AVX2);
-  if (best != OPSMITH_ISA_BASELINE) sets.push_back(best);
-  return sets;
+void Kernels::SetUp() {
+  if (GetParam() > runtime::detect_isa()) GTEST_SKIP() << "this processor has no " << name_of_isa(GetParam());
 }
 
 std::string name_of_isa(int32_t isa) {
@@ -55,7 +62,7 @@ OpsmithValue BundledOp::call_with(const char* function, const List& arguments) {
   return number != nullptr ? argument(*number) : OpsmithValue{};
 }
 
-INSTANTIATE_TEST_SUITE_P(Offered, Kernels, testing::ValuesIn(offered_instruction_sets()),
+INSTANTIATE_TEST_SUITE_P(Compiled, Kernels, testing::ValuesIn(compiled_instruction_sets()),
                          [](const auto& test) { return name_of_isa(test.param); });
 
 }  // namespace opsmith::kernels

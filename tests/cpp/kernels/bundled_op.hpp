@@ -12,8 +12,6 @@
 
 namespace opsmith::kernels {
 
-// Narrowest first.
-std::vector<int32_t> offered_instruction_sets();
 std::string name_of_isa(int32_t isa);
 
 using List = std::vector<OpsmithValue>;
@@ -46,7 +44,11 @@ class BundledOp {
   std::vector<runtime::OwnedHandle> handles_;
 };
 
-// Each of its tests runs once for each instruction set that the processor offers.
-class Kernels : public testing::TestWithParam<int32_t> {};
+// Each of its tests runs once for each instruction set that the ops are compiled for, or skips if the processor lacks
+// it.
+class Kernels : public testing::TestWithParam<int32_t> {
+ protected:
+  void SetUp() override;
+};
 
 }  // namespace opsmith::kernels

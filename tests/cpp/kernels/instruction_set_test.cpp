@@ -1,12 +1,13 @@
 #include "bundled_op.hpp"
 #include "os/environment.hpp"
+#include "runtime/isa.hpp"
 
 namespace opsmith::kernels {
 namespace {
 
 // Whoever starts the test knows the processor, and says so in KERNELS_BEST_ISA.
 TEST(InstructionSets, AreThoseOfTheProcessor) {
-  EXPECT_EQ(name_of_isa(offered_instruction_sets().back()), environment_variable("KERNELS_BEST_ISA"));
+  EXPECT_EQ(name_of_isa(runtime::detect_isa()), environment_variable("KERNELS_BEST_ISA"));
 }
 
 // A one that shares a lane with a large number is lost before that number is taken away again.

@@ -5,6 +5,7 @@ A module names the op that it tests in `OP`, unless that is transformer_inferenc
 
 from dataclasses import dataclass
 
+import instruction_sets
 import pytest
 import torch
 
@@ -15,16 +16,23 @@ import opsmith
 class Backend:
     op: object
     device: str
+    avoids_persistent: bool = False  # whether its models are made unfit for Hopper's persistent kernel
 
 
-@pytest.fixture(params=["baseline", "avx2", "avx512", pytest.param("cuda", marks=pytest.mark.gpu)])
+def pytest_runtest_setup(item):
+    """Skips made here share one line of the summary."""
+    if hasattr(item, "callspec"):
+        instruction_sets.require(item.callspec.params.get("backend"))
+
+
+@pytest.fixture(params=[*instruction_sets.COMPILED, pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):
-    """OPSMITH_CPU is a cap, so a processor without a set runs its best one instead: NEON on Arm."""
     torch.manual_seed(0)
-    if request.param != "cuda":
-        monkeypatch.setenv("OPSMITH_CPU", request.param)
+    device = "cuda" if request.param.startswith("cuda") else "cpu"
+    if device == "cpu":
+        instruction_sets.choose(monkeypatch, request.param)
     op = opsmith.load(getattr(request.module, "OP", "transformer_inference"))
-    return Backend(op, "cuda" if request.param == "cuda" else "cpu")
+    return Backend(op, device, avoids_persistent=request.param == "cuda_general")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+import instruction_sets
 import numpy as np
 import pytest
 import quant_reference as reference
@@ -12,7 +13,7 @@ import torch
 import opsmith
 
 TYPES = (torch.float32, torch.float16, torch.bfloat16)
-BACKENDS = {"cpu": ("baseline", "avx2", "avx512"), "cuda": ("baseline", "cuda")}
+BACKENDS = {"cpu": instruction_sets.OFFERED, "cuda": ("baseline", "cuda")}
 GUARD_BYTES, FILLER = 256, 0xA5
 
 
@@ -28,7 +29,7 @@ def device_of(backend):
 def load(name, backend):
     with pytest.MonkeyPatch.context() as patch:
         if backend != "cuda":
-            patch.setenv("OPSMITH_CPU", backend)
+            instruction_sets.choose(patch, backend)
         op = opsmith.load(name)
         op.prepare("cuda:0" if backend == "cuda" else "cpu")
     return op

@@ -1,5 +1,6 @@
 """Steps through Llama-shaped blocks, for several tokens at once or in sizes that no fast path takes."""
 
+import instruction_sets
 import pytest
 import torch
 from matrices import COMPACT, STORAGES, TYPES, only_on_gpu
@@ -23,7 +24,7 @@ FEATURES = [
 @pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: next(iter(feature)))
 def test_each_difference_from_gpt2_alone(backend, feature):
     for head_size, storage in [(10, torch.float32), (32, torch.float16)]:
-        model = Model(backend, 4, head_size, storage, inner=96, **feature)
+        model = Model(backend, 4, head_size, storage, inner=96, persistent=storage == torch.float16, **feature)
         for sequences, queries in [(1, 1), (2, 3)]:
             model.check_random(sequences, queries, 6)
 
@@ -32,6 +33,7 @@ def test_each_difference_from_gpt2_alone(backend, feature):
 @pytest.mark.parametrize(("head_size", "width", "inner"), [(6, 37, 51), (32, 160, 288)])
 def test_every_storage(backend, storage, head_size, width, inner):
     options = LLAMA | {"biases": True, "head_norms": True}
+    options["persistent"] = width % 32 == 0 and storage not in (torch.float32, "fp6_e3m2")
     model = Model(backend, 6, head_size, storage, key_heads=2, width=width, inner=inner, **options)
     for sequences, queries, past in [(1, 1, 5), (2, 1, 0), (3, 3, 70), (16, 1, 9), (1, 33, 2)]:
         model.check_random(sequences, queries, past, cache_type=model.dtype)
@@ -79,7 +81,7 @@ def test_distant_positions(backend, queries):
         def positions(self, x, past):
             return super().positions(x, past) + 1_000_000
 
-    Distant(backend, 2, 64, torch.bfloat16, inner=128, **LLAMA).check_random(1, queries, 4)
+    Distant(backend, 2, 64, torch.bfloat16, inner=128, persistent=True, **LLAMA).check_random(1, queries, 4)
 
 
 @only_on_gpu
@@ -107,7 +109,7 @@ def test_a_batch_of_very_wide_rows(backend, options):
     Model(backend, 2, 32, torch.float16, width=8352, inner=96, layers=1, **options).check_random(9, 1, 3)
 
 
-@pytest.mark.parametrize("backend", ["baseline", "avx512"], indirect=True)
+@pytest.mark.parametrize("backend", instruction_sets.COMPILED, indirect=True)
 @pytest.mark.parametrize("storage", [torch.bfloat16, "int4"], ids=str)
 def test_the_number_of_threads_changes_nothing(backend, storage, set_num_threads):
     model = Model(backend, 6, 50, storage, key_heads=2, inner=403, layers=1, **LLAMA)

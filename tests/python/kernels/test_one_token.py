@@ -1,11 +1,19 @@
-"""Steps of one token through compact weights in whole multiples of 64, which a GPU runs as one kernel."""
+"""Steps of one token through compact weights in whole multiples of 64, which Hopper runs as one kernel.
 
+On a GPU each also runs on the general path, which other GPUs take. `Model.step` asserts which path ran.
+"""
+
+import instruction_sets
 import pytest
 import torch
-from matrices import COMPACT, TYPES, only_on_gpu
+from matrices import COMPACT, TYPES
 from transformer import ACTIVATIONS, LLAMA, MASKS, Model
 
 pytestmark = pytest.mark.usefixtures("one_thread")
+
+GPU_PATHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda_general")]
+only_on_gpu = pytest.mark.parametrize("backend", GPU_PATHS, indirect=True)
+everywhere = pytest.mark.parametrize("backend", [*instruction_sets.COMPILED, *GPU_PATHS], indirect=True)
 
 PASTS = [0, 1, 200, 700, 5000]
 FAMILIES = {
@@ -30,9 +38,10 @@ MODELS = {
 
 def small(backend, storage=torch.bfloat16, family="llama", **options):
     shape = {"heads": 4, "head_size": 64, "width": 192, "inner": 320}
-    return Model(backend, storage=storage, **(shape | FAMILIES[family] | options))
+    return Model(backend, storage=storage, persistent=True, **(shape | FAMILIES[family] | options))
 
 
+@everywhere
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_storage_in_every_family(backend, storage, family):
@@ -41,6 +50,7 @@ def test_every_storage_in_every_family(backend, storage, family):
         model.check_random(1, 1, past, cache_type=model.dtype)
 
 
+@everywhere
 @pytest.mark.parametrize("cache_type", TYPES, ids=str)
 @pytest.mark.parametrize(("head_size", "group"), [(64, 7), (80, 4), (96, 3), (128, 8), (256, 1)])
 def test_heads_and_pasts(backend, cache_type, head_size, group):
@@ -64,22 +74,27 @@ def test_every_head_size_in_every_group(backend, head_size, group):
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_real_shapes(backend, storage, name):
-    model = Model(backend, storage=storage, **MODELS[name])
+    # The input of the widest MLP leaves no room for a ring that also holds scales.
+    persistent = name != "llama_70b" or storage in TYPES
+    model = Model(backend, storage=storage, persistent=persistent, **MODELS[name])
     for past in PASTS:
         model.check_random(1, 1, past, cache_type=model.dtype)
 
 
+@everywhere
 @pytest.mark.parametrize("layers", [1, 17, 70])
 def test_any_number_of_layers(backend, layers):
     small(backend, heads=1, key_heads=1, width=64, inner=64, layers=layers).check_random(1, 1, 9)
 
 
+@everywhere
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_activations(backend, activation, family):
     small(backend, family=family, activation=activation, layers=1).check_random(1, 1, 3)
 
 
+@everywhere
 @pytest.mark.parametrize("kind", [None, *MASKS], ids=str)
 def test_windows_under_each_mask(backend, kind):
     model = small(backend, width=64, inner=64, layers=6, windows=(0, 1, 200, 201, 650, 4096))
@@ -87,6 +102,7 @@ def test_windows_under_each_mask(backend, kind):
         model.check_random(1, 1, past, kind and model.mask(kind, 1, 1, past), torch.bfloat16)
 
 
+@everywhere
 @pytest.mark.parametrize("kind", MASKS, ids=str)
 @pytest.mark.parametrize("hidden", [slice(None), slice(690), slice(5, None)], ids=["all", "old", "new"])
 def test_masks_that_hide_long_runs(backend, kind, hidden):
@@ -96,6 +112,7 @@ def test_masks_that_hide_long_runs(backend, kind, hidden):
     model.check_random(1, 1, 700, mask)
 
 
+@everywhere
 @pytest.mark.parametrize("storage", [torch.float16, "int4"], ids=str)
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_streams_with_outliers_and_offsets(backend, storage, family):
@@ -107,6 +124,7 @@ def test_streams_with_outliers_and_offsets(backend, storage, family):
         model.check(each, model.cache(1, 5, 1), 5)
 
 
+@everywhere
 @pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
 @pytest.mark.parametrize("keep_inputs", [False, True])
 def test_16_bit_inputs_and_outputs(backend, dtype, keep_inputs):
@@ -119,6 +137,7 @@ def test_16_bit_inputs_and_outputs(backend, dtype, keep_inputs):
     torch.testing.assert_close(inputs, wide_inputs.to(dtype) if keep_inputs else None)
 
 
+@everywhere
 @pytest.mark.parametrize("storage", [torch.bfloat16, "int8"], ids=str)
 @pytest.mark.parametrize("past", [3, 700])
 def test_steps_repeat_bit_for_bit(backend, storage, past):
@@ -128,6 +147,7 @@ def test_steps_repeat_bit_for_bit(backend, storage, past):
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
 
+@everywhere
 @pytest.mark.parametrize("filling", [0, -1, 1, 0x7F800000])
 def test_one_workspace_serves_any_steps_whatever_it_held(backend, filling):
     models = [small(backend, layers=1), small(backend, "int4", "gpt2")]
@@ -138,6 +158,7 @@ def test_one_workspace_serves_any_steps_whatever_it_held(backend, filling):
         model.check(model.tokens(sequences), model.cache(sequences, past, 2), past, workspace=workspace)
 
 
+@everywhere
 @pytest.mark.parametrize("storage", [torch.float16, "fp8_e4m3"], ids=str)
 @pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, -1, 0x7F800000], ids=hex)
 def test_a_nan_or_infinity_gives_nan_and_the_next_step_is_sound(backend, storage, bits):
@@ -167,7 +188,7 @@ def test_a_step_can_be_captured(backend, warm):
 
 @only_on_gpu
 def test_two_streams_at_once(backend):
-    model = Model(backend, storage=torch.bfloat16, **(MODELS["llama_1b"] | {"layers": 8}))
+    model = Model(backend, storage=torch.bfloat16, persistent=True, **(MODELS["llama_1b"] | {"layers": 8}))
     runs = [(model.tokens(), model.cache(1, past, 1), past, None, model.workspace(1)) for past in (30, 700)]
     expected = [model.step(*run)[0] for run in runs]
     streams, outputs = [torch.cuda.Stream() for _ in runs], []

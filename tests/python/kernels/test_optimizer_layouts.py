@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import instruction_sets
 import pytest
 import torch
 from optimizer_calls import ROLES, TYPES, Guarded, assert_same, copy_of, make_call, roles_in, step_and_check
@@ -110,7 +111,7 @@ def test_expanded_gradients(backend, setup):
     assert_same(call, dense)
 
 
-@pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indirect=True)
+@pytest.mark.parametrize("backend", instruction_sets.COMPILED, indirect=True)
 @pytest.mark.parametrize("rule", ["adamw+peak", "lion", "adagrad"])
 def test_threads_do_not_change_the_result(backend, rule, set_num_threads):
     shapes = [(3,), (150_001,), (0,), (301, 203), (40_003,), *[(1001,)] * 30]

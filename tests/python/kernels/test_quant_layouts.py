@@ -2,6 +2,7 @@
 
 import itertools
 
+import instruction_sets
 import numpy as np
 import pytest
 import torch
@@ -145,6 +146,17 @@ def test_a_row_out_of_range(device, fmt, wrong):
             expected = encoded.decode()[[2, 0, 8]]
             expected[1] = np.nan
             assert_decoded(out.read(), expected)
+
+
+@each_of(SAMPLE)
+@pytest.mark.parametrize("name", instruction_sets.COMPILED)
+def test_each_instruction_set(fmt, name):
+    """The other tests go through all the sets that the processor has. This one shows which they leave out."""
+    op, x = load(fmt.op, name), random_values((5, 256))
+    expected = check_encode("cpu", fmt, x)
+    buffers = Buffers(fmt, *x.shape, expected.group_size, "cpu", expected.tensor_scale)
+    op.encode(x=x, seed=-1, **buffers.arguments)
+    assert_same_encoding(buffers.read(), expected)
 
 
 @each_of(SAMPLE)

@@ -1,5 +1,6 @@
 """`step` on GPT-2's blocks, against a float64 transformer written out in torch."""
 
+import instruction_sets
 import pytest
 import torch
 from matrices import TYPES
@@ -42,9 +43,29 @@ def test_activations(backend, activation):
 @pytest.mark.parametrize("column_major", [(True,), (True, False), (False,)], ids=["columns", "mixed", "rows"])
 def test_tensors_in_either_layout_at_any_address(backend, dtype, family, column_major):
     for offset in (0, 1, 4):
-        model = Model(backend, 2, 32, dtype, inner=224, column_major=column_major, offset=offset, **family)
+        persistent = dtype != torch.float32 and not any(column_major) and offset == 0
+        options = {"column_major": column_major, "offset": offset, "persistent": persistent}
+        model = Model(backend, 2, 32, dtype, inner=224, **options, **family)
         for sequences, queries in [(1, 1), (3, 1), (2, 19)]:
             model.check_random(sequences, queries, 5)
+
+
+@pytest.mark.parametrize("which", range(14))
+def test_one_column_major_matrix_among_row_major_ones(backend, which):
+    """Were it read as the others are, by the persistent kernel or with the rest of its list, it would be scrambled."""
+    layouts = tuple(index == which for index in range(14))
+    model = Model(backend, 2, 32, torch.float16, inner=64, column_major=layouts, **LLAMA)
+    for sequences in (1, 2):
+        model.check_random(sequences, 1, 5)
+
+
+@pytest.mark.parametrize("activation", ["gelu_tanh", "quick_gelu", "silu"])
+def test_activations_far_from_zero(backend, activation):
+    """The exponential overflows on one side."""
+    model = Model(backend, 2, 16, activation=activation, layers=1)
+    (up,) = model.blocks[0].up
+    up.bias[:6] = torch.tensor([-1e20, -1e4, -90, -12, 12, 90])
+    model.check_random(2, 1, 3)
 
 
 @pytest.mark.parametrize("head_size", [10, 32])
@@ -82,13 +103,13 @@ def test_steps_repeat_bit_for_bit(backend):
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
 
-@pytest.mark.parametrize("backend", ["baseline", "avx512"], indirect=True)
-@pytest.mark.parametrize(("column_major", "queries"), [(False, 3), (True, 1), (True, 20)])
+@pytest.mark.parametrize("backend", instruction_sets.COMPILED, indirect=True)
+@pytest.mark.parametrize(("column_major", "queries"), [(False, 3), (True, 1), (True, 3), (True, 20)])
 def test_the_number_of_threads_changes_nothing(backend, set_num_threads, column_major, queries):
     model = Model(backend, 5, 50, inner=1003, column_major=(column_major,))
     x, cache = model.random(2, queries, model.width), model.cache(2, 90, queries)
     outputs = []
-    for threads in (1, 2, 3):
+    for threads in (1, 2, 3, 16):
         set_num_threads(threads)
         outputs.append(model.step(x, cache, 90)[0])
     assert all(torch.equal(output, outputs[0]) for output in outputs)

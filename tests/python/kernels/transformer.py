@@ -1,6 +1,7 @@
 """A random stack of blocks: given to the inference op, and written out in torch in float64."""
 
 import itertools
+import os
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,7 @@ MASKS = [torch.int64, torch.bool, torch.float32]
 LLAMA = {"rms": True, "biases": False, "split": True, "gated": True, "rotary": True, "activation": "silu"}
 EPSILON = 1e-5
 AMPLITUDE = 1.125
+CPU_PATH, GENERAL_PATH, PERSISTENT_PATH = range(3)
 
 
 @dataclass
@@ -49,6 +51,10 @@ def handles(parts):
     return [part.handle for part in parts]
 
 
+def runs_hopper_code():
+    return torch.cuda.get_device_capability() == (9, 0) and "9.0" in os.environ.get("TORCH_CUDA_ARCH_LIST", "9.0")
+
+
 def assert_near(found, expected, name, rtol=2e-4):
     torch.testing.assert_close(found.double(), expected, rtol=rtol, atol=2e-4, msg=lambda text: f"{name}: {text}")
 
@@ -76,6 +82,7 @@ class Model:
     dtype: torch.dtype | None = None  # of norms and biases
     column_major: tuple[bool, ...] = (False,)  # the matrices take them in turn
     offset: int = 0  # of every tensor from an aligned address, in elements
+    persistent: bool = False  # whether Hopper must run a step of one token as one kernel, or must not
 
     def __post_init__(self):
         self.width = self.width or self.heads * self.head_size
@@ -99,9 +106,9 @@ class Model:
     def random(self, *shape, dtype=None):
         return torch.randn(shape, device=self.backend.device).to(dtype or self.dtype)
 
-    def norm(self, width, rms):
-        op, weight = self.backend.op, shifted(self.random(width) / 4 + 1, self.offset)
-        bias = None if rms else shifted(self.random(width) / 4, self.offset)
+    def norm(self, width, rms, dtype=None):
+        op, weight = self.backend.op, shifted(self.random(width, dtype=dtype) / 4 + 1, self.offset)
+        bias = None if rms else shifted(self.random(width, dtype=dtype) / 4, self.offset)
         return Norm(op.rms_norm(weight, EPSILON) if rms else op.layer_norm(weight, bias, EPSILON), weight, bias)
 
     def matrix(self, rows, columns):
@@ -110,13 +117,15 @@ class Model:
 
     def block(self, window):
         qkv = [count * self.head_size for count in (self.heads, self.key_heads, self.key_heads)]
+        # The persistent kernel takes one type for all norms. The general kernels are the same for any.
+        odd_type = TYPES[TYPES.index(self.dtype) - 1] if self.backend.avoids_persistent else None
         return Block(
             self.norm(self.width, self.rms),
             [self.matrix(rows, self.width) for rows in (qkv if self.split else [sum(qkv)])],
             self.matrix(self.width, qkv[0]),
             [self.norm(self.head_size, rms=True) for _ in range(2 * self.head_norms)],
             window,
-            self.norm(self.width, self.rms),
+            self.norm(self.width, self.rms, odd_type),
             [self.matrix(self.inner, self.width) for _ in range(1 + self.gated)],
             self.matrix(self.width, self.inner),
         )
@@ -145,15 +154,22 @@ class Model:
     def workspace(self, tokens):
         return torch.full((self.backend.op.workspace_size(self.handle, tokens),), torch.nan, device=self.backend.device)
 
+    def path_for(self, x):
+        if self.backend.device == "cpu":
+            return CPU_PATH
+        suits = self.persistent and not self.backend.avoids_persistent and x.shape[:2] == (1, 1)
+        return PERSISTENT_PATH if suits and runs_hopper_code() else GENERAL_PATH
+
     def step(self, x, cache, past, mask=None, workspace=None, keep_inputs=True):
         out = torch.full_like(x, torch.nan)
         inputs = x.new_full((self.layers, *x.shape), torch.nan) if keep_inputs else None
         workspace = self.workspace(x.shape[0] * x.shape[1]) if workspace is None else workspace
         op, rest = self.backend.op, (cache, past, mask, workspace, out, inputs)
         if self.rotary:
-            op.rotary_step(self.handle, x, self.positions(x, past), self.frequencies, AMPLITUDE, *rest)
+            path = op.rotary_step(self.handle, x, self.positions(x, past), self.frequencies, AMPLITUDE, *rest)
         else:
-            op.step(self.handle, x, *rest)
+            path = op.step(self.handle, x, *rest)
+        assert path == self.path_for(x), f"{list(x.shape)} after {past} ran on path {path}"
         return out, inputs
 
     def turn(self, heads, positions):

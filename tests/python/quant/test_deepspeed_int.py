@@ -5,6 +5,7 @@ Every back end must match the one reference bit for bit, and so they match each 
 
 from pathlib import Path
 
+import instruction_sets
 import numpy as np
 import pytest
 import torch
@@ -21,14 +22,14 @@ each_coding = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(params=["baseline", "avx2", "avx512", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[*instruction_sets.COMPILED, pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """On one thread, since many small operations leave torch's threads waiting for each other on a busy machine."""
+    if request.param != "cuda":
+        instruction_sets.choose(monkeypatch, request.param)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    if request.param != "cuda":
-        monkeypatch.setenv("OPSMITH_CPU", request.param)
     ds._op.cache_clear()
     yield "cuda" if request.param == "cuda" else "cpu"
     ds._op.cache_clear()
