@@ -55,8 +55,8 @@ FloatScheme scheme_of(const Format& format, const Grid& grid, int64_t group_size
   const bool two_level = format.kind == ScaleKind::kTwoLevel;
   require(static_cast<bool>(tensor_scale) == two_level,
           "tensor_scale must be given for nvfp4, and for no other format");
-  FloatScheme scheme{
-      format.element, format.kind, scales.data<uint8_t>(), 0, two_level ? one_float(tensor_scale) : nullptr, false, 0};
+  FloatScheme scheme{format.element, format.kind, scales.data<uint8_t>(), 0,
+                     two_level ? one_float(tensor_scale) : nullptr};
   if (format.kind == ScaleKind::kPacked) {
     require(grid.groups <= 1, "a row is one group in DeepSpeed's layout, so group_size must be ", grid.columns,
             ", but is ", group_size);
@@ -71,14 +71,22 @@ FloatScheme scheme_of(const Format& format, const Grid& grid, int64_t group_size
   return scheme;
 }
 
+// The least float that rounds to the type's infinity.
+float overflow_of(Type type) {
+  if (type == Type::kFloat16) return 0x1.ffep15F;
+  return type == Type::kBfloat16 ? 0x1.ffp127F : infinity();
+}
+
+template <class SeedArgument>
 void encode(const Context& context, const char* name, const Tensor& x, int64_t group_size, const Tensor& codes,
-            const Tensor& scales, const Tensor& tensor_scale, int64_t seed) {
+            const Tensor& scales, const Tensor& tensor_scale, SeedArgument seed) {
   const Format& format = format_named(name);
   require_apart(x, {&codes, &scales, &tensor_scale});
-  const Encoding job = encoding_of(x, group_size, codes, format.element.bits(), seed);
+  const Encoding job = encoding_of(x, group_size, codes, format.element.bits(), Seed(seed));
   FloatScheme scheme = scheme_of(format, job.grid, group_size, scales, tensor_scale);
   scheme.never_saturate = job.stochastic();
   scheme.top_binade = x.type() == Type::kFloat16 ? 0x1p15F : 0x1p127F;
+  scheme.overflow = overflow_of(x.type());
   run_encoding(context, scheme, job);
 }
 
@@ -100,9 +108,12 @@ void find_tensor_scale(const Context& context, const Tensor& x, const Tensor& te
 }  // namespace opsmith::quant
 
 OPSMITH_OP(
-    opsmith::function<opsmith::quant::encode>(
+    opsmith::function<opsmith::quant::encode<int64_t>>(
         "encode",
         "(str format, Tensor x, int group_size, Tensor! codes, Tensor! scales, Tensor? tensor_scale, int seed)"),
+    opsmith::function<opsmith::quant::encode<const opsmith::Tensor&>>(
+        "encode_seeded",
+        "(str format, Tensor x, int group_size, Tensor! codes, Tensor! scales, Tensor? tensor_scale, Tensor seed)"),
     opsmith::function<opsmith::quant::decode>(
         "decode",
         "(str format, Tensor codes, Tensor scales, Tensor? tensor_scale, int group_size, Tensor? rows, Tensor! out)"),

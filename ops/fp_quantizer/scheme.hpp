@@ -20,8 +20,10 @@ struct FloatScheme {
   uint8_t* scales;
   int64_t scale_pitch;  // for kPacked
   const float* tensor_scale;
-  bool never_saturate;
-  float top_binade;  // of the input's type: rounding up from there on could reach its infinity
+  // The rest is for encoding.
+  bool never_saturate = false;
+  float top_binade = 0;  // of the input's type: rounding up from there on could reach its infinity
+  float overflow = 0;    // the least value that rounds to that infinity
 
   int bits() const { return element.bits(); }
 };
@@ -104,8 +106,11 @@ struct FloatCodec : FloatScheme {
     const auto value_of = [](Stored code) { return e4m3().decode_number<true>(code << 24); };
     Stored code = e4m3().round<true>(wanted) & 0x7f;
     if (never_saturate) code += code < kLargestCode && value_of(code) < wanted ? 1 : 0;
-    if (store) scales[group] = static_cast<uint8_t>(finite ? code : 0x7f);
-    return {finite ? value_of(code) * whole : not_a_number()};
+    // A scale that was rounded up must not take the largest code past the input's type.
+    code -= code > 0 && element.largest * (value_of(code) * whole) >= overflow ? 1 : 0;
+    const bool valid = finite && whole >= 0 && whole < infinity();
+    if (store) scales[group] = static_cast<uint8_t>(valid ? code : 0x7f);
+    return {valid ? value_of(code) * whole : not_a_number()};
   }
 };
 

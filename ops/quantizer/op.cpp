@@ -21,11 +21,12 @@ IntegerScheme with_arrays(IntegerScheme scheme, const Grid& grid, const Tensor& 
   return scheme;
 }
 
+template <class SeedArgument>
 void encode(const Context& context, const char* name, const Tensor& x, int64_t group_size, const Tensor& codes,
-            const Tensor& scales, const Tensor& offsets, int64_t seed) {
+            const Tensor& scales, const Tensor& offsets, SeedArgument seed) {
   const IntegerScheme scheme = scheme_named(name);
   require_apart(x, {&codes, &scales, &offsets});
-  const Encoding job = encoding_of(x, group_size, codes, scheme.bits(), seed);
+  const Encoding job = encoding_of(x, group_size, codes, scheme.bits(), Seed(seed));
   run_encoding(context, with_arrays(scheme, job.grid, scales, offsets), job);
 }
 
@@ -40,9 +41,12 @@ void decode(const Context& context, const char* name, const Tensor& codes, const
 }  // namespace
 }  // namespace opsmith::quant
 
-OPSMITH_OP(opsmith::function<opsmith::quant::encode>(
+OPSMITH_OP(opsmith::function<opsmith::quant::encode<int64_t>>(
                "encode",
                "(str format, Tensor x, int group_size, Tensor! codes, Tensor! scales, Tensor!? offsets, int seed)"),
+           opsmith::function<opsmith::quant::encode<const opsmith::Tensor&>>(
+               "encode_seeded",
+               "(str format, Tensor x, int group_size, Tensor! codes, Tensor! scales, Tensor!? offsets, Tensor seed)"),
            opsmith::function<opsmith::quant::decode>(
                "decode",
                "(str format, Tensor codes, Tensor scales, Tensor? offsets, int group_size, Tensor? rows, Tensor! out)"),

@@ -5,7 +5,7 @@
 
 #include "common/floats.hpp"
 #include "common/layout.hpp"
-#include "common/random.hpp"
+#include "common/seed.hpp"
 
 namespace opsmith::quant {
 
@@ -29,13 +29,13 @@ struct Encoding {
   Grid grid;
   Floats x;
   Layout layout;  // of x, in the order of its rows
-  int64_t seed;
+  Seed seed;
 
-  OPSMITH_INLINE bool stochastic() const { return seed >= 0; }
+  OPSMITH_INLINE bool stochastic() const { return seed.stochastic(); }
 
   // Draw from it by the column's low half.
   OPSMITH_INLINE RandomKey key_at(int64_t row, int64_t column) const {
-    return RandomKey(static_cast<uint64_t>(seed)).with(static_cast<uint64_t>(row)).around(column);
+    return seed.key().with(static_cast<uint64_t>(row)).around(column);
   }
 };
 
@@ -91,7 +91,7 @@ inline Layout row_major_layout(const Tensor& x) {
   return layout_of(x, order);
 }
 
-inline Encoding encoding_of(const Tensor& x, int64_t group_size, const Tensor& codes, int bits, int64_t seed) {
+inline Encoding encoding_of(const Tensor& x, int64_t group_size, const Tensor& codes, int bits, Seed seed) {
   require_floats(x);
   return {grid_of(codes, rows_of(x), columns_of(x), group_size, bits), {x.data(), x.type()}, row_major_layout(x), seed};
 }

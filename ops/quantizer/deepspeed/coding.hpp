@@ -90,6 +90,11 @@ struct Coder {
   }
 };
 
+OPSMITH_INLINE float to_float16(float value) { return widen(round_to<Float16>(value)); }
+
+// Adds a decoded value to a sum of float16 values. A float is wide enough that rounding twice does no harm.
+OPSMITH_INLINE float add_in_float16(float sum, float decoded) { return to_float16(sum + to_float16(decoded)); }
+
 // LoCo's running mean of what encoding loses.
 OPSMITH_INLINE float next_error(float error, float beta, float value, float decoded) {
   return beta * error + (1 - beta) * (value - decoded);
@@ -97,7 +102,7 @@ OPSMITH_INLINE float next_error(float error, float beta, float value, float deco
 
 // DeepSpeed divides in float16, then adds in float16.
 OPSMITH_INLINE float decode_unsigned(float code, float scale, float minimum) {
-  return widen(round_to<Float16>(code / scale)) + minimum;
+  return to_float16(code / scale) + minimum;
 }
 
 // The evenly spaced levels to which a group is rounded in place.

@@ -75,6 +75,12 @@ DecodeJob decoding_into(const Tensor& out, const Tensor& codes, const Coding& co
   return job;
 }
 
+void round_in_place(const Context& context, const Tensor& x, int64_t groups, int64_t bits, bool asymmetric, Seed seed) {
+  require(bits >= 1 && bits <= FLT_MANT_DIG, "bits must be from 1 to ", FLT_MANT_DIG, ", but is ", bits);
+  const RoundJob job{{static_cast<int>(bits), asymmetric}, split(x.count(), "groups", groups), floats_of(x), seed};
+  if (x.count() > 0) run(context, job);
+}
+
 }  // namespace
 
 void deepspeed_encode(const Context& context, const Tensor& x, const Tensor& error, double error_beta, int64_t groups,
@@ -84,6 +90,7 @@ void deepspeed_encode(const Context& context, const Tensor& x, const Tensor& err
   EncodeJob job =
       encoding_into(codes, params, coding, split_packed(x.count(), "groups", groups, coding), error, error_beta);
   job.x = floats_of(x);
+  job.in_float16 = job.x.type == Type::kFloat16 && job.error.type == Type::kFloat16;
   const int64_t of_device = divide_groups(divide_groups(groups, "nodes", nodes), "devices_per_node", devices_per_node);
   job.swizzle = {pipeline, nodes, devices_per_node, divide_groups(of_device, "pipeline", pipeline)};
   if (groups > 0) run(context, job);
@@ -104,6 +111,7 @@ void deepspeed_reduce(const Context& context, const Tensor& codes, const Tensor&
   const Groups groups = split_packed(parts.groups.values(), "out_groups", out_groups, coding);
   EncodeJob job = encoding_into(out_codes, out_params, coding, groups, error, error_beta);
   job.parts = parts;
+  job.in_float16 = job.error.type == Type::kFloat16;
   if (out_groups > 0) run(context, job);
 }
 
@@ -124,13 +132,12 @@ void deepspeed_decode_unsigned(const Context& context, const Tensor& codes, cons
 
 void deepspeed_round(const Context& context, const Tensor& x, int64_t groups, int64_t bits, bool asymmetric,
                      int64_t seed) {
-  require(bits >= 1 && bits <= FLT_MANT_DIG, "bits must be from 1 to ", FLT_MANT_DIG, ", but is ", bits);
-  const RoundJob job{{static_cast<int>(bits), asymmetric},
-                     split(x.count(), "groups", groups),
-                     floats_of(x),
-                     seed >= 0,
-                     RandomKey(static_cast<uint64_t>(seed))};
-  if (x.count() > 0) run(context, job);
+  round_in_place(context, x, groups, bits, asymmetric, Seed(seed));
+}
+
+void deepspeed_round_seeded(const Context& context, const Tensor& x, int64_t groups, int64_t bits, bool asymmetric,
+                            const Tensor& seed) {
+  round_in_place(context, x, groups, bits, asymmetric, Seed(seed));
 }
 
 }  // namespace opsmith::deepspeed

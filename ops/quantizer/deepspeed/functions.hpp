@@ -22,6 +22,9 @@ void deepspeed_decode_unsigned(const Context& context, const Tensor& codes, cons
 void deepspeed_round(const Context& context, const Tensor& x, int64_t groups, int64_t bits, bool asymmetric,
                      int64_t seed);
 
+void deepspeed_round_seeded(const Context& context, const Tensor& x, int64_t groups, int64_t bits, bool asymmetric,
+                            const Tensor& seed);
+
 }  // namespace opsmith::deepspeed
 
 #define OPSMITH_DEEPSPEED_FUNCTIONS                                                                                   \
@@ -39,4 +42,6 @@ void deepspeed_round(const Context& context, const Tensor& x, int64_t groups, in
           "deepspeed_decode_unsigned",                                                                                \
           "(Tensor codes, Tensor scales, Tensor minima, int groups, int bits, Tensor! out)"),                         \
       opsmith::function<opsmith::deepspeed::deepspeed_round>(                                                         \
-          "deepspeed_round", "(Tensor! x, int groups, int bits, bool asymmetric, int seed)")
+          "deepspeed_round", "(Tensor! x, int groups, int bits, bool asymmetric, int seed)"),                         \
+      opsmith::function<opsmith::deepspeed::deepspeed_round_seeded>(                                                  \
+          "deepspeed_round_seeded", "(Tensor! x, int groups, int bits, bool asymmetric, Tensor seed)")

@@ -1,7 +1,7 @@
 // What each back end does for DeepSpeed's integer layouts. A job has been checked, and its arrays are contiguous.
 #pragma once
 
-#include "common/random.hpp"
+#include "common/seed.hpp"
 #include "deepspeed/coding.hpp"
 #include "opsmith/op.hpp"
 
@@ -34,7 +34,7 @@ struct Swizzle {
 };
 
 // Encoded tensors of one size, end to end. Their sum is taken in float32: `code * step` of each part in turn, fused,
-// and last the sum of their offsets.
+// and last the sum of their offsets. A job that is `in_float16` adds them with `add_in_float16` instead.
 struct Parts {
   const uint8_t* codes = nullptr;
   const float* params = nullptr;
@@ -51,8 +51,13 @@ struct EncodeJob {
   Swizzle swizzle;
   Floats error;  // optional; in the order of the output
   float error_beta;
+  // LoCo on float16 tensors, the only ones that DeepSpeed takes. As there, every sum and every decoded value is rounded
+  // to float16, so the residual is the one that the receiver of float16 values is left with.
+  bool in_float16;
   uint8_t* codes;
   float* params;
+
+  OPSMITH_INLINE float rounded(float value) const { return in_float16 ? to_float16(value) : value; }
 };
 
 // The codes are unsigned if there are `scales` and `minima` in place of `params`.
@@ -70,8 +75,7 @@ struct RoundJob {
   Coding coding;
   Groups groups;
   Floats x;
-  bool stochastic;
-  RandomKey key;
+  Seed seed;
 };
 
 // An EncodeJob has one group or more, and the others have one value or more.

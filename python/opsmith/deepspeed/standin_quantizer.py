@@ -42,7 +42,8 @@ class FP_Quantize:
                 f"in groups of {self.group_size}\n  fix: leave it out, and keep the packed rows"
             )
         mantissa_bits = _MANTISSA_BITS.get(q_bits, q_mantisa_bits)
-        packed = op.quantize(input, self.group_size, stochastic_mode, q_bits, mantissa_bits)
+        packed = op.empty_rows(input, self.group_size, q_bits, mantissa_bits)
+        op.quantize(packed, input, self.group_size, stochastic_mode, q_bits, mantissa_bits)
         self.orig_dtype, self.orig_shape, self.num_groups = input.dtype, input.shape, len(packed)
         self.scale = packed[:, -_SCALE_BYTES:].clone(memory_format=torch.contiguous_format)
         if return_meta_tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opsmith.loader import load
+from opsmith.quant.seeds import ROUND_TO_NEAREST, draw_seed, taking
 
 # Tells DeepSpeed that each row ends with its scale, which holds on the CPU too.
 CUDA_IMPL = True
@@ -86,54 +87,29 @@ def _require_contiguous(out: torch.Tensor) -> None:
         raise ValueError(f"the output has strides {out.stride()}, but must be contiguous\n  fix: use torch.empty")
 
 
-def _encode(layout: _Layout, out: torch.Tensor, x: torch.Tensor, stochastic: bool) -> torch.Tensor:
-    seed = int(torch.randint(2**62, (), device="cpu")) if stochastic else -1
+def empty_rows(x: torch.Tensor, group_size: int, bits: int, mantissa_bits: int) -> torch.Tensor:
+    """Room for `quantize` to encode `x` in."""
+    layout = _Layout(bits, mantissa_bits, group_size)
+    return torch.empty(layout.group_count(x), layout.row_bytes, dtype=torch.uint8, device=x.device)
+
+
+def quantize(
+    out: torch.Tensor, x: torch.Tensor, group_size: int, stochastic: bool, bits: int, mantissa_bits: int
+) -> torch.Tensor:
+    """Fills `out` with the packed rows, and returns it."""
+    layout = _Layout(bits, mantissa_bits, group_size)
+    seed = draw_seed(x.device) if stochastic else ROUND_TO_NEAREST
     for values, codes, scales in layout.pieces(x.detach(), out):
-        _op().encode(layout.format, values, values.shape[1], codes, scales, None, seed)
+        taking(seed, _op(), "encode")(layout.format, values, values.shape[1], codes, scales, None, seed)
         if values.shape[1] < layout.group_size:
             layout.rows(out)[-1, codes.shape[1] : -_SCALE_BYTES] = 0
     return out
 
 
-def quantize(*arguments: Any) -> torch.Tensor:
-    """Returns the packed rows. Each version of DeepSpeed has its own arguments:
-
-    0.14.1 to 0.14.4   x, group_size, stochastic, bits, mantissa_bits
-    0.16.4 to 0.16.7   out, x, scale, row_bytes, stochastic, bits, mantissa_bits
-    the others         out, x, group_size, stochastic, bits, mantissa_bits
-    """
-    match arguments:
-        case (x, group_size, stochastic, bits, mantissa_bits):
-            layout = _Layout(bits, mantissa_bits, group_size)
-            out = torch.empty(layout.group_count(x), layout.row_bytes, dtype=torch.uint8, device=x.device)
-            return _encode(layout, out, x, stochastic)
-        case (out, x, group_size, stochastic, bits, mantissa_bits):
-            return _encode(_Layout(bits, mantissa_bits, group_size), out, x, stochastic)
-        case (out, x, scale, row_bytes, stochastic, bits, mantissa_bits):
-            layout = _Layout(bits, mantissa_bits, (row_bytes - _SCALE_BYTES) * 8 // max(bits, 1))
-            groups = layout.group_count(x)
-            if scale.shape != (groups, 1):
-                raise ValueError(f"scale has shape {list(scale.shape)}, but needs [{groups}, 1]: one for each group")
-            _encode(layout, out, x, stochastic)
-            # It is what these versions hand to get_scales.
-            scale.copy_(get_scales(layout.rows(out)[:, -_SCALE_BYTES:], groups))
-            return out  # type: ignore[no-any-return]
-    raise TypeError(f"quantize takes 5, 6 or 7 arguments, but got {len(arguments)}")
-
-
-def dequantize(out: torch.Tensor, packed: torch.Tensor, *arguments: Any) -> None:
-    """Fills `out`. The arguments are group_size, mantissa_bits and exponent_bits.
-
-    DeepSpeed 0.16.4 to 0.16.7 put a scale before them, which repeats what `packed` holds.
-    """
-    match arguments:
-        case (group_size, mantissa_bits, exponent_bits):
-            pass
-        case (_, group_size, mantissa_bits, exponent_bits):
-            # These versions shrink the row of a tensor that is smaller than a group.
-            group_size = min(group_size, out.numel() or group_size)
-        case _:
-            raise TypeError(f"dequantize takes 5 or 6 arguments, but got {2 + len(arguments)}")
+def dequantize(
+    out: torch.Tensor, packed: torch.Tensor, group_size: int, mantissa_bits: int, exponent_bits: int
+) -> None:
+    """Fills `out` with the values."""
     layout = _Layout(1 + exponent_bits + mantissa_bits, mantissa_bits, group_size)
     _require_contiguous(out)
     for values, codes, scales in layout.pieces(out.detach(), packed):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opsmith.loader import load
+from opsmith.quant.seeds import ROUND_TO_NEAREST, draw_seed, taking
 
 
 class QuantizationType(enum.IntEnum):
@@ -142,8 +143,8 @@ def quantized_reduction(
 
 
 def _round(x: Tensor, groups: int, bits: int, *, asymmetric: bool, stochastic: bool) -> Tensor:
-    seed = int(torch.randint(2**63 - 1, (), device="cpu")) if stochastic else -1
-    _in_place(x, lambda dense: _op().deepspeed_round(dense, groups, bits, asymmetric, seed))
+    seed = draw_seed(x.device) if stochastic else ROUND_TO_NEAREST
+    _in_place(x, lambda dense: taking(seed, _op(), "deepspeed_round")(dense, groups, bits, asymmetric, seed))
     return x
 
 

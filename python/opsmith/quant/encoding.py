@@ -6,15 +6,14 @@ import numbers
 import torch
 
 from opsmith.quant.formats import check_float_type, find_format, load_op, whole_number
+from opsmith.quant.seeds import ROUND_TO_NEAREST, Seed, draw_seed, taking
 from opsmith.quant.tensor import QuantizedTensor
 
-_ROUND_TO_NEAREST = -1
 
-
-def _choose_seed(stochastic: bool, seed: int | None) -> int:
+def _choose_seed(stochastic: bool, seed: int | None, device: torch.device) -> Seed:
     if seed is not None:
         return whole_number("seed", seed, 0)
-    return int(torch.randint(2**63 - 1, (), device="cpu")) if stochastic else _ROUND_TO_NEAREST
+    return draw_seed(device) if stochastic else ROUND_TO_NEAREST
 
 
 def _copy_tensor_scale(given: float | torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -22,7 +21,7 @@ def _copy_tensor_scale(given: float | torch.Tensor, device: torch.device) -> tor
     if isinstance(given, torch.Tensor):
         if given.numel() != 1:
             raise ValueError(f"tensor_scale has {given.numel()} elements, and must have one")
-        # Reading its value would wait for the GPU.
+        # Reading its value would wait for the GPU. The op answers a bad one with NaN in every group.
         if given.is_cuda and device.type == "cuda":
             return given.detach().reshape(()).to(device, torch.float32, copy=True)
         given = given.item()
@@ -59,7 +58,7 @@ def quantize(
     group_size = layout.group_size(group_size)
     if tensor_scale is not None and not layout.has_tensor_scale:
         raise ValueError(f"{format} has no tensor scale\n  fix: leave tensor_scale out, or use nvfp4")
-    seed = _choose_seed(stochastic, seed)
+    chosen_seed = _choose_seed(stochastic, seed, device)
 
     *leading, columns = shape or (1,)
     rows = math.prod(leading)
@@ -74,5 +73,5 @@ def quantize(
     elif layout.has_tensor_scale:
         extra = torch.empty((), dtype=torch.float32, device=device)
         op.find_tensor_scale(x, extra)
-    op.encode(layout.code, x, group_size, codes, scales, extra, seed)
+    taking(chosen_seed, op, "encode")(layout.code, x, group_size, codes, scales, extra, chosen_seed)
     return QuantizedTensor._trusting(layout, group_size, shape, dtype, codes, scales, extra)

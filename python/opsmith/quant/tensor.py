@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from opsmith.quant import file_format
 from opsmith.quant.formats import Format, check_float_type, find_format, load_op, whole_number
 from opsmith.quant.rows import Rows, expand, pick_codes, resolve
 
 Device = torch.device | str | int
+
+_PICKLE_VERSION = 1
 
 
 def _check(name: str, tensor: object, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> torch.Tensor:
@@ -194,23 +197,32 @@ class QuantizedTensor:
         return self.to(device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from opsmith.quant.files import save
-
-        save({"tensor": self}, path)
+        file_format.write({"tensor": self}, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str], device: Device = "cpu") -> QuantizedTensor:
-        from opsmith.quant.files import load_one
-
-        return load_one(path, device)
+        entries = list(file_format.read(path, torch.device(device), QuantizedTensor).values())
+        if len(entries) != 1 or not isinstance(entries[0], QuantizedTensor):
+            quantized = sum(isinstance(entry, QuantizedTensor) for entry in entries)
+            raise ValueError(
+                f"{os.fspath(path)!r} holds {quantized} quantized and {len(entries) - quantized} plain tensors, "
+                "not a single quantized one\n  fix: read it with opsmith.quant.load"
+            )
+        return entries[0]
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments, so that a pickle depends on no private name and is checked when read."""
-        names = ("codes", "scales", "offsets", "tensor_scale", "format", "symmetric", "group_size", "shape", "dtype")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in file_format.ATTRIBUTES} | {"version": _PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        QuantizedTensor.__init__(self, **state)
+        arguments = dict(state)
+        # The first release wrote no number.
+        if (version := arguments.pop("version", 1)) != _PICKLE_VERSION:
+            raise ValueError(
+                f"the pickled QuantizedTensor has format version {version!r}, and this opsmith reads "
+                f"{_PICKLE_VERSION}\n  fix: upgrade opsmith"
+            )
+        QuantizedTensor.__init__(self, **arguments)
 
     def __repr__(self) -> str:
         return (

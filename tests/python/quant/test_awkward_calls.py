@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from opsmith.quant import QuantizedTensor, quantize
+from opsmith.quant.formats import load_op
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
@@ -41,3 +42,26 @@ def test_torch_reads_back_what_it_saved(tmp_path):
     q = quantize(torch.arange(12.0).view(3, 4), "int4", symmetric=False)
     torch.save({"weight": q}, tmp_path / "file.pt")
     assert torch.equal(torch.load(tmp_path / "file.pt")["weight"].dequantize(), q.dequantize())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("columns", [64, 19])
+def test_no_tensor_scale_makes_a_finite_value_infinite(dtype, seed, columns, device):
+    largest = torch.finfo(dtype).max
+    x = (torch.linspace(-1, 1, 4 * columns, dtype=torch.float64).view(4, -1) * largest).to(device, dtype)
+    for excess in torch.logspace(0, 3, 60).tolist():
+        decoded = quantize(x, "nvfp4", seed=seed, tensor_scale=largest / (448 * 6) * excess).dequantize()
+        assert decoded.isfinite().all()
+        assert (decoded.double() - x.double()).abs().max() < 0.4 * largest
+
+
+@pytest.mark.parametrize("bad", [-1.0, torch.inf, torch.nan])
+def test_the_op_answers_a_bad_tensor_scale_with_nan(bad, device):
+    """`quantize` cannot check one that is on a GPU without waiting for it."""
+    x, scale = torch.ones(2, 32, device=device), torch.tensor(bad, device=device)
+    if device == "cuda":
+        assert quantize(x, "nvfp4", tensor_scale=scale).dequantize().isnan().all()
+    q = quantize(x, "nvfp4")
+    load_op("fp_quantizer").encode("nvfp4", x, 16, q.codes, q.scales, scale, -1)
+    assert q.dequantize().isnan().all()

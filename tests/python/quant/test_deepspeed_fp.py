@@ -127,25 +127,14 @@ def test_zeros_parameters_and_empty_tensors(device):
 
 
 @every_format
-def test_the_oldest_versions_leave_the_allocation_to_the_op(device, fmt):
-    packed = module.quantize(RECORDED_INPUT.to(device), 128, False, fmt.bits, fmt.mantissa)
-    assert_nearest(fmt, packed, RECORDED_INPUT)
-
-
-@every_format
 @pytest.mark.parametrize("count", [384, 300, 40])
-def test_the_versions_that_pass_a_scale(device, fmt, count):
-    """They round the number of groups up, and shrink the row of a tensor that is smaller than a group."""
-    x, group_size = random_values(count, device), min(128, count)
-    groups = -(-count // 128)
-    packed, scale = fmt.allocate(groups, group_size, device), torch.ones(groups, 1, device=device)
-    assert module.quantize(packed, x, scale, packed.shape[1], False, fmt.bits, fmt.mantissa) is packed
-    padded = torch.cat([x, x.new_zeros(-count % group_size)])
+def test_a_short_last_group_is_kept(device, fmt, count):
+    x = random_values(count, device)
+    packed = module.empty_rows(x, 128, fmt.bits, fmt.mantissa).fill_(1)
+    module.quantize(packed, x, 128, False, fmt.bits, fmt.mantissa)
+    padded = torch.cat([x, x.new_zeros(-count % 128)])
     assert_nearest(fmt, packed, padded)
-    assert np.array_equal(module.get_scales(scale, groups).cpu(), fmt.split(packed)[1])
-    out = torch.empty_like(x)
-    module.dequantize(out, packed, torch.ones_like(scale), 128, *fmt.fields)
-    assert torch.equal(out, fmt.dequantize(packed, padded, group_size)[:count])
+    assert torch.equal(fmt.dequantize(packed, x, 128), fmt.dequantize(packed, padded, 128)[:count])
 
 
 def test_stochastic_rounding_is_unbiased_and_follows_torchs_seed(device):
@@ -233,20 +222,14 @@ def test_wrong_sizes_and_formats_write_nothing(device):
         module.dequantize(x.t(), packed, 64, *FP8.fields)
     with pytest.raises(ValueError, match="float64"):
         module.quantize(packed, x.double(), 64, False, 8, 3)
-    with pytest.raises(ValueError, match="scale has shape"):
-        module.quantize(packed, x, torch.ones(3, 1, device=device), 68, False, 8, 3)
     assert (packed == 1).all()
     assert torch.equal(x, original)
 
 
-def test_wrong_scales_and_argument_counts():
+def test_wrong_scales():
     packed = FP8.allocate(4, 64, "cpu")
     for scale_bytes, groups in [(packed, 5), (packed, -1), (packed[:, :3], 4), (packed[0], 1), (packed.half(), 4)]:
         with pytest.raises(ValueError, match=f"{groups} groups need"):
             module.get_scales(scale_bytes, groups)
     with pytest.raises(TypeError, match="return_meta_tensor"):
         module.get_scales(None, 4)
-    with pytest.raises(TypeError, match="5, 6 or 7 arguments, but got 2"):
-        module.quantize(packed, 64)
-    with pytest.raises(TypeError, match="5 or 6 arguments, but got 3"):
-        module.dequantize(torch.empty(256), packed, 64)

@@ -89,6 +89,10 @@ def summed(codes, params, parts):
     return total + offsets
 
 
+def summed_in_float16(codes, params, parts):
+    return sum(decode(codes, params).astype(np.float16).reshape(parts, -1), np.float16(0)).astype(f32)
+
+
 def assert_encodes(outputs, groups, bits, kind):
     codes, params = encode(groups, bits, kind)
     assert (outputs[0].dtype, outputs[1].dtype, outputs[1].shape) == (torch.int8, torch.float32, params.shape)
@@ -186,8 +190,10 @@ def test_ties_go_to_even_and_the_even_value_is_in_the_high_nibble(device):
 
 
 def assert_feedback(outputs, error, before, values, bits, kind):
-    values = values + before
-    decoded = assert_encodes(outputs, values, bits, kind)
+    """On float16 tensors, the sum and what it decodes as are float16, as in DeepSpeed."""
+    precision = np.float16 if error.dtype == torch.float16 else f32
+    values = (values + before).astype(precision).astype(f32)
+    decoded = assert_encodes(outputs, values, bits, kind).astype(precision).astype(f32)
     assert_same(error, f32(0.8) * before + (1 - f32(0.8)) * (values - decoded))
 
 
@@ -228,10 +234,22 @@ def test_reduction_with_and_without_feedback(device, bits, kind, parts, in_lengt
     outputs = ds.quantized_reduction(codes, params, in_groups, out_groups, bits, kind, parts)
     assert outputs[0].shape == (1, size * bits // 8)
     assert_encodes(outputs, total, bits, kind)
-    error = sample(out_groups, out_length, device) / 16
-    before = array(error).copy()
-    outputs = ds.loco_quantized_reduction(codes, params, error, 0.8, in_groups, out_groups, bits, kind, parts)
-    assert_feedback(outputs, error, before, total, bits, kind)
+    narrow_total = summed_in_float16(unpack(array(codes), bits), array(params), parts).reshape(out_groups, -1)
+    for dtype, values in ((torch.float32, total), (torch.float16, narrow_total)):
+        error = sample(out_groups, out_length, device, dtype) / 16
+        before = array(error).copy()
+        outputs = ds.loco_quantized_reduction(codes, params, error, 0.8, in_groups, out_groups, bits, kind, parts)
+        assert_feedback(outputs, error, before, values, bits, kind)
+
+
+@each_coding
+def test_the_residual_makes_up_what_the_receiver_lacks(device, bits, kind):
+    """What DeepSpeed's own tests of LoCo ask, to float16's last place."""
+    x, error = torch.randn(2, 64, 64).to(device, torch.float16)
+    sent = x + error
+    outputs = ds.loco_swizzle_quant(x, error, 0.0, 64, bits, kind, 1, 1, 1)
+    assert_same(error, array(sent - ds.dequantize(*outputs, 64, bits, kind).view(64, 64)))
+    assert error.any()
 
 
 @each_coding

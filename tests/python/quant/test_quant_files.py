@@ -1,8 +1,11 @@
 """Saving and loading."""
 
 import json
+import os
 import stat
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,10 +13,11 @@ import safetensors.torch
 import torch
 from quant_support import FORMATS, assert_same, every_format, noise
 
-from opsmith.quant import QuantizedTensor, load, quantize, save
+from opsmith.quant import QuantizedTensor, drafts, load, quantize, save
 
-# Written by the first release. Users have such files, so never make it anew. NAME/expected holds NAME's values.
-STORED = Path(__file__).with_name("version1.safetensors")
+# Written by the first release. Users have such files, so never make them anew. NAME/expected holds NAME's values.
+STORED = Path(__file__).parents[2] / "data" / "version1" / "quant" / "tensors.safetensors"
+PICKLED = STORED.with_name("tensors.pt")
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs file modes and size limits")
 
 
@@ -23,11 +27,21 @@ def path(tmp_path):
 
 
 @every_format
-def test_stored_data_keeps_its_values(format, symmetric, device):
-    stored, name = load(STORED, device), format + ("" if symmetric else "_asymmetric")
+@pytest.mark.parametrize("pickled", [False, True], ids=["safetensors", "pickle"])
+def test_stored_data_keeps_its_values(format, symmetric, device, pickled):
+    safe = hasattr(torch.serialization, "add_safe_globals")
+    stored = torch.load(PICKLED, device, weights_only=safe) if pickled else load(STORED, device)
+    name = format + ("" if symmetric else "_asymmetric")
     q = stored[name]
     assert (q.format, q.symmetric, q.shape, q.dtype) == (format, symmetric, (2, 37), torch.bfloat16)
     assert torch.equal(q.dequantize(torch.float32), stored[f"{name}/expected"])
+
+
+def test_a_pickle_of_a_later_version_is_refused():
+    state = quantize(noise(8), "int8").__getstate__()
+    assert state["version"] == 1
+    with pytest.raises(ValueError, match=r"(?s)format version 2.*upgrade opsmith"):
+        QuantizedTensor.__new__(QuantizedTensor).__setstate__(state | {"version": 2, "zero_points": None})
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 0), (2, 3, 37)])
@@ -88,6 +102,69 @@ def test_a_write_that_fails_midway_leaves_the_old_file(path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_text() == "old" and list(path.parent.iterdir()) == [path]
+
+
+STALLED_SAVE = """
+import runpy, sys
+with runpy.run_path(sys.argv[1])["replacing"](sys.argv[2]) as draft:
+    draft.write_text("half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def stalled_save(path):
+    """A process that is in the middle of replacing `path`, and goes on once its input is closed."""
+    path.write_text("old")
+    command = [sys.executable, "-c", STALLED_SAVE, drafts.__file__, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield process
+
+
+def test_the_next_save_in_the_folder_removes_a_killed_saves_draft(path, stalled_save):
+    stalled_save.kill()
+    stalled_save.wait()
+    assert list(path.parent.glob("*/draft"))
+    save({}, other := path.with_name("other"))
+    assert path.read_text() == "old" and set(path.parent.iterdir()) == {path, other}
+
+
+def test_a_save_under_way_keeps_its_draft(path, stalled_save):
+    save({}, path)
+    stalled_save.stdin.close()
+    assert stalled_save.wait() == 0
+    assert path.read_text() == "half" and list(path.parent.iterdir()) == [path]
+
+
+def test_another_hosts_draft_is_removed_after_a_day(path, stalled_save, monkeypatch):
+    stalled_save.kill()
+    stalled_save.wait()
+    monkeypatch.setattr("platform.node", lambda: "another host")
+    save({}, path)
+    assert list(path.parent.glob("*/draft"))
+    for entry in path.parent.iterdir():
+        os.utime(entry, (time.time() - 25 * 3600,) * 2)
+    save({}, path)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_tilde_is_the_home_folder(path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(path.parent))
+    q = quantize(noise(8), "int8")
+    q.save(f"~/{path.name}")
+    assert_same(load(path)["tensor"], q)
+    assert_same(QuantizedTensor.load(Path("~", path.name)), q)
+
+
+def test_a_relative_path_survives_a_change_of_folder_during_the_save(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with drafts.replacing(path.name) as draft:
+        os.chdir(path.parents[1])
+        draft.write_text("new")
+    assert path.read_text() == "new" and list(path.parent.iterdir()) == [path]
 
 
 def test_what_cannot_be_saved_leaves_the_old_file(path):
@@ -174,7 +251,7 @@ def test_a_file_as_the_docs_describe_it_loads_unless_inconsistent(changes, words
         load(path)
 
 
-def test_without_safetensors_the_error_names_the_extra(path, monkeypatch):
+def test_without_safetensors_the_error_says_what_to_install(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
-    with pytest.raises(ImportError, match=r"opsmith\[quant\]"):
+    with pytest.raises(ImportError, match="pip install safetensors"):
         save({}, path)

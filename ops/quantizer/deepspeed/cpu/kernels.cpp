@@ -26,6 +26,23 @@ void sum_parts(const Parts& parts, const Coding& coding, int64_t begin, int leng
   });
 }
 
+void sum_parts_in_float16(const Parts& parts, const Coding& coding, int64_t begin, int length, float* values) {
+  alignas(64) float decoded[kLongest];
+  for (int at = 0; at < length; ++at) values[at] = 0;
+  for (int part = 0; part < parts.count; ++part) {
+    const int64_t start = part * parts.groups.values() + begin;
+    stretches::for_each(start, start + length, parts.groups.length, [&](int64_t first, int count, int64_t group) {
+      const Params params = coding.read(parts.params, group);
+      float* __restrict to = decoded + (first - start);
+      stretches::for_each_code(parts.codes + coding.bytes_for(first), count, coding.bits, coding.half_levels(),
+                               [=](int at, float code) { to[at] = params.decode(code); });
+    });
+    stretches::round_to_float16(decoded, length);
+    for (int at = 0; at < length; ++at) values[at] += decoded[at];
+    stretches::round_to_float16(values, length);
+  }
+}
+
 void pack(const Coder coder, int bits, const float* __restrict values, int count, uint8_t* __restrict codes) {
   const auto code = [&](int at, int half_levels) { return static_cast<int>(coder.code_of(values[at], half_levels)); };
   if (bits == 8) {
@@ -61,13 +78,14 @@ class GroupEncoder {
  private:
   void read(int64_t from, int64_t to, int count) {
     if (job_.parts.count > 0) {
-      sum_parts(job_.parts, job_.coding, from, count, values_);
+      (job_.in_float16 ? sum_parts_in_float16 : sum_parts)(job_.parts, job_.coding, from, count, values_);
     } else {
       stretches::read(job_.x + from, count, values_);
     }
     if (!job_.error) return;
     stretches::read(job_.error + to, count, errors_);
     for (int at = 0; at < count; ++at) values_[at] += errors_[at];
+    if (job_.in_float16) stretches::round_to_float16(values_, count);
   }
 
   void write(const Coder coder, int64_t to, int count) {
@@ -80,10 +98,10 @@ class GroupEncoder {
     if (!job_.error) return;
     const float beta = job_.error_beta;
     const int half_levels = job_.coding.half_levels();
-    for (int at = 0; at < count; ++at) {
-      const float decoded = coder.params.decode(coder.code_of(values_[at], half_levels));
-      errors_[at] = next_error(errors_[at], beta, values_[at], decoded);
-    }
+    alignas(64) float decoded[kLongest];
+    for (int at = 0; at < count; ++at) decoded[at] = coder.params.decode(coder.code_of(values_[at], half_levels));
+    if (job_.in_float16) stretches::round_to_float16(decoded, count);
+    for (int at = 0; at < count; ++at) errors_[at] = next_error(errors_[at], beta, values_[at], decoded[at]);
     stretches::write(errors_, count, job_.error + to);
   }
 
@@ -114,11 +132,11 @@ void decode_stretch(const DecodeJob& job, int64_t first, int count, int64_t grou
 
 void round_stretch(const RoundJob& job, const Levels levels, int64_t group, int64_t first, int count,
                    float* __restrict values) {
-  if (!job.stochastic) {
+  if (!job.seed.stochastic()) {
     for (int at = 0; at < count; ++at) values[at] = levels.nearest(values[at]);
     return;
   }
-  const RandomKey key = job.key.with(static_cast<uint64_t>(group)).around(first);
+  const RandomKey key = job.seed.key().with(static_cast<uint64_t>(group)).around(first);
   for (int at = 0; at < count; ++at)
     values[at] = levels.drawn(values[at], key.draw(static_cast<uint32_t>(first) + static_cast<uint32_t>(at)));
 }
@@ -150,7 +168,7 @@ void deepspeed_round_groups(const RoundJob& job, int64_t begin, int64_t end) {
       stretches::read(x + at, stretches::length_of(at, length), values);
       stretches::widen_range(range, values, stretches::length_of(at, length));
     }
-    const Levels levels(job.coding, job.stochastic, range);
+    const Levels levels(job.coding, job.seed.stochastic(), range);
     if (!levels.exist()) continue;
     for (int64_t at = 0; at < length; at += kLongest) {
       const int count = stretches::length_of(at, length);

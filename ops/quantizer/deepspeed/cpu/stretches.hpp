@@ -37,6 +37,12 @@ OPSMITH_OUT_OF_LINE inline void write(const float* from, int count, Floats to) {
   for (; at < count; ++at) to.set(at, from[at]);
 }
 
+OPSMITH_OUT_OF_LINE inline void round_to_float16(float* values, int count) {
+  alignas(64) Float16 narrow[kLongest];
+  write(values, count, {narrow, Type::kFloat16});
+  read({narrow, Type::kFloat16}, count, values);
+}
+
 // Turns a float's bits into an integer of the same order, with NaNs at the far ends, and back.
 OPSMITH_INLINE int32_t reorder(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
 

@@ -4,17 +4,20 @@
 namespace opsmith::deepspeed {
 namespace {
 
-__device__ __forceinline__ float sum_at(const Parts& parts, const Coding& coding, int64_t index) {
+__device__ __forceinline__ float sum_at(const EncodeJob& job, int64_t index) {
+  const Parts& parts = job.parts;
+  const Coding& coding = job.coding;
   const int64_t group = index / parts.groups.length;
   float sum = 0;
   float offset = 0;
 #pragma unroll 1
   for (int part = 0; part < parts.count; ++part) {
     const Params params = coding.read(parts.params, part * parts.groups.count + group);
-    sum = fmaf(coding.code(parts.codes, part * parts.groups.values() + index), params.step, sum);
+    const float code = coding.code(parts.codes, part * parts.groups.values() + index);
+    sum = job.in_float16 ? add_in_float16(sum, params.decode(code)) : fmaf(code, params.step, sum);
     offset += params.offset;
   }
-  return coding.asymmetric ? sum + offset : sum;
+  return coding.asymmetric && !job.in_float16 ? sum + offset : sum;
 }
 
 __global__ void __launch_bounds__(kMostThreads) encode_any_groups(const EncodeJob job) {
@@ -25,8 +28,8 @@ __global__ void __launch_bounds__(kMostThreads) encode_any_groups(const EncodeJo
     const int64_t from = group * length;
     const int64_t to = destination * length;
     const auto value_at = [&](int64_t at) {
-      const float value = job.parts.count > 0 ? sum_at(job.parts, job.coding, from + at) : job.x.get(from + at);
-      return job.error ? value + job.error.get(to + at) : value;
+      const float value = job.parts.count > 0 ? sum_at(job, from + at) : job.x.get(from + at);
+      return job.error ? job.rounded(value + job.error.get(to + at)) : value;
     };
     const Coder coder(job.coding, range_in_block(length, value_at));
     if (threadIdx.x == 0) job.coding.write(job.params, destination, coder.params);
@@ -38,7 +41,8 @@ __global__ void __launch_bounds__(kMostThreads) encode_any_groups(const EncodeJo
         const float code = coder.code_of(value, job.coding.half_levels());
         packed = packed << 4 | (static_cast<int>(code) & (2 * job.coding.half_levels() - 1));
         if (job.error)
-          job.error.set(to + at, next_error(job.error.get(to + at), job.error_beta, value, coder.params.decode(code)));
+          job.error.set(to + at, next_error(job.error.get(to + at), job.error_beta, value,
+                                            job.rounded(coder.params.decode(code))));
       }
       job.codes[job.coding.bytes_for(to) + byte] = static_cast<uint8_t>(packed);
     }
@@ -90,13 +94,13 @@ __global__ void __launch_bounds__(kMostThreads) round_groups(const RoundJob job)
   for (int64_t group = blockIdx.x; group < job.groups.count; group += gridDim.x) {
     const Floats x = job.x + group * job.groups.length;
     const Range range = range_in_block(job.groups.length, [&](int64_t at) { return x.get(at); });
-    const Levels levels(job.coding, job.stochastic, range);
+    const Levels levels(job.coding, job.seed.stochastic(), range);
     if (!levels.exist()) continue;
-    const RandomKey key = job.key.with(static_cast<uint64_t>(group));
+    const RandomKey key = job.seed.key().with(static_cast<uint64_t>(group));
     for (int64_t at = threadIdx.x; at < job.groups.length; at += blockDim.x) {
       const float value = x.get(at);
-      x.set(at, job.stochastic ? levels.drawn(value, key.around(at).draw(static_cast<uint32_t>(at)))
-                               : levels.nearest(value));
+      x.set(at, job.seed.stochastic() ? levels.drawn(value, key.around(at).draw(static_cast<uint32_t>(at)))
+                                      : levels.nearest(value));
     }
   }
 }

@@ -84,15 +84,31 @@ __device__ __forceinline__ void sum_run(const EncodeJob& job, const Teams& teams
   for (int at = 0; at < Count; ++at) sums[at] += offset;
 }
 
+template <int Bits, int Count>
+__device__ __forceinline__ void sum_run_in_float16(const EncodeJob& job, const Teams& teams, uint32_t run,
+                                                   float* sums) {
+  const auto* codes = reinterpret_cast<const Codes<Bits, Count>*>(job.parts.codes);
+  const uint32_t group = teams.by_runs_in_part_group.divide(run);
+#pragma unroll
+  for (int at = 0; at < Count; ++at) sums[at] = 0;
+#pragma unroll 1
+  for (int part = 0; part < job.parts.count; ++part) {
+    const Codes<Bits, Count> loaded = codes[part * teams.runs_in_part + run];
+    const Params params = job.coding.read(job.parts.params + part * teams.params_in_part, group);
+#pragma unroll
+    for (int at = 0; at < Count; ++at) sums[at] = add_in_float16(sums[at], params.decode(loaded.at(at)));
+  }
+}
+
 // Errors move eight at a time whatever the run, which keeps them from taking many registers.
 template <int Count>
-__device__ __forceinline__ void add_errors(Floats error, uint32_t run, float* values) {
+__device__ __forceinline__ void add_errors(const EncodeJob& job, uint32_t run, float* values) {
 #pragma unroll
   for (int first = 0; first < Count; first += 8) {
     float errors[8];
-    read_runs<8>(error, {run * (Count / 8) + first / 8}, errors);
+    read_runs<8>(job.error, {run * (Count / 8) + first / 8}, errors);
 #pragma unroll
-    for (int at = 0; at < 8; ++at) values[first + at] += errors[at];
+    for (int at = 0; at < 8; ++at) values[first + at] = job.rounded(values[first + at] + errors[at]);
   }
 }
 
@@ -105,7 +121,8 @@ __device__ __forceinline__ void update_errors(const EncodeJob& job, uint32_t run
     read_runs<8>(job.error, {run * (Count / 8) + first / 8}, errors);
 #pragma unroll
     for (int at = 0; at < 8; ++at)
-      errors[at] = next_error(errors[at], job.error_beta, values[first + at], params.decode(codes.at(first + at)));
+      errors[at] =
+          next_error(errors[at], job.error_beta, values[first + at], job.rounded(params.decode(codes.at(first + at))));
     write_run(job.error, run * (Count / 8) + first / 8, errors);
   }
 }
@@ -129,13 +146,19 @@ __global__ void __launch_bounds__(Summing ? kLargestTeam : kMostThreads)
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     sources[run] = run_of(group, run);
-    if constexpr (Summing) sum_run<Bits, Count>(job, teams, sources[run], values + run * Count);
+    if constexpr (Summing) {
+      if (job.in_float16) {
+        sum_run_in_float16<Bits, Count>(job, teams, sources[run], values + run * Count);
+      } else {
+        sum_run<Bits, Count>(job, teams, sources[run], values + run * Count);
+      }
+    }
   }
   if constexpr (!Summing) read_runs<Count>(job.x, sources, values);
   const uint32_t destination = Summing ? group : job.swizzle.destination(group);
   if (job.error) {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) add_errors<Count>(job.error, run_of(destination, run), values + run * Count);
+    for (int run = 0; run < kRuns; ++run) add_errors<Count>(job, run_of(destination, run), values + run * Count);
   }
 
   const Coder coder(job.coding, range_in_team(values, job.coding.asymmetric, team, teams.size));
