@@ -9,6 +9,9 @@ namespace opsmith::optimizer {
 
 inline constexpr int kSumCount = 1024;
 
+// Refuses a step count that cannot be raised. A GPU's are out of the host's reach, so there `step_slots` asserts it.
+void check_counts(const Settings& settings, std::span<const Slot> slots);
+
 void step_slots(const Context& context, const Settings& settings, std::span<const Slot> slots);
 
 // Which of the kSumCount `sums` an element goes to depends only on the slots' sizes.

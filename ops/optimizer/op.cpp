@@ -47,13 +47,15 @@ void step(const Context& context, const char* rule_name, const Tensors& params, 
                           .decoupled_decay = decoupled ? decay : 0,
                           .lr_decay = rule == Rule::kAdagrad ? non_negative("lr_decay", lr_decay) : 0,
                           .grad_sign = maximize ? -1.0F : 1.0F,
-                          .step = static_cast<float>(step_number),
+                          .step = static_cast<double>(step_number),
+                          .wide_counts = steps.size() > 0 && steps[0].type() == Type::kFloat64,
                           .lr_factor = scalar_of(lr_factor),
                           .grad_factor = scalar_of(grad_factor),
                           .skip = scalar_of(skip),
                           .trust_masters = trust_masters,
                           .seed = seed};
   const std::vector<Slot> slots = gather_slots(rule, {&params, &grads, &first, &second, &peak, &masters}, steps);
+  check_counts(settings, slots);
   if (!dry_run) step_slots(context, settings, slots);
 }
 

@@ -52,7 +52,8 @@ struct Settings {
   float decoupled_decay;
   float lr_decay;
   float grad_sign;
-  float step;  // for parameters that have no count of their own
+  double step;       // for parameters that have no count of their own
+  bool wide_counts;  // whether those that have one keep it in float64 rather than float32
   const float* lr_factor;
   const float* grad_factor;
   const float* skip;
@@ -61,7 +62,25 @@ struct Settings {
 
   OPSMITH_INLINE bool skipped() const { return skip != nullptr && *skip != 0; }
   OPSMITH_INLINE bool stochastic() const { return seed >= 0; }
+
+  // This step's number, once `count` has been raised. It may be null.
+  OPSMITH_INLINE double step_number(const void* count) const {
+    if (count == nullptr) return step;
+    return wide_counts ? *static_cast<const double*>(count) : *static_cast<const float*>(count);
+  }
 };
+
+// False for a negative count, for NaN, and for one that its type cannot raise: 2^24 in float32.
+template <class Number>
+OPSMITH_INLINE bool can_raise(Number count) {
+  return count >= 0 && count + 1 > count;
+}
+
+// Calls body(Number{}) for the type of the step counts.
+template <class Body>
+void with_count_type(const Settings& settings, Body body) {
+  settings.wide_counts ? body(double{}) : body(float{});
+}
 
 // What is the same for every element of one parameter.
 struct Coefficients {
@@ -135,7 +154,7 @@ OPSMITH_INLINE float follow_edit(float master, float rounded_master, float param
   return rounded_master == param ? master : param;
 }
 
-OPSMITH_INLINE RandomKey rounding_key(const Settings& settings, int64_t place, float step) {
+OPSMITH_INLINE RandomKey rounding_key(const Settings& settings, int64_t place, double step) {
   return RandomKey(static_cast<uint64_t>(settings.seed))
       .with(static_cast<uint64_t>(place))
       .with(static_cast<uint64_t>(step));

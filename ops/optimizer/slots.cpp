@@ -1,5 +1,8 @@
 #include "slots.hpp"
 
+#include <algorithm>
+#include <utility>
+
 namespace opsmith::optimizer {
 namespace {
 
@@ -48,6 +51,30 @@ void require_length(const char* name, int64_t length, int64_t expected) {
   require(length == expected, name, " must have ", expected, " items, but has ", length);
 }
 
+const Tensor& one_element(const Tensor& tensor) {
+  require(tensor.count() == 1, tensor.name(), " must have one element, but has ", tensor.count());
+  return tensor;
+}
+
+// Threads would race for the shared elements. Parameters with gaps are let through, since they may interleave.
+void require_params_apart(const std::vector<Slot>& slots) {
+  std::vector<std::pair<uintptr_t, size_t>> starts;
+  starts.reserve(slots.size());
+  for (size_t place = 0; place < slots.size(); ++place) {
+    const Slot& slot = slots[place];
+    if (slot.count == 0 || (slot.layouts && !slot.layouts->of[kParam].is_flat())) continue;
+    starts.emplace_back(reinterpret_cast<uintptr_t>(slot.arrays[kParam].data), place);
+  }
+  std::sort(starts.begin(), starts.end(), [](const auto& one, const auto& other) { return one.first < other.first; });
+  for (size_t next = 1; next < starts.size(); ++next) {
+    const auto [start, place] = starts[next - 1];
+    const auto bytes = static_cast<uintptr_t>(slots[place].count * size_of(slots[place].arrays[kParam].type));
+    require(start + bytes <= starts[next].first, "params[", static_cast<int64_t>(place),
+            "] must not share memory with params[", static_cast<int64_t>(starts[next].second),
+            "]\n  fix: step them in separate calls");
+  }
+}
+
 }  // namespace
 
 std::vector<Slot> gather_slots(Rule rule, const Lists& lists, const List<Tensor>& steps) {
@@ -60,6 +87,7 @@ std::vector<Slot> gather_slots(Rule rule, const Lists& lists, const List<Tensor>
 
   std::vector<Slot> slots;
   slots.reserve(static_cast<size_t>(count));
+  const Type count_type = steps.size() > 0 && steps[0].type() == Type::kFloat64 ? Type::kFloat64 : Type::kFloat32;
   Tensors tensors;
   for (int64_t place = 0; place < count; ++place) {
     for (int role = 0; role < kRoles; ++role) {
@@ -68,9 +96,10 @@ std::vector<Slot> gather_slots(Rule rule, const Lists& lists, const List<Tensor>
     slots.push_back(slot_of(tensors, tensors[kParam]));
     if (steps.size() == 0) continue;
     const Tensor step = steps[place];
-    slots.back().step = scalar_of(step);
+    slots.back().step = one_element(step).has_type(count_type).data();
     require_distinct(step, tensors, kRoles);
   }
+  require_params_apart(slots);
   return slots;
 }
 
@@ -87,8 +116,7 @@ std::vector<Slot> gather_gradients(const List<Tensor>& grads) {
 
 float* scalar_of(const Tensor& tensor) {
   if (!tensor) return nullptr;
-  require(tensor.count() == 1, tensor.name(), " must have one element, but has ", tensor.count());
-  return tensor.has_type(Type::kFloat32).data<float>();
+  return one_element(tensor).has_type(Type::kFloat32).data<float>();
 }
 
 }  // namespace opsmith::optimizer

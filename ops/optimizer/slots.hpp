@@ -21,7 +21,7 @@ struct Layouts {
 struct Slot {
   Floats arrays[kRoles];
   int64_t count = 0;
-  float* step = nullptr;
+  void* step = nullptr;                // see Settings::wide_counts
   std::unique_ptr<Layouts> layouts{};  // null if every array is flat
 };
 

@@ -46,16 +46,26 @@ void share_out(const Context& context, int64_t tiles, int64_t parts, Body body) 
   });
 }
 
+template <class Body>
+void for_each_count(const Settings& settings, std::span<const Slot> slots, Body body) {
+  with_count_type(settings, [&](auto number) {
+    for (const Slot& slot : slots) {
+      if (slot.step != nullptr) body(*static_cast<decltype(number)*>(slot.step));
+    }
+  });
+}
+
 }  // namespace
 
+void check_counts(const Settings& settings, std::span<const Slot> slots) {
+  for_each_count(settings, slots, [](auto count) {
+    require(can_raise(count), "a step count must be 0 or more, and in float32 below 16777216, but is ", double{count});
+  });
+}
+
 void step_slots(const Context& context, const Settings& settings, std::span<const Slot> slots) {
-  for (const Slot& slot : slots) {
-    if (slot.step != nullptr) require(*slot.step >= 0, "a step count must not be negative, but is ", *slot.step);
-  }
   if (settings.skipped()) return;
-  for (const Slot& slot : slots) {
-    if (slot.step != nullptr) *slot.step += 1;
-  }
+  for_each_count(settings, slots, [](auto& count) { count += 1; });
   const Tiles tiles(slots);
   const int64_t length = std::clamp(tiles.count() / (int64_t{16} * context.threads()), kFewestTiles, kMostTiles);
   const auto kernel = OPSMITH_FOR_ISA(context.isa(), step_stretch);

@@ -49,8 +49,8 @@ struct Writer {
 template <Rule Chosen>
 void step_tiles(const Settings& settings, const Stretch& stretch) {
   const Slot& slot = stretch.slot;
-  const float step = slot.step != nullptr ? *slot.step : settings.step;
-  const Coefficients with = coefficients_at(settings, step);
+  const double step = settings.step_number(slot.step);
+  const Coefficients with = coefficients_at(settings, static_cast<float>(step));
   const Writer write{settings.stochastic(), rounding_key(settings, stretch.place, step)};
   const bool has_master = static_cast<bool>(slot.arrays[kMaster]);
   const bool may_be_edited = !settings.trust_masters;

@@ -1,3 +1,7 @@
+// The assertion below checks the caller's data, so it stays in release builds.
+#undef NDEBUG
+#include <cassert>
+
 #include "backend.hpp"
 #include "common/check.cuh"
 #include "cuda/batch.cuh"
@@ -9,7 +13,7 @@ namespace {
 // A Slot in as few bytes as will do, since they decide how many fit in a launch.
 struct Packed {
   void* data[kRoles];
-  const float* step;
+  const void* step;
   int64_t count;
   uint16_t types[kRoles];
   int32_t place : 31;
@@ -34,8 +38,8 @@ class Stepper {
   __device__ __forceinline__ Stepper(const Settings& settings, const Packed& slot)
       : settings_(settings),
         slot_(slot),
-        step_(slot.step != nullptr ? *slot.step : settings.step),
-        with_(coefficients_at(settings, step_)) {}
+        key_(rounding_key(settings, slot.place, settings.step_number(slot.step))),
+        with_(coefficients_at(settings, static_cast<float>(settings.step_number(slot.step)))) {}
 
   // Steps Count elements from `index` on. offset(role) is where they lie in that array.
   template <int Count, class Offset>
@@ -90,7 +94,7 @@ class Stepper {
 
   template <int Count>
   __device__ __forceinline__ void round(float (&values)[Count], int role, int64_t index) const {
-    const RandomKey key = rounding_key(settings_, slot_.place, step_).with(role).around(index);
+    const RandomKey key = key_.with(role).around(index);
 #pragma unroll
     for (int lane = 0; lane < Count; ++lane) {
       values[lane] = round_stochastically(values[lane], key.draw(static_cast<uint32_t>(index) + lane));
@@ -99,7 +103,7 @@ class Stepper {
 
   const Settings& settings_;
   const Packed& slot_;
-  float step_;
+  RandomKey key_;
   Coefficients with_;
 };
 
@@ -136,15 +140,21 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A kernel of its own, because every block of a parameter must see the same count.
-__global__ void count_step(const __grid_constant__ Settings settings, const __grid_constant__ Batch<float*> steps) {
-  if (!settings.skipped()) *steps.items[threadIdx.x] += 1;
+template <class Number>
+__global__ void count_step(const __grid_constant__ Settings settings, const __grid_constant__ Batch<Number*> steps) {
+  Number& count = *steps.items[threadIdx.x];
+  assert(can_raise(count) && "a step count must be 0 or more, and in float32 below 16777216");
+  if (!settings.skipped()) count += 1;
 }
 
+template <class Number>
 void count_steps(cudaStream_t stream, const Settings& settings, std::span<const Slot> slots) {
-  const auto launch = [&](const Batch<float*>& batch) { count_step<<<1, batch.size, 0, stream>>>(settings, batch); };
-  Batcher<float*, decltype(launch)> batcher(launch);
+  const auto launch = [&](const Batch<Number*>& batch) {
+    count_step<Number><<<1, batch.size, 0, stream>>>(settings, batch);
+  };
+  Batcher<Number*, decltype(launch)> batcher(launch);
   for (const Slot& slot : slots) {
-    if (slot.step != nullptr) batcher.add(slot.step, 0);
+    if (slot.step != nullptr) batcher.add(static_cast<Number*>(slot.step), 0);
   }
   batcher.finish();
 }
@@ -169,9 +179,11 @@ void launch_steps(cudaStream_t stream, const Settings& settings, std::span<const
 
 }  // namespace
 
+void check_counts(const Settings& /*settings*/, std::span<const Slot> /*slots*/) {}
+
 void step_slots(const Context& context, const Settings& settings, std::span<const Slot> slots) {
   auto* stream = static_cast<cudaStream_t>(context.stream());
-  count_steps(stream, settings, slots);
+  with_count_type(settings, [&](auto number) { count_steps<decltype(number)>(stream, settings, slots); });
   with_rule(settings.rule, [&](auto rule) { launch_steps<decltype(rule)::value>(stream, settings, slots); });
   check(cudaGetLastError(), "launching the optimizer's step");
 }

@@ -2,32 +2,29 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from opsmith.optim import checkpoints
 from opsmith.optim.clipping import check_max_norm, forgetting_scale_on_error
+from opsmith.optim.common import CommonOptimizer
 from opsmith.optim.hyperparameters import Group, moment_keys, scalar_arguments
 from opsmith.optim.launch import REFUSALS, Launch
 from opsmith.optim.native import FLOAT_TYPES
-from opsmith.optim.offload_release import remove_hooks
 from opsmith.optim.roster import Roster
 from opsmith.optim.storage import Storage
 
 Params = Iterable[torch.Tensor] | Iterable[Group] | Iterable[tuple[str, torch.Tensor]]
 
-_EXTRAS = ("state_dtype", "master_weights", "max_grad_norm", "stochastic_rounding", "seed")
 
+class NativeOptimizer(CommonOptimizer):
+    """Keeps each parameter's state on its device."""
 
-class NativeOptimizer(Optimizer):
-    """`grad_norm` is the last step's gradient norm, unscaled and before clipping, if `max_grad_norm` is set."""
-
-    _rule: ClassVar[str]
-    _step_supports_amp_scaling = True
+    _options = ("state_dtype", "master_weights", "max_grad_norm", "stochastic_rounding", "seed")
     _roster: Roster | None = None
-    grad_norm: torch.Tensor | None = None
+    # Found anew with each roster.
+    _partial_norm: str | None = None
 
     def __init__(
         self,
@@ -46,19 +43,6 @@ class NativeOptimizer(Optimizer):
         self.seed = _check_seed(seed)
         _check_state_dtype(state_dtype)
         super().__init__(params, defaults)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
-
-    def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            scalar_arguments(self._rule, self.defaults | param_group, len(self.param_groups))
-        super().add_param_group(param_group)
-        for param in self.param_groups[-1]["params"]:
-            remove_hooks(param)
-
-    def state_dict(self) -> dict[str, Any]:
-        return checkpoints.save(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         checkpoints.load(self, state_dict, self._rule, self._storage().allocate)
@@ -84,7 +68,7 @@ class NativeOptimizer(Optimizer):
     def _step_by_new_roster(self) -> None:
         before = [(state, dict(state)) for state in self.state.values() if isinstance(state, dict)]
         owners = set(map(id, self.state))
-        self._roster = None
+        self._roster, self._partial_norm = None, self._why_norm_is_partial()
         try:
             roster = Roster(self, [moment_keys(self._rule, group) for group in self.param_groups], self._storage())
             if not self._step_by(roster, is_new=True):
@@ -108,6 +92,8 @@ class NativeOptimizer(Optimizer):
         gathered = roster.gather(self, keys, self._storage())
         if gathered is None:
             return False
+        if max_grad_norm is not None and self._partial_norm:
+            raise ValueError(self._partial_norm)
         launch = Launch(roster, gathered, scalars, seed)
         try:
             self.grad_norm = launch.run(self, max_grad_norm)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from opsmith.optim import shards
 from opsmith.optim.hyperparameters import Group, MomentKeys, moment_keys, name_parameter, scalar_arguments, to_number
+from opsmith.optim.native import COUNT_TYPE
 
 FORMAT_KEY = "opsmith_format"
 FORMAT = 1
@@ -25,14 +26,18 @@ _SAME_MODEL = "\n  fix: load it into the same kind of optimizer, made from the s
 
 
 def save(optimizer: Optimizer) -> dict[str, Any]:
-    """As in torch, the moments are the optimizer's own tensors and the step counts are on the CPU."""
+    """As in torch, the moments are the optimizer's own tensors and the step counts are float32 on the CPU.
+
+    Only a count that float32 cannot hold stays float64.
+    """
 
     def finish(_: Optimizer, saved: dict[str, Any]) -> None:
         # Not in the groups, where torch.distributed.checkpoint would demand it of torch's own checkpoints too.
         saved[FORMAT_KEY] = FORMAT
         for key, state in saved["state"].items():
             if isinstance(state, dict) and isinstance(state.get("step"), torch.Tensor):
-                saved["state"][key] = {**state, "step": state["step"].cpu()}
+                count = state["step"].cpu()
+                saved["state"][key] = {**state, "step": count.float() if count.max() < 2**24 else count}
 
     with optimizer.register_state_dict_post_hook(finish, prepend=True):
         return Optimizer.state_dict(optimizer)
@@ -69,13 +74,18 @@ def load(optimizer: Optimizer, checkpoint: dict[str, Any], rule: str, allocate: 
         Optimizer.load_state_dict(optimizer, checkpoint)
 
 
-def _read_groups(optimizer: Optimizer, saved: dict[str, Any], rule: str) -> list[Group]:
-    if not isinstance(saved.get("state"), dict) or not isinstance(saved.get("param_groups"), (list, tuple)):
-        raise ValueError("the checkpoint lacks 'state' or 'param_groups'\n  fix: pass an optimizer's state_dict()")
+def require_known_format(saved: dict[str, Any]) -> None:
+    """Other libraries' checkpoints and the first release's pickles have no number."""
     if (version := saved.get(FORMAT_KEY, FORMAT)) != FORMAT:
         raise ValueError(
             f"the checkpoint has format {version!r}, and this opsmith reads format {FORMAT}\n  fix: upgrade opsmith"
         )
+
+
+def _read_groups(optimizer: Optimizer, saved: dict[str, Any], rule: str) -> list[Group]:
+    require_known_format(saved)
+    if not isinstance(saved.get("state"), dict) or not isinstance(saved.get("param_groups"), (list, tuple)):
+        raise ValueError("the checkpoint lacks 'state' or 'param_groups'\n  fix: pass an optimizer's state_dict()")
     found, needed = len(saved["param_groups"]), len(optimizer.param_groups)
     if found != needed:
         raise ValueError(f"the checkpoint has {found} parameter groups, and the optimizer has {needed}{_SAME_MODEL}")
@@ -104,7 +114,7 @@ def _read_state(saved: State, param: torch.Tensor, keys: MomentKeys, allocate: A
         found = list(saved) if isinstance(saved, dict) else type(saved).__name__
         raise ValueError(f"there is {found}, but this optimizer keeps {['step', *sorted(needed)]}{_SAME_MODEL}")
     saved = dict(saved)
-    saved["step"] = torch.tensor(to_number("step", saved.get("step", 0)), dtype=torch.float32, device="cpu")
+    saved["step"] = torch.tensor(to_number("step", saved.get("step", 0)), dtype=COUNT_TYPE, device="cpu")
     if keys.peak and keys.second:
         # DeepSpeed accepts amsgrad and keeps no peak.
         saved.setdefault(keys.peak, saved[keys.second])

@@ -8,6 +8,8 @@ import torch
 from opsmith.loader import load
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# A float32 count, as torch keeps, would stop rising at 2^24.
+COUNT_TYPE = torch.float64
 
 
 @functools.cache

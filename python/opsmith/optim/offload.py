@@ -2,36 +2,42 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
 from opsmith.optim import checkpoints, clipping, offload_state
+from opsmith.optim.common import CommonOptimizer
 from opsmith.optim.hyperparameters import Group, name_parameter, scalar_arguments
 from opsmith.optim.native import on_device
+from opsmith.optim.offload_gradient import HostGradient, ReleasedGradient
 from opsmith.optim.offload_memory import ALIGNMENT
 from opsmith.optim.offload_pipeline import Pipeline
 from opsmith.optim.offload_plan import Job
-from opsmith.optim.offload_release import HostGradient, ReleasedGradients, layout_of, remove_hooks
+from opsmith.optim.offload_release import Releaser, reclaim, remove_hooks
+from opsmith.optim.overlap import find_overlaps
 
-_RULE = "adamw"
-_SHARES_MEMORY = "shares its memory with another\n  fix: tie weights by using one Parameter in both places"
 _HOST = torch.device("cpu")
 
-Held = dict[torch.Tensor, HostGradient]
+
+class _Active(NamedTuple):
+    """A parameter that has a gradient."""
+
+    param: torch.Tensor
+    group_index: int
+    grad: torch.Tensor | HostGradient
 
 
-class OffloadAdamW(Optimizer):
+class OffloadAdamW(CommonOptimizer, torch.optim.AdamW):
     """torch.optim.AdamW's arguments, of which `foreach`, `capturable` and `fused` change nothing, and three more.
 
     max_grad_norm: clips the gradients' total norm inside the step, and leaves the norm in `grad_norm`.
-    release_gradients: moves each gradient to the host during backward, so that `.grad` stays None.
+    release_gradients: moves each gradient to the host during backward, and leaves in `.grad` a tensor with no memory.
     chunk_bytes: how much travels in one copy; a power of two.
     """
 
-    # GradScaler then leaves unscaling and skipping to the step.
-    _step_supports_amp_scaling = True
+    _rule = "adamw"
+    _options = ("max_grad_norm", "_releases", "_chunk_bytes")
 
     def __init__(
         self,
@@ -62,51 +68,49 @@ class OffloadAdamW(Optimizer):
 
     def _start(self) -> None:
         """Makes all that a copy of the optimizer does not inherit."""
-        self.grad_norm: torch.Tensor | None = None
-        self._released = ReleasedGradients(self._chunk_bytes, measure=self.max_grad_norm is not None)
+        self._releaser = Releaser(self._chunk_bytes)
         self._pipelines: dict[torch.device, Pipeline] = {}
 
-    def _adopt(self, group: Group) -> None:
-        for param in group["params"]:
-            remove_hooks(param)
-            if self._releases:
-                self._released.watch(param)
+    def _params(self) -> list[torch.Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _watch(self, params: Iterable[torch.Tensor]) -> None:
+        for param in params if self._releases else ():
+            self._releaser.watch(param)
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            scalar_arguments(_RULE, self.defaults | param_group, len(self.param_groups))
         super().add_param_group(param_group)
-        self._adopt(self.param_groups[-1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in ("max_grad_norm", "_releases", "_chunk_bytes")}
-        return super().__getstate__() | options
+        self._watch(self.param_groups[-1]["params"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """torch calls this for a copy, and for a checkpoint."""
         super().__setstate__(state)
-        if not hasattr(self, "_released"):
+        if not hasattr(self, "_releaser"):
             self._start()
-            for group in self.param_groups:
-                self._adopt(group)
+            for param in self._params():
+                remove_hooks(param)
+            self._watch(self._params())
         # Their plans would keep the former state alive.
         self._pipelines.clear()
 
-    def state_dict(self) -> dict[str, Any]:
-        return checkpoints.save(self)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        checkpoints.load(self, state_dict, _RULE, offload_state.allocate)
+        checkpoints.load(self, state_dict, self._rule, offload_state.allocate)
 
     def stop_releasing(self) -> None:
-        """Leaves gradients on the GPU from now on, as another library's optimizer needs."""
+        """Brings the gradients back to the GPU, and leaves them there from now on."""
         self._releases = False
-        for group in self.param_groups:
-            self._adopt(group)
+        for param in self._params():
+            remove_hooks(param)
+            reclaim(param)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._drop_released()
         super().zero_grad(set_to_none)
-        self._released.forget()
+
+    def _drop_released(self) -> None:
+        self._releaser.drain()
+        for param in self._params():
+            if isinstance(param.grad, ReleasedGradient):
+                param.grad = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with clipping.forgetting_scale_on_error(self):
@@ -115,20 +119,19 @@ class OffloadAdamW(Optimizer):
             # State made in inference mode could not be written outside it.
             with torch.inference_mode(False), torch.no_grad():
                 self._step()
+                self._drop_released()
         return loss
 
     def _step(self) -> None:
-        held = self._released.pending()
-        if held and hasattr(self, "found_inf"):
-            raise ValueError(
-                "GradScaler cannot see gradients that were released\n  fix: train in bfloat16 without it, or pass "
-                "release_gradients=False"
-            )
-        groups = [scalar_arguments(_RULE, group, index) for index, group in enumerate(self.param_groups)]
-        active = self._check(held)
+        self._releaser.drain()
+        groups = [scalar_arguments(self._rule, group, index) for index, group in enumerate(self.param_groups)]
+        max_grad_norm = clipping.check_max_norm(self.max_grad_norm)
+        if max_grad_norm is not None and (partial := self._why_norm_is_partial()):
+            raise ValueError(partial)
+        active = self._check()
         if not active:
             return
-        scaling = clipping.scaling_for(self, _summarise(active, held), clipping.check_max_norm(self.max_grad_norm))
+        scaling = clipping.scaling_for(self, _summarise(active), max_grad_norm)
         self.grad_norm = scaling.norm
         if scaling.skip is not None and scaling.skip:
             return
@@ -136,43 +139,41 @@ class OffloadAdamW(Optimizer):
         arguments = [
             group | fixed | {"lr_factor": on_device(group["lr_factor"], _HOST), "dry_run": False} for group in groups
         ]
-        jobs = [self._make_job(param, group_index, held.get(param)) for param, group_index in active.items()]
+        jobs = [self._make_job(*each) for each in active]
         self._run(jobs, arguments)
         for job in jobs:
             job.step.add_(1)
-        # model.zero_grad(), which many loops call, cannot reach them.
-        self._released.forget()
 
-    def _check(self, held: Held) -> dict[torch.Tensor, int]:
-        """The parameters that have a gradient, each with its group's index."""
+    def _check(self) -> list[_Active]:
         active = {}
-        addresses = set()
         for group_index, group in enumerate(self.param_groups):
             keys = offload_state.state_keys(group)
             for index, param in enumerate(group["params"]):
-                if param.grad is None and param not in held:
+                if (grad := self._releaser.gradient_of(param)) is None:
                     continue
-                fault = (
-                    offload_state.find_fault(param, param.grad)
-                    or offload_state.find_state_fault(param, self.state.get(param, {}), keys)
-                    or _find_conflict(param, held.get(param))
-                    or (param in active and "is listed twice\n  fix: list it once")
-                    or (param.numel() and (param.device, param.data_ptr()) in addresses and _SHARES_MEMORY)
-                )
-                if fault:
-                    raise ValueError(f"{name_parameter(group, group_index, index)} {fault}")
-                active[param] = group_index
-                addresses.add((param.device, param.data_ptr()))
-        return active
+                fault = offload_state.find_fault(param, grad if isinstance(grad, torch.Tensor) else None)
+                if fault := fault or offload_state.find_state_fault(param, self.state.get(param, {}), keys):
+                    raise ValueError(f"{self._name(group_index, index)} {fault}")
+                active[group_index, index] = _Active(param, group_index, grad)
+        for one, other, *_ in find_overlaps({place: each.param for place, each in active.items()}):
+            if active[one].param is active[other].param:
+                raise ValueError(f"{self._name(*other)} is listed twice\n  fix: list it once")
+            raise ValueError(
+                f"{self._name(*other)} shares its memory with another\n"
+                "  fix: tie weights by using one Parameter in both places"
+            )
+        return list(active.values())
 
-    def _make_job(self, param: torch.Tensor, group_index: int, held: HostGradient | None) -> Job:
+    def _name(self, group_index: int, index: int) -> str:
+        return name_parameter(self.param_groups[group_index], group_index, index)
+
+    def _make_job(self, param: torch.Tensor, group_index: int, grad: torch.Tensor | HostGradient) -> Job:
         state, keys = self.state[param], offload_state.state_keys(self.param_groups[group_index])
         offload_state.settle(param, state, keys)
         tensors = {name: state[key] for name, key in keys.items()}
-        if held is not None:
-            return Job(param, group_index, held.pieces, held.dtype, tensors, state["step"])
-        assert param.grad is not None
-        return Job(param, group_index, param.grad, param.grad.dtype, tensors, state["step"])
+        if isinstance(grad, HostGradient):
+            return Job(param, group_index, grad.buffer.pieces, grad.buffer.like.dtype, tensors, state["step"])
+        return Job(param, group_index, grad, grad.dtype, tensors, state["step"])
 
     def _run(self, jobs: list[Job], arguments: list[dict[str, Any]]) -> None:
         by_device = defaultdict(list)
@@ -188,28 +189,15 @@ class OffloadAdamW(Optimizer):
             self._pipelines[device].run(own, arguments)
 
 
-def _find_conflict(param: torch.Tensor, held: HostGradient | None) -> str | None:
-    if held is not None and held.layout != layout_of(param):
-        return "was moved, cast or reshaped after its gradient was released\n  fix: call optimizer.zero_grad()"
-    if held is not None and param.grad is not None:
-        return (
-            "was given a .grad after its gradient was released, as DistributedDataParallel does\n"
-            "  fix: pass release_gradients=False"
-        )
-    return None
-
-
-def _summarise(params: Iterable[torch.Tensor], held: Held) -> Iterable[clipping.Gradients]:
+def _summarise(active: Iterable[_Active]) -> Iterable[clipping.Gradients]:
     """Host tensors with the gradients' total norm. torch measures on the GPU, so the op needs no CUDA back end."""
     on_host: list[torch.Tensor] = []
     norms: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
-    for param in params:
-        if param in held and held[param].norms:
-            norms[param.device] += held[param].norms
-        elif param in held:
-            on_host += held[param].pieces
-        elif param.grad is not None and param.is_cpu:
-            on_host.append(param.grad)
+    for param, _, grad in active:
+        if isinstance(grad, HostGradient):
+            norms[param.device] += grad.norms
+        elif grad.is_cpu:
+            on_host.append(grad)
         else:
-            norms[param.device].append(torch.linalg.vector_norm(param.grad, dtype=torch.float32))
-    yield clipping.Gradients(on_host + [torch.stack(each).cpu() for each in norms.values()], _HOST)
+            norms[param.device].append(torch.linalg.vector_norm(grad, dtype=torch.float32))
+    yield clipping.Gradients(on_host + [torch.stack(each).cpu() for each in norms.values() if each], _HOST)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from opsmith.optim.native import COUNT_TYPE
 from opsmith.optim.offload_memory import Mark, aligned, carve, cut, host_bytes, run_of
 
 
@@ -63,7 +64,7 @@ class Plan:
         packs = list(_pack(jobs, chunk_bytes))
         self._owners = [piece.job_index for pieces in packs for piece in pieces]
         # The op raises a count for each piece, so each gets a copy of its parameter's.
-        self._steps = torch.empty(len(self._owners), dtype=torch.float32, device="cpu")
+        self._steps = torch.empty(len(self._owners), dtype=COUNT_TYPE, device="cpu")
         steps = iter(self._steps.unbind())
         self.chunks = [_view(jobs, pieces, ring[index % len(ring)], steps) for index, pieces in enumerate(packs)]
 

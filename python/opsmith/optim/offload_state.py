@@ -6,7 +6,7 @@ import torch
 
 from opsmith.optim.checkpoints import MASTER, State
 from opsmith.optim.hyperparameters import Group, moment_keys, to_number
-from opsmith.optim.native import FLOAT_TYPES, is_capturing
+from opsmith.optim.native import COUNT_TYPE, FLOAT_TYPES, is_capturing
 from opsmith.optim.offload_memory import is_dense, is_laid_out_as
 from opsmith.optim.shards import is_distributed
 
@@ -56,7 +56,7 @@ def find_state_fault(param: torch.Tensor, state: State, keys: dict[str, str]) ->
 
 def allocate(param: torch.Tensor, key: str, _saved: torch.dtype | None = None) -> torch.Tensor:
     if key == "step":
-        return torch.empty((), dtype=torch.float32, device="cpu")
+        return torch.empty((), dtype=COUNT_TYPE, device="cpu")
     return torch.empty_like(param, dtype=torch.float32, device="cpu")
 
 
@@ -65,14 +65,14 @@ def settle(param: torch.Tensor, state: State, keys: dict[str, str]) -> None:
 
     A new master is zero. It does not round to the parameter, so the step replaces it with the parameter.
     """
-    if not (_is_on_host(state.get("step")) and state["step"].ndim == 0):
+    if not (_is_on_host(state.get("step"), COUNT_TYPE) and state["step"].ndim == 0):
         state["step"] = allocate(param, "step").fill_(float(state.get("step", 0)))
     for key in keys.values():
         if key not in state:
             state[key] = allocate(param, key).zero_()
-        elif not (_is_on_host(state[key]) and is_laid_out_as(state[key], param)):
+        elif not (_is_on_host(state[key], torch.float32) and is_laid_out_as(state[key], param)):
             state[key] = allocate(param, key).copy_(state[key])
 
 
-def _is_on_host(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype == torch.float32
+def _is_on_host(value: Any, dtype: torch.dtype) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype == dtype

@@ -11,7 +11,7 @@ from opsmith.optim.storage import can_step
 Scalar = float | torch.Tensor
 
 
-class Adam(NativeOptimizer):
+class Adam(NativeOptimizer, torch.optim.Adam):
     """torch.optim.Adam in one pass over memory. `foreach`, `fused` and `capturable` change nothing."""
 
     _rule = "adam"
@@ -53,7 +53,7 @@ class Adam(NativeOptimizer):
         super().__init__(params, defaults, state_dtype, master_weights, max_grad_norm, stochastic_rounding, seed)
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """torch.optim.AdamW in one pass over memory. `foreach`, `fused` and `capturable` change nothing."""
 
     def __init__(
@@ -126,7 +126,7 @@ class Lion(NativeOptimizer):
         super().__init__(params, defaults, state_dtype, master_weights, max_grad_norm, stochastic_rounding, seed)
 
 
-class Adagrad(NativeOptimizer):
+class Adagrad(NativeOptimizer, torch.optim.Adagrad):
     """torch.optim.Adagrad in one pass over memory, for dense gradients. `foreach` and `fused` change nothing."""
 
     _rule = "adagrad"

@@ -6,8 +6,7 @@ more than the step of a small parameter.
 """
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from operator import attrgetter, is_, itemgetter
@@ -19,10 +18,14 @@ from torch.optim import Optimizer
 from opsmith.optim import shards
 from opsmith.optim.checkpoints import MASTER, State
 from opsmith.optim.hyperparameters import MomentKeys, name_parameter
+from opsmith.optim.offload_release import reclaim
+from opsmith.optim.overlap import find_overlaps
 from opsmith.optim.storage import Storage
 
 # The op's list arguments, by name.
 Lists = dict[str, list[Any]]
+# A group's index, and a parameter's index in it.
+Place = tuple[int, int]
 
 _GRAD = attrgetter("grad")
 _PARAMS = itemgetter("params")
@@ -48,7 +51,7 @@ def _compact(places: list[int]) -> list[int] | slice:
 
 @dataclass
 class Call:
-    """Parameters of one group, on one device, sharded alike and at distinct addresses."""
+    """Parameters of one group, on one device, sharded alike and apart in memory."""
 
     group_index: int
     number: int  # among its group's calls
@@ -87,9 +90,13 @@ class Roster:
         self._params = list(chain.from_iterable(map(_PARAMS, optimizer.param_groups)))
         self._lacks_grad = _absences(list(map(_GRAD, self._params)))
         self.calls: list[Call] = []
-        addresses = [self._enrol(optimizer, index) for index in range(len(keys))]
-        # Calls must run in their order if one steps memory that an earlier one has stepped.
-        self.order_matters = len(set(chain.from_iterable(addresses))) < sum(each.total() for each in addresses)
+        parts = {place: part for index in range(len(keys)) for place, part in self._prepare(optimizer, index)}
+        overlaps = find_overlaps(parts)
+        # Parameters that share memory are stepped one after another, in torch's order.
+        self.order_matters = bool(overlaps)
+        turns = {place: turn for cluster in overlaps for turn, place in enumerate(cluster)}
+        for group_index in range(len(keys)):
+            self._enrol(optimizer, group_index, turns)
 
         self._owners = list(optimizer.state)
         state_place = {id(owner): place for place, owner in enumerate(self._owners)}
@@ -123,24 +130,29 @@ class Roster:
             gathered.append(lists)
         return gathered
 
-    def _enrol(self, optimizer: Optimizer, group_index: int) -> Counter[tuple[torch.device, int]]:
-        """Adds a group's calls, and returns how often each address occurs in it."""
-        group, keys = optimizer.param_groups[group_index], self._keys[group_index]
-        calls: dict[tuple[int, torch.device, shards.Sharding | None], Call] = {}
-        turns: Counter[tuple[torch.device, int]] = Counter()
+    def _prepare(self, optimizer: Optimizer, group_index: int) -> Iterator[tuple[Place, torch.Tensor]]:
+        """Completes the state of a group's parameters that have a gradient, and yields this rank's part of each."""
+        group = optimizer.param_groups[group_index]
         for index, param in enumerate(group["params"]):
             if param.grad is None:
                 continue
+            reclaim(param)
             try:
-                self._storage.complete(param, optimizer.state[param], keys)
+                self._storage.complete(param, optimizer.state[param], self._keys[group_index])
             except (TypeError, ValueError) as error:
                 raise type(error)(f"cannot step {name_parameter(group, group_index, index)}: {error}") from None
+            yield (group_index, index), shards.local(param)
+
+    def _enrol(self, optimizer: Optimizer, group_index: int, turns: dict[Place, int]) -> None:
+        """Adds a group's calls, in the order of their turns."""
+        group, keys = optimizer.param_groups[group_index], self._keys[group_index]
+        calls: dict[tuple[int, torch.device, shards.Sharding | None], Call] = {}
+        for index, param in enumerate(group["params"]):
+            if param.grad is None:
+                continue
             part = shards.local(param)
             device, address, sharding = part.device, part.data_ptr(), shards.sharding_of(param)
-            # Empty tensors share an address and nothing else.
-            memory = device, address if part.numel() else id(param)
-            place = turns[memory], device, sharding
-            turns[memory] += 1
+            place = turns.get((group_index, index), 0), device, sharding
             if place not in calls:
                 calls[place] = Call(group_index, len(calls), device, sharding, keys)
             call = calls[place]
@@ -149,4 +161,3 @@ class Roster:
             call.addresses.append(address)
             call.lacks_master.append(not self._storage.has_master(param))
         self.calls += [calls[place] for place in sorted(calls, key=itemgetter(0))]
-        return turns

@@ -152,3 +152,17 @@ def test_too_many_axes(device):
     refusals = Refusals(device, last_shape=(2,) * 13)
     refusals.check_last("grads", Guarded().place(refusals.call["grads"][-1], order=range(12, -1, -1)), "axes")
     refusals.assert_nothing_changed()
+
+
+def test_parameters_that_share_memory(refusals):
+    memory = refusals.call["params"][-1].view(-1)
+    for shared in (memory[:3], memory[-3:]):
+        refusals.check(r"must not share memory with params\[", params=[shared, *refusals.call["params"][1:]])
+    refusals.assert_nothing_changed()
+
+
+def test_a_count_that_cannot_be_raised():
+    refusals = Refusals("cpu")
+    for count in (-1, math.nan, 2**24):
+        refusals.check_last("steps", scalar(count, "cpu"), "a step count must be 0 or more")
+    refusals.assert_nothing_changed()

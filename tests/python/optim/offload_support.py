@@ -67,7 +67,9 @@ class Reference:
             ours, theirs = optimizer.state.get(param, {}), self.optimizer.state.get(master, {})
             assert ours.keys() - {"master_weight"} == theirs.keys()
             for key, value in theirs.items():
-                torch.testing.assert_close(ours[key], value, rtol=1e-5, atol=1e-6, equal_nan=True)
+                torch.testing.assert_close(
+                    ours[key], value, rtol=1e-5, atol=1e-6, equal_nan=True, check_dtype=key != "step"
+                )
             weight = ours.get("master_weight", param.detach().cpu().float())
             torch.testing.assert_close(weight, master.detach(), rtol=1e-5, atol=1e-6, equal_nan=True)
             torch.testing.assert_close(param.detach().cpu(), weight.to(param.dtype), rtol=0, atol=0, equal_nan=True)

@@ -74,7 +74,8 @@ def assert_alike(ours, reference, rtol=1e-5, atol=1e-6):
     for mine, theirs in zip(params_of(ours), params_of(reference), strict=True):
         torch.testing.assert_close(mine, theirs, rtol=rtol, atol=atol, equal_nan=True)
         for key, value in reference.state.get(theirs, {}).items():
-            torch.testing.assert_close(ours.state[mine][key].cpu(), value.cpu(), rtol=rtol, atol=atol, equal_nan=True)
+            own = ours.state[mine][key].to("cpu", value.dtype if key == "step" else None)
+            torch.testing.assert_close(own, value.cpu(), rtol=rtol, atol=atol, equal_nan=True)
 
 
 def snapshot(optimizer):

@@ -10,7 +10,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import opsmith
@@ -90,6 +91,37 @@ def check_copies_and_parts(mesh):
         assert torch.equal(held[0], held[1]) == alike
 
 
+def check_flat_shards_refuse_a_limit():
+    """Each rank has a part of the gradients in plain tensors, so its own norm is not the model's."""
+    for kind in (opsmith.optim.AdamW, opsmith.optim.OffloadAdamW):
+        for use_orig_params in (False, True):
+            model = FullyShardedDataParallel(
+                make_model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+            )
+            ours = kind(model.parameters())
+            backward(model, 0)
+            ours.step()
+            ours.max_grad_norm = LIMIT
+            with pytest.raises(ValueError, match="the model's clip_grad_norm_"):
+                ours.step()
+
+        model = make_model()
+        backward(model, 0)
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+            ZeroRedundancyOptimizer(model.parameters(), kind, max_grad_norm=LIMIT).step()
+
+        flat = torch.ones(4, requires_grad=True)
+        flat.grad = torch.ones(4)
+        whole = kind([flat], max_grad_norm=LIMIT)
+        whole.step()
+        assert whole.grad_norm == 2
+        # As DeepSpeed's ZeRO does.
+        ours = kind(model.parameters(), max_grad_norm=LIMIT)
+        ours.param_groups[0]["params"] = [flat]
+        with pytest.raises(ValueError, match="gradient_clipping"):
+            ours.step()
+
+
 def main():
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     store = (folder / "store").as_uri()
@@ -97,6 +129,7 @@ def main():
     mesh = init_device_mesh("cpu", (2,))
     check_training(mesh, folder / "checkpoint")
     check_copies_and_parts(mesh)
+    check_flat_shards_refuse_a_limit()
     dist.barrier()
     dist.destroy_process_group()
 

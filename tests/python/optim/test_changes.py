@@ -14,7 +14,7 @@ def replace_a_moment(optimizer, param):
 
 
 def replace_a_step_count(optimizer, param):
-    optimizer.state[param]["step"] = torch.tensor(40.0, dtype=torch.float64)
+    optimizer.state[param]["step"] = torch.tensor(40.0)
 
 
 def replace_a_state(optimizer, param):
@@ -82,8 +82,6 @@ def test_a_change_between_steps(device, change):
     for optimizer in (ours, reference):
         change(optimizer, params_of(optimizer)[0])
     train(ours, reference)
-    for state in reference.state.values():
-        state["step"] = state["step"].float()
     assert_alike(ours, reference)
 
 

@@ -135,7 +135,7 @@ def test_master_weights_train_as_float32_does(device, name, dtype):
         master = ours.state[mine].get("master_weight", mine)
         torch.testing.assert_close(master, theirs)
         assert torch.equal(mine, master.to(mine.dtype))
-        assert {value.dtype for value in ours.state[mine].values()} == {torch.float32}
+        assert {value.dtype for key, value in ours.state[mine].items() if key != "step"} == {torch.float32}
 
 
 def test_masters_follow_a_change_of_type(device):

@@ -55,7 +55,7 @@ def test_options_and_groups(device, name, options):
     train(ours, reference, steps=range(6))
     assert_alike(ours, reference)
     step = ours.state[params_of(ours)[0]]["step"]
-    assert (step.item(), step.shape, step.dtype, step.device.type) == (6, (), torch.float32, device)
+    assert (step.item(), step.shape, step.dtype, step.device.type) == (6, (), torch.float64, device)
 
 
 def test_adam_with_decoupled_decay_is_adamw(device):

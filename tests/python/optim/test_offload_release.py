@@ -9,7 +9,6 @@ from offload_support import (
     Reference,
     assert_identical,
     give_gradients,
-    grad_scaler,
     loss_of,
     make_params,
     snapshot,
@@ -19,10 +18,15 @@ from offload_support import (
 from optim_support import LOOPBACK
 
 from opsmith.optim import OffloadAdamW
+from opsmith.optim.offload_gradient import ReleasedGradient
 
 
 def releasing(params, **settings):
     return OffloadAdamW(params, **{"lr": 0.01, "chunk_bytes": CHUNK, **settings}, release_gradients=True)
+
+
+def is_released(param):
+    return isinstance(param.grad, ReleasedGradient) and param.grad.gradient.resident is None
 
 
 def test_accumulating_over_tied_weights_equals_keeping_the_gradients(device):
@@ -32,7 +36,7 @@ def test_accumulating_over_tied_weights_equals_keeping_the_gradients(device):
         optimizer = OffloadAdamW(model.parameters(), lr=0.01, chunk_bytes=CHUNK, release_gradients=release)
         for seed in range(9):
             loss_of(model, seed).backward()
-            assert all((param.grad is None) == release for param in model.parameters())
+            assert all(is_released(param) == release for param in model.parameters())
             if seed % 3 == 2:
                 optimizer.step()
                 # As transformers' Trainer does.
@@ -75,7 +79,7 @@ def test_a_dropped_optimizer_is_freed_and_leaves_gradients_alone(device):
     del optimizer
     assert moment() is None
     give_gradients(params, 1)
-    assert all(param.grad is not None for param in params)
+    assert all(type(param.grad) is torch.Tensor for param in params)
 
 
 @pytest.mark.parametrize("release", [False, True])
@@ -89,30 +93,15 @@ def test_a_new_optimizer_takes_over_from_one_that_is_still_alive(device, release
     reference.check(params, optimizer)
 
 
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda param: setattr(param, "grad", torch.zeros_like(param)), "DistributedDataParallel"),
-        (lambda param: setattr(param, "data", param.data.half()), "after its gradient was released"),
-    ],
-)
-def test_a_change_after_the_release_is_refused(device, spoil, message):
+def test_a_parameter_reshaped_after_the_release_is_refused(device):
     params = make_params(device)
     optimizer = releasing(params)
     give_gradients(params, 0)
-    spoil(params[-1])
+    params[0].data = params[0].data[:3]
     before = snapshot(params, optimizer)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=r"gradient of shape \[7\]"):
         optimizer.step()
     assert_identical(snapshot(params, optimizer), before)
-
-
-def test_grad_scaler_is_refused(device):
-    (param,) = make_params(device, torch.float32, [(3,)])
-    optimizer, scaler = releasing([param]), grad_scaler(device)
-    scaler.scale(param.sum()).backward()
-    with pytest.raises(ValueError, match="GradScaler cannot see"):
-        scaler.step(optimizer)
 
 
 def test_a_sparse_gradient_is_explained_by_the_step(device):
@@ -154,22 +143,34 @@ def test_backward_needs_a_fraction_of_the_gradients_memory():
         torch.testing.assert_close(optimizer.state[param]["exp_avg"], torch.full(param.shape, 0.2))
 
 
+@pytest.mark.parametrize("as_view", [False, True])
 @pytest.mark.parametrize("release", [False, True])
-def test_distributed_data_parallel_needs_the_gradients_kept(tmp_path, monkeypatch, release):
+def test_distributed_data_parallel(tmp_path, monkeypatch, release, as_view):
     model, twin = tied_model("cpu", torch.float32), tied_model("cpu", torch.float32)
     optimizer = OffloadAdamW(model.parameters(), lr=0.01, release_gradients=release)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
     try:
-        parallel = torch.nn.parallel.DistributedDataParallel(model)
-        parallel(torch.arange(9)).square().sum().backward()
+        parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_view)
+        # As a second rank would, this changes the gradients after they were released.
+        parallel.register_comm_hook(None, lambda _, bucket: finished(bucket.buffer() * -2))
+        for _ in range(3):
+            parallel(torch.arange(9)).square().sum().backward()
+            for param in model.parameters():
+                torch.distributed.all_reduce(param.grad, async_op=True).wait()
+            optimizer.step()
+            optimizer.zero_grad()
     finally:
         torch.distributed.destroy_process_group()
-    if release:
-        with pytest.raises(ValueError, match="DistributedDataParallel"):
-            optimizer.step()
-        return
-    optimizer.step()
-    twin(torch.arange(9)).square().sum().backward()
-    OffloadAdamW(twin.parameters(), lr=0.01).step()
+    plain = OffloadAdamW(twin.parameters(), lr=0.01)
+    for _ in range(3):
+        (-2 * twin(torch.arange(9)).square().sum()).backward()
+        plain.step()
+        plain.zero_grad()
     assert_identical(model.state_dict(), twin.state_dict())
+
+
+def finished(value):
+    future = torch.futures.Future()
+    future.set_result(value)
+    return future

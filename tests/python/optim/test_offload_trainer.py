@@ -28,13 +28,13 @@ def fit(device, folder, make_optimizer, max_grad_norm, resume=None):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("release", [False, True])
-def test_trainer_trains_and_resumes_as_with_torch(device, tmp_path, release):
+@pytest.mark.parametrize(("release", "own_limit"), [(False, False), (True, False), (True, True)])
+def test_trainer_trains_and_resumes_as_with_torch(device, tmp_path, release, own_limit):
     settings = {"lr": 0.01, "eps": 1e-4}
-    options = {"release_gradients": True, "max_grad_norm": 0.5} if release else {}
+    options = {"release_gradients": release, "max_grad_norm": 0.5 if own_limit else None}
 
     def offloaded(folder, resume=None):
-        limit = 0 if release else 0.5
+        limit = 0 if own_limit else 0.5
         return fit(device, folder, lambda params: OffloadAdamW(params, **settings, **options), limit, resume)
 
     want = fit(device, tmp_path / "torch", lambda params: torch.optim.AdamW(params, **settings), 0.5)

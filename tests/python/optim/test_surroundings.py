@@ -1,11 +1,14 @@
 """What the rest of a training program does to an optimizer."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LinearLR, OneCycleLR
 
-from opsmith.optim import AdamW, OffloadAdamW
+from opsmith.optim import Adagrad, Adam, AdamW, OffloadAdamW
 
 both = pytest.mark.parametrize("kind", [AdamW, OffloadAdamW])
 
@@ -60,12 +63,51 @@ def test_a_negative_step_count_is_refused(kind):
     assert torch.equal(param, before)
 
 
-@pytest.mark.parametrize("successor", [AdamW, torch.optim.AdamW])
-def test_a_former_optimizer_leaves_gradients_to_its_successor(successor):
-    param = nn.Parameter(torch.ones(4))
-    former = OffloadAdamW([param], release_gradients=True)
-    if successor is torch.optim.AdamW:
-        former.stop_releasing()
-    successor([param])
-    param.sum().backward()
-    assert param.grad.tolist() == [1, 1, 1, 1]
+@pytest.mark.gpu
+def test_a_negative_step_count_on_a_gpu_fails_the_kernel():
+    """In a process of its own, since a failed assertion ends the CUDA context."""
+    program = """
+import torch, opsmith.optim
+param = torch.nn.Parameter(torch.ones(4, device="cuda"))
+param.grad = torch.ones_like(param)
+optimizer = opsmith.optim.AdamW([param])
+optimizer.step()
+optimizer.state[param]["step"].fill_(-1)
+optimizer.step()
+torch.cuda.synchronize()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert result.returncode != 0 and "a step count must be 0 or more" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("kind", [AdamW, Adagrad, OffloadAdamW])
+def test_counts_rise_past_float32_and_through_a_checkpoint(kind, device):
+    param = nn.Parameter(torch.ones(4, device=device))
+    param.grad = torch.ones_like(param)
+    optimizer = kind([param])
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["step"].dtype == torch.float32
+    optimizer.state[param]["step"].fill_(2**24 - 1)
+    for _ in range(4):
+        optimizer.step()
+    resumed = kind([param])
+    resumed.load_state_dict(optimizer.state_dict())
+    resumed.step()
+    assert resumed.state[param]["step"].item() == 2**24 + 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "stock"),
+    [(AdamW, "AdamW"), (OffloadAdamW, "AdamW"), (Adam, "Adam"), (Adagrad, "Adagrad")],
+)
+def test_the_class_tells_the_rule_as_torchs_does(kind, stock):
+    """accelerate goes by it when it swaps an optimizer for DeepSpeed's."""
+    ours, theirs = (each([nn.Parameter(torch.ones(1))]) for each in (kind, getattr(torch.optim, stock)))
+    assert isinstance(ours, type(theirs))
+    for rule in (torch.optim.AdamW, torch.optim.Adagrad):
+        assert isinstance(ours, rule) == isinstance(theirs, rule)
+    # The class's own step ran, and not the one that it inherits.
+    ours.param_groups[0]["params"][0].grad = torch.ones(1)
+    ours.max_grad_norm = 5.0
+    ours.step()
+    assert ours.grad_norm == 1
