@@ -54,17 +54,17 @@ def _ours(file: str, *names: str) -> dict[str, Any]:
 
 
 # accelerate unwraps every model with isinstance(model, DeepSpeedEngine).
-_ENGINE = _placeholders("DeepSpeedEngine")
+ENGINE = _placeholders("DeepSpeedEngine")
 # Each module's contents. They are made at its import, since some need torch.
 _MODULES: dict[str, Callable[[], dict[str, Any]]] = {
-    "deepspeed": lambda: {"__version__": VERSION, "init_inference": init_inference, **_ENGINE},
+    "deepspeed": lambda: {"__version__": VERSION, "init_inference": init_inference, **ENGINE},
     "deepspeed.ops": dict,
     "deepspeed.ops.adam": lambda: _ours("standin_adam", "DeepSpeedCPUAdam", "FusedAdam"),
     "deepspeed.ops.adam.cpu_adam": lambda: _ours("standin_adam", "DeepSpeedCPUAdam"),
     "deepspeed.ops.adam.fused_adam": lambda: _ours("standin_adam", "FusedAdam"),
     "deepspeed.ops.fp_quantizer": lambda: _ours("standin_quantizer", "FP_Quantize"),
     "deepspeed.runtime": dict,
-    "deepspeed.runtime.engine": lambda: _ENGINE,
+    "deepspeed.runtime.engine": lambda: ENGINE,
     # OpenFold and the models derived from it ask these in every forward pass.
     "deepspeed.checkpointing": lambda: {"is_configured": _never},
     "deepspeed.comm": lambda: {"is_initialized": _never},

@@ -28,6 +28,9 @@ def finish_their_imports() -> None:
         }
         for module in filter(None, map(sys.modules.get, ("accelerate.utils", "accelerate.accelerator"))):
             vars(module).update(defined | vars(module))
+    # Some versions take the class that `unwrap_model` looks for at the top of this module.
+    if unwrapping := sys.modules.get("accelerate.utils.other"):
+        vars(unwrapping).setdefault("DeepSpeedEngine", standin.ENGINE["DeepSpeedEngine"])
     # Its configuration classes took `object` for their base.
     if integration := sys.modules.get("transformers.integrations.deepspeed"):
         importlib.reload(integration)
