@@ -35,6 +35,25 @@ bool has_zeros_at(std::string_view sample, size_t parity) {
   return zeros * 4 > sample.size();
 }
 
+// Where 8-bit text begins, or else the block's size. Only CJK has ASCII in both bytes of a unit, and hardly ever for
+// long; and a UTF-16 log that ends in a line feed has a zero beside it.
+size_t end_of_utf16(std::string_view block, bool is_big_endian) {
+  constexpr size_t kSureRun = 24;
+  constexpr size_t kSureLastLine = 4;
+  size_t run = 0;
+  size_t at = 0;
+  for (; at < block.size() && run < kSureRun; ++at) {
+    const char byte = block[at];
+    const bool is_ascii =
+        (byte >= ' ' && byte <= '~') || byte == '\n' || byte == '\r' || byte == '\t' || byte == '\x1b';
+    run = is_ascii ? run + 1 : 0;
+  }
+  if (run < kSureRun && !(run >= kSureLastLine && block.ends_with('\n'))) return block.size();
+  // The 8-bit text may begin with other letters, so go back to the last unit that has a zero.
+  const size_t zero = block.rfind('\0', at - 1);
+  return zero == std::string_view::npos ? 0 : std::min(zero + (is_big_endian ? 2 : 1), block.size());
+}
+
 char* put_utf8(char* out, char32_t code) {
   const int trailing = (code >= 0x800) + (code >= 0x10000) + 1;
   *out++ = static_cast<char>(0xff80 >> trailing | code >> 6 * trailing);
@@ -67,7 +86,13 @@ bool drives_the_screen(char32_t code) {
 
 std::string_view Decoder::decode(std::string_view block) {
   if (encoding_ == Encoding::kUndecided) return begin(block);
-  return encoding_ == Encoding::kBytes ? block : from_utf16(block);
+  if (encoding_ == Encoding::kBytes) return block;
+  const size_t end = end_of_utf16(block, encoding_ == Encoding::kBigEndian);
+  const std::string_view text = from_utf16(block.substr(0, end));
+  if (end == block.size()) return text;
+  encoding_ = Encoding::kBytes;
+  text_.resize(text.size());
+  return text_.append(block.substr(end));
 }
 
 std::string_view Decoder::begin(std::string_view block) {

@@ -6,8 +6,8 @@
 
 namespace opsmith::explain {
 
-// UTF-16 becomes UTF-8. Anything else passes as it is: the rules key on
-// ASCII, which every code page shares.
+// UTF-16 becomes UTF-8. Anything else passes as it is: the rules key on ASCII, which every code page shares. So does
+// all that follows once a UTF-16 log goes on in 8 bits, as when PowerShell began it and cmd appended to it.
 class Decoder {
  public:
   // Each block but the last has an even size. The view lasts until the next call. Throws Error if the first block is

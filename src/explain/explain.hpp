@@ -13,6 +13,7 @@ namespace opsmith::explain {
 
 // The answers that are not causes.
 constexpr std::string_view kNothingFailed = "none";
+constexpr std::string_view kInconclusive = "inconclusive";
 constexpr std::string_view kCauseNotInLog = "cause-not-in-log";
 constexpr std::string_view kUnknownCause = "unknown";
 

@@ -79,7 +79,7 @@ void Matcher::match(std::string_view line, uint64_t number, const Automaton::Sta
   if (terms_here_.empty() && source_column_ == 0) return;
 
   const bool is_echo = is_echoed_source(line);
-  const bool counts = !is_echo && !is_warning();
+  const bool warns = is_warning();
   patterns_here_.clear();
   bool is_accounted_for = false;
   for (const uint32_t index : terms_here_) {
@@ -87,11 +87,13 @@ void Matcher::match(std::string_view line, uint64_t number, const Automaton::Sta
     const Span span = sightings_[index].span;
     if (term.keeps_first_line && first_lines_[index].line == 0) take_quote(first_lines_[index], line, number, span);
     if (term.keeps_last_line) take_quote(last_lines_[index], line, number, span);
-    if (!counts) continue;
+    if (is_echo) continue;
     for (const uint32_t pattern : term.begins) {
-      if (!fits(book_.patterns[pattern])) continue;
+      const Weight weight = book_.patterns[pattern].weight;
+      // The line after a long warning may have been joined to it, as if it were wrapped.
+      if ((warns && weight != Weight::kStepDone) || !fits(book_.patterns[pattern])) continue;
       patterns_here_.push_back(pattern);
-      is_accounted_for = is_accounted_for || book_.patterns[pattern].weight < Weight::kError;
+      is_accounted_for = is_accounted_for || (weight < Weight::kError && weight != Weight::kStepDone);
     }
   }
   if (patterns_here_.empty() || has_line_number(line)) return;
@@ -100,7 +102,8 @@ void Matcher::match(std::string_view line, uint64_t number, const Automaton::Sta
   for (const uint32_t pattern : patterns_here_) {
     const Weight weight = book_.patterns[pattern].weight;
     const bool is_bare_error = weight == Weight::kError || weight == Weight::kCompileError;
-    if (weight > Weight::kProgress && !(is_bare_error && is_accounted_for)) record(pattern, line, number);
+    const bool is_kept = weight > Weight::kProgress || weight == Weight::kStepDone;
+    if (is_kept && !(is_bare_error && is_accounted_for)) record(pattern, line, number);
   }
 }
 

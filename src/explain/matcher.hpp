@@ -37,6 +37,7 @@ class Matcher {
 
   // For each of the book's patterns. Conditions on the whole log are not yet applied.
   const std::vector<Match>& matches() const { return matches_; }
+  uint64_t stage() const { return stage_; }
   bool has_seen(uint32_t term) const { return sightings_[term].tick != 0; }
   const Quote& first_line_with(uint32_t term) const { return first_lines_[term]; }
 

@@ -9,6 +9,7 @@ namespace opsmith::explain {
 // What a line that matches says of the run. From kError on, each weighs more than those before.
 enum class Weight {
   kHarmless,      // it only looks like an error
+  kStepDone,      // a build or a load came to its end
   kProgress,      // the run outlived what came before
   kSuccess,       // and ended well
   kStepFailed,    // a build step failed, and its output follows
@@ -59,7 +60,7 @@ std::vector<Rule> compiler_rules();
 std::vector<Rule> package_rules();
 std::vector<Rule> system_rules();
 std::vector<Rule> loader_rules();
-// cause-not-in-log, unknown and none, whose patterns follow the course of a run.
+// cause-not-in-log, unknown, none and inconclusive, whose patterns follow the course of a run.
 std::vector<Rule> outcome_rules();
 
 std::vector<Word> words();

@@ -63,12 +63,18 @@ std::vector<Rule> outcome_rules() {
         {kProgress,
          "traceback (most recent call last) & !^direct cause of|$compiler_error|$linker|compilation "
          "terminated|error{|s} {generated|detected}"},
+        {kStepDone, "time to load|model loaded in|build succeeded|successfully built"},
         {kSuccess,
          "successfully installed|exits successfully|build completed successfully|finished processing "
          "dependencies|100%] built target"},
         {kSuccess, "training {complete|finished}|train_runtime|application startup complete|running on local url"}},
        "Nothing failed. Any warnings and failed optional probes in the log are harmless.",
        "Nothing. If the run did fail, its error is not in this log: save standard error too, with `COMMAND > build.log "
+       "2>&1`."},
+      {"inconclusive",
+       {},
+       "The log shows neither a known failure nor a run that ended well. It may be empty or cut short.",
+       "If the run failed, read its last lines, and save all of its output, standard error too: `COMMAND > build.log "
        "2>&1`."},
   };
 }

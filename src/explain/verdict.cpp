@@ -44,7 +44,13 @@ std::optional<Finding> best_of(const Findings& findings, Weight least, Weight mo
   return std::nullopt;
 }
 
-bool ended_well(const Findings& findings) {
+// A line that tells of success, after which nothing else was begun.
+std::optional<Finding> good_end(const Findings& findings, const Matcher& matcher) {
+  const auto end = best_of(findings, Weight::kStepDone, Weight::kSuccess);
+  return end && end->match->stage == matcher.stage() ? end : std::nullopt;
+}
+
+bool has_no_lasting_failure(const Findings& findings) {
   const auto success = best_of(findings, Weight::kSuccess, Weight::kSuccess);
   const auto failure = best_of(findings, Weight::kStepFailed, Weight::kOverriding);
   if (!failure) return true;
@@ -98,7 +104,11 @@ std::vector<Quote> quotes_for(const Finding& chosen, const Findings& findings, c
 
 Verdict reach_verdict(const Rulebook& book, const Matcher& matcher, Run run) {
   const Findings findings = findings_of(book, matcher);
-  if (run == Run::kMayHavePassed && ended_well(findings)) return {&book.rule(kNothingFailed)};
+  if (run == Run::kMayHavePassed && has_no_lasting_failure(findings)) {
+    const std::optional<Finding> end = good_end(findings, matcher);
+    if (!end) return {&book.rule(kInconclusive)};
+    return {&book.rule(kNothingFailed), {end->match->quote}};
+  }
   const std::optional<Finding> chosen = decide(findings);
   if (!chosen) return {&book.rule(kCauseNotInLog)};
   return {&book.rules[chosen->pattern->rule], quotes_for(*chosen, findings, matcher)};

@@ -22,7 +22,7 @@ void expect_answers(const std::vector<Sample>& samples) {
     EXPECT_EQ(answer.cause, sample.cause) << sample.name;
     EXPECT_NE(lower_case(answer.summary + answer.fix).find(lower_case(sample.detail)), std::string::npos)
         << sample.name << describe(answer);
-    EXPECT_EQ(answer.evidence.empty(), answer.cause == kNothingFailed) << sample.name;
+    EXPECT_EQ(answer.evidence.empty(), answer.cause == kInconclusive) << sample.name;
   }
 }
 
@@ -55,6 +55,16 @@ std::string wrapped(std::string line, size_t width, bool at_words) {
     lines += line.substr(0, has_space ? space : end) + "\n";
     line.erase(0, has_space ? space + 1 : end);
   }
+}
+
+// Without its optional parts and its full stop.
+std::string first_sentence(std::string_view summary) {
+  std::string text(summary);
+  for (size_t at = 0; (at = text.find('[')) != std::string::npos;) text.erase(at, text.find(']', at) + 1 - at);
+  text += " ";
+  size_t end = text.find(". ");
+  while (text[end - 1] == '.') end = text.find(". ", end + 1);
+  return text.substr(0, end);
 }
 
 TEST(Causes, OfWholeLogs) {
@@ -98,11 +108,24 @@ TEST(Causes, SurviveHarmlessOutputAroundThem) {
   for (const Sample& sample : whole_logs()) {
     if (sample.name == "003.log" || sample.name == "045.log") noise += decode_text(sample.bytes);
   }
-  expect_causes_after([&](const std::string& log) { return noise + log + "\nCleaning up...\n"; });
+  for (const Sample& sample : whole_logs()) {
+    if (sample.cause == kInconclusive) continue;  // the noise ends well
+    EXPECT_EQ(explained(noise + decode_text(sample.bytes) + "\nCleaning up...\n").cause, sample.cause) << sample.name;
+  }
+}
+
+TEST(Causes, AreNoneOnlyWithALineThatTellsOfSuccess) {
+  for (const char* log :
+       {"", " \r\n", "Something that no rule knows went wrong\n", "running build_ext\n[1/9] c++ -c a.cpp",
+        "Successfully installed torch-2.1\nrunning build_ext\n"}) {
+    EXPECT_EQ(explained(log).cause, kInconclusive) << log;
+  }
+  const Explanation answer = explained("running build_ext\nSuccessfully installed a-1.0\n");
+  EXPECT_EQ(answer.cause, kNothingFailed);
+  EXPECT_EQ(answer.evidence.at(0).line, 2U);
 }
 
 TEST(Causes, OfARunKnownToHaveFailedAreNeverNone) {
-  EXPECT_EQ(explained("").cause, kNothingFailed);
   EXPECT_EQ(explain_text("", Run::kFailed).cause, kCauseNotInLog);
   EXPECT_EQ(explain_text("a.c:1:1: error: no\nSuccessfully installed b\n", Run::kFailed).cause, kUnknownCause);
 }
@@ -123,7 +146,8 @@ TEST(Rules, EachHaveASampleAndARowInTheManual) {
   const std::string manual = read_from_checkout("docs/explain.md");
   for (const Rule& rule : Rulebook::get().rules) {
     EXPECT_TRUE(sampled.contains(rule.cause)) << rule.cause;
-    EXPECT_NE(manual.find("| `" + std::string(rule.cause) + "` |"), std::string::npos) << rule.cause;
+    const std::string row = "| `" + std::string(rule.cause) + "` | " + first_sentence(rule.summary) + " |\n";
+    EXPECT_NE(manual.find(row), std::string::npos) << row;
   }
 }
 

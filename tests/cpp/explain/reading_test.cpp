@@ -54,6 +54,21 @@ TEST(Reading, KnowsUtf16WithAndWithoutItsMark) {
   }
 }
 
+TEST(Reading, FollowsAUtf16LogThatGoesOnInEightBits) {
+  for (const size_t lines : {size_t{1}, size_t{40'000}}) {
+    for (const std::string& line : {std::string("o\0k\0\r\0\n\0", 8), std::string("\0o\0k\0\r\0\n", 8)}) {
+      std::string start = line[0] == 'o' ? "\xff\xfe" : "\xfe\xff";
+      for (size_t count = 0; count < lines; ++count) start += line;
+      for (const std::string& rest :
+           {std::string(kMessage), "\xc3\xa9 " + std::string(kMessage), std::string("Killed")}) {
+        const Evidence evidence = explanation_of(start + rest + "\r\n").evidence.at(0);
+        EXPECT_EQ(evidence.line, lines + 1);
+        EXPECT_EQ(evidence.text, rest);
+      }
+    }
+  }
+}
+
 TEST(Reading, SkipsZerosFromAHoleOrFromAppendedUtf16) {
   std::string bytes = "started\n";
   for (const char letter : kMessage) bytes += {letter, '\0'};
