@@ -6,9 +6,9 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import nlohmann_json; print(nlohmann_json.__path__[0])"
+  COMMAND "${Python_EXECUTABLE}" -X utf8 -c "import nlohmann_json; print(nlohmann_json.__path__[0])"
   OUTPUT_VARIABLE json_package
-  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET ENCODING UTF-8)
 if(NOT json_package)
   message(FATAL_ERROR "nlohmann/json 3.9 or newer is needed, and is neither on the system nor in ${Python_EXECUTABLE}\n"
                       "  fix: apt install nlohmann-json3-dev, or pip install nlohmann-json==3.12.0")

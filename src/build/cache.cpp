@@ -1,14 +1,18 @@
 #include "build/cache.hpp"
 
+#include <algorithm>
+#include <map>
 #include <thread>
 #include <utility>
 
+#include "build/content_key.hpp"
 #include "build/trial_record.hpp"
 #include "os/error.hpp"
 #include "os/exposure.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
 #include "os/tree.hpp"
+#include "resolve/target.hpp"
 
 namespace opsmith {
 
@@ -28,6 +32,22 @@ std::vector<Entry> entries_in(const fs::path& slot_folder) {
   for (const fs::path& variant : list_folder(slot_folder)) {
     if (auto entry = read_entry(variant)) entries.push_back(std::move(*entry));
   }
+  return entries;
+}
+
+// Where the inputs cannot be checked, as in a cache that was copied here, an entry is taken on trust, unless the slot
+// also has one of other inputs: then there is no telling which is meant.
+std::vector<Entry> current_entries(const fs::path& cache, const Slot& slot) {
+  std::vector<Entry> entries = entries_in(folder_of(cache, slot));
+  if (!slot.surroundings) return entries;
+  std::map<std::string, Currency> records;
+  for (const Entry& entry : entries) {
+    if (!records.contains(entry.inputs)) records[entry.inputs] = currency_of(entry.inputs, *slot.surroundings);
+  }
+  std::erase_if(records, [](const auto& record) { return record.second == Currency::kStale; });
+  if (records.size() > 1)
+    std::erase_if(records, [](const auto& record) { return record.second != Currency::kCurrent; });
+  std::erase_if(entries, [&](const Entry& entry) { return !records.contains(entry.inputs); });
   return entries;
 }
 
@@ -86,6 +106,12 @@ bool empty_slot(const fs::path& slot_folder, Cleaned& cleaned) {
 
 }  // namespace
 
+Slot slot_of(const std::string& op, const Blueprint& blueprint) {
+  Slot slot{op, blueprint.backend, content_key(blueprint), is_foreign(blueprint.platform)};
+  if (blueprint.records_inputs) slot.surroundings = surroundings_of(blueprint);
+  return slot;
+}
+
 fs::path folder_of(const fs::path& cache, const Slot& slot) {
   return cache / kLayout / path_from_utf8(slot.op + "-" + name_of(slot.backend) + "-" + slot.key);
 }
@@ -96,7 +122,7 @@ std::optional<Entry> find_entry(const std::vector<fs::path>& caches, const Slot&
   for (const Fit wanted : {Fit::kDirect, Fit::kThroughPtx}) {
     for (const fs::path& cache : caches) {
       if (cache.empty()) continue;
-      for (Entry& entry : entries_in(folder_of(cache, slot))) {
+      for (Entry& entry : current_entries(cache, slot)) {
         const bool fits = fit_of(entry.architectures, entry.toolkit_version, target) == wanted;
         if (fits && entry.glibc_minor <= glibc_minor && is_usable(entry)) return std::move(entry);
       }
@@ -127,13 +153,13 @@ SlotWriter::SlotWriter(const fs::path& cache, Slot slot, const Observer& observe
   }
 }
 
-Entry SlotWriter::publish(const fs::path& library, const Toolchain& toolchain, const Dependencies& dependencies) const
-    try {
+Entry SlotWriter::publish(const fs::path& library, const Toolchain& toolchain, const Dependencies& dependencies,
+                          const std::string& inputs) const try {
   const ScratchFolder scratch(folder_);
   const fs::path staged = scratch.path() / "entry";
-  write_entry(staged, library, slot_.op, slot_.backend, toolchain, dependencies);
+  write_entry(staged, library, slot_.op, slot_.backend, toolchain, dependencies, inputs);
 
-  const fs::path variant = place_for(folder_, entry_name(library));
+  const fs::path variant = place_for(folder_, entry_name(library, inputs));
   const std::error_code error = move_path(staged, variant);
   std::optional<Entry> entry = read_entry(variant);
   if (!entry) throw Error("cannot add " + to_utf8(variant) + " to the cache: " + error.message());

@@ -1,6 +1,7 @@
-// Built libraries on disk. A slot holds the builds of one content key, which differ in compiler and architectures:
+// Built libraries on disk. A slot holds the builds of one content key, which differ in compiler, architectures and
+// inputs:
 //
-//   <cache>/ops-v1/<op>-<back end>-<key>/<variant>/{<op>_<back end>.so or .dll, entry.json}
+//   <cache>/ops-v1/<op>-<back end>-<key>/<variant>/{<op>_<back end>.so or .dll, entry.json, inputs}
 #pragma once
 
 #include <cstddef>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "build/entry.hpp"
+#include "build/inputs.hpp"
 #include "build/observer.hpp"
 #include "os/lock.hpp"
 #include "resolve/gpu_target.hpp"
@@ -22,12 +24,15 @@ struct Slot {
   Backend backend = Backend::kCpu;
   std::string key;
   bool foreign = false;  // for another kind of machine, so this one's C library says nothing of its entries
+  std::optional<Surroundings> surroundings{};  // that an entry's inputs must agree with
 };
+
+Slot slot_of(const std::string& op, const Blueprint& blueprint);
 
 std::filesystem::path folder_of(const std::filesystem::path& cache, const Slot& slot);
 
-// The intact entry that suits the target best and loads here, under glibc 2.N; of equals, the one in the earlier cache.
-// It only reads, and does not ask who else can write there: find_trusted_entry does.
+// The intact, current entry that suits the target best and loads here, under glibc 2.N; of equals, the one in the
+// earlier cache. It only reads, and does not ask who else can write there: find_trusted_entry does.
 std::optional<Entry> find_entry(const std::vector<std::filesystem::path>& caches, const Slot& slot,
                                 const GpuTarget& target, int glibc_minor);
 
@@ -40,8 +45,8 @@ class SlotWriter {
   const std::filesystem::path& folder() const { return folder_; }
 
   // Copies the library in. Readers see all of the entry or none of it.
-  Entry publish(const std::filesystem::path& library, const Toolchain& toolchain,
-                const Dependencies& dependencies = {}) const;
+  Entry publish(const std::filesystem::path& library, const Toolchain& toolchain, const Dependencies& dependencies = {},
+                const std::string& inputs = {}) const;
 
  private:
   Slot slot_;

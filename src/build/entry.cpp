@@ -24,6 +24,7 @@ using Json = nlohmann::ordered_json;
 constexpr int kEntryFormat = 1;
 constexpr size_t kNameDigits = 12;
 constexpr const char* kRecordName = "entry.json";
+constexpr const char* kInputsName = "inputs";
 
 // Profilers and debuggers show this name, so it says which op it is.
 fs::path library_name(const Entry& entry) {
@@ -60,7 +61,8 @@ Json record_of(const Entry& entry) {
 
 // Nothing that is read here may be a pipe or a device, or the load would hang.
 std::string checksum_of(const Entry& entry) {
-  uint64_t sum = checksum(read_small_file(entry.library, entry.size), checksum(text_of(record_of(entry))));
+  uint64_t sum =
+      checksum(read_small_file(entry.library, entry.size), checksum(text_of(record_of(entry)) + entry.inputs));
   for (const std::string& name : entry.own_libraries) {
     sum = checksum(read_small_file(entry.library.parent_path() / kOwnFolder / path_from_utf8(name), std::string::npos),
                    sum);
@@ -79,10 +81,12 @@ bool can_load(const fs::path& library) {
 
 }  // namespace
 
-std::string entry_name(const fs::path& library) { return sha256(read_file(library)).substr(0, kNameDigits); }
+std::string entry_name(const fs::path& library, const std::string& inputs) {
+  return sha256(read_file(library) + inputs).substr(0, kNameDigits);
+}
 
 void write_entry(const fs::path& folder, const fs::path& library, const std::string& op, Backend backend,
-                 const Toolchain& toolchain, const Dependencies& dependencies) {
+                 const Toolchain& toolchain, const Dependencies& dependencies, const std::string& inputs) {
   const std::string content = read_file(library);
   Entry entry;
   entry.op = op;
@@ -90,6 +94,7 @@ void write_entry(const fs::path& folder, const fs::path& library, const std::str
   entry.is_dll = library.extension() == ".dll";
   entry.library = folder / library_name(entry);
   entry.size = content.size();
+  entry.inputs = inputs;
   entry.compiler = toolchain.compiler.version;
   entry.glibc_minor = entry.is_dll ? 0 : needed_glibc_minor(content);
   entry.toolkit_version = toolchain.toolkit.version;
@@ -98,6 +103,7 @@ void write_entry(const fs::path& folder, const fs::path& library, const std::str
 
   make_folders(folder);
   write_file(entry.library, content, Durability::kOnDisk);
+  if (!inputs.empty()) write_file(folder / kInputsName, inputs, Durability::kOnDisk);
   if (!dependencies.own.empty()) make_folders(folder / kOwnFolder);
   for (const fs::path& file : dependencies.own) {
     const std::string own = read_file(file);
@@ -130,6 +136,7 @@ std::optional<Entry> read_entry(const fs::path& folder) {
     entry.architectures = parse_architectures(record.at("architectures").get<std::string>());
     entry.own_libraries = record.value("own_libraries", std::vector<std::string>());
     entry.toolkit_libraries = record.value("toolkit_libraries", std::vector<std::string>());
+    if (is_file(folder / kInputsName)) entry.inputs = read_file(folder / kInputsName);
     entry.checksum = record.value("checksum", "");
     entry.is_dll = record.value("system", "linux") == "windows";
     entry.library = folder / library_name(entry);

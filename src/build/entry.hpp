@@ -26,15 +26,17 @@ struct Entry {
   std::vector<Architecture> architectures;
   std::vector<std::string> own_libraries;      // the names of files in kOwnFolder
   std::vector<std::string> toolkit_libraries;  // absolute paths
+  std::string inputs;                          // as inputs.hpp records them; empty for a bundled op
   std::string checksum;                        // of the record and the files; an older entry has none
 };
 
-// The name of the folder for an entry with this library.
-std::string entry_name(const std::filesystem::path& library);
+// The name of the folder for an entry with this library and these inputs.
+std::string entry_name(const std::filesystem::path& library, const std::string& inputs = {});
 
 // Makes `folder`, with copies of the library and its own dependencies and a record, and waits until all are on disk.
 void write_entry(const std::filesystem::path& folder, const std::filesystem::path& library, const std::string& op,
-                 Backend backend, const Toolchain& toolchain, const Dependencies& dependencies = {});
+                 Backend backend, const Toolchain& toolchain, const Dependencies& dependencies = {},
+                 const std::string& inputs = {});
 
 // Reads only the record. Nothing if the folder is not an entry, is plainly damaged or has another format.
 std::optional<Entry> read_entry(const std::filesystem::path& folder);

@@ -5,6 +5,7 @@
 #include "os/files.hpp"
 #include "os/library.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith {
 
@@ -14,7 +15,7 @@ namespace {
 
 fs::path user_cache() {
   const std::string chosen = environment_variable("OPSMITH_CACHE");
-  if (!chosen.empty()) return fs::absolute(path_from_utf8(chosen));
+  if (!chosen.empty()) return path_in_variable("OPSMITH_CACHE", chosen);
   const fs::path caches = user_cache_folder();
   return caches.empty() ? caches : caches / "opsmith";
 }

@@ -10,6 +10,7 @@
 #include "os/files.hpp"
 #include "os/library.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 #include "probe/elf.hpp"
 
 namespace opsmith {
@@ -82,7 +83,7 @@ std::vector<fs::path> installed_places(const Folders& folders) {
   if (sites.empty()) {
     const std::string separator(1, list_separator(host_platform()));
     for (const std::string& entry : split(environment_variable("PYTHONPATH"), separator)) {
-      sites.push_back(fs::absolute(path_from_utf8(entry)));
+      sites.push_back(path_in_variable("PYTHONPATH", entry));
     }
   }
   sites.push_back(folders.prebuilt.parent_path().parent_path());

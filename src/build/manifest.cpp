@@ -8,6 +8,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 #include "probe/platform.hpp"
 #include "resolve/architecture.hpp"
 #include "resolve/toolchain.hpp"
@@ -133,13 +134,22 @@ void add_library(Recipe& recipe, const Section& section, const std::string& item
   recipe.libraries.push_back(item);
 }
 
+// "~/x", "-I~/x" and "--option=~/x".
+std::string with_home_expanded(const std::string& flag) {
+  const size_t at = flag.find("~/");
+  const bool starts_path =
+      at == 0 || (at != std::string::npos && flag.starts_with('-') && !flag.starts_with("-D") && flag.find('/') > at);
+  return starts_path ? flag.substr(0, at) + expand_home(flag.substr(at)) : flag;
+}
+
 void add_settings(Recipe& recipe, const Section& section, Backend backend) {
   for (const std::string& folder : section.paths("include_dirs", fs::file_type::directory)) {
     recipe.include_dirs.push_back(folder);
   }
   for (const std::string& define : section.strings("defines")) recipe.defines.push_back(define);
-  for (const std::string& item : section.strings("libraries")) add_library(recipe, section, item);
-  for (const std::string& flag : section.strings("flags")) {
+  for (const std::string& item : section.strings("libraries")) add_library(recipe, section, expand_home(item));
+  for (const std::string& written : section.strings("flags")) {
+    const std::string flag = with_home_expanded(written);
     if (backend == Backend::kCuda && (!survives_nvcc(flag) || flag.find_first_of(";&|<>") != std::string::npos)) {
       section.reject("flags", "holds " + flag + ", which nvcc would hand to a shell; put a macro under \"defines\"");
     }

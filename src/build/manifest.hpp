@@ -1,4 +1,4 @@
-// op.json: what an op is made of. docs/building.md describes the format.
+// op.json: what an op is made of. docs/manifest.md describes the format.
 #pragma once
 
 #include <filesystem>

@@ -5,6 +5,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith {
 
@@ -64,7 +65,8 @@ Section::Strings Section::strings(const char* key) const {
 
 Section::Strings Section::paths(const char* key, fs::file_type type) const {
   Strings items = strings(key);
-  for (const std::string& item : items) {
+  for (std::string& item : items) {
+    item = expand_home(item);
     require_path(key, item, type);
     if (std::count(items.begin(), items.end(), item) > 1) reject(key, "names " + item + " twice");
   }

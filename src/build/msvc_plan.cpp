@@ -126,9 +126,11 @@ Plan make_msvc_plan(const Blueprint& blueprint, const Toolchain& toolchain, cons
     Command command;
     if (cuda) {
       command = nvcc_compile(unit, toolchain, stem, plan);
+      if (blueprint.records_inputs) append(command, {"-MD", "-MF", stem + ".d"});
     } else {
       command = cl_compile(blueprint, unit, cl);
       command.push_back("/Fo" + stem + ".obj");
+      if (blueprint.records_inputs) append(command, {"/sourceDependencies", stem + ".json"});
       command = within_limit(command, cl, stem + ".rsp", plan);
     }
     plan.compiles.push_back({label_of(unit), command});

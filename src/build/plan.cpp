@@ -131,6 +131,34 @@ void link_with_mingw(const Blueprint& blueprint, Plan& plan) {
   append(link, {"-Wl,--end-group", "-o", to_utf8(plan.library)});
 }
 
+Plan make_gnu_plan(const Blueprint& blueprint, const Toolchain& toolchain, const fs::path& scratch) {
+  const bool cuda = blueprint.backend == Backend::kCuda;
+  const bool windows = is_windows(blueprint.platform);
+  Plan plan{.scratch = scratch,
+            .link = {"link", toolchain.compiler.command},
+            .library = scratch / (windows ? "op.dll" : "op.so"),
+            .variables = toolchain.compiler.variables};
+  for (const Unit& unit : blueprint.units) {
+    const std::string stem = unit_stem(plan);
+    Command command =
+        cuda ? nvcc_compile(blueprint, unit, toolchain, stem, plan.files) : host_compile(blueprint, unit, toolchain);
+    if (blueprint.records_inputs) append(command, {"-MD", "-MF", stem + ".d"});
+    append(command, {"-o", stem + ".o"});
+    plan.compiles.push_back({label_of(unit), command});
+    plan.link.command.push_back(stem + ".o");
+  }
+  append(plan.link.command, blueprint.link_flags);
+  // Twice, for the members of a thin archive. --dependency-file would need binutils 2.35.
+  plan.link_is_traced = blueprint.records_inputs;
+  if (plan.link_is_traced) plan.link.command.emplace_back("-Wl,--trace,--trace");
+  if (windows) {
+    link_with_mingw(blueprint, plan);
+  } else {
+    link_for_linux(blueprint, toolchain, plan);
+  }
+  return plan;
+}
+
 }  // namespace
 
 Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend backend, const Platform& platform) {
@@ -146,6 +174,10 @@ Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend bac
   }
   blueprint.include_path.push_back(folders.include);
   blueprint.include_path.push_back(folders.ops);
+  const fs::path bundled = fs::weakly_canonical(folders.ops);
+  blueprint.records_inputs =
+      std::mismatch(bundled.begin(), bundled.end(), op.folder.begin(), op.folder.end()).first != bundled.end();
+  blueprint.has_own_flags = !recipe.flags.empty();
 
   blueprint.libraries = recipe.libraries;
   for (const std::string& file : recipe.library_files)
@@ -190,27 +222,8 @@ Command host_compile(const Blueprint& blueprint, const Unit& unit, const Toolcha
 }
 
 Plan make_plan(const Blueprint& blueprint, const Toolchain& toolchain, const fs::path& scratch) {
-  if (toolchain.compiler.family == "msvc") return make_msvc_plan(blueprint, toolchain, scratch);
-  const bool cuda = blueprint.backend == Backend::kCuda;
-  const bool windows = is_windows(blueprint.platform);
-  Plan plan{.scratch = scratch,
-            .link = {"link", toolchain.compiler.command},
-            .library = scratch / (windows ? "op.dll" : "op.so"),
-            .variables = toolchain.compiler.variables};
-  for (const Unit& unit : blueprint.units) {
-    const std::string stem = unit_stem(plan);
-    Command command =
-        cuda ? nvcc_compile(blueprint, unit, toolchain, stem, plan.files) : host_compile(blueprint, unit, toolchain);
-    append(command, {"-o", stem + ".o"});
-    plan.compiles.push_back({label_of(unit), command});
-    plan.link.command.push_back(stem + ".o");
-  }
-  append(plan.link.command, blueprint.link_flags);
-  if (windows) {
-    link_with_mingw(blueprint, plan);
-  } else {
-    link_for_linux(blueprint, toolchain, plan);
-  }
+  Plan plan = (toolchain.compiler.family == "msvc" ? make_msvc_plan : make_gnu_plan)(blueprint, toolchain, scratch);
+  if (blueprint.records_inputs && blueprint.has_own_flags) plan.folder = blueprint.folder;
   return plan;
 }
 

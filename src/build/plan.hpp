@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,8 @@ struct Blueprint {
   std::vector<std::string> link_flags;
   std::vector<std::string> libraries{};  // by the linker's name
   std::vector<std::filesystem::path> library_files{};
+  bool records_inputs = false;  // all but the bundled ops, which need nothing from the machine but its toolchain
+  bool has_own_flags = false;
 };
 
 // Throws Error if the op has no such back end.
@@ -69,6 +72,14 @@ struct Plan {
   std::map<std::string, std::string> variables{};      // set for every step
   std::vector<std::filesystem::path> include_first{};  // put at the front of the variable INCLUDE
   bool tools_chatter = false;                          // they name their files even when all is well
+  std::filesystem::path folder{};                      // where the steps run; empty if no argument is a relative path
+  bool link_is_traced = false;                         // the linker prints each file that it reads
+};
+
+// What the tools say that they read, as they spell it. Empty unless the blueprint records its inputs.
+struct FilesRead {
+  std::set<std::string> headers;
+  std::set<std::string> libraries;
 };
 
 // For CUDA, `scratch` must be a plain path: it is the only one that nvcc is given. Throws Error for a flag that the

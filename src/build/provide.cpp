@@ -17,6 +17,7 @@
 #include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 #include "probe/python.hpp"
 #include "resolve/deepspeed_names.hpp"
 #include "resolve/target.hpp"
@@ -44,12 +45,14 @@ Entry build(const Blueprint& blueprint, const Slot& slot, const Toolchain& toolc
   // In the slot where possible, because the next build clears away there what a killed one left.
   const ScratchFolder scratch(scratch_parent(writer.folder(), slot.backend));
   const Plan plan = make_plan(blueprint, toolchain, scratch.path());
-  run_plan(plan, title, job_limit(), observer);
+  const fs::file_time_type start = fs::file_time_type::clock::now();
+  const FilesRead read = run_plan(plan, title, job_limit(), observer);
 
   if (content_key(blueprint) != slot.key) {
     throw Error("the sources of " + slot.op + " changed while it was being built\n  fix: build it again");
   }
-  return writer.publish(plan.library, toolchain, plan.dependencies);
+  const std::string inputs = blueprint.records_inputs ? record_inputs(blueprint, toolchain, read, start) : "";
+  return writer.publish(plan.library, toolchain, plan.dependencies, inputs);
 }
 
 Provided provided_by(const Entry& entry, bool built) { return {entry.library, entry.architectures, built}; }
@@ -105,8 +108,11 @@ Provided provide_from_sources(const Folders& folders, const Manifest& op, const 
                 ", which needs no GPU with --arch; or use --backend cpu");
   }
   const GpuTarget target = choose_target(request, op.backends.at(request.backend).min_capability);
-  const Slot slot{op.name, request.backend, content_key(blueprint), foreign};
+  const Slot slot = slot_of(op.name, blueprint);
   if (const auto entry = find_trusted_entry(folders, slot, target)) return provided_by(*entry, false);
+  if (const std::string note = failure_at_install(folders, op, request.backend); !note.empty()) {
+    observer.tell("note: " + note);
+  }
   try {
     return build_in_turn(folders, op, blueprint, slot, target, observer);
   } catch (const NoToolchain& error) {
@@ -133,7 +139,7 @@ Provided provide_installed(const Folders& folders, const Manifest& op, const Req
 // Empty if only a wheel can have brought that op.
 fs::path folder_meant(const Folders& folders, const std::string& name_or_folder) {
   const std::vector<std::string> names = bundled_ops(folders);
-  fs::path path = path_from_utf8(name_or_folder);
+  fs::path path = path_from_utf8(expand_home(name_or_folder));
   if (std::find(names.begin(), names.end(), name_or_folder) != names.end()) return folders.ops / path;
   std::error_code ignored;
   if (!path.empty() && fs::exists(fs::symlink_status(path / kManifestName, ignored))) return path;

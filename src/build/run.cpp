@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string_view>
 
+#include "build/files_read.hpp"
+#include "build/search_variables.hpp"
 #include "os/crash.hpp"
 #include "os/environment.hpp"
 #include "os/error.hpp"
@@ -25,11 +27,19 @@ std::string remarks(const Plan& plan, const std::string& output) {
 
 std::map<std::string, std::string> variables_of(const Plan& plan) {
   std::map<std::string, std::string> variables = plan.variables;
+  // They must name the folders that inputs.hpp takes them for, wherever the tools run.
+  const auto make_absolute = [&](const char* variable) {
+    std::vector<std::string> folders;
+    for (const std::filesystem::path& folder : folders_in_variable(variable)) folders.push_back(to_utf8(folder));
+    if (has_variable(variable))
+      variables.try_emplace(variable, join(folders, std::string(1, list_separator(host_platform()))));
+  };
+  std::for_each(std::begin(kHeaderVariables), std::end(kHeaderVariables), make_absolute);
+  std::for_each(std::begin(kLibraryVariables), std::end(kLibraryVariables), make_absolute);
   if (plan.include_first.empty()) return variables;
   std::string folders;
   for (const std::filesystem::path& folder : plan.include_first) folders += to_utf8(folder) + ";";
-  // A developer prompt has set it already.
-  variables.try_emplace("INCLUDE", environment_variable("INCLUDE")).first->second.insert(0, folders);
+  variables["INCLUDE"].insert(0, folders);
   return variables;
 }
 
@@ -90,12 +100,13 @@ int job_limit() {
   return jobs;
 }
 
-void run_plan(const Plan& plan, const std::string& title, int jobs, const Observer& observer) {
+FilesRead run_plan(const Plan& plan, const std::string& title, int jobs, const Observer& observer) {
   for (const GeneratedFile& file : plan.files) write_file(file.path, file.content);
   std::vector<Step> steps = plan.compiles;
   steps.push_back(plan.link);
 
-  ProcessGroup group(plan.scratch, variables_of(plan));
+  ProcessGroup group(plan.scratch, variables_of(plan), plan.folder);
+  FilesRead read;
   size_t started = 0;
   while (started < steps.size() || group.running() > 0) {
     observer.stop_if_cancelled();
@@ -105,11 +116,21 @@ void run_plan(const Plan& plan, const std::string& title, int jobs, const Observ
       group.start(started++, step.command);
       observer.tell("[" + std::to_string(started) + "/" + std::to_string(steps.size()) + "] " + title + ": " +
                     step.label);
-    } else if (const auto finished = group.wait_for_any(Observer::kInterval)) {
+    } else if (auto finished = group.wait_for_any(Observer::kInterval)) {
+      if (finished->id == plan.compiles.size() && plan.link_is_traced) {
+        read.libraries = take_files_linked(finished->output, plan.folder);
+      }
       if (finished->status != 0) report_failure(plan, title, steps[finished->id], *finished);
       if (const std::string said = remarks(plan, finished->output); !said.empty()) observer.tell(said);
     }
   }
+  read.headers = files_compiled(plan.scratch);
+  const auto is_scratch = [&](const std::string& file) {
+    return file.find(to_utf8(plan.scratch.filename())) != file.npos;
+  };
+  std::erase_if(read.headers, is_scratch);
+  std::erase_if(read.libraries, is_scratch);
+  return read;
 }
 
 }  // namespace opsmith

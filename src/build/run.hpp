@@ -33,6 +33,6 @@ int job_limit();
 
 // Runs up to `jobs` compilers at once, then links. `title` names the build in progress lines and errors. The first
 // failure stops the rest and throws CompileError or Error, with the compiler's output.
-void run_plan(const Plan& plan, const std::string& title, int jobs, const Observer& observer);
+FilesRead run_plan(const Plan& plan, const std::string& title, int jobs, const Observer& observer);
 
 }  // namespace opsmith

@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "build/cache.hpp"
+#include "os/fields.hpp"
+#include "os/files.hpp"
 #include "os/text.hpp"
+#include "probe/paths.hpp"
 
 namespace opsmith {
 
@@ -29,6 +32,14 @@ std::string with_packaged_code(const std::string& failure, const Folders& folder
     lines += "\n  the package " + describe_shortfall(entry.architectures, entry.toolkit_version, target);
   }
   return std::string(failure).insert(std::min(failure.find('\n'), failure.size()), lines);
+}
+
+// cmake/prebuild_ops.cmake leaves the log.
+std::string failure_at_install(const Folders& folders, const Manifest& op, Backend backend) {
+  const std::filesystem::path log = folders.prebuilt / "failed" / (op.name + "-" + name_of(backend) + ".log");
+  if (!is_file(log) || !same_file(op.folder.parent_path(), folders.ops)) return {};
+  return "installing opsmith failed to build " + op.name + " (" + name_of(backend) +
+         "): " + first_line_of(read_file(log)) + "\n  the whole error is in " + to_utf8(log);
 }
 
 }  // namespace opsmith

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "build/cache.hpp"
-#include "build/content_key.hpp"
 #include "build/installed.hpp"
 #include "build/plan.hpp"
 #include "build/run.hpp"
@@ -98,6 +97,9 @@ OpState Survey::state_from_sources(const Manifest& op, Backend backend) {
     const bool has_device = backend == Backend::kCpu || !target.gpus.empty();
     if (has_device && find_library(op, target, state)) return state;
     if (here_) {
+      if (std::string note = failure_at_install(here_->folders, op, backend); !note.empty()) {
+        state.notes.push_back(std::move(note));
+      }
       job_limit();  // which throws if MAX_JOBS would stop every build
       require_writable(here_->folders.cache);
       require_trusted(here_->folders, here_->folders.cache);
@@ -151,7 +153,7 @@ std::string Survey::variable(const std::string& name) const {
 bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& state) const {
   if (!here_) return false;
   const Folders& folders = here_->folders;
-  const Slot slot{op.name, state.backend, content_key(make_blueprint(folders, op, state.backend, host_platform()))};
+  const Slot slot = slot_of(op.name, make_blueprint(folders, op, state.backend, host_platform()));
   const auto entry = find_trusted_entry(folders, slot, target);
   if (!entry) return false;
   const bool in_package = to_utf8(entry->library).starts_with(to_utf8(folders.prebuilt));

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "build/content_key.hpp"
+#include "build/files_read.hpp"
 #include "build/plan.hpp"
 #include "build/run.hpp"
 #include "build/scratch.hpp"
@@ -54,15 +55,6 @@ std::string question_of(const Blueprint& blueprint, const Toolchain& toolchain) 
   return join(parts, "\n");
 }
 
-std::set<std::string> files_read(const fs::path& scratch) {
-  std::set<std::string> files;
-  for (const fs::path& file : list_folder(scratch)) {
-    if (file.extension() == ".d") files.merge(parse_dependencies(read_file(file)));
-  }
-  std::erase_if(files, [&](const std::string& file) { return file.starts_with(to_utf8(scratch)); });
-  return files;
-}
-
 // Empty if the cache is not to be trusted.
 fs::path place_for_records(const Folders& folders) try {
   if (!folders.cache.empty()) require_trusted(folders, folders.cache);
@@ -109,7 +101,7 @@ Trials::Attempt Trials::attempt(const Blueprint& blueprint, const Toolchain& too
     return {kHung};
   }
 
-  std::set<std::string> files = files_read(scratch.path());
+  std::set<std::string> files = files_compiled(scratch.path());
   const std::string outcome = error.empty() ? "" : "the trial compile failed: " + error;
   if (!error.empty() && !will_recur(error, files)) return {outcome};
   files.insert(

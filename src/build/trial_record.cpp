@@ -61,23 +61,4 @@ void forget_trials(const fs::path& cache) {
   }
 }
 
-std::set<std::string> parse_dependencies(std::string_view rule) {
-  std::set<std::string> files;
-  std::string word;
-  bool past_target = false;
-  for (size_t at = 0; at <= rule.size(); ++at) {
-    const std::string_view pair = rule.substr(at, 2);
-    if (pair == "\\ " || pair == "\\#" || pair == "$$") {
-      word += rule[++at];
-    } else if (at < rule.size() && std::string_view(" \t\r\n").find(rule[at]) == std::string_view::npos) {
-      word += rule[at];
-    } else {
-      if (past_target && !word.empty() && word != "\\") files.insert(word);
-      past_target = past_target || word.ends_with(':');
-      word.clear();
-    }
-  }
-  return files;
-}
-
 }  // namespace opsmith

@@ -5,7 +5,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 
 namespace opsmith {
 
@@ -25,8 +24,5 @@ class TrialRecord {
 };
 
 void forget_trials(const std::filesystem::path& cache);
-
-// The files that a make rule depends on, as `-MD` writes one.
-std::set<std::string> parse_dependencies(std::string_view rule);
 
 }  // namespace opsmith

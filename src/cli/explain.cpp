@@ -9,6 +9,7 @@
 #include "os/environment.hpp"
 #include "os/library.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith::cli {
 namespace {
@@ -34,7 +35,7 @@ size_t read_standard_input(std::span<char> buffer) {
 Explanation explain_input(const std::string& name) try {
   constexpr auto kRun = explain::Run::kMayHavePassed;
   return name == "-" ? explain::explain_stream(read_standard_input, kRun)
-                     : explain::explain_file(path_from_utf8(name), kRun);
+                     : explain::explain_file(user_path(name), kRun);
 } catch (const Error& error) {
   throw Error("cannot explain " + (name == "-" ? "standard input" : name) + ": " + error.what());
 }

@@ -13,6 +13,7 @@
 #include "os/console.hpp"
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith::cli {
 namespace {
@@ -108,7 +109,7 @@ std::string shell_word(const fs::path& path) {
 
 ExitStatus run_new_command(const Arguments& arguments) try {
   if (arguments.operands().size() != 1 || arguments.operands()[0].empty()) throw UsageError("name one folder");
-  fs::path folder = fs::weakly_canonical(fs::absolute(path_from_utf8(arguments.operands()[0])));
+  fs::path folder = fs::weakly_canonical(user_path(arguments.operands()[0]));
   if (!folder.has_filename()) folder = folder.parent_path();
   const fs::path source = find_folders().ops / "template";
   if (!is_file(source / "op.json.in")) {

@@ -4,6 +4,7 @@
 #include "explain/explain.hpp"
 #include "os/console.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 #include "probe/python.hpp"
 #include "wheel/op_wheel.hpp"
 #include "wheel/project.hpp"
@@ -31,7 +32,7 @@ void print_contents(const OpWheel& wheel) {
 }  // namespace
 
 std::optional<fs::path> op_folder_in(const std::string& source) {
-  const fs::path path = fs::absolute(path_from_utf8(source));
+  const fs::path path = user_path(source);
   fs::path folder = path.filename() == kManifestName ? path.parent_path() : path;
   std::error_code ignored;
   if (!fs::exists(fs::symlink_status(folder / kManifestName, ignored))) return std::nullopt;

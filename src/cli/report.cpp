@@ -7,6 +7,7 @@
 #include "os/console.hpp"
 #include "os/library.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith::cli {
 namespace {
@@ -59,7 +60,7 @@ bool check(const Folders& folders, const Manifest& op, const Survey& survey, con
 }
 
 Survey survey_of(const Arguments& arguments, const Folders& folders, const Observer& observer) {
-  if (const auto file = arguments.value("--facts")) return survey_from_file(path_from_utf8(*file));
+  if (const auto file = arguments.value("--facts")) return survey_from_file(path_from_utf8(expand_home(*file)));
   return {probe_machine(own_binary(), arguments.value("--python").value_or("")), folders, observer};
 }
 

@@ -45,7 +45,8 @@ Json list_of(const std::vector<Item>& items) {
 }
 
 Survey survey_from(const Json& report) {
-  if (!report.is_object() || !report.contains("machine")) {
+  const bool is_later = report.contains("format") && report["format"].is_number() && report["format"] > kFormat;
+  if (!is_later && !report.contains("machine")) {
     throw Error("there is no \"machine\" in it\n  fix: save the facts with opsmith report --json");
   }
   if (report.value("format", Json()) != kFormat) {

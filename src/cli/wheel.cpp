@@ -7,6 +7,7 @@
 #include "os/console.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
+#include "os/user_path.hpp"
 #include "probe/python.hpp"
 #include "wheel/fetch.hpp"
 #include "wheel/project.hpp"
@@ -47,7 +48,7 @@ fs::path read_out_folder(const Arguments& arguments) {
   if (out.empty()) throw UsageError("--out names no folder");
   if (arguments.has("--cpu") && arguments.has("--arch"))
     throw UsageError("--arch names GPUs, so it does not go with --cpu");
-  return fs::absolute(path_from_utf8(out));
+  return user_path(out);
 }
 
 Job read_job(const Arguments& arguments, const fs::path& out) {

@@ -1,5 +1,6 @@
 #include "exec/pair_trial.hpp"
 
+#include "build/files_read.hpp"
 #include "build/scratch.hpp"
 #include "build/trial.hpp"
 #include "build/trial_record.hpp"

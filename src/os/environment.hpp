@@ -22,8 +22,12 @@ std::map<std::string, std::string> variables_starting_with(std::string_view pref
 // The folders of PATH, in order.
 std::vector<std::filesystem::path> search_path();
 
-// An absolute path, with links left as they are. A name with no folder in it is looked for on PATH.
+// An absolute path, with links left as they are. A name with no folder in it is looked for on PATH, and "~" is
+// expanded.
 std::optional<std::filesystem::path> find_program(const std::string& name);
+
+// That user's, or with no name this one's. Empty if there is none.
+std::filesystem::path home_folder(const std::string& user = "");
 
 // Where programs keep the user's caches. Empty if the user has no home folder.
 std::filesystem::path user_cache_folder();

@@ -10,6 +10,7 @@
 #include "os/cgroup.hpp"
 #include "os/environment.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith {
 
@@ -20,15 +21,6 @@ namespace {
 bool is_program(const fs::path& file) {
   std::error_code ignored;
   return fs::is_regular_file(file, ignored) && access(file.c_str(), X_OK) == 0;
-}
-
-fs::path home_folder() {
-  if (std::string home = environment_variable("HOME"); !home.empty()) return home;
-  passwd user{};
-  passwd* found = nullptr;
-  std::array<char, 4096> buffer{};
-  getpwuid_r(getuid(), &user, buffer.data(), buffer.size(), &found);
-  return found == nullptr ? "" : user.pw_dir;
 }
 
 int cores_in_affinity() {
@@ -66,7 +58,7 @@ std::vector<fs::path> search_path() {
 
 std::optional<fs::path> find_program(const std::string& name) {
   if (name.find('/') != std::string::npos) {
-    return is_program(name) ? std::optional(fs::absolute(name)) : std::nullopt;
+    return is_program(expand_home(name)) ? std::optional(user_path(name)) : std::nullopt;
   }
   for (const fs::path& folder : search_path()) {
     if (const fs::path file = folder / name; is_program(file)) return fs::absolute(file);
@@ -74,8 +66,21 @@ std::optional<fs::path> find_program(const std::string& name) {
   return std::nullopt;
 }
 
+fs::path home_folder(const std::string& user) {
+  if (std::string home = environment_variable("HOME"); user.empty() && !home.empty()) return home;
+  passwd account{};
+  passwd* found = nullptr;
+  std::array<char, 4096> buffer{};
+  if (user.empty()) {
+    getpwuid_r(getuid(), &account, buffer.data(), buffer.size(), &found);
+  } else {
+    getpwnam_r(user.c_str(), &account, buffer.data(), buffer.size(), &found);
+  }
+  return found == nullptr ? "" : account.pw_dir;
+}
+
 fs::path user_cache_folder() {
-  if (fs::path folder = environment_variable("XDG_CACHE_HOME"); folder.is_absolute()) return folder;
+  if (fs::path folder = expand_home(environment_variable("XDG_CACHE_HOME")); folder.is_absolute()) return folder;
   const fs::path home = home_folder();
   return home.empty() ? home : home / ".cache";
 }

@@ -5,6 +5,7 @@
 #include "os/files.hpp"
 #include "os/launch_windows.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 #include "os/windows_words.hpp"
 
 namespace opsmith {
@@ -75,7 +76,7 @@ std::vector<fs::path> search_path() {
 std::optional<fs::path> windows::find_program_on(const std::string& name, const std::string& folders) {
   if (name.empty()) return std::nullopt;
   const bool has_folder = name.find_first_of("/\\:") != std::string::npos;
-  const std::vector<std::string> spellings = spellings_of(name);
+  const std::vector<std::string> spellings = spellings_of(expand_home(name));
   for (const std::string& folder : has_folder ? std::vector<std::string>(1) : split_folders(folders)) {
     for (const std::string& spelling : spellings) {
       const fs::path file = path_from_utf8(folder) / path_from_utf8(spelling);
@@ -89,9 +90,13 @@ std::optional<fs::path> find_program(const std::string& name) {
   return find_program_on(name, environment_variable("PATH"));
 }
 
+fs::path home_folder(const std::string& user) {
+  return user.empty() ? path_from_utf8(environment_variable("USERPROFILE")) : fs::path();
+}
+
 fs::path user_cache_folder() {
   if (fs::path folder = path_from_utf8(environment_variable("LOCALAPPDATA")); folder.is_absolute()) return folder;
-  const fs::path home = path_from_utf8(environment_variable("USERPROFILE"));
+  const fs::path home = home_folder();
   return home.empty() ? home : home / "AppData" / "Local";
 }
 

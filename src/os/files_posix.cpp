@@ -8,6 +8,7 @@
 #include "os/environment.hpp"
 #include "os/files.hpp"
 #include "os/tree.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith {
 
@@ -98,7 +99,7 @@ ScratchFolder::ScratchFolder(const fs::path& parent) {
 }
 
 std::vector<fs::path> temporary_folders() {
-  const fs::path chosen = environment_variable("TMPDIR");
+  const fs::path chosen = expand_home(environment_variable("TMPDIR"));
   std::error_code ignored;
   if (chosen.is_absolute() && fs::is_directory(chosen, ignored)) return {chosen, "/tmp"};
   return {"/tmp"};

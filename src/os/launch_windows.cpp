@@ -143,7 +143,7 @@ Handle launch(const Command& command, Variables variables, const Placement& plac
   PROCESS_INFORMATION made{};
   require(CreateProcessW(program.c_str(), line.data(), nullptr, nullptr, TRUE,
                          placement.flags | CREATE_UNICODE_ENVIRONMENT | EXTENDED_STARTUPINFO_PRESENT, block.data(),
-                         nullptr, &start.StartupInfo, &made));
+                         placement.folder, &start.StartupInfo, &made));
   CloseHandle(made.hThread);
   return Handle(made.hProcess);
 }

@@ -39,6 +39,7 @@ struct Placement {
   HANDLE output = nullptr;
   HANDLE errors = nullptr;
   DWORD flags = 0;
+  const wchar_t* folder = nullptr;  // to start in; null is ours
 };
 
 // Gives the process. Throws Error with the reason alone.

@@ -5,6 +5,7 @@
 
 #include "os/error.hpp"
 #include "os/library.hpp"
+#include "os/user_path.hpp"
 
 namespace opsmith {
 
@@ -32,7 +33,8 @@ std::filesystem::path own_binary() {
   dladdr1(reinterpret_cast<void*>(&own_binary), &info, reinterpret_cast<void**>(&map), RTLD_DL_LINKMAP);
   // The loader keeps no name for the main program.
   const bool in_library = map != nullptr && map->l_name[0] != '\0';
-  return std::filesystem::absolute(in_library ? map->l_name : std::filesystem::read_symlink("/proc/self/exe"));
+  // A library's name is relative if it was found through such an entry of LD_LIBRARY_PATH.
+  return in_library ? starting_folder() / map->l_name : std::filesystem::read_symlink("/proc/self/exe");
 }
 
 }  // namespace opsmith

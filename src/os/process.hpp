@@ -28,9 +28,11 @@ struct Finished {
 // this process dies by any means.
 class ProcessGroup {
  public:
-  // The programs keep their temporary files in `temporary`, if it is given, and get `variables` over ours.
+  // The programs keep their temporary files in `temporary`, if it is given, and get `variables` over ours. They start
+  // in `folder`, or else where this process is.
   explicit ProcessGroup(const std::filesystem::path& temporary = {},
-                        const std::map<std::string, std::string>& variables = {});
+                        const std::map<std::string, std::string>& variables = {},
+                        const std::filesystem::path& folder = {});
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
   ~ProcessGroup();

@@ -137,6 +137,7 @@ void wait_for_news(const std::vector<Child>& children, Clock::time_point deadlin
 
 struct ProcessGroup::State {
   std::vector<std::string> environment;
+  Command launcher;
   Descriptor lifeline;
   pid_t leader = 0;
   std::vector<Child> children;
@@ -144,8 +145,11 @@ struct ProcessGroup::State {
 
 // The group's leader waits for the end of a pipe that only this process writes to, then kills the group. That covers
 // SIGKILL and grandchildren, which neither a signal handler nor PR_SET_PDEATHSIG does.
-ProcessGroup::ProcessGroup(const std::filesystem::path& temporary, const std::map<std::string, std::string>& variables)
+ProcessGroup::ProcessGroup(const std::filesystem::path& temporary, const std::map<std::string, std::string>& variables,
+                           const std::filesystem::path& folder)
     : state_(std::make_unique<State>()) {
+  // posix_spawn cannot change the folder before glibc 2.29. The shell gets each word as a parameter, never as code.
+  if (!folder.empty()) state_->launcher = {"/bin/sh", "-c", R"(cd -P "$0" && exec "$@")", folder.string()};
   state_->environment = environment_with(temporary, variables);
   Pipe lifeline = make_pipe();
   state_->leader = spawn({"/bin/sh", "-c", "read line; kill -s KILL 0"}, {}, {.input = lifeline.read_end.number()});
@@ -163,7 +167,10 @@ ProcessGroup::~ProcessGroup() {
 
 void ProcessGroup::start(size_t id, const Command& command) {
   Pipe output = make_pipe();
-  const pid_t pid = spawn(command, state_->environment, {.group = state_->leader, .output = output.write_end.number()});
+  Command launched = state_->launcher;
+  launched.insert(launched.end(), command.begin(), command.end());
+  const pid_t pid =
+      spawn(launched, state_->environment, {.group = state_->leader, .output = output.write_end.number()});
   state_->children.push_back({id, pid, std::move(output.read_end), {}});
 }
 

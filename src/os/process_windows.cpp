@@ -73,12 +73,15 @@ bool is_empty(const Handle& job) {
 
 struct ProcessGroup::State {
   Variables variables;
+  std::filesystem::path folder;
   Handle job = make_job();
   std::vector<Child> children;
 };
 
-ProcessGroup::ProcessGroup(const std::filesystem::path& temporary, const std::map<std::string, std::string>& variables)
+ProcessGroup::ProcessGroup(const std::filesystem::path& temporary, const std::map<std::string, std::string>& variables,
+                           const std::filesystem::path& folder)
     : state_(std::make_unique<State>()) {
+  state_->folder = folder;
   state_->variables = own_variables(variables);
   if (temporary.empty()) return;
   for (const wchar_t* name : {L"TMP", L"TEMP", L"TMPDIR"}) state_->variables[name] = temporary.native();
@@ -95,9 +98,12 @@ void ProcessGroup::start(size_t id, const Command& command) try {
   Pipe pipe;
   // Ctrl-C is for us to act on; and under a windowed program, each child would open a console window.
   const DWORD flags = has_console() ? CREATE_NEW_PROCESS_GROUP : CREATE_NO_WINDOW;
-  Handle process =
-      launch(command, state_->variables,
-             {.job = state_->job.get(), .output = pipe.writer.get(), .errors = pipe.writer.get(), .flags = flags});
+  Handle process = launch(command, state_->variables,
+                          {.job = state_->job.get(),
+                           .output = pipe.writer.get(),
+                           .errors = pipe.writer.get(),
+                           .flags = flags,
+                           .folder = state_->folder.empty() ? nullptr : state_->folder.c_str()});
   state_->children.push_back({id, std::move(process), std::move(pipe), {}});
 } catch (const Error& error) {
   throw Error("cannot run " + command[0] + ": " + error.what());

@@ -8,6 +8,7 @@
 #include "os/environment.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
+#include "os/user_path.hpp"
 #include "probe/msvc.hpp"
 #include "probe/ordering.hpp"
 #include "probe/paths.hpp"
@@ -22,14 +23,17 @@ namespace {
 // A variable holds one path, perhaps with spaces in it, or several words.
 Compiler named_by(const std::string& variable, const std::string& setting) {
   Compiler compiler{.origin = variable + "=" + setting, .variable = variable};
-  Command command = find_program(setting) ? Command{setting} : split(setting, " \t");
-  if (const auto program = command.empty() ? std::nullopt : find_program(command[0])) {
+  const auto find = [&](const std::string& name) {
+    return find_program(path_from_utf8(name).has_parent_path() ? to_utf8(path_in_variable(variable, name)) : name);
+  };
+  Command command = find(setting) ? Command{setting} : split(setting, " \t");
+  if (const auto program = command.empty() ? std::nullopt : find(command[0])) {
     command[0] = to_utf8(*program);
     compiler.command = command;
-  } else if (is_folder(path_from_utf8(setting))) {
+  } else if (is_folder(path_in_variable(variable, setting))) {
     compiler.problem = "it is a folder, not a program";
   } else {
-    compiler.problem = is_file(path_from_utf8(setting)) ? "it is not executable" : "no such program";
+    compiler.problem = is_file(path_in_variable(variable, setting)) ? "it is not executable" : "no such program";
   }
   return compiler;
 }

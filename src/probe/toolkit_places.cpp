@@ -6,6 +6,7 @@
 #include "os/files.hpp"
 #include "os/library.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 #include "probe/paths.hpp"
 #include "probe/windows_names.hpp"
 
@@ -23,7 +24,7 @@ fs::path runnable(const fs::path& nvcc) {
 }
 
 std::string why_no_nvcc(const std::string& setting, const Platform& platform) {
-  const fs::path folder = path_from_utf8(setting);
+  const fs::path folder = path_from_utf8(expand_home(setting));
   if (is_file(folder)) return "it is a file, not a toolkit's folder";
   if (!is_folder(folder)) {
     if (setting.find(list_separator(platform)) != std::string::npos) return "it is a list, but must be one folder";
@@ -38,7 +39,7 @@ std::string why_no_nvcc(const std::string& setting, const Platform& platform) {
 // People also set the variables to the bin folder, or to nvcc itself.
 Toolkit named_by(const std::string& variable, const std::string& setting, const Platform& platform) {
   Toolkit toolkit{.origin = variable + "=" + setting, .variable = variable};
-  const fs::path path = real_path(path_from_utf8(setting));
+  const fs::path path = real_path(path_in_variable(variable, setting));
   const std::string name = program_name("nvcc", platform);
   for (const fs::path& nvcc : {path / "bin" / name, path / name, path / "Library" / "bin" / name, path}) {
     if (upper_case(file_name(nvcc)) != upper_case(name) || !is_file(nvcc)) continue;

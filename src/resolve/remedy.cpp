@@ -66,7 +66,7 @@ std::string install_toolkit(const GpuTarget& target) {
   if (cuda_major(target.driver_version) == 12 || wants_older_than(target, kOldestInCuda13)) {
     return "conda install -c conda-forge cuda-nvcc cuda-version=12.8";
   }
-  return "pip install \"opsmith[nvcc]\"";
+  return "pip install \"cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]>=13\"";
 }
 
 std::string install_library(const std::string& library, const Toolkit& toolkit) {

@@ -6,6 +6,7 @@
 
 #include "os/files.hpp"
 #include "os/text.hpp"
+#include "os/user_path.hpp"
 #include "wheel/project.hpp"
 
 namespace opsmith {
@@ -38,7 +39,7 @@ std::optional<fs::path> last_unpacked(const fs::path& temporary) {
 }  // namespace
 
 fs::path fetch_source(const std::string& source, const Overlay& overlay) {
-  fs::path path = fs::absolute(path_from_utf8(source));
+  fs::path path = user_path(source);
   if (is_python_project(path)) return path;
   if (source.ends_with(".whl")) throw Error(source + " is a wheel already\n  fix: give it to pip install");
   if (is_meant_as_path(source) && !is_file(path)) {

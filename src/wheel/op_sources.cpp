@@ -55,9 +55,7 @@ std::vector<Member> op_sources(const Folders& folders, const Manifest& op, const
     }
     for (const std::string& item : recipe.include_dirs)
       include_dirs.insert(name_within(op.folder, op.folder / path_from_utf8(item)));
-    const Blueprint blueprint = make_blueprint(folders, op, backend, host_platform());
-    files.merge(source_files(blueprint));
-    for (const fs::path& file : blueprint.library_files) files.insert(file.lexically_normal());
+    files.merge(scope_of_key(make_blueprint(folders, op, backend, host_platform())).files);
   }
 
   // The op's folder may hold the environment that opsmith is in, or lie among the bundled ops.

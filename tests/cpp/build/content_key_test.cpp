@@ -84,6 +84,24 @@ TEST(ContentKey, ChangesWithFlagsMacrosAndPlatform) {
   EXPECT_NE(sources.key(), with_flag);
 }
 
+TEST(ContentKey, FollowsRelativePathsInFlags) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"-include k.h", "op/k.h"},   {"-imacros k.h", "op/k.h"},
+      {"/FIk.h", "op/k.h"},         {"-Iv -include k.h", "op/v/k.h"},
+      {"-Iv", "op/v/vector"},       {"-isystem ../v", "v/vector"},
+      {"-Wp,-I,v", "op/v/vector"},  {"-Xpreprocessor -Iv", "op/v/vector"},
+      {"-L v -lk", "op/v/libk.a"},  {"-Wl,-Lv,-l:k.a", "op/v/k.a"},
+      {"-Wl,v/k.a", "op/v/k.a"},    {"-Xlinker -T -Xlinker k.ld", "op/k.ld"},
+      {"@more.rsp", "op/more.rsp"}, {"-fprofile-use=k.gcda", "op/k.gcda"}};
+  for (const auto& [flags, file] : cases) {
+    Sources sources;
+    sources.tree.write(file, "");
+    EXPECT_FALSE(sources.depends_on(file)) << flags;
+    sources.recipe.flags = split(flags, " ");
+    EXPECT_TRUE(sources.depends_on(file)) << flags;
+  }
+}
+
 TEST(ContentKey, CoversLibraries) {
   Sources sources;
   const std::string plain = sources.key();

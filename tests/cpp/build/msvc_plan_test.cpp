@@ -73,10 +73,11 @@ class WindowsPlan : public testing::Test {
 TEST_F(WindowsPlan, CompilesAndLinksWithCl) {
   op.backends[Backend::kCpu].libraries = {"m", "ws2_32"};
   const Plan plan = plan_for(Backend::kCpu);
-  EXPECT_EQ(line_of(plan.compiles[2]),
-            "/V S/cl.exe|/nologo|/EHsc|/MT|/utf-8|/Zc:preprocessor|/Zc:__cplusplus|/bigobj|/wd4756|/std:c++20|/O2|"
-            "/arch:AVX2|/I/my op|/I/include|/I/ops|/DNOMINMAX|/D_USE_MATH_DEFINES|/DOPSMITH_ISA=avx2|"
-            "/DOPSMITH_SIMD_AVX2|/c|/Tp/my op/k.cpp|/Fo/s/opsmith_unit_2.obj");
+  EXPECT_EQ(
+      line_of(plan.compiles[2]),
+      "/V S/cl.exe|/nologo|/EHsc|/MT|/utf-8|/Zc:preprocessor|/Zc:__cplusplus|/bigobj|/wd4756|/std:c++20|/O2|"
+      "/arch:AVX2|/I/my op|/I/include|/I/ops|/DNOMINMAX|/D_USE_MATH_DEFINES|/DOPSMITH_ISA=avx2|"
+      "/DOPSMITH_SIMD_AVX2|/c|/Tp/my op/k.cpp|/Fo/s/opsmith_unit_2.obj|/sourceDependencies|/s/opsmith_unit_2.json");
   EXPECT_EQ(line_of(plan.compiles[1]).find("/arch"), std::string::npos);
   EXPECT_NE(line_of(plan.compiles[3]).find("/O2|/arch:AVX512|/I"), std::string::npos);
   EXPECT_EQ(line_of(plan.link),

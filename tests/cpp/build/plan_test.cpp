@@ -42,7 +42,8 @@ TEST(Plan, GivesEachInstructionSetItsOwnFlags) {
   EXPECT_FALSE(has(plan.compiles[1], " -m"));
   EXPECT_EQ(std::filesystem::path(join(plan.compiles[2].command, " ")).generic_string(),
             "g++ -std=c++20 -O3 -fPIC -fno-math-errno -fvisibility=hidden -mavx2 -mfma -mf16c -I/my $(op) -I/include "
-            "-I/ops -DOPSMITH_ISA=avx2 -DOPSMITH_SIMD_AVX2 -c /my $(op)/k.cpp -o /s/opsmith_unit_2.o");
+            "-I/ops -DOPSMITH_ISA=avx2 -DOPSMITH_SIMD_AVX2 -c /my $(op)/k.cpp -MD -MF /s/opsmith_unit_2.d -o "
+            "/s/opsmith_unit_2.o");
   EXPECT_TRUE(has(plan.compiles[3], "-mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl"));
 }
 

@@ -1,5 +1,6 @@
 #include "build/trial.hpp"
 
+#include "build/files_read.hpp"
 #include "build/trial_record.hpp"
 #include "support.hpp"
 

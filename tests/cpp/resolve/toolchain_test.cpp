@@ -127,7 +127,7 @@ TEST(Toolchain, OffersAToolkitThatTheDriverAndTheGpuCanUse) {
   const auto fix_is = [](const char* fix, const GpuTarget& target) {
     return fails_saying(fix, [&] { choice({{gcc(12)}, {}}, cuda(target)); });
   };
-  EXPECT_TRUE(fix_is("opsmith[nvcc]", one_gpu(75, 13000)));
+  EXPECT_TRUE(fix_is("cuda-toolkit[nvcc,", one_gpu(75, 13000)));
   EXPECT_TRUE(fix_is("cuda-version=12.8", one_gpu(75, 12040)));
   EXPECT_TRUE(fix_is("cuda-version=12.8", one_gpu(70, 13000)));
   EXPECT_TRUE(fix_is("use a newer GPU", one_gpu(37, 11040)));
