@@ -12,6 +12,9 @@ class Handle:
 def open_op(name_or_folder: bytes, progress: Callable[[str], object], /) -> OpCapsule:
     """Reads the op's manifest. `progress` is called with each line about a later build."""
 
+def folder(op: OpCapsule, /) -> str:
+    """The absolute path of the folder with the op's manifest."""
+
 def prepare(op: OpCapsule, device: str, /) -> None:
     """Loads the back end for a device, building it if need be."""
 

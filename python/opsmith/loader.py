@@ -6,7 +6,8 @@ import os
 import sys
 
 from opsmith import _bridge
-from opsmith.functions import Functions, is_traced, traceable
+from opsmith.functions import is_traced, make_function, traceable
+from opsmith.loads import Load
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,19 +28,22 @@ class Op:
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self._source = os.fspath(name_or_folder)
-        self._functions = Functions(_bridge.open_op(os.fsencode(self._source), _show_progress))
+        self._load = Load(_bridge.open_op(os.fsencode(self._source), _show_progress))
+        # A copy must find the same folder after a chdir, and in another process. pathlib is slow to import.
+        if not os.path.isabs(self._source) and os.path.isfile(f"{self._source}/op.json"):  # noqa: PTH113, PTH117
+            self._source = _bridge.folder(self._load.capsule)
 
     def prepare(self, device: str) -> None:
         """Loads the back end for "cpu" or "cuda:N" now, building it if need be."""
-        _bridge.prepare(self._functions.capsule, str(device))
+        _bridge.prepare(self._load.capsule, str(device))
 
     def __getattr__(self, name: str) -> Function:
         # copy, pickle and notebooks probe for such names.
         if name.startswith("_"):
             raise AttributeError(name)
         if is_traced():
-            return traceable(self._functions, name, None)
-        function = self._functions.make(name)
+            return traceable(self._load, name, None)
+        function = make_function(self._load, name)
         setattr(self, name, function)
         return function
 

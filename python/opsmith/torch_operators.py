@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opsmith import _bridge
-from opsmith.functions import Functions
+from opsmith.loads import Load
 
 Kernel = Callable[..., None]
 
@@ -55,7 +55,7 @@ def _version_raiser(operator: Kernel, parameters: tuple[Parameter, ...]) -> Kern
 
 
 @functools.cache
-def register(owner: Functions, function: str, parameters: tuple[Parameter, ...], gaps: Gaps) -> str:
+def register(owner: Load, function: str, parameters: tuple[Parameter, ...], gaps: Gaps) -> str:
     """Returns the operator's name in torch.ops.opsmith. It lasts, and keeps the op loaded, until the process ends."""
     schema = _schema(parameters)
     # torch's caches on disk know an operator by its name alone, and an edit may change what the function writes.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opsmith import _bridge, functions, torch_operators
+from opsmith import _bridge, loads, torch_operators
 from opsmith.torch_operators import Gaps, Parameter
 
 # Older versions cannot functionalise every kind of written argument, or keep the strides that the op was given.
@@ -22,11 +22,11 @@ _TYPES: dict[str, tuple[type, ...]] = {
 break_graph: Any = torch._dynamo.graph_break if _CAN_RECORD else id
 
 
-@functions.run_while_tracing
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _parameters_of(token: str, name: str, device: str) -> tuple[Parameter, ...] | str:
     """Or why a graph cannot hold the function. Builds the back end if need be."""
     try:
-        parameters, result = _bridge.signature(functions.find(token).capsule, name, device)
+        parameters, result = _bridge.signature(loads.find(token).capsule, name, device)
     except (AttributeError, RuntimeError, ValueError) as error:
         # The tracer would report it as its own fault. The untraced call raises it again.
         return str(error)
@@ -37,9 +37,9 @@ def _parameters_of(token: str, name: str, device: str) -> tuple[Parameter, ...] 
     return parameters
 
 
-@functions.run_while_tracing
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _operator_for(token: str, name: str, device: str, gaps: Gaps) -> str:
-    owner = functions.find(token)
+    owner = loads.find(token)
     return torch_operators.register(owner, name, _bridge.signature(owner.capsule, name, device)[0], gaps)
 
 
@@ -94,4 +94,4 @@ def record_call(token: str, name: str, args: tuple[Any, ...], kwargs: dict[str, 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def call_untraced(token: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return _bridge.function(functions.find(token).capsule, name)(*args, **kwargs)
+    return _bridge.function(loads.find(token).capsule, name)(*args, **kwargs)

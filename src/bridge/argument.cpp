@@ -105,6 +105,7 @@ class Reader {
     } else if (const runtime::OwnedHandle* handle = unwrap_handle(state_.handle_type(), object)) {
       argument.value.kind = OPSMITH_HANDLE;
       argument.handle = handle;
+      argument.written_by_handle = tensors_written_by(object);
       owners_.add(owners_behind(object));
       agree_on(handle->device());
     } else {
@@ -127,7 +128,9 @@ class Reader {
     argument.view = view;
     // It has no say in the device. If it is taken as a tensor after all, the op checks where it lies.
     if (may_be_scalar(argument)) return;
-    owners_.add({.cupy = view.from_cupy, .others = !view.from_cupy});
+    owners_.add({.cupy = view.from_cupy,
+                 .others = !view.from_cupy,
+                 .unknown = !view.from_cupy && view.torch_tensor == nullptr});
     agree_on(view.tensor.device);
   }
 

@@ -21,6 +21,7 @@ struct Argument {
   OpsmithValue value{};  // for a tensor, a handle or a list, only its kind
   TensorView view{};
   const runtime::OwnedHandle* handle = nullptr;
+  PyObject* written_by_handle = nullptr;  // a tuple of torch tensors, or null
   Argument* first_item = nullptr;
   size_t item_count = 0;
 

@@ -17,6 +17,10 @@ std::string name_of(const Parameter& parameter, std::optional<size_t> item) {
   return item ? parameter.name + "[" + std::to_string(*item) + "]" : parameter.name;
 }
 
+size_t count_written_by_handle(const Argument& argument) {
+  return argument.written_by_handle == nullptr ? 0 : static_cast<size_t>(PyTuple_Size(argument.written_by_handle));
+}
+
 class Binder {
  public:
   Binder(const runtime::OpLibrary& library, const runtime::Function& function, Scratch& scratch)
@@ -27,6 +31,9 @@ class Binder {
     size_t most_written = 0;
     for (size_t index = 0; index < ordered.size(); ++index) {
       if (parameters_[index].written) most_written += std::max<size_t>(ordered[index]->item_count, 1);
+      if (parameters_[index].kind != OPSMITH_HANDLE) continue;
+      most_written += count_written_by_handle(*ordered[index]);
+      for (const Argument& item : ordered[index]->items()) most_written += count_written_by_handle(item);
     }
     written_ = scratch_.allocate<PyObject*>(most_written);
 
@@ -79,7 +86,12 @@ class Binder {
       wrong_type(name_of(parameter, item) + " must be " + describe_kind(parameter.kind) +
                  (parameter.optional ? " or None" : "") + ", but is " + type_name(argument.object));
     }
-    if (bound.kind == OPSMITH_HANDLE) return argument.handle->argument_for(library_);
+    if (bound.kind == OPSMITH_HANDLE) {
+      for (size_t index = 0; index < count_written_by_handle(argument); ++index) {
+        written_[written_count_++] = PyTuple_GetItem(argument.written_by_handle, static_cast<Py_ssize_t>(index));
+      }
+      return argument.handle->argument_for(library_);
+    }
     if (bound.kind == OPSMITH_TENSOR) bound.as.tensor = &argument.view.tensor;
     if (parameter.written) {
       const TensorView& view = argument.view;

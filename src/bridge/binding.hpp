@@ -10,8 +10,8 @@
 namespace opsmith::bridge {
 
 struct Binding {
-  std::span<const OpsmithValue> values;  // in the signature's order
-  std::span<PyObject* const> written_torch_tensors;
+  std::span<const OpsmithValue> values;              // in the signature's order
+  std::span<PyObject* const> written_torch_tensors;  // also those that its handles were given to write
 };
 
 // Raises TypeError for a wrong name, number or type of arguments. Throws CallError for a tensor that cannot be written

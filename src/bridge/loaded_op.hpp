@@ -20,6 +20,7 @@ class LoadedOp {
   LoadedOp(const std::string& name_or_folder, Ref progress);
 
   const std::string& name() const { return manifest_.name; }
+  const std::filesystem::path& folder() const { return manifest_.folder; }
   int32_t isa() const { return isa_; }
 
   // Builds it if need be, with the GIL released. Valid while this object lives.

@@ -6,6 +6,7 @@
 #include "bridge/module_state.hpp"
 #include "bridge/op_function.hpp"
 #include "bridge/python.hpp"
+#include "os/text.hpp"
 #include "runtime/device.hpp"
 
 namespace opsmith::bridge {
@@ -22,6 +23,12 @@ Ref open_op(PyObject* /*module*/, PyObject* arguments) {
   PyObject* progress = nullptr;
   if (PyArg_ParseTuple(arguments, "yO", &name_or_folder, &progress) == 0) throw PythonError();
   return make_capsule(std::make_unique<LoadedOp>(name_or_folder, Ref::share(progress)));
+}
+
+Ref folder(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* op = nullptr;
+  if (PyArg_ParseTuple(arguments, "O", &op) == 0) throw PythonError();
+  return Ref::take(PyUnicode_DecodeFSDefault(to_utf8(open_capsule<LoadedOp>(op).folder()).c_str()));
 }
 
 Ref prepare(PyObject* /*module*/, PyObject* arguments) {
@@ -103,6 +110,7 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
   using namespace opsmith::bridge;
   static auto methods = std::to_array<PyMethodDef>({
       {"open_op", guarded<open_op>, METH_VARARGS, nullptr},
+      {"folder", guarded<folder>, METH_VARARGS, nullptr},
       {"prepare", guarded<prepare>, METH_VARARGS, nullptr},
       {"function", guarded<function>, METH_VARARGS, nullptr},
       {"signature", guarded<signature>, METH_VARARGS, nullptr},

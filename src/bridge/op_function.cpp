@@ -49,7 +49,8 @@ class OpFunction {
 
     const Torch* torch = state_->torch();
     const CallStream stream(arguments.device, arguments.owners, torch);
-    const runtime::Resources resources = {.stream = stream.get(), .isa = op_.isa(), .threads = state_->threads()};
+    const runtime::Resources resources = {
+        .stream = stream.get(), .isa = op_.isa(), .threads = state_->threads(), .waits = arguments.owners.unknown};
     // Before the call, since one that fails may have written already.
     if (torch != nullptr && !binding.written_torch_tensors.empty()) {
       torch->tensors().mark_written(binding.written_torch_tensors);
@@ -59,7 +60,8 @@ class OpFunction {
     stream.finish();
     if (auto* handle = std::get_if<runtime::OwnedHandle>(&result)) {
       Ref owners = gather_owners(arguments, *state_, scratch);
-      return wrap_handle(state_->handle_type(), std::move(*handle), std::move(owners), arguments.owners);
+      return wrap_handle(state_, std::move(*handle), std::move(owners), arguments.owners,
+                         binding.written_torch_tensors);
     }
     if (const auto* flag = std::get_if<bool>(&result)) return Ref::share(*flag ? Py_True : Py_False);
     if (const auto* integer = std::get_if<int64_t>(&result)) return Ref::take(PyLong_FromLongLong(*integer));

@@ -11,10 +11,12 @@ namespace opsmith::bridge {
 struct ArrayOwners {
   bool cupy = false;
   bool others = false;
+  bool unknown = false;  // some are neither CuPy's nor torch's, so there is no stream of theirs to make wait
 
   void add(const ArrayOwners& more) {
     cupy = cupy || more.cupy;
     others = others || more.others;
+    unknown = unknown || more.unknown;
   }
 };
 

@@ -26,7 +26,23 @@ CudaDriver::CudaDriver(const std::filesystem::path& file) : library_(file) {
   find("cuDevicePrimaryCtxRelease_v2", release_primary_context_);
   find("cuCtxPushCurrent_v2", push_context_);
   find("cuCtxPopCurrent_v2", pop_context_);
+  find("cuStreamIsCapturing", capture_status_);
+  find("cuStreamSynchronize", synchronize_stream_);
+  find("cuCtxSynchronize", synchronize_context_);
 }
+
+bool CudaDriver::is_capturing(void* stream) const {
+  int status = 0;  // CU_STREAM_CAPTURE_STATUS_NONE
+  return capture_status_(stream, &status) != kSuccess || status != 0;
+}
+
+void CudaDriver::wait_for_stream(void* stream) const {
+  if (const int status = synchronize_stream_(stream); status != kSuccess) {
+    throw Error("the work on its stream failed with CUDA error " + std::to_string(status));
+  }
+}
+
+bool CudaDriver::wait_for_gpu() const { return synchronize_context_() == kSuccess; }
 
 void* CudaDriver::address_of(const char* name) const {
   if (void* address = library_.symbol(name)) return address;

@@ -24,6 +24,11 @@ class CudaDriver {
     function = reinterpret_cast<Function*>(address_of(name));
   }
 
+  // These act on the current GPU. A stream that the driver will not answer for counts as capturing.
+  bool is_capturing(void* stream) const;
+  void wait_for_stream(void* stream) const;  // throws Error if its work has failed
+  bool wait_for_gpu() const;                 // false if it cannot
+
  private:
   friend class CurrentGpu;
 
@@ -37,6 +42,9 @@ class CudaDriver {
   int (*release_primary_context_)(int device) = nullptr;
   int (*push_context_)(void* context) = nullptr;
   int (*pop_context_)(void** context) = nullptr;
+  int (*capture_status_)(void* stream, int* status) = nullptr;
+  int (*synchronize_stream_)(void* stream) = nullptr;
+  int (*synchronize_context_)() = nullptr;
 };
 
 // Makes a GPU the calling thread's current one for a scope. An op's own copy of cudart follows the driver's choice, and

@@ -78,9 +78,7 @@ OpLibrary::OpLibrary(const std::filesystem::path& file, OpsmithDevice device)
     functions_.push_back({row.name, row.signature, parse_signature(row.signature), row.entry});
   }
   if (device.type == OPSMITH_DEVICE_CUDA) {
-    // Queued kernels and captured graphs go on using the library's code after its last call has returned.
-    library_.keep_loaded();
-    driver_.emplace();
+    cuda_code_ = CudaCode::keep(std::filesystem::absolute(file), device.index, driver_.emplace());
   }
 }
 
@@ -103,10 +101,14 @@ Result OpLibrary::call(const Function& function, const Resources& resources,
                                   .error = message.data(),
                                   .error_capacity = kErrorCapacity - 1};
   const auto gpu = enter_device();
+  if (driver_) cuda_code_->note_launch(*driver_, resources.stream);
   OpsmithValue result{};
   const int32_t status = function.entry(&context, arguments.data(), static_cast<int32_t>(arguments.size()), &result);
   if (status != OPSMITH_OK) throw CallError(status, message.data());
-  return adopt(result);
+  Result adopted = adopt(result);
+  if (driver_ && resources.waits && !driver_->is_capturing(resources.stream))
+    driver_->wait_for_stream(resources.stream);
+  return adopted;
 }
 
 std::optional<CurrentGpu> OpLibrary::enter_device() const {

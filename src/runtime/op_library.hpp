@@ -18,6 +18,7 @@
 
 #include "opsmith/abi.h"
 #include "os/library.hpp"
+#include "runtime/cuda_code.hpp"
 #include "runtime/cuda_driver.hpp"
 #include "runtime/signature.hpp"
 #include "runtime/threads.hpp"
@@ -38,6 +39,7 @@ struct Resources {
   void* stream = nullptr;
   int32_t isa = OPSMITH_ISA_BASELINE;
   Threads threads{};
+  bool waits = false;  // for a GPU's work to end, unless the stream is being captured
 };
 
 // Owns what a function returned, and keeps its library loaded. The tensors that it was made from must outlive it.
@@ -89,6 +91,7 @@ class OpLibrary : public std::enable_shared_from_this<OpLibrary> {
   const OpsmithTable* table_;
   std::vector<Function> functions_;
   std::optional<CudaDriver> driver_;
+  std::shared_ptr<CudaCode> cuda_code_;
 };
 
 }  // namespace opsmith::runtime

@@ -1,5 +1,6 @@
 """Streams, graphs and devices."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import exerciser
@@ -107,3 +108,31 @@ def test_a_cpu_call_leaves_the_gpu_alone():
         op.scale(numpy.float32([1]), numpy.float32([1]), 2)
         print(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())))
     """) == [not_initialized]
+
+
+def test_another_librarys_array_is_written_when_the_call_returns(op, x):
+    class Foreign:
+        def __init__(self, tensor):
+            self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    out = torch.zeros_like(x)
+    op.scale(x, out, 1)
+    torch.cuda._sleep(200_000_000)
+    op.scale(x, Foreign(out), 2)
+    assert torch.cuda.current_stream().query()
+    assert torch.equal(out, x * 2)
+
+
+def test_a_replaced_build_is_unloaded_once_its_kernels_have_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPSMITH_CACHE", str(tmp_path / "cache"))
+    folder = shutil.copytree(exerciser.FOLDER, tmp_path / "op")
+    assert exerciser.run_script(f"""
+        import torch
+        x = torch.ones(4, device="cuda")
+        for count in (1, 2, 3):
+            with open({str(folder / "cuda" / "exerciser.cu")!r}, "a") as source:
+                source.write(f"int edit{{count}};\\n")
+            torch.cuda._sleep(50_000_000)
+            opsmith.load({str(folder)!r}).scale(x, x, 2)
+        print(x[0].item(), len({{line.split()[-1] for line in open("/proc/self/maps") if "exerciser_cuda" in line}}))
+    """) == ["8.0", "1"]

@@ -55,6 +55,31 @@ def test_a_handle_in_a_cycle_is_collected(op):
     assert farewell.item() == 7
 
 
+def test_a_handle_raises_the_version_of_what_it_may_write(op):
+    def fails_backward_after(action):
+        loss = (torch.ones(1, requires_grad=True) * farewell).sum()
+        action()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    source, farewell = torch.tensor([7.0]), torch.zeros(1)
+    readers = [op.make_reader([source], farewell)]
+    fails_backward_after(lambda: op.read_one(readers[0]))
+    fails_backward_after(lambda: op.read_all(readers))
+    fails_backward_after(readers.clear)
+    assert (farewell.item(), source._version) == (7, 0)
+
+
+def test_a_handle_in_a_cycle_with_what_it_writes_raises_its_version(op):
+    farewell = torch.zeros(1)
+    alias = farewell.detach()
+    alias.reader = op.make_reader([torch.tensor([7.0])], alias)
+    version = farewell._version
+    del alias
+    gc.collect()
+    assert (farewell.item(), farewell._version) == (7, version + 1)
+
+
 def test_a_handle_outlives_its_op():
     assert exerciser.run_script("""
         import gc, numpy

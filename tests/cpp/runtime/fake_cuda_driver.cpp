@@ -116,6 +116,13 @@ OPSMITH_EXPORT int cuMemcpyDtoH_v2(void* to, void* from, size_t bytes) {
 
 OPSMITH_EXPORT int cuCtxSynchronize() { return driver().stack.empty() ? kInvalidContext : driver().fault; }
 
+OPSMITH_EXPORT int cuStreamSynchronize(void* /*stream*/) { return cuCtxSynchronize(); }
+
+OPSMITH_EXPORT int cuStreamIsCapturing(void* /*stream*/, int* status) {
+  *status = 0;
+  return 0;
+}
+
 OPSMITH_EXPORT int cuGetErrorString(int status, const char** text) {
   *text = status == kIllegalAddress ? "an illegal memory access was encountered" : nullptr;
   return *text != nullptr ? 0 : kInvalidValue;
