@@ -3,6 +3,7 @@ project(opsmith VERSION 0.1.0 LANGUAGES CXX)
 
 option(OPSMITH_BRIDGE "Build the Python module" ON)
 option(OPSMITH_TESTS "Build the C++ tests" OFF)
+set(OPSMITH_SANITIZE "" CACHE STRING "Sanitizers of gcc or clang to build with, as after -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -6,7 +6,8 @@ include(CMakePushCheckState)
 # Unused parts of the runtime would otherwise raise the glibc version that is needed.
 set(static_runtime_options -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL,--gc-sections)
 add_library(opsmith_static_runtime INTERFACE)
-if(NOT WIN32)
+# The sanitizers bring the shared runtime with them.
+if(NOT WIN32 AND NOT OPSMITH_SANITIZE)
   cmake_push_check_state(RESET)
   set(CMAKE_REQUIRED_LINK_OPTIONS ${static_runtime_options})
   check_cxx_source_compiles("int main() { delete new int; }" OPSMITH_HAS_STATIC_RUNTIME)

@@ -10,6 +10,11 @@ else()
   # gcc takes a source in a batch for a header, where a private type would be a fault.
   add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 endif()
+if(OPSMITH_SANITIZE)
+  add_compile_options(-fsanitize=${OPSMITH_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${OPSMITH_SANITIZE})
+endif()
 if(MINGW)
   # Otherwise each program and DLL would need MinGW's own DLLs beside it.
   add_link_options(-static)

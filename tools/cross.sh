@@ -1,4 +1,6 @@
-# What the Wine and QEMU tasks share.
+# What the tasks for Wine, QEMU and the sanitizers share.
+
+readonly KERNELS_TEST=tests/cpp/kernels/kernels_test
 
 # Usage: configure_cross_tests FOLDER COMPILER CMAKE_ARGUMENT ...   GoogleTest is built from Debian's sources.
 configure_cross_tests() {
@@ -17,9 +19,16 @@ configure_cross_tests() {
 }
 
 # Usage: cpu_libraries CACHE TARGET [OP ...]   Builds what the cache lacks, and prints each library's path.
+# $BUILDER is the program that builds them; by default, the one that need_wheel made.
 cpu_libraries() {
-  OPSMITH_CACHE=$1 build/wheel/opsmith/bin/opsmith build "${@:3}" --backend cpu --target "$2" --json |
+  OPSMITH_CACHE=$1 "${BUILDER:-build/wheel/opsmith/bin/opsmith}" build "${@:3}" --backend cpu --target "$2" --json |
     "$TOOLS/python" -c 'import json, sys; print(*(op["library"] for op in json.load(sys.stdin)["ops"]), sep="\n")'
+}
+
+# Usage: test_kernels TITLE BEST_ISA LIBRARIES COMMAND ...
+test_kernels() {
+  say "kernel tests on $1"
+  KERNELS_BEST_ISA=$2 KERNELS_LIBRARIES=$3 "${@:4}" --gtest_brief=1
 }
 
 # As the system sees it, which the tests hold against what the runtime finds.

@@ -4,6 +4,8 @@ run_demo() {
   need_tools
   if nvidia-smi -L >/dev/null 2>&1; then need_nvcc; fi
   need_venv
+  say "installing torch and transformers"
+  uv_install --python .venv/bin/python torch transformers
   need_wheel
   install_wheel .venv/bin/python
   local root=$PWD

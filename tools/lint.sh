@@ -1,10 +1,8 @@
 # The linters and the formatters.
 
-readonly LINTERS=(clang-format==23.1.5 clang-tidy==23.1.7 ruff==0.17.8 mypy==2.5.0)
-
 need_linters() {
   need_tools
-  uv_install --python "$TOOLS/python" "${LINTERS[@]}"
+  install_tools clang-format clang-tidy ruff mypy
 }
 
 clang_format() {
@@ -17,7 +15,8 @@ run_lint() {
   need_nvcc
   command -v "$MINGW" >/dev/null || system_install g++-mingw-w64-x86-64-posix
   need_venv
-  [[ -x build/actionlint/bin/actionlint ]] || conda_install build/actionlint actionlint
+  install_locked .venv newest
+  [[ -x build/actionlint/bin/actionlint ]] || conda_install build/actionlint actionlint=1.7.12
   say "linting"
   "$TOOLS/cmake" -S . -B build/lint -G Ninja --log-level=WARNING -DOPSMITH_TESTS=ON -DCMAKE_UNITY_BUILD=OFF \
     -DPython_EXECUTABLE="$TOOLS/python"
@@ -26,6 +25,7 @@ run_lint() {
   "$TOOLS/ruff" check || failed+=(ruff-check)
   "$TOOLS/ruff" format --check || failed+=(ruff-format)
   "$TOOLS/mypy" --python-executable .venv/bin/python || failed+=(mypy)
+  "$TOOLS/python" tools/layers.py || failed+=(layers)
   build/actionlint/bin/actionlint .github/workflows/*.yml || failed+=(actionlint)
   "$TOOLS/python" tools/tidy.py build/lint || failed+=(clang-tidy)
   ((${#failed[@]} == 0)) || die "these found faults: ${failed[*]}; ./dev format mends those of layout"

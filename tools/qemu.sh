@@ -1,7 +1,6 @@
 # Runs the kernel tests on this x86-64 processor, on an emulated one without AVX2, and on an emulated Arm.
 
 readonly QEMU_WORK=$PWD/build/qemu ARM=aarch64-linux-gnu
-readonly KERNELS_TEST=tests/cpp/kernels/kernels_test
 
 need_qemu() {
   [[ $(uname -m) == x86_64 ]] || die "this task runs on x86-64, and emulates the other processors"
@@ -14,12 +13,6 @@ build_arm_kernels_test() {
   configure_cross_tests "$QEMU_WORK/arm" $ARM-g++ -DOPSMITH_BRIDGE=OFF \
     -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$ARM-g++
   "$TOOLS/cmake" --build "$QEMU_WORK/arm" --target kernels_test -- --quiet
-}
-
-# Usage: test_kernels TITLE BEST_ISA LIBRARIES COMMAND ...
-test_kernels() {
-  say "kernel tests on $1"
-  KERNELS_BEST_ISA=$2 KERNELS_LIBRARIES=$3 "${@:4}" --gtest_brief=1
 }
 
 run_qemu() {

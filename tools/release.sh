@@ -18,13 +18,13 @@ run_release() {
   local toolchain=$work/toolchain
   need_tools
   need_release_toolchain "$toolchain"
-  uv_install --python "$TOOLS/python" auditwheel patchelf abi3audit
+  install_tools auditwheel patchelf abi3audit
   rm -rf "$work/made"
 
   say "building the source distribution, and the wheel from it"
   local compiler=$toolchain/bin/$(uname -m)-conda-linux-gnu-g++
   CXX=$compiler CUDAHOSTCXX=$compiler CUDA_HOME=$toolchain \
-    "$TOOLS/uv" build --python "$toolchain/bin/python" --out-dir "$work/made" \
+    "$TOOLS/uv" build --python "$toolchain/bin/python" --out-dir "$work/made" --build-constraints $LOCKS/tools.txt \
     --config-setting "cmake.define.OPSMITH_OP_CACHE=$work/op_cache" \
     --config-setting "cmake.define.OPSMITH_CUDA_ARCHITECTURES=$("$TOOLS/python" tools/check_wheel.py --architectures)"
 

@@ -1,7 +1,7 @@
 # Gets what the tasks need: system packages with apt, and the rest into .venv/ and build/.
 
-# One minor version throughout: a newer nvvm or crt breaks nvcc. clang wants cuRAND's headers to parse CUDA.
-readonly NVCC_PACKAGES=(nvidia-{cuda-nvcc,nvvm,cuda-crt,cuda-runtime,cuda-cccl}=='13.0.*' 'nvidia-curand==10.4.0.*')
+# NAME.in there says what an environment needs, and NAME.txt pins all of it. uv would cut an absolute path at its spaces.
+readonly LOCKS=tools/environments
 readonly TOOLS=$PWD/build/tools/bin
 readonly MINGW=x86_64-w64-mingw32-g++-posix GOOGLETEST=/usr/src/googletest/googletest
 export PATH=$PATH:$TOOLS UV_SYSTEM_CERTS=1
@@ -25,15 +25,22 @@ python_can_build() {
   python3 -c 'import ensurepip, os, sysconfig as s; os.stat(s.get_path("include") + "/Python.h")' 2>/dev/null
 }
 
-uv_install() { "$TOOLS/uv" pip install --quiet "$@"; }
+uv_install() { "$TOOLS/uv" pip install --quiet --build-constraints $LOCKS/tools.txt "$@"; }
+
+# Usage: install_tools PACKAGE ...
+install_tools() { uv_install --python "$TOOLS/python" --constraints $LOCKS/tools.txt "$@"; }
+
+# Usage: install_locked FOLDER NAME
+install_locked() { uv_install --python "$1/bin/python" --requirements "$LOCKS/$2.txt"; }
 
 need_tools() {
   [[ -n ${CXX:-} ]] || command -v c++ >/dev/null || system_install g++
   python_can_build || system_install python3 python3-venv python3-dev ca-certificates
   python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' || die "python3 must be 3.10 or newer"
-  "$TOOLS/python" -c 'import scikit_build_core' 2>/dev/null && return
-  python3 -m venv build/tools
-  "$TOOLS/python" -m pip install --quiet uv cmake ninja nlohmann-json==3.12.0 scikit-build-core
+  cmp -s $LOCKS/tools.txt build/tools/installed.txt && return
+  [[ -x $TOOLS/python ]] || python3 -m venv build/tools
+  "$TOOLS/python" -m pip install --quiet --constraint $LOCKS/tools.txt uv cmake ninja nlohmann-json scikit-build-core
+  cp $LOCKS/tools.txt build/tools/installed.txt
 }
 
 need_googletest() {
@@ -43,7 +50,7 @@ need_googletest() {
 need_nvcc() {
   if [[ ! -x ${CUDA_HOME:-}/bin/nvcc ]] && ! command -v nvcc >/dev/null; then
     say "installing nvcc"
-    uv_install --python "$TOOLS/python" --target build/cuda "${NVCC_PACKAGES[@]}"
+    uv_install --python "$TOOLS/python" --target build/cuda --requirements $LOCKS/nvcc.txt
     export CUDA_HOME=$PWD/build/cuda/nvidia/cu13
   fi
 }
@@ -59,10 +66,31 @@ conda_install() {
   micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(realpath -m "$1")" "${@:2}"
 }
 
-need_venv() {
-  [[ -x .venv/bin/python ]] || python3 -m venv .venv
-  say "installing torch and transformers"
-  uv_install --python .venv/bin/python torch transformers "$@"
+need_venv() { [[ -x .venv/bin/python ]] || python3 -m venv .venv; }
+
+# Usage: need_python VERSION   Prints the path of that Python: the one on PATH, pyenv's, or else conda-forge's.
+need_python() {
+  local python own=$PWD/build/python$1
+  for python in "python$1" "${PYENV_ROOT:-${HOME:-}/.pyenv}/versions/$1".*/bin/python "$own/bin/python"; do
+    "$python" -c 'import sys; print(sys.executable)' 2>/dev/null && return
+  done
+  say "installing Python $1"
+  conda_install "$own" "python=$1" >&2 || die "this task needs Python $1"
+  echo "$own/bin/python"
+}
+
+# Usage: run_lock [--upgrade]   Without it, the pins that still suit their NAME.in stay.
+run_lock() {
+  need_tools
+  local wanted python
+  for wanted in $LOCKS/*.in; do
+    [[ $wanted == */testing.in ]] && continue
+    python=3.11 # which the newest packages need
+    [[ $wanted =~ /(oldest|tools)\.in$ ]] && python=3.10
+    say "pinning ${wanted##*/}"
+    "$TOOLS/uv" pip compile --quiet --universal --python-version $python --no-annotate \
+      --custom-compile-command "./dev lock" --output-file "${wanted%.in}.txt" "$wanted" "$@"
+  done
 }
 
 # Leaves one wheel in build/dist, and its CMake build in build/wheel.

@@ -65,7 +65,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.10"
+          python-version: "3.12"
       - name: Install CUDA 12.8
         shell: pwsh
         run: |
@@ -76,13 +76,13 @@ jobs:
           Add-Content $env:GITHUB_ENV "CUDA_PATH=$env:ProgramFiles\NVIDIA GPU Computing Toolkit\CUDA\v12.8"
       - name: Build the wheel with MSVC
         run: |
-          python -m pip install build abi3audit
-          python -m build -C "cmake.define.OPSMITH_CUDA_ARCHITECTURES=$(python tools/check_wheel.py --architectures)"
+          python -m pip install -c tools/environments/tools.txt abi3audit uv
+          uv build -b tools/environments/tools.txt -C "cmake.define.OPSMITH_CUDA_ARCHITECTURES=$(python tools/check_wheel.py --architectures)"
           abi3audit --strict --summary dist/*.whl
           python tools/check_wheel.py dist/*.whl
       - name: Test it
         run: |
-          python -m pip install dist/*.whl torch transformers accelerate pytest hypothesis numpy ml_dtypes
+          python -m pip install dist/*.whl -r tools/environments/newest.txt
           opsmith report --check
           python -m pytest tests/python/{kernels,inference,optim,quant}
       - name: Build a new op with the MSVC and the toolkit that opsmith finds
