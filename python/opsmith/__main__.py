@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-import opsmith
-
 if sys.platform == "win32":
     import subprocess
 
@@ -34,7 +32,7 @@ else:
 def program_path() -> Path:
     """Where the program is, or else where it belongs."""
     # An editable install spreads the package over the checkout and site-packages.
-    programs = [Path(folder, "bin", _PROGRAM) for folder in opsmith.__path__]
+    programs = [Path(folder, "bin", _PROGRAM) for folder in sys.modules["opsmith"].__path__]
     return next(filter(Path.is_file, programs), programs[0])
 
 
