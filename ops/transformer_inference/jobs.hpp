@@ -176,6 +176,22 @@ struct Narrowing {
 
 enum SequenceStatus : int64_t { kRunning = 0, kFinished = 1, kInvalidScores = 2 };
 
+// Divides as torch divides a tensor by a number on each device. The last bit decides whether a penalised score ties.
+struct Divisor {
+  float value = 1;
+  float reciprocal = 1;
+
+  static Divisor of(double number) { return {static_cast<float>(number), static_cast<float>(1 / number)}; }
+
+  OPSMITH_INLINE float divide(float score) const {
+#ifdef __CUDA_ARCH__
+    return score * reciprocal;
+#else
+    return score / value;
+#endif
+  }
+};
+
 // Picks each sequence's next token: the best one, or with `noise` (standard exponential draws) the one with the
 // largest probability over its noise, which is a draw from the distribution.
 //
@@ -195,8 +211,8 @@ struct Sampling {
   int64_t pad_token = 0;
   int64_t top_k = 0;    // the vocabulary's size when there is no limit
   float tail_mass = 0;  // 1 - top_p
-  float temperature = 1;
-  float repetition_penalty = 1;
+  Divisor temperature;
+  Divisor repetition_penalty;
   bool forbid_stop = false;
   // Whether top-p's sort is stable, so that a tie's lower tokens are dropped first. A GPU's always is.
   bool stable_sort = false;
@@ -208,20 +224,11 @@ struct Sampling {
     return false;
   }
 
-  // As torch divides a tensor by a number on each device. The last bit decides whether a penalised score ties.
-  OPSMITH_INLINE static float divide(float score, float divisor) {
-#ifdef __CUDA_ARCH__
-    return score * (1.0F / divisor);
-#else
-    return score / divisor;
-#endif
-  }
-
   // NaN counts as infinity, so that scores are ordered.
   OPSMITH_INLINE float score(float logit, bool repeated) const {
     if (!(logit <= INFINITY)) return INFINITY;
-    if (repeated) logit = logit < 0.0F ? logit * repetition_penalty : divide(logit, repetition_penalty);
-    return divide(logit, temperature);
+    if (repeated) logit = logit < 0.0F ? logit * repetition_penalty.value : repetition_penalty.divide(logit);
+    return temperature.divide(logit);
   }
 
   OPSMITH_INLINE static bool can_draw(float best_score) { return best_score > -INFINITY && best_score < INFINITY; }

@@ -152,8 +152,8 @@ Handle* make_sampler(const Context& context, const Tensor& seen, const Tensor& s
   job.top_k = top_k == 0 || top_k > job.vocabulary ? job.vocabulary : top_k;
   job.tail_mass = static_cast<float>(1 - top_p);
   job.stable_sort = StableSort;
-  job.temperature = static_cast<float>(temperature);
-  job.repetition_penalty = static_cast<float>(repetition_penalty);
+  job.temperature = Divisor::of(temperature);
+  job.repetition_penalty = Divisor::of(repetition_penalty);
   return new Part(context, job);
 }
 
