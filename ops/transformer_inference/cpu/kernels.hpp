@@ -11,6 +11,9 @@ namespace inference {
 inline constexpr int kTileRows = 4;
 
 inline constexpr int64_t kMaxPartialTokens = 32;
+// Threads share out the rows of a column-major matrix in pieces of this many: whole tiles, and whole cache lines of
+// sums.
+inline constexpr int64_t kPieceRows = 48;
 
 // A product with column-major weights, for up to kMaxPartialTokens tokens, as partial sums over splits of the columns.
 struct PartialProduct {
@@ -18,7 +21,7 @@ struct PartialProduct {
   int64_t splits = 0;
   int64_t split_columns = 0;
   float* sums = nullptr;    // [splits, tokens, padded_rows]
-  int64_t padded_rows = 0;  // zeros fill the last vector
+  int64_t padded_rows = 0;  // whole pieces
 
   OPSMITH_INLINE float* sums_of(int64_t split, int64_t token) const {
     return sums + (split * product.tokens + token) * padded_rows;
@@ -45,8 +48,8 @@ struct Span {
 struct CpuKernels {
   // Rows [begin, end) of a product whose x is already normalised. A row's result does not depend on the range.
   void (*multiply)(const Product& job, int64_t begin, int64_t end);
-  // The same for column-major weights, in two passes: one split's sums, then their total and the epilogue. `begin` is
-  // a multiple of 16, and so is `end` unless it is the last row's.
+  // The same for column-major weights, in two passes over whole pieces: one split's sums, then their total and the
+  // epilogue. With one split, the first pass does it all.
   void (*multiply_split)(const PartialProduct& job, int64_t split, int64_t begin, int64_t end);
   void (*reduce_splits)(const PartialProduct& job, int64_t begin, int64_t end);
   // Norms and turns the new queries and keys of one key head of one sequence, and stores its keys and values.

@@ -108,7 +108,7 @@ inline void add_last_columns(const Linear& linear, int64_t row, const float* x, 
 inline constexpr int64_t kStripTiles = 32;
 inline constexpr int64_t kStripTokens = 36;
 
-// Makes the outputs of `count` rows from their sums, which have room for kStripTiles.
+// Makes the outputs of `count` rows from their sums, of which there are at most kStripTiles, in whole vectors.
 inline void finish(const Product& job, int64_t token, int64_t row, int64_t count, float* sums) {
   if (job.linear.bias) {
     float biases[kStripTiles];
