@@ -16,15 +16,18 @@ struct alignas(64) Piece {
   float sums[kPieceRows];
 };
 
+// A power of two. With as many splits as threads, each reads contiguous memory, which is the fastest.
 int64_t splits_for(const Product& product) {
-  const Linear& linear = product.linear;
-  // Enough for each of 16 threads to read a kilobyte of a column.
-  const auto wanted = static_cast<int64_t>(
-      std::bit_ceil(static_cast<uint64_t>(ceil_div<int64_t>(16384, linear.rows * size_of(linear.weight.type)))));
-  const int64_t affordable = linear.columns / (96 * std::min<int64_t>(product.tokens, 4));
+  constexpr int64_t kMaxSplits = 16;
+  // But a split writes a float for each output and token. That is kept to 1/16 of the weights that it reads, and to
+  // less for a token or two.
+  const int64_t min_bytes = 64 * std::max<int64_t>(product.tokens, 3);
+  const int64_t columns = product.linear.columns;
+  const int64_t affordable = std::min(kMaxSplits, columns * size_of(product.linear.weight.type) / min_bytes);
   // Bounds the rounding error of a running sum.
   constexpr int64_t kMaxColumns = 1024;
-  return std::max(std::min(wanted, affordable), ceil_div(linear.columns, kMaxColumns));
+  return static_cast<int64_t>(std::max(std::bit_floor(static_cast<uint64_t>(affordable)),
+                                       std::bit_ceil(static_cast<uint64_t>(ceil_div(columns, kMaxColumns)))));
 }
 
 void multiply_few(const Context& context, const Product& product) {
