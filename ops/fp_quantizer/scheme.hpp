@@ -106,11 +106,16 @@ struct FloatCodec : FloatScheme {
     const auto value_of = [](Stored code) { return e4m3().decode_number<true>(code << 24); };
     Stored code = e4m3().round<true>(wanted) & 0x7f;
     if (never_saturate) code += code < kLargestCode && value_of(code) < wanted ? 1 : 0;
-    // A scale that was rounded up must not take the largest code past the input's type.
-    code -= code > 0 && element.largest * (value_of(code) * whole) >= overflow ? 1 : 0;
-    const bool valid = finite && whole >= 0 && whole < infinity();
-    if (store) scales[group] = static_cast<uint8_t>(valid ? code : 0x7f);
-    return {valid ? value_of(code) * whole : not_a_number()};
+    float scale = value_of(code) * whole;
+    // One test for all that is rare. It fails for a NaN too.
+    if (!(finite && whole >= 0 && element.largest * scale < overflow)) [[unlikely]] {
+      const bool valid = finite && whole >= 0 && whole < infinity();
+      // A scale that was rounded up must not take the largest code past the input's type.
+      code = valid ? code - 1 : 0x7f;
+      scale = valid ? value_of(code) * whole : not_a_number();
+    }
+    if (store) scales[group] = static_cast<uint8_t>(code);
+    return {scale};
   }
 };
 

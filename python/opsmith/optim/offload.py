@@ -109,7 +109,9 @@ class OffloadAdamW(CommonOptimizer, torch.optim.AdamW):
     def _drop_released(self) -> None:
         self._releaser.drain()
         for param in self._params():
-            if isinstance(param.grad, ReleasedGradient):
+            # One from backward(create_graph=True) stayed on the device, but is cleared with the rest.
+            has_graph = self._releases and param.grad is not None and param.grad.requires_grad
+            if has_graph or isinstance(param.grad, ReleasedGradient):
                 param.grad = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -27,9 +27,9 @@ class Releaser:
         weakref.finalize(self, handle.remove)
 
     def release(self, param: torch.Tensor) -> None:
-        """A gradient that cannot be taken stays, for the step to explain."""
+        """A gradient that cannot be taken stays, for the step to explain. So does one that is part of a graph."""
         grad = param.grad
-        if grad is None or isinstance(grad, ReleasedGradient) or find_fault(param, grad):
+        if grad is None or isinstance(grad, ReleasedGradient) or grad.requires_grad or find_fault(param, grad):
             return
         gradient = HostGradient(self._vacant_buffer(param, grad.dtype))
         self._buffers[param] = gradient.buffer, weakref.ref(gradient)

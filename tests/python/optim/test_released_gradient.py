@@ -126,6 +126,18 @@ def test_a_gradient_that_is_still_held_keeps_its_values(device):
     assert torch.equal(held, values)
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_gradient_keeps_its_graph(device):
+    param = torch.nn.Parameter(torch.full((4,), 2.0, device=device))
+    optimizer = OffloadAdamW([param], release_gradients=True)
+    param.sum().backward()
+    (param**3).sum().backward(create_graph=True)
+    assert param.grad.tolist() == [13] * 4
+    assert torch.autograd.grad(param.grad.sum(), param)[0].tolist() == [12] * 4
+    optimizer.step()
+    assert param.grad is None
+
+
 def test_what_it_cannot_stand_in_for_is_an_error(device):
     (param,) = make_params(device, shapes=[(3, 3)])
     optimizer = OffloadAdamW([param], release_gradients=True)
