@@ -54,7 +54,8 @@ std::optional<fs::path> path_from(const fs::path& folder, const fs::path& file) 
   return rest;
 }
 
-// /usr/include, /usr/lib64, /lib and a cross compiler's /usr/aarch64-linux-gnu, but not /usr/local or /usr/src.
+// /usr/include, /usr/lib64, /usr/share, /lib and a cross compiler's /usr/aarch64-linux-gnu, but not /usr/local or
+// /usr/src.
 bool is_the_systems(const fs::path& path) {
   const std::vector<std::string> parts = split(lower_case(to_utf8(real_path(path))), "/\\");
   const auto has = [&](const char* part) { return std::find(parts.begin(), parts.end(), part) != parts.end(); };
@@ -62,7 +63,8 @@ bool is_the_systems(const fs::path& path) {
   if (has("microsoft visual studio") || has("windows kits")) return true;
   if (parts.size() < 2) return false;
   const bool is_triple = parts[1].find("-linux-") != std::string::npos || parts[1].ends_with("-mingw32");
-  return is_lib(parts[0]) || (parts[0] == "usr" && (is_lib(parts[1]) || parts[1] == "include" || is_triple));
+  return is_lib(parts[0]) ||
+         (parts[0] == "usr" && (is_lib(parts[1]) || parts[1] == "include" || parts[1] == "share" || is_triple));
 }
 
 // The options that only choose or admit the host compiler are left out, as the compiler itself is.

@@ -108,9 +108,11 @@ OpState Survey::state_from_sources(const Manifest& op, Backend backend) {
     const Needs needs = needs_of(op, backend, target, machine_.system.platform, nvcc_flags());
     const Toolchain chosen =
         resolve(machine_.tools, needs, [&](const Toolchain& tried) { return try_out(tried, needs); });
-    // A plan throws for flags that this compiler cannot be given.
-    if (here_) make_plan(make_blueprint(here_->folders, op, backend, needs.platform), chosen, {});
-    require_libraries(chosen, needs, op.backends.at(backend));
+    if (here_) {
+      const Blueprint blueprint = make_blueprint(here_->folders, op, backend, needs.platform);
+      make_plan(blueprint, chosen, {});  // which throws for flags that this compiler cannot be given
+      require_libraries(chosen, needs, blueprint);
+    }
     if (has_device || !find_library(op, settled(target, chosen), state)) state.reason = "with " + describe(chosen);
     if (find_outcome(outcomes_, chosen) == nullptr) state.reason += ", by versions alone: no trial is on record";
     if (!has_device) state.reason += kNoGpu;
@@ -165,12 +167,12 @@ bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& 
   return true;
 }
 
-void Survey::require_libraries(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe) {
-  if (!here_ || recipe.libraries.empty()) return;
-  const std::string problem = here_->trials.link(toolchain, needs, recipe);
+void Survey::require_libraries(const Toolchain& toolchain, const Needs& needs, const Blueprint& op) {
+  if (!here_ || op.libraries.empty()) return;
+  const std::string problem = here_->trials.link(toolchain, needs, op);
   if (problem.empty()) return;
   throw Error("its libraries do not link\n  " + problem + "\n  fix: install the development packages of " +
-              join(recipe.libraries, ", "));
+              join(op.libraries, ", "));
 }
 
 std::string Survey::nvcc_flags() const { return variable("NVCC_PREPEND_FLAGS") + " " + variable("NVCC_APPEND_FLAGS"); }

@@ -5,6 +5,7 @@
 
 #include "build/content_key.hpp"
 #include "build/files_read.hpp"
+#include "build/flag_paths.hpp"
 #include "build/plan.hpp"
 #include "build/run.hpp"
 #include "build/scratch.hpp"
@@ -25,14 +26,11 @@ constexpr std::chrono::seconds kPatience{60};
 constexpr const char* kHung = "the trial compile did not end in time";
 constexpr size_t kLongestLine = 300;
 
-Blueprint trial_blueprint(const Folders& folders, const Needs& needs, const Recipe& linking = {}) {
+Blueprint trial_blueprint(const Folders& folders, const Needs& needs, const std::vector<std::string>& libraries = {}) {
   const Backend backend = needs.cuda ? Backend::kCuda : Backend::kCpu;
   Manifest trial = read_manifest(folders.ops / "common" / "trial");
   if (needs.cuda && needs.any_host_compiler) trial.backends[backend].flags.emplace_back("-allow-unsupported-compiler");
-  trial.backends[backend].libraries = linking.libraries;
-  for (const std::string& flag : linking.flags) {
-    if (flag.starts_with("-L") && flag != "-L") trial.backends[backend].flags.push_back(flag);
-  }
+  trial.backends[backend].libraries = libraries;
   return make_blueprint(folders, trial, backend, needs.platform);
 }
 
@@ -80,8 +78,12 @@ std::string Trials::run(const Toolchain& toolchain, const Needs& needs) {
   return made.outcome;
 }
 
-std::string Trials::link(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe) {
-  return attempt(trial_blueprint(folders_, needs, recipe), toolchain).outcome;
+std::string Trials::link(const Toolchain& toolchain, const Needs& needs, const Blueprint& op) {
+  Blueprint blueprint = trial_blueprint(folders_, needs, op.libraries);
+  for (const fs::path& folder : paths_in_flags(op).library_folders) {
+    blueprint.link_flags.push_back("-L" + to_utf8(op.folder / folder));
+  }
+  return attempt(blueprint, toolchain).outcome;
 }
 
 Trials::Attempt Trials::attempt(const Blueprint& blueprint, const Toolchain& toolchain) {

@@ -21,7 +21,7 @@ class Trials {
   std::string run(const Toolchain& toolchain, const Needs& needs);
 
   // The same with an op's libraries linked in. It is never remembered, since they come and go with no header changing.
-  std::string link(const Toolchain& toolchain, const Needs& needs, const Recipe& recipe);
+  std::string link(const Toolchain& toolchain, const Needs& needs, const Blueprint& op);
 
  private:
   struct Attempt {

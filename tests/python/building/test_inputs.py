@@ -1,5 +1,6 @@
 """An edit to anything that the compiler or the linker read takes effect, by whatever route they found it."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -73,6 +74,12 @@ def test_an_edited_library_rebuilds(op, tmp_path, keys, variables, mode):
         write_archive(sdk, value, mode)
         assert outcome(op, **variables) == ("built", value)
     assert outcome(op, **variables) == ("cached", 3)
+
+
+def test_the_report_finds_a_library_by_a_relative_path(op):
+    write_archive(op / "lib", 2)
+    edit_manifest(op, "cpu", flags=["-L", "lib"], libraries=["k"])
+    assert json.loads(opsmith("report", op, "--json").stdout)["ops"][0]["status"] == "buildable"
 
 
 def test_a_search_that_leads_elsewhere_rebuilds(op, tmp_path):
