@@ -22,7 +22,7 @@ struct Start {
   std::map<std::string, std::string> variables = variables_starting_with("");
 };
 
-const Start kStart;  // NOLINT(bugprone-throwing-static-initialization): only for lack of memory
+const Start at_start;  // NOLINT(bugprone-throwing-static-initialization): only for lack of memory
 
 }  // namespace
 
@@ -38,12 +38,13 @@ fs::path user_path(const std::string& text) {
 }
 
 fs::path path_in_variable(const std::string& variable, const std::string& text) {
-  const auto first = kStart.variables.find(variable);
-  const bool is_inherited = first != kStart.variables.end() && first->second == environment_variable(variable.c_str());
+  const auto first = at_start.variables.find(variable);
+  const bool is_inherited =
+      first != at_start.variables.end() && first->second == environment_variable(variable.c_str());
   const fs::path path = path_from_utf8(expand_home(text));
-  return fs::absolute(is_inherited ? kStart.folder / path : path);
+  return fs::absolute(is_inherited ? at_start.folder / path : path);
 }
 
-const fs::path& starting_folder() { return kStart.folder; }
+const fs::path& starting_folder() { return at_start.folder; }
 
 }  // namespace opsmith

@@ -16,8 +16,8 @@ struct KeptCode {
 
 // Never destroyed: at exit, kernels may still be running.
 KeptCode& kept_code() {
-  static auto* const kKept = new KeptCode;
-  return *kKept;
+  static auto* const kept = new KeptCode;
+  return *kept;
 }
 
 }  // namespace
