@@ -61,7 +61,7 @@ std::string wrapped(std::string line, size_t width, bool at_words) {
 std::string first_sentence(std::string_view summary) {
   std::string text(summary);
   for (size_t at = 0; (at = text.find('[')) != std::string::npos;) text.erase(at, text.find(']', at) + 1 - at);
-  text += " ";
+  text += ' ';
   size_t end = text.find(". ");
   while (text[end - 1] == '.') end = text.find(". ", end + 1);
   return text.substr(0, end);
