@@ -51,9 +51,9 @@ void require_length(const char* name, int64_t length, int64_t expected) {
   require(length == expected, name, " must have ", expected, " items, but has ", length);
 }
 
-const Tensor& one_element(const Tensor& tensor) {
+void* scalar_data(const Tensor& tensor, Type type) {
   require(tensor.count() == 1, tensor.name(), " must have one element, but has ", tensor.count());
-  return tensor;
+  return tensor.has_type(type).data();
 }
 
 // Threads would race for the shared elements. Parameters with gaps are let through, since they may interleave.
@@ -96,7 +96,7 @@ std::vector<Slot> gather_slots(Rule rule, const Lists& lists, const List<Tensor>
     slots.push_back(slot_of(tensors, tensors[kParam]));
     if (steps.size() == 0) continue;
     const Tensor step = steps[place];
-    slots.back().step = one_element(step).has_type(count_type).data();
+    slots.back().step = scalar_data(step, count_type);
     require_distinct(step, tensors, kRoles);
   }
   require_params_apart(slots);
@@ -116,7 +116,7 @@ std::vector<Slot> gather_gradients(const List<Tensor>& grads) {
 
 float* scalar_of(const Tensor& tensor) {
   if (!tensor) return nullptr;
-  return one_element(tensor).has_type(Type::kFloat32).data<float>();
+  return static_cast<float*>(scalar_data(tensor, Type::kFloat32));
 }
 
 }  // namespace opsmith::optimizer
