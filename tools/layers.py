@@ -9,7 +9,8 @@ from pathlib import Path
 
 # What each folder of src/ may include. It may also include whatever those may.
 BELOW = {
-    "os": [],
+    "base": [],
+    "os": ["base"],
     "probe": ["os"],
     "resolve": ["probe"],
     "explain": ["probe"],

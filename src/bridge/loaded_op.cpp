@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "explain/explain.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/device.hpp"
 #include "runtime/isa.hpp"

@@ -2,11 +2,11 @@
 #include <array>
 #include <memory>
 
+#include "base/text.hpp"
 #include "bridge/loaded_op.hpp"
 #include "bridge/module_state.hpp"
 #include "bridge/op_function.hpp"
 #include "bridge/python.hpp"
-#include "os/text.hpp"
 #include "runtime/device.hpp"
 
 namespace opsmith::bridge {

@@ -5,12 +5,12 @@
 #include <thread>
 #include <utility>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/content_key.hpp"
 #include "build/trial_record.hpp"
-#include "os/error.hpp"
 #include "os/exposure.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "os/tree.hpp"
 #include "resolve/target.hpp"
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/installed.hpp"
-#include "build/json_file.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
+#include "os/json_file.hpp"
 
 namespace opsmith {
 

@@ -4,12 +4,12 @@
 #include <set>
 #include <string_view>
 
-#include "build/checksum.hpp"
+#include "base/checksum.hpp"
+#include "base/sha256.hpp"
+#include "base/text.hpp"
 #include "build/flag_paths.hpp"
-#include "build/sha256.hpp"
 #include "opsmith/abi.h"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

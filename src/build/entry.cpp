@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <string_view>
 
-#include "build/checksum.hpp"
-#include "build/json_file.hpp"
-#include "build/sha256.hpp"
-#include "build/soname.hpp"
-#include "os/error.hpp"
+#include "base/checksum.hpp"
+#include "base/elf.hpp"
+#include "base/error.hpp"
+#include "base/sha256.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
+#include "os/json_file.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 #include "os/tree.hpp"
 
 namespace opsmith {
@@ -107,7 +107,7 @@ void write_entry(const fs::path& folder, const fs::path& library, const std::str
   if (!dependencies.own.empty()) make_folders(folder / kOwnFolder);
   for (const fs::path& file : dependencies.own) {
     const std::string own = read_file(file);
-    const std::string soname = soname_of(own);
+    const std::string soname = read_elf_links({"a library", own}).soname;
     const fs::path name = (soname.empty() ? file : path_from_utf8(soname)).filename();
     write_file(folder / kOwnFolder / name, own, Durability::kOnDisk);
     entry.own_libraries.push_back(to_utf8(name));

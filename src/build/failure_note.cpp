@@ -2,9 +2,9 @@
 
 #include <chrono>
 
-#include "build/checksum.hpp"
+#include "base/checksum.hpp"
+#include "base/error.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
 
 namespace opsmith {

@@ -3,9 +3,10 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "os/error.hpp"
+#include "base/decoder.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

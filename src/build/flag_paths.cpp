@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string_view>
 
+#include "base/text.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 
@@ -16,7 +16,7 @@ using Strings = std::vector<std::string>;
 
 struct PathOption {
   std::string_view name;
-  FlagPaths::Paths FlagPaths::* list;
+  FlagPaths::Paths FlagPaths::*list;
 };
 
 // The value follows in the same word, after "=" or not, or in the next word.

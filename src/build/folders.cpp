@@ -1,10 +1,10 @@
 #include "build/folders.hpp"
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 
 namespace opsmith {

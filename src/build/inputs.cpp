@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <optional>
 
-#include "build/checksum.hpp"
+#include "base/checksum.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/content_key.hpp"
 #include "build/flag_paths.hpp"
 #include "build/search_variables.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/paths.hpp"
 
 namespace opsmith {

@@ -2,16 +2,16 @@
 
 #include <set>
 
-#include "build/json_file.hpp"
+#include "base/elf.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/shortfall.hpp"
 #include "opsmith/abi.h"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
+#include "os/json_file.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
-#include "probe/elf.hpp"
 
 namespace opsmith {
 

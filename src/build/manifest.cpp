@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "build/json_file.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/linking.hpp"
 #include "build/manifest_section.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
+#include "os/json_file.hpp"
 #include "os/user_path.hpp"
 #include "probe/platform.hpp"
 #include "resolve/architecture.hpp"

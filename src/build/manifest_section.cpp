@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 
 namespace opsmith {

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <utility>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/linking.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 namespace {

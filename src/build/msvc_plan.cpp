@@ -1,8 +1,8 @@
 #include "build/msvc_plan.hpp"
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/msvc_flags.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <string>
 
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/msvc_plan.hpp"
 #include "opsmith/abi.h"
-#include "os/error.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/cache.hpp"
 #include "build/compile_commands.hpp"
 #include "build/content_key.hpp"
@@ -14,9 +16,7 @@
 #include "build/toolchains.hpp"
 #include "build/trust.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 #include "probe/python.hpp"
 #include "resolve/deepspeed_names.hpp"

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <string_view>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/files_read.hpp"
 #include "build/search_variables.hpp"
 #include "os/crash.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 namespace {

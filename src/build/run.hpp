@@ -6,9 +6,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/error.hpp"
 #include "build/observer.hpp"
 #include "build/plan.hpp"
-#include "os/error.hpp"
 
 namespace opsmith {
 

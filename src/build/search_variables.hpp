@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 #include "probe/platform.hpp"
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/cache.hpp"
 #include "build/installed.hpp"
 #include "build/plan.hpp"
@@ -10,9 +12,7 @@
 #include "build/shortfall.hpp"
 #include "build/toolchains.hpp"
 #include "build/trust.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

@@ -3,10 +3,10 @@
 #include <map>
 #include <set>
 
+#include "base/text.hpp"
 #include "build/run.hpp"
 #include "build/trial.hpp"
 #include "os/environment.hpp"
-#include "os/text.hpp"
 #include "probe/compilers.hpp"
 #include "resolve/target.hpp"
 

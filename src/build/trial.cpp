@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/text.hpp"
 #include "build/content_key.hpp"
 #include "build/files_read.hpp"
 #include "build/flag_paths.hpp"
@@ -13,7 +14,6 @@
 #include "build/trust.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

@@ -2,10 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "build/sha256.hpp"
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "base/sha256.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "os/tree.hpp"
 
 namespace opsmith {

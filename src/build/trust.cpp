@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/exposure.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

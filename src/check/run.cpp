@@ -5,12 +5,12 @@
 #include <cstring>
 #include <deque>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "build/entry.hpp"
 #include "check/memory.hpp"
 #include "check/script.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
 #include "resolve/gpu_target.hpp"
 #include "runtime/device.hpp"
 #include "runtime/isa.hpp"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "build/json_file.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "os/json_file.hpp"
 
 namespace opsmith::check {
 namespace {

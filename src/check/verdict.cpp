@@ -2,10 +2,10 @@
 
 #include <string_view>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "check/element.hpp"
 #include "os/crash.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
 
 namespace opsmith::check {
 namespace {

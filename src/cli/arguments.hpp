@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 #include "probe/platform.hpp"
 #include "resolve/architecture_list.hpp"
 

@@ -1,13 +1,13 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/text.hpp"
 #include "build/provide.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "explain/explain.hpp"
 #include "os/console.hpp"
 #include "os/environment.hpp"
-#include "os/text.hpp"
 #include "probe/driver.hpp"
 #include "probe/python.hpp"
 #include "resolve/deepspeed_names.hpp"

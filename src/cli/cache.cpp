@@ -1,10 +1,10 @@
 #include "build/cache.hpp"
 
+#include "base/text.hpp"
 #include "build/folders.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "exec/store.hpp"
-#include "os/text.hpp"
 
 namespace opsmith::cli {
 namespace {

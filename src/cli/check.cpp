@@ -1,11 +1,11 @@
 #include "cli/check.hpp"
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "check/run.hpp"
 #include "check/verdict.hpp"
 #include "cli/output.hpp"
-#include "os/error.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 
 namespace opsmith::cli {
 namespace {

@@ -1,11 +1,11 @@
 // `opsmith enable` and `opsmith disable`.
 #include "probe/dropin.hpp"
 
+#include "base/text.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/python.hpp"
 
 namespace opsmith::cli {

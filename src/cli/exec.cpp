@@ -1,5 +1,6 @@
 #include "cli/exec.hpp"
 
+#include "base/text.hpp"
 #include "cli/explain.hpp"
 #include "cli/output.hpp"
 #include "exec/command_line.hpp"
@@ -8,7 +9,6 @@
 #include "os/files.hpp"
 #include "os/foreground.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 
 namespace opsmith::cli {
 

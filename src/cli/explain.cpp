@@ -2,13 +2,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/text.hpp"
 #include "cli/output.hpp"
 #include "explain/explain.hpp"
 #include "explain/obstacles.hpp"
 #include "os/console.hpp"
 #include "os/environment.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 
 namespace opsmith::cli {

@@ -1,6 +1,6 @@
 #include "cli/machine_text.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "resolve/architecture.hpp"
 #include "resolve/objections.hpp"
 

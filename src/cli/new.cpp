@@ -7,12 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "base/text.hpp"
 #include "build/folders.hpp"
 #include "build/manifest.hpp"
 #include "cli/output.hpp"
 #include "os/console.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 
 namespace opsmith::cli {
@@ -38,7 +38,8 @@ constexpr size_t kLongestName = 64;
 std::string name_after(const fs::path& folder) {
   constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
   std::string words = to_utf8(folder.filename());
-  std::ranges::replace_if(words, [&](char letter) { return kAllowed.find(letter) == std::string_view::npos; }, ' ');
+  std::ranges::replace_if(
+      words, [&](char letter) { return kAllowed.find(letter) == std::string_view::npos; }, ' ');
   const std::string name = join(split(words, " "), "_").substr(0, kLongestName);
   return name.empty() ? "op" : name;
 }

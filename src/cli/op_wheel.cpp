@@ -1,9 +1,9 @@
 #include "cli/op_wheel.hpp"
 
+#include "base/text.hpp"
 #include "cli/output.hpp"
 #include "explain/explain.hpp"
 #include "os/console.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 #include "probe/python.hpp"
 #include "wheel/op_wheel.hpp"

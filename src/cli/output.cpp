@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/console.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
 
 namespace opsmith::cli {
 namespace {

@@ -1,12 +1,12 @@
 #include "cli/report.hpp"
 
+#include "base/text.hpp"
 #include "build/provide.hpp"
 #include "cli/check.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "os/console.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 
 namespace opsmith::cli {

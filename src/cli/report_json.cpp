@@ -1,7 +1,7 @@
-#include "build/json_file.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "cli/report.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "os/json_file.hpp"
 #include "probe/machine_json.hpp"
 
 namespace opsmith::cli {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "cli/machine_text.hpp"
 #include "cli/report.hpp"
-#include "os/text.hpp"
 
 namespace opsmith::cli {
 namespace {

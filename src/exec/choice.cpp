@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "probe/ordering.hpp"
 #include "probe/paths.hpp"
 #include "resolve/architecture_spelling.hpp"

@@ -1,5 +1,6 @@
 #include "exec/pair_trial.hpp"
 
+#include "base/text.hpp"
 #include "build/files_read.hpp"
 #include "build/scratch.hpp"
 #include "build/trial.hpp"
@@ -7,7 +8,6 @@
 #include "os/environment.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

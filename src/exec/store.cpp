@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 #include "os/files.hpp"
 #include "os/process_id.hpp"
 #include "probe/paths.hpp"

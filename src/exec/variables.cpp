@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "exec/choice.hpp"
-#include "os/text.hpp"
 #include "probe/msvc.hpp"
 #include "probe/paths.hpp"
 #include "resolve/architecture_spelling.hpp"

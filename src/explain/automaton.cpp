@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith::explain {
 namespace {

@@ -4,10 +4,11 @@
 #include <fstream>
 #include <system_error>
 
-#include "explain/decoder.hpp"
+#include "base/decoder.hpp"
+#include "base/error.hpp"
 #include "explain/lines.hpp"
+#include "explain/plain_text.hpp"
 #include "explain/wording.hpp"
-#include "os/error.hpp"
 
 namespace opsmith::explain {
 namespace {
@@ -21,7 +22,7 @@ constexpr size_t kBlockBytes = size_t{1} << 18;
 }  // namespace
 
 Explanation explain_stream(const Source& source, Run run, uint64_t limit) {
-  Decoder decoder;
+  Decoder decoder(Decoder::Mode::kLenient);
   std::vector<char> block(kBlockBytes);
   uint64_t total = 0;
   size_t count = 0;
@@ -32,6 +33,7 @@ Explanation explain_stream(const Source& source, Run run, uint64_t limit) {
     return decoder.decode({block.data(), count});
   };
   const std::string_view first = read();
+  require_text(first);
 
   const Rulebook& book = Rulebook::get();
   Matcher matcher(book);

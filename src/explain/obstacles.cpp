@@ -1,6 +1,6 @@
 #include "explain/obstacles.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith::explain {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith::explain {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "explain/decoder.hpp"
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "explain/plain_text.hpp"
 
 namespace opsmith::explain {
 namespace {

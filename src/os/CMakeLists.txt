@@ -1,6 +1,6 @@
 glob_for_system(sources *.cpp)
 add_library(opsmith_os STATIC ${sources})
-target_link_libraries(opsmith_os PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(opsmith_os PUBLIC opsmith_base Threads::Threads ${CMAKE_DL_LIBS})
 if(WIN32)
   target_link_libraries(opsmith_os PUBLIC advapi32)
 endif()

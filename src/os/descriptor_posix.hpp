@@ -8,7 +8,7 @@
 #include <system_error>
 #include <utility>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith {
 

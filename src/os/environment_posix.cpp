@@ -7,9 +7,9 @@
 #include <array>
 #include <cstdlib>
 
+#include "base/text.hpp"
 #include "os/cgroup.hpp"
 #include "os/environment.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 
 namespace opsmith {

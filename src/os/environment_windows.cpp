@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
 #include "os/launch_windows.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 #include "os/windows_words.hpp"
 

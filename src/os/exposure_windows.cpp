@@ -6,8 +6,8 @@
 #include <array>
 #include <memory>
 
+#include "base/text.hpp"
 #include "os/exposure.hpp"
-#include "os/text.hpp"
 #include "os/windows_words.hpp"
 
 namespace opsmith {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 #include "os/files.hpp"
 
 namespace opsmith {

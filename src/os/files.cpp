@@ -1,7 +1,7 @@
 #include "os/files.hpp"
 
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/tree.hpp"
 
 namespace opsmith {

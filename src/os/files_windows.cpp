@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <random>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
 #include "os/system_windows.hpp"
-#include "os/text.hpp"
 #include "os/tree.hpp"
 
 namespace opsmith {

@@ -1,8 +1,8 @@
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
 #include "os/foreground.hpp"
 #include "os/launch_windows.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

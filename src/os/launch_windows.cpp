@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/windows_words.hpp"
 
 namespace opsmith::windows {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 #include "os/library.hpp"
 #include "os/user_path.hpp"
 

@@ -1,9 +1,9 @@
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
 #include "os/library.hpp"
 #include "os/system_windows.hpp"
-#include "os/text.hpp"
 #include "os/windows_words.hpp"
 
 namespace opsmith {

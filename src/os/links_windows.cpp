@@ -1,7 +1,7 @@
+#include "base/text.hpp"
 #include "os/files.hpp"
 #include "os/links.hpp"
 #include "os/system_windows.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

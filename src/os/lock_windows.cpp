@@ -1,6 +1,6 @@
+#include "base/text.hpp"
 #include "os/lock.hpp"
 #include "os/system_windows.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

@@ -2,10 +2,10 @@
 
 #include <utility>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/crash.hpp"
-#include "os/error.hpp"
 #include "os/fields.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 namespace {

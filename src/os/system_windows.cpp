@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 #include "os/windows_words.hpp"
 
 namespace opsmith::windows {

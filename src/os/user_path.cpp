@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

@@ -1,3 +1,3 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(opsmith_probe STATIC ${sources})
-target_link_libraries(opsmith_probe PUBLIC opsmith_os nlohmann_json::nlohmann_json)
+target_link_libraries(opsmith_probe PUBLIC opsmith_os)

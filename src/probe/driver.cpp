@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "base/error.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "probe/driver_library.hpp"
 
 namespace opsmith {

@@ -1,9 +1,9 @@
 #include "probe/driver_library.hpp"
 
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/windows_names.hpp"
 
 namespace opsmith {

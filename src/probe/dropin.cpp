@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/python.hpp"
 
 namespace opsmith {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <future>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/fields.hpp"
-#include "os/text.hpp"
 #include "probe/compilers.hpp"
 #include "probe/driver_library.hpp"
 #include "probe/machine_json.hpp"

@@ -3,8 +3,8 @@
 #include <limits>
 #include <type_traits>
 
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "probe/machine_fields.hpp"
 
 namespace opsmith {

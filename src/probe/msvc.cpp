@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/ordering.hpp"
 #include "probe/paths.hpp"
 #include "probe/vcvars.hpp"

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 #include "probe/driver_library.hpp"
 
 namespace opsmith {

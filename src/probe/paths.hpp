@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 

@@ -1,8 +1,8 @@
 #include "probe/python.hpp"
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/dropin.hpp"
 #include "probe/torch_files.hpp"
 

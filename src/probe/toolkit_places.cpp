@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 #include "probe/paths.hpp"
 #include "probe/windows_names.hpp"

@@ -4,10 +4,10 @@
 #include <memory>
 #include <span>
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/ordering.hpp"
 #include "probe/toolkit_files.hpp"
 #include "probe/toolkit_places.hpp"

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "os/error.hpp"
+#include "base/elf.hpp"
+#include "base/error.hpp"
+#include "base/pe.hpp"
+#include "base/text.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
-#include "probe/elf.hpp"
-#include "probe/pe.hpp"
 
 namespace opsmith {
 

@@ -1,7 +1,7 @@
 #include "probe/torch_rules.hpp"
 
+#include "base/text.hpp"
 #include "os/fields.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 namespace {

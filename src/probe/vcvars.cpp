@@ -2,11 +2,12 @@
 
 #include <set>
 
-#include "os/error.hpp"
+#include "base/decoder.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
 #include "os/process.hpp"
-#include "os/text.hpp"
 #include "probe/paths.hpp"
 #include "probe/windows_names.hpp"
 

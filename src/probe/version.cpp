@@ -1,6 +1,6 @@
 #include "probe/version.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 

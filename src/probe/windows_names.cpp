@@ -1,7 +1,7 @@
 #include "probe/windows_names.hpp"
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

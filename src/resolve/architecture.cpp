@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 

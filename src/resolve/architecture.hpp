@@ -6,17 +6,11 @@
 #include <string_view>
 #include <vector>
 
+#include "base/architecture.hpp"
+
 namespace opsmith {
 
 // One piece of GPU code in a library.
-struct Architecture {
-  int capability = 0;  // 10 * major + minor, as in sm_86
-  char suffix = '\0';  // 'a' for that capability alone, 'f' for its family
-  bool ptx = false;    // left for the driver to compile, rather than machine code
-
-  friend bool operator==(const Architecture&, const Architecture&) = default;
-};
-
 // Reads "8.6" or "86" as 86.
 std::optional<int> parse_capability(std::string_view text);
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <utility>
 
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 namespace {

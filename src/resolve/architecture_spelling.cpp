@@ -1,6 +1,6 @@
 #include "resolve/architecture_spelling.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 namespace {

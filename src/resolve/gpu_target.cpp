@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "os/error.hpp"
-#include "os/text.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "resolve/remedy.hpp"
 
 namespace opsmith {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <utility>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "resolve/toolkit_code.hpp"
 
 namespace opsmith {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 #include "probe/tools.hpp"
 #include "resolve/objections.hpp"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 namespace {

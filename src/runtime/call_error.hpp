@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "base/error.hpp"
 #include "opsmith/abi.h"
-#include "os/error.hpp"
 
 namespace opsmith::runtime {
 

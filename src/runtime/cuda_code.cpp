@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith::runtime {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith::runtime {
 namespace {

@@ -1,6 +1,6 @@
 #include "runtime/device.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "runtime/call_error.hpp"
 
 namespace opsmith::runtime {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
 #include "opsmith/host_abi.h"
-#include "os/text.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/device.hpp"
 

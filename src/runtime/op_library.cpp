@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/device.hpp"
 #include "runtime/overlap.hpp"

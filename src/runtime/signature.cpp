@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith::runtime {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 #include <optional>
 
+#include "base/text.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "os/user_path.hpp"
 #include "wheel/project.hpp"
 

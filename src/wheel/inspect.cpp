@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <set>
 
+#include "base/elf.hpp"
+#include "base/fatbin.hpp"
+#include "base/text.hpp"
 #include "build/linking.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/python.hpp"
-#include "wheel/gpu_code.hpp"
 #include "wheel/project.hpp"
-#include "wheel/run_path.hpp"
 
 namespace opsmith {
 
@@ -94,8 +94,10 @@ Inspection contents_of(const fs::path& packages, const std::string& project) {
     const fs::path relative = file.lexically_relative(packages);
     modules.insert(module_of(packages, relative, project));
     if (!is_library(file)) continue;
-    inspection.libraries.push_back(
-        {.name = to_utf8(relative), .gpu_code = gpu_code_in(file), .run_path = fixed_run_path_of(file)});
+    inspection.libraries.push_back({.name = to_utf8(relative),
+                                    .gpu_code = gpu_code_in(BinaryReader(file)),
+                                    .run_path = read_elf_links(BinaryReader(file)).fixed_run_path});
+    sort_and_merge(inspection.libraries.back().gpu_code);
   }
   modules.erase("");
   keep_the_projects_own(modules, project);

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
+#include "base/elf.hpp"
+#include "base/text.hpp"
 #include "build/entry.hpp"
 #include "build/run.hpp"
 #include "build/scratch.hpp"
 #include "build/toolchains.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "wheel/platform_tag.hpp"
 #include "wheel/portable.hpp"
-#include "wheel/run_path.hpp"
 
 namespace opsmith {
 
@@ -46,7 +46,7 @@ GpuTarget target_for_others(const ArchitectureList& asked, int min_capability) {
 
 void warn_of_paths(const fs::path& file, const std::string& content, const Manifest& op, const Observer& observer) {
   const std::string name = "warning: " + to_utf8(file.filename());
-  if (const std::vector<std::string> folders = fixed_run_path_of(file); !folders.empty()) {
+  if (const std::vector<std::string> folders = read_elf_links({name, content}).fixed_run_path; !folders.empty()) {
     observer.tell(name + " looks for libraries in " + join(folders, ", ") + ", which other machines may lack");
   } else if (content.find(ScratchFolder::kPrefix) != content.npos ||
              content.find(to_utf8(op.folder / "")) != content.npos) {

@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/text.hpp"
 #include "build/content_key.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

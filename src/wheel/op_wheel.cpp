@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cctype>
 
-#include "build/sha256.hpp"
+#include "base/sha256.hpp"
+#include "base/text.hpp"
 #include "check/script.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "resolve/deepspeed_names.hpp"
 #include "resolve/target.hpp"
 #include "resolve/toolchain.hpp"

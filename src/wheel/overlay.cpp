@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 #include "probe/python.hpp"
 
 namespace opsmith {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "build/sha256.hpp"
+#include "base/sha256.hpp"
 
 namespace opsmith {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "build/soname.hpp"
+#include "base/elf.hpp"
 
 namespace opsmith {
 
@@ -15,7 +15,7 @@ std::vector<std::string> outside_needs(const std::vector<Member>& libraries) {
   for (const Member& library : libraries) present.insert(library.name.substr(library.name.rfind('/') + 1));
   std::set<std::string> needs;
   for (const Member& library : libraries) {
-    for (const std::string& name : libraries_needed_by(library.content)) {
+    for (const std::string& name : read_elf_links({library.name, library.content}).needed) {
       if (!present.contains(name)) needs.insert(name);
     }
   }

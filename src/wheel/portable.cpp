@@ -5,7 +5,7 @@
 #include <sstream>
 #include <string_view>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 

@@ -5,9 +5,9 @@
 #include <optional>
 #include <set>
 
+#include "base/text.hpp"
 #include "os/fields.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith {
 namespace {

@@ -6,7 +6,7 @@ if(WIN32)
   set(CMAKE_GTEST_DISCOVER_TESTS_DISCOVERY_MODE PRE_TEST)
 endif()
 
-glob_for_system(sources build/*.cpp exec/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp wheel/*.cpp)
+glob_for_system(sources base/*.cpp build/*.cpp exec/*.cpp os/*.cpp probe/*.cpp resolve/*.cpp wheel/*.cpp)
 add_executable(builder_test ${sources})
 # A batch for each folder, as in src/.
 set_target_properties(builder_test PROPERTIES UNITY_BUILD_MODE GROUP)

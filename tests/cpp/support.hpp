@@ -6,10 +6,10 @@
 #include <filesystem>
 #include <string>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/files.hpp"
 #include "os/process.hpp"
-#include "os/text.hpp"
 #include "runtime/error_message.hpp"
 
 namespace opsmith {

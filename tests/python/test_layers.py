@@ -8,7 +8,7 @@ import pytest
 
 SOUND = {
     "src/os/text.hpp": "",
-    "src/build/plan.hpp": '#include "os/text.hpp"',
+    "src/build/plan.hpp": '#include "base/text.hpp"',
     "ops/common/simd.hpp": "",
     "ops/one/op.hpp": '#include "common/simd.hpp"',
     "python/opsmith/a.py": "from opsmith import b",
@@ -19,7 +19,7 @@ SOUND = {
 @pytest.mark.parametrize(
     ("file", "text", "complaint"),
     [
-        ("src/cli/main.cpp", '#include "os/text.hpp"', ""),
+        ("src/cli/main.cpp", '#include "base/text.hpp"', ""),
         ("src/runtime/x.cpp", '#include "build/plan.hpp"', "src/runtime may not use src/build"),
         ("src/new/x.cpp", "", "src/new has no place"),
         ("ops/one/x.cu", '#include "../../src/os/text.hpp"', "ops/one may not use src/os"),

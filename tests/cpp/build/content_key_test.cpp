@@ -1,7 +1,7 @@
 #include "build/content_key.hpp"
 
-#include "build/checksum.hpp"
-#include "build/sha256.hpp"
+#include "base/checksum.hpp"
+#include "base/sha256.hpp"
 #include "support.hpp"
 
 namespace opsmith {

@@ -1,9 +1,9 @@
+#include "base/text.hpp"
 #include "build/entry.hpp"
 #include "build/msvc_flags.hpp"
 #include "build/run.hpp"
 #include "build/scratch.hpp"
 #include "build/trial.hpp"
-#include "os/text.hpp"
 #include "support.hpp"
 
 namespace opsmith {

@@ -1,6 +1,6 @@
 #include "build/plan.hpp"
 
-#include "os/text.hpp"
+#include "base/text.hpp"
 #include "support.hpp"
 
 namespace opsmith {

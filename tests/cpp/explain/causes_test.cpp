@@ -4,9 +4,10 @@
 #include <functional>
 #include <set>
 
+#include "base/decoder.hpp"
+#include "base/text.hpp"
 #include "explain/explain.hpp"
 #include "explain/rulebook.hpp"
-#include "os/text.hpp"
 #include "samples.hpp"
 
 namespace opsmith::explain {

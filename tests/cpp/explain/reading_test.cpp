@@ -4,9 +4,9 @@
 #include <random>
 #include <set>
 
+#include "base/error.hpp"
 #include "explain/automaton.hpp"
 #include "explain/explain.hpp"
-#include "os/error.hpp"
 #include "samples.hpp"
 
 namespace opsmith::explain {

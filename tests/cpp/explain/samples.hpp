@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/text.hpp"
 #include "os/files.hpp"
-#include "os/text.hpp"
 
 namespace opsmith::explain {
 

@@ -1,8 +1,8 @@
 #include "bundled_op.hpp"
 
+#include "base/error.hpp"
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/error.hpp"
-#include "os/text.hpp"
 #include "runtime/device.hpp"
 #include "runtime/isa.hpp"
 #include "runtime/named_call.hpp"

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "build/json_file.hpp"
+#include "os/json_file.hpp"
 #include "os/library.hpp"
 #include "os/lock.hpp"
 #include "os/process.hpp"

@@ -1,5 +1,5 @@
+#include "base/text.hpp"
 #include "os/lock.hpp"
-#include "os/text.hpp"
 #include "support.hpp"
 
 namespace opsmith {

@@ -5,8 +5,8 @@
 #include <map>
 #include <optional>
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
-#include "os/text.hpp"
 #include "support.hpp"
 
 namespace opsmith {

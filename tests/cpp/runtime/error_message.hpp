@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "os/error.hpp"
+#include "base/error.hpp"
 
 namespace opsmith::runtime {
 

@@ -1,4 +1,4 @@
-#include "wheel/gpu_code.hpp"
+#include "base/fatbin.hpp"
 
 #include <random>
 
@@ -26,12 +26,12 @@ std::string fat_binary(int capability) {
 Words names_in(const std::string& content) {
   const Tree tree;
   tree.write("library", content);
-  return names_of(gpu_code_in(tree / "library"));
+  return names_of(gpu_code_in(BinaryReader(tree / "library")));
 }
 
 TEST(GpuCode, IsFoundWhereverItLies) {
   for (size_t offset = 65520; offset < 65545; ++offset) {
-    EXPECT_EQ(names_in(std::string(offset, 'x') + fat_binary(90) + fat_binary(75)), (Words{"sm_75", "sm_90"}))
+    EXPECT_EQ(names_in(std::string(offset, 'x') + fat_binary(90) + fat_binary(75)), (Words{"sm_90", "sm_75"}))
         << offset;
   }
 }

@@ -1,11 +1,11 @@
 // A program that does as its first argument says, since Windows has no /bin/sh.
+#include "base/text.hpp"
 #include "os/console.hpp"
 #include "os/environment.hpp"
 #include "os/files.hpp"
 #include "os/foreground.hpp"
 #include "os/lock.hpp"
 #include "os/system_windows.hpp"
-#include "os/text.hpp"
 
 using namespace opsmith;
 

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <iostream>
 
+#include "base/text.hpp"
 #include "os/environment.hpp"
 #include "os/fields.hpp"
 #include "os/library.hpp"
-#include "os/text.hpp"
 
 namespace opsmith {
 namespace {

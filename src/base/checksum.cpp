@@ -1,4 +1,4 @@
-#include "build/checksum.hpp"
+#include "base/checksum.hpp"
 
 #include <bit>
 #include <cstring>

@@ -1,6 +1,6 @@
-#include "probe/pe.hpp"
+#include "base/pe.hpp"
 
-#include "probe/binary_reader.hpp"
+#include "base/binary_reader.hpp"
 
 namespace opsmith {
 namespace {

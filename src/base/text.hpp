@@ -23,10 +23,6 @@ std::string lower_case(std::string text);
 // The value of a string of decimal digits, and nothing for any other string.
 std::optional<int> parse_count(std::string_view text);
 
-// A text file's bytes as UTF-8 with "\n" between lines. UTF-16 is known by its byte-order mark, or by a first character
-// that is ASCII. Throws Error if it is broken.
-std::string decode_text(std::string_view bytes);
-
 // The choice that `word` is most likely a slip for, or nothing if none is close.
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& choices);
 

@@ -1,20 +1,19 @@
-#include "build/json_file.hpp"
+#include "base/json.hpp"
 
 #include <algorithm>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "os/error.hpp"
-#include "os/files.hpp"
-#include "os/text.hpp"
+#include "base/decoder.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace opsmith {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr size_t kMaxBytes = size_t{1} << 20;
 constexpr size_t kMaxLevels = 64;
 // An ordered object takes quadratic time to fill.
 constexpr size_t kMaxKeys = 1024;
@@ -100,17 +99,12 @@ void refuse_zero_bytes(std::string_view text) {
 
 }  // namespace
 
-Json read_json_file(const std::filesystem::path& file) {
-  const std::string bytes = read_small_file(file, kMaxBytes);
-  try {
-    const std::string text = decode_text(bytes);
-    refuse_zero_bytes(text);
-    Checker checker;
-    Json::sax_parse(text, &checker, Json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
-    return Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Error& error) {
-    throw Error(to_utf8(file) + ": " + error.what());
-  }
+Json parse_json(std::string_view bytes) {
+  const std::string text = decode_text(bytes);
+  refuse_zero_bytes(text);
+  Checker checker;
+  Json::sax_parse(text, &checker, Json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
+  return Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
 }
 
 }  // namespace opsmith

@@ -1,13 +1,7 @@
-#include "wheel/gpu_code.hpp"
+#include "base/fatbin.hpp"
 
-#include <cstdint>
-#include <fstream>
+#include <algorithm>
 #include <optional>
-#include <string>
-
-#include "os/error.hpp"
-#include "os/text.hpp"
-#include "wheel/records.hpp"
 
 namespace opsmith {
 namespace {
@@ -39,10 +33,11 @@ char suffix_of(const FatbinEntry& entry) {
 }
 
 // Nothing unless the entries fill the range exactly, which tells a fat binary from a chance match of the signature.
-std::optional<std::vector<Architecture>> entries_between(std::ifstream& file, uint64_t at, uint64_t end) {
+std::optional<std::vector<Architecture>> entries_between(BinaryReader& file, uint64_t at, uint64_t end) {
   std::vector<Architecture> found;
   while (at < end) {
-    const auto entry = record_at<FatbinEntry>(file, at);
+    if (end - at < sizeof(FatbinEntry)) return std::nullopt;
+    const auto entry = file.record<FatbinEntry>(at);
     if (entry.header_size < sizeof entry || entry.header_size > end - at) return std::nullopt;
     at += entry.header_size;
     if (entry.payload_size > end - at || entry.capability > kHighestCapability) return std::nullopt;
@@ -56,29 +51,25 @@ std::optional<std::vector<Architecture>> entries_between(std::ifstream& file, ui
 
 }  // namespace
 
-std::vector<Architecture> gpu_code_in(const std::filesystem::path& file) {
-  constexpr size_t kPiece = size_t{1} << 16;
-  std::error_code error;
-  const uint64_t size = std::filesystem::file_size(file, error);
-  std::ifstream stream(file, std::ios::binary);
-  if (error || !stream) throw Error("cannot read " + to_utf8(file));
-
+std::vector<Architecture> gpu_code_in(BinaryReader file) {
+  constexpr uint64_t kPiece = uint64_t{1} << 16;
+  const uint64_t size = file.size();
   std::vector<Architecture> found;
   for (uint64_t at = 0; at + kHeaderSize <= size;) {
-    const size_t match = bytes_at(stream, at, kPiece + kSignature.size() - 1).find(kSignature);
+    const size_t match = file.bytes(at, std::min<uint64_t>(kPiece + kSignature.size() - 1, size - at)).find(kSignature);
     if (match == std::string::npos) {
       at += kPiece;
       continue;
     }
-    const auto length = record_at<uint64_t>(stream, at + match + kSignature.size());
     at += match + kHeaderSize;
-    if (at > size || length > size - at) continue;
-    if (const auto entries = entries_between(stream, at, at + length)) {
+    if (at > size) break;
+    const auto length = file.record<uint64_t>(at - sizeof(uint64_t));
+    if (length > size - at) continue;
+    if (const auto entries = entries_between(file, at, at + length)) {
       found.insert(found.end(), entries->begin(), entries->end());
       at += length;
     }
   }
-  sort_and_merge(found);
   return found;
 }
 

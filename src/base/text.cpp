@@ -1,46 +1,11 @@
-#include "os/text.hpp"
+#include "base/text.hpp"
 
 #include <algorithm>
 #include <charconv>
 #include <numeric>
 
-#include "os/error.hpp"
-
 namespace opsmith {
 namespace {
-
-void append_utf8(std::string& text, char32_t code) {
-  constexpr unsigned char kLeads[] = {0x00, 0xc0, 0xe0, 0xf0};
-  const int trailing = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  text += static_cast<char>(kLeads[trailing] | code >> 6 * trailing);
-  for (int left = trailing - 1; left >= 0; --left) text += static_cast<char>(0x80 | (code >> 6 * left & 0x3f));
-}
-
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  std::string text;
-  const auto require = [&](bool is_sound) {
-    if (is_sound) return;
-    throw Error("line " + std::to_string(1 + std::count(text.begin(), text.end(), '\n')) +
-                " is broken UTF-16\n  fix: save the file as UTF-8");
-  };
-  const auto take = [&] {
-    require(bytes.size() >= 2);
-    const char32_t high = static_cast<unsigned char>(bytes[big_endian ? 0 : 1]);
-    const char32_t low = static_cast<unsigned char>(bytes[big_endian ? 1 : 0]);
-    bytes.remove_prefix(2);
-    return static_cast<char32_t>(high << 8 | low);
-  };
-  while (!bytes.empty()) {
-    char32_t code = take();
-    if ((code & 0xf800) == 0xd800) {
-      const char32_t second = take();
-      require(code < 0xdc00 && (second & 0xfc00) == 0xdc00);
-      code = 0x10000 + ((code & 0x3ff) << 10 | (second & 0x3ff));
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
 
 char lower(char letter) { return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter; }
 
@@ -106,22 +71,6 @@ std::optional<int> parse_count(std::string_view text) {
   const auto result = std::from_chars(text.data(), text.data() + text.size(), value);
   if (result.ec != std::errc() || result.ptr != text.data() + text.size() || text.starts_with('-')) return std::nullopt;
   return value;
-}
-
-std::string decode_text(std::string_view bytes) {
-  constexpr std::string_view kMark = "\xef\xbb\xbf";
-  const bool big_endian = bytes.starts_with("\xfe\xff") || bytes.starts_with('\0');
-  const bool little_endian = bytes.starts_with("\xff\xfe") || (bytes.size() > 1 && bytes[1] == '\0');
-  const std::string utf8 = big_endian || little_endian ? from_utf16(bytes, big_endian) : std::string(bytes);
-  std::string text;
-  for (size_t at = utf8.starts_with(kMark) ? kMark.size() : 0; at < utf8.size(); ++at) {
-    if (utf8[at] != '\r') {
-      text += utf8[at];
-    } else if (utf8[at + 1] != '\n') {
-      text += '\n';
-    }
-  }
-  return text;
 }
 
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& choices) {

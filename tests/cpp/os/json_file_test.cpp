@@ -1,4 +1,4 @@
-#include "build/json_file.hpp"
+#include "os/json_file.hpp"
 
 #include "support.hpp"
 
