@@ -36,4 +36,5 @@ run_format() {
   clang_format -i
   "$TOOLS/ruff" check --fix-only
   "$TOOLS/ruff" format
+  "$TOOLS/python" tools/causes.py
 }

@@ -45,11 +45,8 @@ void print_explanation_as_json(const Explanation& explanation, const Obstacles& 
   Json evidence = Json::array();
   for (const explain::Evidence& one : explanation.evidence)
     evidence.push_back({{"line", one.line}, {"text", one.text}});
-  Json json = {{"format", kExplainJsonFormat},
-               {"cause", explanation.cause},
-               {"summary", explanation.summary},
-               {"evidence", evidence},
-               {"fix", explanation.fix}};
+  Json json = {{"format", kExplainJsonFormat},   {"cause", explanation.cause}, {"sure", explanation.is_sure},
+               {"summary", explanation.summary}, {"evidence", evidence},       {"fix", explanation.fix}};
   if (obstacles) json["machine"] = *obstacles;
   print_result(json.dump(2, ' ', true, Json::error_handler_t::replace));
 }

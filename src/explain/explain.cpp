@@ -19,6 +19,10 @@ constexpr size_t kBlockBytes = size_t{1} << 18;
   throw Error("it is larger than 2 GiB\n  fix: give the part in which the run fails, as `tail -c 1G` does");
 }
 
+std::string headline_of(const Explanation& explanation) {
+  return (explanation.is_sure ? "cause: " : "likely cause: ") + explanation.summary + " [" + explanation.cause + "]";
+}
+
 }  // namespace
 
 Explanation explain_stream(const Source& source, Run run, uint64_t limit) {
@@ -73,7 +77,7 @@ Explanation explain_text(std::string_view bytes, Run run) {
 }
 
 std::string describe(const Explanation& explanation) {
-  std::string text = "cause: " + explanation.summary + " [" + explanation.cause + "]";
+  std::string text = headline_of(explanation);
   for (const Evidence& evidence : explanation.evidence) {
     text += "\n  line " + std::to_string(evidence.line) + ": " + evidence.text;
   }
@@ -86,7 +90,7 @@ std::string with_explanation(const std::string& message) try {
   if (command == std::string::npos || message.find("\n  fix: ", command) != std::string::npos) return message;
   const Explanation explanation = explain_text(message, Run::kFailed);
   if (explanation.cause == kUnknownCause || explanation.cause == kCauseNotInLog) return message;
-  return message + "\n  cause: " + explanation.summary + " [" + explanation.cause + "]\n  fix: " + explanation.fix;
+  return message + "\n  " + headline_of(explanation) + "\n  fix: " + explanation.fix;
 } catch (const Error&) {
   return message;
 }

@@ -29,8 +29,9 @@ struct Evidence {
 // Its texts are valid UTF-8, with no control characters.
 struct Explanation {
   std::string cause;
+  bool is_sure = true;  // false if the message can also mean something else
   std::string summary;
-  std::vector<Evidence> evidence;
+  std::vector<Evidence> evidence{};
   std::string fix;
 };
 

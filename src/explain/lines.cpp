@@ -37,7 +37,7 @@ size_t copy_until_control(std::string_view text, char* out) {
 bool begins_message(std::string_view word) {
   const bool is_place =
       word.size() > 8 && word.back() == ':' && is_digit(word[word.size() - (word.ends_with("):") ? 3 : 2)]);
-  if (is_place || word == "ptxas" || word == "nvcc") return true;
+  if (is_place || word == "ptxas" || word == "nvcc" || word.starts_with("warnings.warn(")) return true;
   return word.ends_with("Error:") || word.ends_with("Exception:") || word == "FAILED:" || word == "Traceback" ||
          word == "File" || word == "ERROR:" || word == "[WARNING]";
 }

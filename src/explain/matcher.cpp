@@ -42,6 +42,11 @@ bool has_line_number(std::string_view line) {
   return false;
 }
 
+// A line of this kind is no error of its own, whatever words it has.
+bool accounts_for_errors(Weight weight) {
+  return weight == Weight::kHarmless || (weight >= Weight::kProgress && weight <= Weight::kAftermath);
+}
+
 }  // namespace
 
 Matcher::Matcher(const Rulebook& book)
@@ -91,9 +96,10 @@ void Matcher::match(std::string_view line, uint64_t number, const Automaton::Sta
     for (const uint32_t pattern : term.begins) {
       const Weight weight = book_.patterns[pattern].weight;
       // The line after a long warning may have been joined to it, as if it were wrapped.
-      if ((warns && weight != Weight::kStepDone) || !fits(book_.patterns[pattern])) continue;
+      if ((warns && weight != Weight::kStepDone && weight != Weight::kFallback) || !fits(book_.patterns[pattern]))
+        continue;
       patterns_here_.push_back(pattern);
-      is_accounted_for = is_accounted_for || (weight < Weight::kError && weight != Weight::kStepDone);
+      is_accounted_for = is_accounted_for || accounts_for_errors(weight);
     }
   }
   if (patterns_here_.empty() || has_line_number(line)) return;
@@ -101,8 +107,8 @@ void Matcher::match(std::string_view line, uint64_t number, const Automaton::Sta
   for (const uint32_t pattern : patterns_here_) follow(book_.patterns[pattern].weight);
   for (const uint32_t pattern : patterns_here_) {
     const Weight weight = book_.patterns[pattern].weight;
-    const bool is_bare_error = weight == Weight::kError || weight == Weight::kCompileError;
-    const bool is_kept = weight > Weight::kProgress || weight == Weight::kStepDone;
+    const bool is_bare_error = weight == Weight::kDoubt || weight == Weight::kError || weight == Weight::kCompileError;
+    const bool is_kept = weight != Weight::kHarmless && weight != Weight::kProgress;
     if (is_kept && !(is_bare_error && is_accounted_for)) record(pattern, line, number);
   }
 }
@@ -148,7 +154,7 @@ void Matcher::follow(Weight weight) {
 
 void Matcher::record(uint32_t pattern, std::string_view line, uint64_t number) {
   Match& match = matches_[pattern];
-  if (match.stage == stage_) return;
+  if (match.stage == stage_ && book_.patterns[pattern].weight != Weight::kDoubt) return;
   const std::vector<Condition>& conditions = book_.patterns[pattern].conditions;
   match.stage = stage_;
   match.tick = tick_;

@@ -19,7 +19,8 @@ struct Quote {
   bool is_cut_after = false;
 };
 
-// A stage ends where the run shows that it went on. A pattern keeps its first line in the last stage that has one.
+// A stage ends where the run shows that it went on. A pattern keeps its first line in the last stage that has one,
+// but a doubt its last.
 struct Match {
   uint64_t stage = 0;  // 0 if there is none
   uint64_t tick = 0;
@@ -40,6 +41,7 @@ class Matcher {
   uint64_t stage() const { return stage_; }
   bool has_seen(uint32_t term) const { return sightings_[term].tick != 0; }
   const Quote& first_line_with(uint32_t term) const { return first_lines_[term]; }
+  const Quote& last_line_with(uint32_t term) const { return last_lines_[term]; }
 
  private:
   struct Sighting {

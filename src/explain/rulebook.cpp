@@ -28,22 +28,28 @@ bool take_if(std::string_view& text, char mark) { return text.starts_with(mark) 
 }  // namespace
 
 const Rulebook& Rulebook::get() {
-  static const Rulebook rulebook;
+  static const Rulebook rulebook(built_in_rules());
   return rulebook;
 }
 
-Rulebook::Rulebook() : words_(words()) {
-  for (const auto table :
-       {toolkit_rules, gpu_rules, compiler_rules, package_rules, system_rules, loader_rules, outcome_rules}) {
-    for (Rule& one : table()) rules.push_back(std::move(one));
-  }
+Rulebook::Rulebook(std::string_view text) {
+  RuleFile file = parse_rules(text);
+  rules = std::move(file.rules);
+  words_ = std::move(file.words);
   for (size_t index = 0; index < rules.size(); ++index) {
     for (const Pattern& pattern : rules[index].patterns) add_pattern(index, pattern);
   }
-  for (const Value& value : values()) {
+  for (const Value& value : file.values) {
     const uint32_t term = term_for(value.term);
-    terms[term].keeps_first_line |= value.scope == Value::Scope::kLog;
-    values_and_terms.emplace(value.name, std::pair(value, term));
+    terms[term].keeps_first_line |= value.scope == Value::Scope::kFirstInLog;
+    terms[term].keeps_last_line |= value.scope == Value::Scope::kLastInLog;
+    values_and_terms.emplace_back(value, term);
+  }
+  for (const Context& context : file.contexts) {
+    for (const std::string& cause : context.causes) rule(cause);  // throws for a slip
+    const uint32_t term = term_for(context.term);
+    terms[term].keeps_first_line = true;
+    contexts_and_terms.emplace_back(context, term);
   }
   warning = term_for("$warning");
   error = term_for("$error");
@@ -103,8 +109,11 @@ Texts Rulebook::take_alternatives(std::string_view& text) const {
         if (word == words_.end()) throw Error("there is no word $" + std::string(name));
         std::string_view meaning = word->term;
         heads = product(heads, take_alternatives(meaning));
+      } else if (take_if(text, '\\')) {
+        if (!take_if(text, 'x')) throw Error("a backslash must begin a byte such as \\xe9, after " + heads[0]);
+        heads = product(heads, {std::string(1, static_cast<char>(std::stoi(std::string(take(text, 2)), nullptr, 16)))});
       } else {
-        heads = product(heads, {std::string(take(text, text.find_first_of("{|}$")))});
+        heads = product(heads, {std::string(take(text, text.find_first_of("{|}$\\")))});
       }
     }
     all.insert(all.end(), heads.begin(), heads.end());

@@ -33,7 +33,9 @@ struct Term {
 
 class Rulebook {
  public:
-  // Built on first use. Throws Error if a rule is malformed.
+  // Throws Error if a rule is malformed. `text` must outlive the book.
+  explicit Rulebook(std::string_view text);
+  // Of the built-in rules, made on first use.
   static const Rulebook& get();
 
   const Automaton& automaton() const { return *automaton_; }
@@ -42,7 +44,8 @@ class Rulebook {
   std::vector<Rule> rules;
   std::vector<CompiledPattern> patterns;
   std::vector<Term> terms;
-  std::map<std::string_view, std::pair<Value, uint32_t>> values_and_terms;
+  std::vector<std::pair<Value, uint32_t>> values_and_terms;
+  std::vector<std::pair<Context, uint32_t>> contexts_and_terms;
 
   // The terms that tell what kind of line this is.
   uint32_t warning = 0;
@@ -51,8 +54,6 @@ class Rulebook {
   uint32_t source = 0;
 
  private:
-  Rulebook();
-
   uint32_t term_for(std::string_view text);
   void add_pattern(size_t rule_index, const Pattern& pattern);
   std::vector<std::string> take_alternatives(std::string_view& text) const;

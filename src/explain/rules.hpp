@@ -1,6 +1,7 @@
-// What is known about logs, as data. docs/explain.md gives the notation, and says how to add a rule.
+// What is known about logs, as rules.txt says it. docs/explain.md gives the notation.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -9,6 +10,8 @@ namespace opsmith::explain {
 // What a line that matches says of the run. From kError on, each weighs more than those before.
 enum class Weight {
   kHarmless,      // it only looks like an error
+  kDoubt,         // something may have gone wrong, so the run is not known to have ended well
+  kFallback,      // this cause, if nothing else failed: the program warned of it and went on
   kStepDone,      // a build or a load came to its end
   kProgress,      // the run outlived what came before
   kSuccess,       // and ended well
@@ -32,11 +35,19 @@ struct Pattern {
 
 // In the texts, "{name}" is a Value, "{word}" is the word in which the pattern's first term ended, and a part in square
 // brackets is left out if a value in it is unknown. Between backticks, values are quoted for a shell.
+// Several rules may word one cause for different messages. The first is the general one.
 struct Rule {
   std::string_view cause;
-  std::vector<Pattern> patterns;
-  std::string_view summary;
-  std::string_view fix;
+  std::vector<Pattern> patterns{};
+  std::string_view summary{};
+  std::string_view fix{};
+};
+
+// Another fix for these causes, in a log that has the term anywhere.
+struct Context {
+  std::vector<std::string> causes;
+  std::string_view term{};
+  std::string_view fix{};
 };
 
 struct Word {
@@ -44,26 +55,29 @@ struct Word {
   std::string_view term;
 };
 
+// A name may have several of these. The first that finds something counts.
 struct Value {
-  enum class Shape { kWord, kNextWord, kNextVersion };  // the word that holds the term, or what follows it
-  enum class Scope { kEvidence, kLog };
+  enum class Shape { kWord, kPreviousWord, kNextWord, kNextName, kNextVersion, kPlace };
+  // Where to look if the evidence does not have it.
+  enum class Scope { kEvidence, kFirstInLog, kLastInLog };
 
   std::string_view name;
-  std::string_view term;
+  Scope scope;
   Shape shape;
-  Scope scope = Scope::kEvidence;
+  std::string_view term;
 };
 
-std::vector<Rule> toolkit_rules();
-std::vector<Rule> gpu_rules();
-std::vector<Rule> compiler_rules();
-std::vector<Rule> package_rules();
-std::vector<Rule> system_rules();
-std::vector<Rule> loader_rules();
-// cause-not-in-log, unknown, none and inconclusive, whose patterns follow the course of a run.
-std::vector<Rule> outcome_rules();
+struct RuleFile {
+  std::vector<Rule> rules;
+  std::vector<Context> contexts;
+  std::vector<Word> words;
+  std::vector<Value> values;
+};
 
-std::vector<Word> words();
-std::vector<Value> values();
+// The result points into `text`. Throws Error, naming the line, if it is malformed.
+RuleFile parse_rules(std::string_view text);
+
+// rules.txt, as it was when opsmith was built.
+std::string_view built_in_rules();
 
 }  // namespace opsmith::explain

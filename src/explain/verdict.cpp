@@ -44,12 +44,6 @@ std::optional<Finding> best_of(const Findings& findings, Weight least, Weight mo
   return std::nullopt;
 }
 
-// A line that tells of success, after which nothing else was begun.
-std::optional<Finding> good_end(const Findings& findings, const Matcher& matcher) {
-  const auto end = best_of(findings, Weight::kStepDone, Weight::kSuccess);
-  return end && end->match->stage == matcher.stage() ? end : std::nullopt;
-}
-
 bool has_no_lasting_failure(const Findings& findings) {
   const auto success = best_of(findings, Weight::kSuccess, Weight::kSuccess);
   const auto failure = best_of(findings, Weight::kStepFailed, Weight::kOverriding);
@@ -78,40 +72,68 @@ std::optional<Finding> decide(const Findings& findings) {
   const bool is_news =
       error && stop && stop->pattern->weight == Weight::kBuildStopped && error->match->tick > stop->match->tick;
   if (error && !is_news && !is_before(*error, stop)) return error;
+  // ninja prints a step's output after its FAILED line, but a pipe may deliver the compiler's errors just before it.
+  const auto step = best_of(findings, Weight::kStepFailed, Weight::kStepFailed);
+  if (cause && step && cause->match->stage + 1 == step->match->stage) return cause;
   return stop ? stop : best_of(findings, Weight::kAftermath, Weight::kAftermath);
 }
 
-std::vector<Quote> quotes_for(const Finding& chosen, const Findings& findings, const Matcher& matcher) {
+void add_quote(std::vector<Quote>& quotes, const Quote& quote) {
+  const auto is_same = [&](const Quote& other) { return other.line == quote.line; };
+  if (quote.line != 0 && quotes.size() < kMostQuotes && std::none_of(quotes.begin(), quotes.end(), is_same))
+    quotes.push_back(quote);
+}
+
+std::vector<Quote> quotes_for(const Finding& chosen, const Findings& findings, const Rulebook& book,
+                              const Matcher& matcher) {
   std::vector<Quote> quotes;
-  const auto add = [&](const Quote& quote) {
-    const auto is_same = [&](const Quote& other) { return other.line == quote.line; };
-    if (quote.line != 0 && quotes.size() < kMostQuotes && std::none_of(quotes.begin(), quotes.end(), is_same))
-      quotes.push_back(quote);
-  };
+  const auto add = [&](const Quote& quote) { add_quote(quotes, quote); };
   add(chosen.match->quote);
   for (const Quote& quote : chosen.match->above) add(quote);
   for (const Condition& condition : chosen.pattern->conditions) {
     if (condition.reach == Reach::kLog && !condition.is_negated) add(matcher.first_line_with(condition.term));
   }
   for (const Finding& other : findings) {
-    const bool agrees = other.pattern->rule == chosen.pattern->rule && other.match->stage == chosen.match->stage;
+    const bool agrees = book.rules[other.pattern->rule].cause == book.rules[chosen.pattern->rule].cause &&
+                        other.match->stage == chosen.match->stage;
     if (agrees && other.match->tick > chosen.match->tick) add(other.match->quote);
   }
   return quotes;
+}
+
+Verdict verdict_for(const Finding& chosen, const Findings& findings, const Rulebook& book, const Matcher& matcher) {
+  Verdict verdict{&book.rules[chosen.pattern->rule], quotes_for(chosen, findings, book, matcher),
+                  chosen.pattern->weight != Weight::kLikely};
+  for (const auto& [context, term] : book.contexts_and_terms) {
+    if (!matcher.has_seen(term) || std::count(context.causes.begin(), context.causes.end(), verdict.rule->cause) == 0)
+      continue;
+    verdict.context = &context;
+    add_quote(verdict.quotes, matcher.first_line_with(term));
+    break;
+  }
+  return verdict;
+}
+
+// Success is claimed only where a line tells of it, and no later line hints at trouble.
+Verdict verdict_without_failure(const Findings& findings, const Rulebook& book, const Matcher& matcher) {
+  const auto doubt = best_of(findings, Weight::kDoubt, Weight::kDoubt);
+  const auto end = best_of(findings, Weight::kStepDone, Weight::kSuccess);
+  const bool is_doubted = doubt && (!end || doubt->match->tick > end->match->tick);
+  if (is_doubted) return {&book.rule(kInconclusive), {doubt->match->quote}};
+  if (end && end->match->stage == matcher.stage()) return {&book.rule(kNothingFailed), {end->match->quote}};
+  return {&book.rule(kInconclusive)};
 }
 
 }  // namespace
 
 Verdict reach_verdict(const Rulebook& book, const Matcher& matcher, Run run) {
   const Findings findings = findings_of(book, matcher);
-  if (run == Run::kMayHavePassed && has_no_lasting_failure(findings)) {
-    const std::optional<Finding> end = good_end(findings, matcher);
-    if (!end) return {&book.rule(kInconclusive)};
-    return {&book.rule(kNothingFailed), {end->match->quote}};
-  }
-  const std::optional<Finding> chosen = decide(findings);
-  if (!chosen) return {&book.rule(kCauseNotInLog)};
-  return {&book.rules[chosen->pattern->rule], quotes_for(*chosen, findings, matcher)};
+  const auto fallback = best_of(findings, Weight::kFallback, Weight::kFallback);
+  const bool has_passed = run == Run::kMayHavePassed && has_no_lasting_failure(findings);
+  std::optional<Finding> chosen = has_passed ? std::nullopt : decide(findings);
+  if (!chosen) chosen = fallback;
+  if (chosen) return verdict_for(*chosen, findings, book, matcher);
+  return has_passed ? verdict_without_failure(findings, book, matcher) : Verdict{&book.rule(kCauseNotInLog)};
 }
 
 }  // namespace opsmith::explain

@@ -11,6 +11,8 @@ namespace opsmith::explain {
 struct Verdict {
   const Rule* rule = nullptr;
   std::vector<Quote> quotes{};  // the line that decided, then those that support it
+  bool is_sure = true;
+  const Context* context = nullptr;
 };
 
 Verdict reach_verdict(const Rulebook& book, const Matcher& matcher, Run run);

@@ -27,16 +27,31 @@ std::string word_around(std::string_view text, size_t at) {
   return std::string(word.substr(0, kLongestValue));
 }
 
+// "a.cu:12" from "a.cu:12:3:", "a.cu(12)" or "a.py", line 12". The term begins at the file's dot.
+std::string place_at(std::string_view text, Span term) {
+  const std::string file = word_around(text.substr(0, text.find_first_of(":(\",", term.begin)), term.begin);
+  const std::string_view rest = text.substr(std::min(text.find_first_not_of(' ', term.end), text.size()));
+  const std::string line = word_around(rest.substr(0, rest.find_first_not_of("0123456789")), 0);
+  return file.empty() || line.empty() ? "" : file + ":" + line;
+}
+
 std::string value_at(std::string_view text, Span term, Value::Shape shape) {
-  if (shape == Value::Shape::kWord) return word_around(text, term.end - 1);
+  using enum Value::Shape;
+  if (shape == kWord) return word_around(text, term.end - 1);
+  if (shape == kPlace) return place_at(text, term);
+  if (shape == kPreviousWord) {
+    const std::string_view before = text.substr(0, term.begin);
+    return word_around(before, before.find_last_not_of(" '\"`"));
+  }
   constexpr size_t kLongestGap = 6;
   const std::string_view rest = text.substr(term.end);
   const std::string_view gap = rest.substr(0, kLongestGap);
-  const auto first = std::find_if(gap.begin(), gap.end(), shape == Value::Shape::kNextWord ? is_in_word : is_digit);
+  const auto first = std::find_if(gap.begin(), gap.end(), shape == kNextVersion ? is_digit : is_in_word);
   if (first == gap.end()) return {};
-  const std::string_view value = rest.substr(static_cast<size_t>(first - gap.begin()));
-  return word_around(
-      value.substr(0, shape == Value::Shape::kNextWord ? value.size() : value.find_first_not_of("0123456789.")), 0);
+  std::string_view value = rest.substr(static_cast<size_t>(first - gap.begin()));
+  if (shape == kNextVersion) value = value.substr(0, value.find_first_not_of("0123456789."));
+  if (shape == kNextName) value = value.substr(0, value.find_first_of("./\\:+"));
+  return word_around(value, 0);
 }
 
 class Filler {
@@ -72,10 +87,17 @@ class Filler {
  private:
   std::string value_of(std::string_view name) const {
     if (name == "word") return quotes_.empty() ? "" : value_at(quotes_[0].text, quotes_[0].term, Value::Shape::kWord);
-    const auto found = book_.values_and_terms.find(name);
-    if (found == book_.values_and_terms.end()) throw Error("there is no value {" + std::string(name) + "}");
-    const Value& value = found->second.first;
-    const uint32_t wanted = found->second.second;
+    bool is_known = false;
+    for (const auto& [value, term] : book_.values_and_terms) {
+      if (value.name != name) continue;
+      is_known = true;
+      if (std::string found = find(value, term); !found.empty()) return found;
+    }
+    if (!is_known) throw Error("there is no value {" + std::string(name) + "}");
+    return {};
+  }
+
+  std::string find(const Value& value, uint32_t wanted) const {
     std::string result;
     const auto search = [&](const Quote& quote) {
       if (!result.empty()) return;
@@ -88,7 +110,8 @@ class Filler {
       });
     };
     std::for_each(quotes_.begin(), quotes_.end(), search);
-    if (value.scope == Value::Scope::kLog) search(matcher_.first_line_with(wanted));
+    if (value.scope == Value::Scope::kFirstInLog) search(matcher_.first_line_with(wanted));
+    if (value.scope == Value::Scope::kLastInLog) search(matcher_.last_line_with(wanted));
     return result;
   }
 
@@ -107,8 +130,10 @@ Evidence evidence_from(const Quote& quote) {
 
 Explanation put_into_words(const Verdict& verdict, const Rulebook& book, const Matcher& matcher) {
   const Filler filler(verdict, book, matcher);
-  Explanation explanation{
-      std::string(verdict.rule->cause), filler.fill(verdict.rule->summary), {}, filler.fill(verdict.rule->fix)};
+  Explanation explanation{.cause = std::string(verdict.rule->cause),
+                          .is_sure = verdict.is_sure,
+                          .summary = filler.fill(verdict.rule->summary),
+                          .fix = filler.fill(verdict.context != nullptr ? verdict.context->fix : verdict.rule->fix)};
   for (const Quote& quote : verdict.quotes) explanation.evidence.push_back(evidence_from(quote));
   std::sort(explanation.evidence.begin(), explanation.evidence.end(),
             [](const Evidence& one, const Evidence& other) { return one.line < other.line; });

@@ -1,5 +1,6 @@
 add_executable(explain_test causes_test.cpp obstacles_test.cpp reading_test.cpp)
 target_link_libraries(explain_test PRIVATE opsmith_explain GTest::gtest_main)
+target_include_directories(explain_test PRIVATE ..)
 target_compile_definitions(explain_test PRIVATE CHECKOUT="${PROJECT_SOURCE_DIR}")
 if(NOT MSVC)
   target_compile_options(explain_test PRIVATE -O0)

@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "explain/explain.hpp"
 #include "explain/rulebook.hpp"
+#include "runtime/error_message.hpp"
 #include "samples.hpp"
 
 namespace opsmith::explain {
@@ -21,9 +22,10 @@ void expect_answers(const std::vector<Sample>& samples) {
   for (const Sample& sample : samples) {
     const Explanation answer = explained(sample.bytes);
     EXPECT_EQ(answer.cause, sample.cause) << sample.name;
-    EXPECT_NE(lower_case(answer.summary + answer.fix).find(lower_case(sample.detail)), std::string::npos)
-        << sample.name << describe(answer);
-    EXPECT_EQ(answer.evidence.empty(), answer.cause == kInconclusive) << sample.name;
+    // With no rule, the log's own line is the answer.
+    const std::string said = answer.cause == kUnknownCause ? describe(answer) : answer.summary + answer.fix;
+    EXPECT_NE(lower_case(said).find(lower_case(sample.detail)), std::string::npos) << sample.name << describe(answer);
+    EXPECT_TRUE(!answer.evidence.empty() || answer.cause == kInconclusive) << sample.name;
   }
 }
 
@@ -118,7 +120,8 @@ TEST(Causes, SurviveHarmlessOutputAroundThem) {
 TEST(Causes, AreNoneOnlyWithALineThatTellsOfSuccess) {
   for (const char* log :
        {"", " \r\n", "Something that no rule knows went wrong\n", "running build_ext\n[1/9] c++ -c a.cpp",
-        "Successfully installed torch-2.1\nrunning build_ext\n"}) {
+        "Successfully installed torch-2.1\nrunning build_ext\n",
+        "Successfully installed a-1.0\nThe kernels could not be set up\n"}) {
     EXPECT_EQ(explained(log).cause, kInconclusive) << log;
   }
   const Explanation answer = explained("running build_ext\nSuccessfully installed a-1.0\n");
@@ -139,6 +142,50 @@ TEST(Causes, ThatAreUnknownComeWithTheFirstRealError) {
   EXPECT_EQ(answer.evidence.at(0).text, "a.cpp:2:1: error: first");
 }
 
+TEST(Causes, ThatAreUnknownNameThePackageTheStageAndThePlace) {
+  const std::vector<std::pair<std::string, std::vector<std::string>>> cases = {
+      {"C:\\src\\a.cu(12): error: odd\nERROR: Failed building wheel for toy\n",
+       {"of toy.", "compiling, at C:\\src\\a.cu:12."}},
+      {"/s/a.cpp:7:3: error: odd\nRuntimeError: Error building extension 'toy'\n", {"of toy.", "at /s/a.cpp:7."}},
+      {"ld: a.o: multiple definition of `f'\n", {"linking"}},
+      {"CMake Error at src/CMakeLists.txt:25 (add_library):\n", {"CMake configured", "at src/CMakeLists.txt:25."}},
+      {"Collecting toy\n  File \"/t/setup.py\", line 96, in <module>\nKeyError: 'A'\n",
+       {"of toy.", "setup script, at /t/setup.py:96,"}},
+      {"  File \"a.py\", line 1, in f\n  File \"/e/site-packages/toy/b.py\", line 8, in g\nValueError: odd\n",
+       {"of toy.", "running, at /e/site-packages/toy/b.py:8."}},
+      {"Fatal Python error: Segmentation fault\n", {"crashed"}}};
+  for (const auto& [log, parts] : cases) {
+    const Explanation answer = explained(log);
+    EXPECT_EQ(answer.cause, kUnknownCause) << log;
+    for (const std::string& part : parts) EXPECT_NE(answer.summary.find(part), std::string::npos) << answer.summary;
+  }
+}
+
+TEST(Causes, AreSureOnlyForAMessageThatCanMeanNothingElse) {
+  EXPECT_TRUE(describe(explained("No space left on device\n")).starts_with("cause: "));
+  EXPECT_TRUE(describe(explained("CUDA error: invalid device function\n")).starts_with("likely cause: "));
+}
+
+TEST(Rules, ThatAreMalformedAreRefusedWithTheirLine) {
+  for (const char* text :
+       {"# a\n\nsure x", "cause a\r\n  fix b\r\n  certain c", "cause a\n\nvalue v first last x", "cause a\n\n  fix"}) {
+    EXPECT_TRUE(runtime::fails_saying("rules.txt:3: ", [&] { parse_rules(text); })) << text;
+  }
+}
+
+TEST(Rules, UseOnlyValuesThatExist) {
+  const Rulebook& book = Rulebook::get();
+  std::set<std::string_view> names = {"word"};
+  for (const auto& [value, term] : book.values_and_terms) names.insert(value.name);
+  for (const Rule& rule : book.rules) {
+    for (const std::string_view text : {rule.summary, rule.fix}) {
+      for (size_t at = 0; (at = text.find('{', at) + 1) != 0;) {
+        EXPECT_TRUE(names.contains(text.substr(at, text.find('}', at) - at))) << text;
+      }
+    }
+  }
+}
+
 TEST(Rules, EachHaveASampleAndARowInTheManual) {
   std::set<std::string, std::less<>> sampled;
   for (const auto& samples : {whole_logs(), wordings()}) {
@@ -147,8 +194,9 @@ TEST(Rules, EachHaveASampleAndARowInTheManual) {
   const std::string manual = read_from_checkout("docs/explain.md");
   for (const Rule& rule : Rulebook::get().rules) {
     EXPECT_TRUE(sampled.contains(rule.cause)) << rule.cause;
-    const std::string row = "| `" + std::string(rule.cause) + "` | " + first_sentence(rule.summary) + " |\n";
-    EXPECT_NE(manual.find(row), std::string::npos) << row;
+    const std::string row =
+        "| `" + std::string(rule.cause) + "` | " + first_sentence(Rulebook::get().rule(rule.cause).summary) + " |\n";
+    EXPECT_NE(manual.find(row), std::string::npos) << row << "./dev format writes the table";
   }
 }
 

@@ -23,7 +23,7 @@ def test_json_from_a_file_or_a_pipe(arguments):
     log = (LOGS / "033.log").read_bytes()
     result = subprocess.run([*PROGRAM, "explain", "--json", *arguments], input=log, capture_output=True, check=True)
     answer = json.loads(result.stdout)
-    assert list(answer) == ["format", "cause", "summary", "evidence", "fix"]
+    assert list(answer) == ["format", "cause", "sure", "summary", "evidence", "fix"]
     assert answer["cause"] == "cuda-library-missing"
     (evidence,) = answer["evidence"]
     assert evidence["text"] == log.decode().splitlines()[evidence["line"] - 1]
