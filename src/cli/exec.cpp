@@ -9,6 +9,8 @@
 #include "os/files.hpp"
 #include "os/foreground.hpp"
 #include "os/library.hpp"
+#include "wheel/project.hpp"
+#include "wheel/verdict.hpp"
 
 namespace opsmith::cli {
 
@@ -53,7 +55,9 @@ ExitStatus run_exec_command(const Arguments& arguments) {
     throw UsageError("--cpu goes with neither --arch nor a placeholder that needs a toolkit");
   }
   read_architectures(arguments);
-  return static_cast<ExitStatus>(run_with_toolchain({.wishes = wishes, .dry_run = arguments.has("--dry-run")}).status);
+  ExecRequest request{.wishes = wishes, .dry_run = arguments.has("--dry-run")};
+  if (is_python_project(".") || is_file("CMakeLists.txt") || is_file("Makefile")) request.sources = ".";
+  return static_cast<ExitStatus>(run_with_toolchain(request).status);
 }
 
 }  // namespace
@@ -80,7 +84,7 @@ ExecResult run_with_toolchain(const ExecRequest& request) {
                    (torch.version.empty() ? "" : ", for torch " + torch.version));
   }
 
-  ExecResult result;
+  ExecResult result{.toolkit_libraries = prepared.toolkit_libraries};
   if (torch.version.empty() || torch.cuda != 0 || !wishes.architectures.empty()) {
     result.architectures = prepared.toolchain.architectures;
   }
@@ -97,7 +101,12 @@ ExecResult run_with_toolchain(const ExecRequest& request) {
   } else if (ending.status != 0 && !ending.interrupted) {
     print_error("the command failed with status " + std::to_string(ending.status) +
                 (is_file(log) ? "; its log is " + to_utf8(log) : ""));
-    if (is_file(log)) explain_failure(log);
+    const std::string cause = is_file(log) ? explain_failure(log) : "";
+    // The toolkit was chosen for the architectures that the build was given, so the project asked for others.
+    if (!request.sources.empty() && (cause == "arch-unsupported-by-toolkit" || cause == "gpu-too-old")) {
+      const std::string advice = advice_on_own_architectures(request.sources);
+      if (!advice.empty()) print_progress("note: " + advice);
+    }
   }
   return result;
 }

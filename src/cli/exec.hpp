@@ -16,12 +16,14 @@ struct ExecRequest {
   bool dry_run = false;
   std::filesystem::path first_on_path{};
   std::filesystem::path last_on_path{};
+  std::filesystem::path sources{};  // the project's folder, if it is known
 };
 
 struct ExecResult {
   int status = 0;
   // What was asked of the build. Empty if it has no CUDA, as under a torch without it unless --arch insists.
   std::vector<Architecture> architectures{};
+  std::filesystem::path toolkit_libraries{};  // their folder, if the loader would not find them
 };
 
 // Tells what it chose, runs the command and explains a failure. Throws Error if no toolchain can work.

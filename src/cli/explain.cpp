@@ -84,10 +84,13 @@ Subcommand explain_command() {
           .run = run_explain_command};
 }
 
-void explain_failure(const std::filesystem::path& log) try {
-  print_progress(explain::describe(explain::explain_file(log, explain::Run::kFailed)));
+std::string explain_failure(const std::filesystem::path& log) try {
+  const Explanation explanation = explain::explain_file(log, explain::Run::kFailed);
+  print_progress(explain::describe(explanation));
+  return explanation.cause;
 } catch (const Error& error) {
   print_progress("note: cannot explain " + to_utf8(log) + ": " + error.what());
+  return {};
 }
 
 }  // namespace opsmith::cli

@@ -31,6 +31,13 @@ void print_contents(const OpWheel& wheel) {
 
 }  // namespace
 
+Python python_for_wheels() {
+  Python python = probe_python("", kProbePatience);
+  if (!python.version.empty()) return python;
+  throw Error("Python is needed to build a wheel, but " + python.problem +
+              "\n  fix: put it on PATH, or set OPSMITH_PYTHON");
+}
+
 std::optional<fs::path> op_folder_in(const std::string& source) {
   const fs::path path = user_path(source);
   fs::path folder = path.filename() == kManifestName ? path.parent_path() : path;
@@ -43,7 +50,9 @@ std::optional<fs::path> op_folder_in(const std::string& source) {
 }
 
 ExitStatus run_op_wheel(const fs::path& folder, const fs::path& out, const Arguments& arguments) {
+  const Python python = python_for_wheels();
   const OpWheelRequest request{.out = out,
+                               .python = python.executable,
                                .architectures = read_architectures(arguments),
                                .platform = read_target(arguments),
                                .cpu_only = arguments.has("--cpu"),
@@ -51,7 +60,7 @@ ExitStatus run_op_wheel(const fs::path& folder, const fs::path& out, const Argum
   const Manifest op = read_manifest(folder);
   Folders folders = find_folders();
   if (!request.cpu_only && op.backends.contains(Backend::kCuda)) {
-    folders.site_folders = probe_python("", kProbePatience).site_folders;
+    folders.site_folders = python.site_folders;
   }
   const DeferredInterrupt interrupt;
   try {

@@ -10,6 +10,7 @@
 #include "os/user_path.hpp"
 #include "probe/python.hpp"
 #include "wheel/fetch.hpp"
+#include "wheel/leftovers.hpp"
 #include "wheel/project.hpp"
 #include "wheel/verdict.hpp"
 
@@ -56,9 +57,8 @@ Job read_job(const Arguments& arguments, const fs::path& out) {
     if (arguments.has(option))
       throw UsageError(option + " is for an op, but " + arguments.operands()[0] + " is not an op's folder");
   }
-  const Python python = probe_python("", kProbePatience);
-  if (python.version.empty()) throw Error("Python is needed to build a wheel, but " + python.problem);
-  return {arguments.operands()[0], out, arguments.value("--arch").value_or(""), arguments.has("--cpu"), python};
+  return {arguments.operands()[0], out, arguments.value("--arch").value_or(""), arguments.has("--cpu"),
+          python_for_wheels()};
 }
 
 // Without isolation, pip leaves the build's own requirements to us. torch compiles side by side only if it finds ninja.
@@ -103,7 +103,9 @@ ExecRequest build_request(const Job& job, const Project& project, bool with_torc
                  .python = to_utf8(job.python.executable),
                  .cpu_only = job.cpu_only,
                  .ignores_torch = !with_torch,
-                 .may_need_no_tools = !project.has_cuda_sources && job.architectures.empty()}};
+                 .may_need_no_tools = !project.has_cuda_sources && job.architectures.empty(),
+                 .makes_wheel = true},
+      .sources = project.folder};
   if (with_torch || !can_isolate(project, overlay)) {
     request.wishes.command.emplace_back("--no-build-isolation");
     request.first_on_path = overlay.interpreter().parent_path();
@@ -130,14 +132,18 @@ fs::path keep_wheel(const fs::path& made, const fs::path& out) {
 
 std::string list_of(const std::vector<Architecture>& code) { return code.empty() ? "none" : join(names_of(code), " "); }
 
+std::string outcome_of(const Inspection::Part& part, const std::string& verb) {
+  if (!part.was_tried) return part.name + " was not tried";
+  return part.name + (part.failure.empty() ? " " + verb + "s" : " does not " + verb);
+}
+
 void print_inspection(const fs::path& wheel, const Inspection& inspection) {
   Rows rows = {{"wheel", to_utf8(wheel)}};
   for (const Inspection::Part& module : inspection.modules) {
-    rows.push_back({"module", module.name + (module.failure.empty() ? " imports" : " does not import")});
+    rows.push_back({"module", outcome_of(module, "import")});
   }
   for (const Inspection::Part& library : inspection.libraries) {
-    rows.push_back({"library", library.name + (library.failure.empty() ? " loads" : " does not load") +
-                                   "; GPU code: " + list_of(library.gpu_code)});
+    rows.push_back({"library", outcome_of(library, "load") + "; GPU code: " + list_of(library.gpu_code)});
   }
   rows.push_back({"GPU code", list_of(gpu_code_of(inspection))});
   print_table(rows);
@@ -148,7 +154,8 @@ ExitStatus report_on(const Inspection& inspection, const Wanted& wanted, const f
   for (const std::string& warning : verdict.warnings) print_progress("warning: " + warning);
   for (const std::string& fault : verdict.faults) print_error(fault);
   if (verdict.faults.empty()) return ExitStatus::kDone;
-  if (inspection.output.find("Traceback") != std::string::npos) {
+  const auto has = [&](const char* words) { return inspection.output.find(words) != std::string::npos; };
+  if (has("Traceback") || has("Fatal Python error") || has("Windows fatal exception")) {
     write_file(scratch / "import.log", inspection.output);
     explain_failure(scratch / "import.log");
   }
@@ -165,7 +172,7 @@ ExitStatus run_wheel_command(const Arguments& arguments) {
   const ScratchFolder scratch(scratch_parent(temporary_folders()[0], Backend::kCuda));
   const Overlay builder(python, scratch.path() / "build", observer);
   print_progress("reading " + job.source);
-  const Project project = read_project(fetch_source(job.source, builder));
+  const Project project = read_project(fetch_source(job.source, builder), builder);
   const bool with_torch = settle_torch(job, project);
   make_folders(job.out);
   const ScratchFolder made(job.out);
@@ -174,17 +181,19 @@ ExitStatus run_wheel_command(const Arguments& arguments) {
     add_build_tools(project, builder);
   }
 
+  const Leftovers leftovers(project.folder);
   const ExecResult built = run_with_toolchain(build_request(job, project, with_torch, builder, made.path()));
   if (built.status != 0) return ExitStatus::kFailed;
   const fs::path wheel = keep_wheel(made.path(), job.out);
 
   print_progress("trying " + to_utf8(wheel));
   const Overlay user(python, scratch.path() / "use", observer);
-  const Inspection inspection = inspect_wheel(wheel, user, with_torch);
+  const Inspection inspection = inspect_wheel(wheel, user, with_torch, built.toolkit_libraries);
   print_inspection(wheel, inspection);
-  return report_on(inspection,
-                   {built.architectures, !job.architectures.empty(), project.has_cuda_sources && !job.cpu_only},
-                   scratch.path());
+  return report_on(
+      inspection,
+      {built.architectures, !job.architectures.empty(), project.has_cuda_sources && !job.cpu_only, project.folder},
+      scratch.path());
 }
 
 }  // namespace

@@ -101,6 +101,18 @@ bool asks_for_cuda(const Command& command) {
                      [&](const std::string& word) { return filled(word, placeholders) != word; });
 }
 
+bool makes_wheel(const Command& command) {
+  std::string previous;
+  for (const std::string& word : command) {
+    if (word == "bdist_wheel" || (word == "wheel" && previous.starts_with("pip")) ||
+        (word == "build" && (previous == "-m" || previous == "uv" || previous == "uv.exe"))) {
+      return true;
+    }
+    previous = word.substr(word.find_last_of("/\\") + 1);
+  }
+  return false;
+}
+
 Command fill_placeholders(const Command& command, const Variables& variables, const std::vector<Architecture>& code,
                           const Platform& platform) {
   Variables placeholders = cuda_placeholders(variables, code, platform);

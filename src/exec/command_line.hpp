@@ -8,6 +8,9 @@ namespace opsmith {
 // True if it has a placeholder that only a toolkit can fill.
 bool asks_for_cuda(const Command& command);
 
+// True for `pip wheel`, `python -m build`, `uv build` and `setup.py bdist_wheel`.
+bool makes_wheel(const Command& command);
+
 // Fills in each known @NAME@, once, and leaves all other text. A word that is just @NVCC_ARCHS@ becomes several.
 Command fill_placeholders(const Command& command, const Variables& variables, const std::vector<Architecture>& code,
                           const Platform& platform);

@@ -44,7 +44,8 @@ Situation look_around(const Wishes& wishes, const fs::path& program) {
   Situation situation{
       .machine = probe_machine(program, wishes.python.empty() ? python_of(wishes.command) : wishes.python),
       .inherited = inherited_variables(host_platform()),
-      .architectures = wishes.architectures};
+      .architectures = wishes.architectures,
+      .makes_wheel = wishes.makes_wheel || makes_wheel(wishes.command)};
   Python& python = situation.machine.python;
   if (!wishes.python.empty() && python.version.empty()) {
     throw Error("cannot use " + wishes.python + " as Python: " + python.problem);
@@ -120,6 +121,12 @@ Prepared prepare(const Wishes& wishes, const fs::path& program) {
   };
   const Lookups lookups{program_or_nothing, same_file, try_host};
   prepared.settings = settings_for(situation, prepared.toolchain, home, lookups);
+  prepared.toolkit_libraries = home.run_folder;
+  if (situation.torch.cuda != 0 && situation.torch.rules.architectures.empty()) {
+    prepared.settings.notes.emplace_back(
+        "this torch's limits on compilers and architectures could not be read from its cpp_extension.py, so they are "
+        "not checked");
+  }
   prepared.command =
       fill_placeholders(wishes.command, prepared.settings.variables, prepared.toolchain.architectures, platform);
   return prepared;

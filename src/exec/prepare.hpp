@@ -12,6 +12,7 @@ struct Wishes {
   bool cpu_only = false;
   bool ignores_torch = false;
   bool may_need_no_tools = false;  // then it goes without CUDA, or without a compiler, sooner than be refused
+  bool makes_wheel = false;        // though the command may not show it
 };
 
 struct Prepared {
@@ -19,7 +20,8 @@ struct Prepared {
   Settings settings{};
   Toolchain toolchain{};
   TorchNeeds torch{};
-  std::filesystem::path cache{};  // empty if there is none that can be trusted
+  std::filesystem::path cache{};              // empty if there is none that can be trusted
+  std::filesystem::path toolkit_libraries{};  // as ToolkitHome::run_folder
 };
 
 // Throws Error, with the fix, if no toolchain can work. `program` is the opsmith program.

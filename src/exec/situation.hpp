@@ -20,6 +20,7 @@ struct Situation {
   Variables inherited{};        // as inherited_variables gives them
   std::string architectures{};  // as typed after --arch
   CudaWish cuda = CudaWish::kIfSensible;
+  bool makes_wheel = false;
 };
 
 }  // namespace opsmith

@@ -161,8 +161,16 @@ class Setter {
     const fs::path bin = home_.nvcc.parent_path();
     if (!lookups_.same_file(lookups_.find("nvcc").parent_path(), bin)) put_first("PATH", bin);
     if (!home_.link_folder.empty()) put_first(on_windows() ? "LIB" : "LIBRARY_PATH", home_.link_folder);
-    // CMake takes nvcc's libraries to be on the loader's path, where only an installer puts them.
-    if (!home_.run_folder.empty()) set("LD_RUN_PATH", to_utf8(home_.run_folder), "");
+    if (home_.run_folder.empty()) return;
+    // CMake takes nvcc's libraries to be on the loader's path, where only an installer puts them. A wheel must not
+    // remember the folder, so there the linker alone is told of it, in words that both gcc and nvcc take.
+    const std::string folder = to_utf8(home_.run_folder);
+    if (!situation_.makes_wheel) {
+      set("LD_RUN_PATH", folder, "");
+    } else if (folder.find_first_of(" \t\n'\"\\$`,;&|<>()*?#") == std::string::npos) {
+      settings_.variables["LDFLAGS"] =
+          given("LDFLAGS") + (given("LDFLAGS").empty() ? "" : " ") + "-Xlinker -rpath-link=" + folder;
+    }
   }
 
   // It may differ from TORCH_CUDA_ARCH_LIST on purpose.

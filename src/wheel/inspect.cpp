@@ -1,7 +1,9 @@
 #include "wheel/inspect.hpp"
 
 #include <algorithm>
+#include <csignal>
 #include <set>
+#include <sstream>
 
 #include "base/elf.hpp"
 #include "base/fatbin.hpp"
@@ -19,25 +21,43 @@ namespace {
 
 using Part = Inspection::Part;
 
-// Tries each argument: a module's name, or a library's absolute path. One library may need another, so those that fail
-// get a second turn. The last word on each is "+", or "-" and the reason. faulthandler ends one that hangs,
-// even in native code, and prints "Timeout (".
+// Tries each argument after the first: a module's name, or a library's absolute path. One library may need another, so
+// those that fail get a second turn. A library that the loader lacks is taken from the first argument's folder. The
+// words on each are "?" as it is begun, then "+", or "-" and the reason. faulthandler ends one that hangs, even in
+// native code, and prints "Timeout (".
 constexpr const char* kTryEach = R"py(
-import ctypes, faulthandler, importlib, os, sys, traceback
-def attempt(index, name, last_turn):
-    say = lambda text: os.write(1, ("\0opsmith-%d=%s\0" % (index, text)).encode(errors="replace"))
-    say("-Python crashed")
-    faulthandler.dump_traceback_later(300, exit=True)
+import ctypes, faulthandler, importlib, os, re, sys, traceback
+say = lambda *fact: os.write(1, ("\0opsmith-%s=%s\0" % fact).encode(errors="replace"))
+toolkit, *names = sys.argv[1:]
+borrowed, shown = [], []
+def load(name):
     try:
         ctypes.CDLL(name) if os.path.isabs(name) else importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        absent = re.search(r"(lib[\w.+-]+): cannot open shared object", str(error))
+        if not (toolkit and absent) or absent[1] in borrowed or not os.path.isfile(os.path.join(toolkit, absent[1])):
+            raise
+    else:
+        return
+    borrowed.append(absent[1])
+    say("borrowed", absent[1])
+    load(os.path.join(toolkit, absent[1]))
+    load(name)
+def attempt(index, name, last_turn):
+    say(index, "?")
+    faulthandler.dump_traceback_later(300, exit=True)
+    try:
+        load(name)
     except BaseException as error:
-        say("-%s: %s" % (type(error).__name__, error))
-        if last_turn:
+        say(index, "-%s: %s" % (type(error).__name__, error))
+        # Later failures often follow from the first, so that one is explained. A machine may well have no driver.
+        if last_turn and not shown and "libcuda.so.1" not in str(error):
+            shown.append(name)
             traceback.print_exc()
         return False
-    say("+")
+    say(index, "+")
     return True
-failed = [(index, name) for index, name in enumerate(sys.argv[1:]) if not attempt(index, name, not os.path.isabs(name))]
+failed = [(index, name) for index, name in enumerate(names) if not attempt(index, name, not os.path.isabs(name))]
 for index, name in failed:
     if os.path.isabs(name):
         attempt(index, name, True)
@@ -45,9 +65,21 @@ sys.stderr.flush()
 os._exit(0)
 )py";
 
-bool is_library(const fs::path& file) {
-  const std::string name = to_utf8(file.filename());
-  return is_shared_library(name) || name.ends_with(".pyd") || name.ends_with(".dll");
+// Why Python ended in the middle of an import.
+std::string sudden_end_of(const Finished& python) {
+  if (python.output.find("Timeout (") != std::string::npos) return "it hung, and was stopped";
+  constexpr int kSignalled = 128;
+  for (const auto& [number, name] :
+       {std::pair{SIGSEGV, "SIGSEGV"}, {SIGABRT, "SIGABRT"}, {SIGILL, "SIGILL"}, {SIGFPE, "SIGFPE"}}) {
+    if (python.status == kSignalled + number)
+      return "Python crashed with signal " + std::to_string(number) + " (" + name + ")";
+  }
+  if (python.status > kSignalled && python.status < 2 * kSignalled)
+    return "Python was ended by signal " + std::to_string(python.status - kSignalled);
+  // Windows' exception codes are known in hexadecimal.
+  std::ostringstream status;
+  status << std::showbase << (python.status < 0 ? std::hex : std::dec) << static_cast<unsigned>(python.status);
+  return "Python ended with status " + status.str();
 }
 
 // The outermost package that holds the file. Importing a namespace runs nothing, so a package in one stands for itself,
@@ -105,8 +137,10 @@ Inspection contents_of(const fs::path& packages, const std::string& project) {
   return inspection;
 }
 
-void try_parts(Inspection& inspection, const Overlay& overlay, bool import_torch_first) {
-  Command command = {to_utf8(overlay.interpreter()), "-I", "-X", "faulthandler", "-c", kTryEach};
+void try_parts(Inspection& inspection, const Overlay& overlay, bool import_torch_first,
+               const fs::path& toolkit_libraries) {
+  Command command = {to_utf8(overlay.interpreter()), "-I", "-X", "faulthandler", "-c", kTryEach,
+                     to_utf8(toolkit_libraries)};
   if (import_torch_first) command.emplace_back("torch");
   size_t index = import_torch_first ? 1 : 0;
   for (const Part& module : inspection.modules) command.push_back(module.name);
@@ -114,13 +148,16 @@ void try_parts(Inspection& inspection, const Overlay& overlay, bool import_torch
     command.push_back(to_utf8(overlay.packages() / path_from_utf8(library.name)));
 
   const Finished tried = overlay.run(command);
-  const bool hung = tried.output.find("Timeout (") != std::string::npos;
+  inspection.borrowed = facts_in(tried.output, "borrowed");
   for (std::vector<Part>* parts : {&inspection.modules, &inspection.libraries}) {
     for (Part& part : *parts) {
       const std::vector<std::string> words = facts_in(tried.output, std::to_string(index++));
-      part.failure = words.empty() ? "Python ended before it got here" : words.back().substr(1);
-      if (hung && part.failure == "Python crashed") part.failure = "it hung, and was stopped";
+      part.was_tried = !words.empty();
+      if (part.was_tried) part.failure = words.back() == "?" ? sudden_end_of(tried) : words.back().substr(1);
     }
+  }
+  if (tried.status != 0 && facts_in(tried.output, import_torch_first ? "1" : "0").empty()) {
+    inspection.notes.push_back("before the wheel was reached, " + sudden_end_of(tried));
   }
   for (const std::string& piece : split(tried.output, std::string(1, '\0'))) {
     if (!piece.starts_with("opsmith-")) inspection.output += piece;
@@ -129,7 +166,13 @@ void try_parts(Inspection& inspection, const Overlay& overlay, bool import_torch
 
 }  // namespace
 
-Inspection inspect_wheel(const fs::path& wheel, const Overlay& overlay, bool import_torch_first) {
+bool is_library(const fs::path& file) {
+  const std::string name = to_utf8(file.filename());
+  return is_shared_library(name) || name.ends_with(".pyd") || name.ends_with(".dll");
+}
+
+Inspection inspect_wheel(const fs::path& wheel, const Overlay& overlay, bool import_torch_first,
+                         const fs::path& toolkit_libraries) {
   const Finished installed =
       overlay.run(overlay.pip_install({"--no-deps", "--no-index", "--ignore-installed", "--", file_url(wheel)}));
   if (installed.status != 0) throw Error(to_utf8(wheel) + " does not install:\n" + gist_of(installed));
@@ -140,7 +183,7 @@ Inspection inspect_wheel(const fs::path& wheel, const Overlay& overlay, bool imp
   if (completed.status != 0) {
     inspection.notes.push_back("what the wheel requires could not be installed beside it:\n" + gist_of(completed));
   }
-  try_parts(inspection, overlay, import_torch_first);
+  try_parts(inspection, overlay, import_torch_first, toolkit_libraries);
   return inspection;
 }
 

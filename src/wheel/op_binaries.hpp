@@ -5,7 +5,7 @@
 
 #include "build/installed.hpp"
 #include "build/provide.hpp"
-#include "wheel/zip.hpp"
+#include "wheel/packing.hpp"
 
 namespace opsmith {
 

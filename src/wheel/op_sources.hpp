@@ -6,7 +6,7 @@
 #include "build/folders.hpp"
 #include "build/manifest.hpp"
 #include "build/observer.hpp"
-#include "wheel/zip.hpp"
+#include "wheel/packing.hpp"
 
 namespace opsmith {
 

@@ -115,9 +115,7 @@ OpWheel make_op_wheel(const Folders& folders, const Manifest& op, const OpWheelR
                             platform_tag(request.platform, glibc_minor, has_outside_needs),
                             std::move(members),
                             license_files(op)};
-  const std::filesystem::path file = request.out / wheel_name(distribution);
-  replace_file(file, wheel_bytes(std::move(distribution)));
-  return {file, record, sources.size()};
+  return {write_wheel(std::move(distribution), request.python, request.out), record, sources.size()};
 }
 
 }  // namespace opsmith

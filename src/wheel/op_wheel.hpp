@@ -11,6 +11,7 @@ namespace opsmith {
 
 struct OpWheelRequest {
   std::filesystem::path out;
+  std::filesystem::path python;  // which packs it
   ArchitectureList architectures{};
   Platform platform = host_platform();
   bool cpu_only = false;

@@ -44,7 +44,10 @@ os.write(1, os.fsencode("".join("\0opsmith-%s=%s\0" % fact for fact in facts)))
 }  // namespace
 
 Overlay::Overlay(const Python& python, const fs::path& folder, Observer observer)
-    : observer_(std::move(observer)), temporary_(folder / "tmp"), torch_pin_(folder / "torch.txt") {
+    : observer_(std::move(observer)),
+      temporary_(folder / "tmp"),
+      torch_pin_(folder / "torch.txt"),
+      spare_pip_(folder / "env" / "spare") {
   make_folders(temporary_);
   Command make = {to_utf8(python.executable), "-c", kMakeEnvironment, to_utf8(folder / "env")};
   for (const fs::path& site : python.site_folders) make.push_back(to_utf8(site));
@@ -75,6 +78,12 @@ Command Overlay::pip(const std::vector<std::string>& arguments) const {
 Command Overlay::pip_install(const std::vector<std::string>& arguments) const {
   // --no-user overrides a setting of the user's that would send the files elsewhere.
   Command command = pip({"install", "--no-user", "--no-compile", "--constraint", to_utf8(torch_pin_)});
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return command;
+}
+
+Command Overlay::script(const char* code, const std::vector<std::string>& arguments) const {
+  Command command = {to_utf8(interpreter_), "-I", "-c", code, to_utf8(spare_pip_)};
   command.insert(command.end(), arguments.begin(), arguments.end());
   return command;
 }

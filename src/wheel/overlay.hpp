@@ -27,12 +27,15 @@ class Overlay {
   // The same for `pip install`, which may not take another torch than the user's.
   Command pip_install(const std::vector<std::string>& arguments) const;
 
+  // Runs a script of ours that may import from pip._vendor. Its first argument is a folder to add to sys.path for that.
+  Command script(const char* code, const std::vector<std::string>& arguments) const;
+
   // Waits for as long as it takes. Throws Error if the observer cancels.
   Finished run(const Command& command) const;
 
  private:
   Observer observer_;
-  std::filesystem::path temporary_, interpreter_, packages_, torch_pin_;
+  std::filesystem::path temporary_, interpreter_, packages_, torch_pin_, spare_pip_;
   Command pip_;
 };
 

@@ -1,37 +1,40 @@
 #include "wheel/packing.hpp"
 
 #include <algorithm>
-#include <string_view>
+#include <nlohmann/json.hpp>
 
-#include "base/sha256.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "os/files.hpp"
+#include "os/process.hpp"
 
 namespace opsmith {
 namespace {
+
+// Its arguments are the members, the wheel and RECORD's name. The first is a line of JSON, then each member's bytes.
+constexpr const char* kWriteZip = R"py(
+import base64, csv, hashlib, io, json, sys, zipfile
+record = io.StringIO()
+rows = csv.writer(record, lineterminator="\n")
+with open(sys.argv[1], "rb") as members, zipfile.ZipFile(sys.argv[2], "w") as wheel:
+    def add(name, content, executable=False):
+        entry = zipfile.ZipInfo(name)
+        entry.create_system = 3  # Unix, so that the mode counts
+        entry.external_attr = (0o100755 if executable else 0o100644) << 16
+        wheel.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    for name, size, executable in json.loads(members.readline()):
+        content = members.read(size)
+        add(name, content, executable)
+        digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+        rows.writerow([name, "sha256=" + digest, size])
+    rows.writerow([sys.argv[3], "", ""])
+    add(sys.argv[3], record.getvalue())
+)py";
 
 std::string stem_of(const Distribution& distribution) {
   std::string name = distribution.name;
   std::replace(name.begin(), name.end(), '-', '_');
   return name + "-" + distribution.version;
-}
-
-// URL-safe base64 with no padding. Three hexadecimal digits are two of its letters.
-std::string digest_of(const std::string& content) {
-  constexpr std::string_view kLetters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
-  const std::string digits = sha256(content) + "00";
-  std::string text;
-  for (size_t at = 0; at < digits.size(); at += 3) {
-    const size_t bits = std::stoul(digits.substr(at, 3), nullptr, 16);
-    text += {kLetters[bits / 64], kLetters[bits % 64]};
-  }
-  text.pop_back();
-  return text;
-}
-
-std::string csv_field(const std::string& text) {
-  if (text.find_first_of(",\"") == std::string::npos) return text;
-  std::string quoted = "\"";
-  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + "\"";
 }
 
 // It does not require opsmith: whoever loads the op has that, and the op suits every later version.
@@ -40,13 +43,23 @@ std::string metadata_of(const Distribution& distribution) {
          "\nSummary: " + distribution.summary + "\n";
 }
 
-}  // namespace
-
-std::string wheel_name(const Distribution& distribution) {
-  return stem_of(distribution) + "-py3-none-" + distribution.platform_tag + ".whl";
+std::string serialized(const std::vector<Member>& members) {
+  nlohmann::json list = nlohmann::json::array();
+  for (const Member& member : members) list.push_back({member.name, member.content.size(), member.executable});
+  std::string bytes;
+  try {
+    bytes = list.dump() + "\n";
+  } catch (const nlohmann::json::type_error&) {
+    throw Error("the name of one of the op's files is not UTF-8, as a wheel needs\n  fix: rename it");
+  }
+  for (const Member& member : members) bytes += member.content;
+  return bytes;
 }
 
-std::string wheel_bytes(Distribution distribution) {
+}  // namespace
+
+std::filesystem::path write_wheel(Distribution distribution, const std::filesystem::path& python,
+                                  const std::filesystem::path& folder) {
   const std::string info = stem_of(distribution) + ".dist-info/";
   std::vector<Member>& members = distribution.payload;
   std::sort(members.begin(), members.end(),
@@ -56,13 +69,18 @@ std::string wheel_bytes(Distribution distribution) {
   members.push_back({info + "METADATA", metadata_of(distribution)});
   members.push_back({info + "WHEEL", "Wheel-Version: 1.0\nGenerator: opsmith\nRoot-Is-Purelib: false\nTag: py3-none-" +
                                          distribution.platform_tag + "\n"});
-  std::string record;
-  for (const Member& member : members) {
-    record.append(csv_field(member.name)).append(",sha256=").append(digest_of(member.content));
-    record.append(",").append(std::to_string(member.content.size())).append("\n");
+
+  const ScratchFolder scratch(folder);
+  const std::filesystem::path packed = scratch.path() / "wheel";
+  write_file(scratch.path() / "members", serialized(members));
+  const Command pack = {to_utf8(python), "-I",           "-c", kWriteZip, to_utf8(scratch.path() / "members"),
+                        to_utf8(packed), info + "RECORD"};
+  if (const Answer answer = ask_all({pack}, std::chrono::hours(1))[0]; !answer.failure.empty()) {
+    throw Error("the wheel cannot be written, since " + to_utf8(python) + " " + answer.failure + ":\n" + answer.output);
   }
-  members.push_back({info + "RECORD", record + info + "RECORD,,\n"});
-  return zip_archive(members);
+  std::filesystem::path file = folder / (stem_of(distribution) + "-py3-none-" + distribution.platform_tag + ".whl");
+  replace_file(file, read_file(packed));
+  return file;
 }
 
 }  // namespace opsmith

@@ -1,12 +1,17 @@
-// Python's wheel format: the file's name, and the metadata beside the payload. Pure functions.
+// Python's wheel format: the file's name, and the metadata beside the payload.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
-#include "wheel/zip.hpp"
-
 namespace opsmith {
+
+struct Member {
+  std::string name;  // UTF-8, with "/" between folders
+  std::string content;
+  bool executable = false;
+};
 
 struct Distribution {
   std::string name;  // in normal form: "opsmith-op-scale"
@@ -17,7 +22,8 @@ struct Distribution {
   std::vector<Member> licenses{};  // by file name
 };
 
-std::string wheel_name(const Distribution& distribution);
-std::string wheel_bytes(Distribution distribution);
+// Has Python's zipfile write it, compressed and dated 1980-01-01. It arrives in `folder` whole or not at all.
+std::filesystem::path write_wheel(Distribution distribution, const std::filesystem::path& python,
+                                  const std::filesystem::path& folder);
 
 }  // namespace opsmith

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "probe/platform.hpp"
-#include "wheel/zip.hpp"
+#include "wheel/packing.hpp"
 
 namespace opsmith {
 

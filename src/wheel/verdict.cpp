@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/text.hpp"
+#include "wheel/build_files.hpp"
 
 namespace opsmith {
 namespace {
@@ -16,9 +17,11 @@ bool lacks_driver(const Inspection::Part& part) {
 std::string gpu_code_shortfall(const std::vector<Architecture>& held, const Wanted& wanted) {
   if (held.empty()) {
     if (!wanted.has_cuda_sources && !wanted.by_name) return {};
+    const std::string argument = cuda_switch_of(wanted.sources);
     return std::string("the wheel holds no GPU code") +
-           (wanted.has_cuda_sources ? ", though the project has CUDA sources" : "") +
-           "\n  fix: look in its build instructions for the variable or option that switches CUDA on";
+           (wanted.has_cuda_sources ? ", though the project has CUDA sources" : "") + "\n  fix: " +
+           (argument.empty() ? "look in its build instructions for the variable or option that switches CUDA on"
+                             : "switch CUDA on in its CMake build: CMAKE_ARGS=\"" + argument + "\" opsmith wheel ...");
   }
   std::vector<Architecture> missing = wanted.architectures;
   std::erase_if(missing, [&](const Architecture& gpu) {
@@ -26,22 +29,39 @@ std::string gpu_code_shortfall(const std::vector<Architecture>& held, const Want
                        [&](const Architecture& code) { return runs_on(code, gpu.capability); });
   });
   if (missing.empty()) return {};
-  return "none of the wheel's GPU code runs on " + join(names_of(missing), ", ") +
-         "\n  fix: delete what an earlier build left in the project's folder, or use its own option for architectures";
+  const std::string advice = advice_on_own_architectures(wanted.sources);
+  return "none of the wheel's GPU code runs on " + join(names_of(missing), ", ") + "\n  " +
+         (advice.empty() ? "fix: delete what an earlier build left in the project's folder, or use its own option for "
+                           "architectures"
+                         : advice);
 }
 
 }  // namespace
+
+std::string advice_on_own_architectures(const std::filesystem::path& sources) {
+  const std::string place = own_architectures_of(sources);
+  if (place.empty()) return {};
+  return "the project chooses GPU architectures itself, at " + place +
+         "\n  fix: set the option that it reads there, or edit that line in a checkout";
+}
 
 WheelVerdict judge_wheel(const Inspection& inspection, const Wanted& wanted) {
   WheelVerdict verdict{.warnings = inspection.notes};
   for (const auto* parts : {&inspection.modules, &inspection.libraries}) {
     for (const Inspection::Part& part : *parts) {
-      if (lacks_driver(part)) {
+      if (!part.was_tried) {
+        verdict.warnings.push_back(part.name + " was not tried, since Python had ended by then");
+      } else if (lacks_driver(part)) {
         verdict.warnings.push_back(part.name + " could not be tried, since this machine has no NVIDIA driver");
       } else if (!part.failure.empty()) {
         verdict.faults.push_back(part.name + " does not load: " + part.failure);
       }
     }
+  }
+  if (!inspection.borrowed.empty()) {
+    verdict.warnings.push_back("the wheel was tried with the toolkit's " + join(inspection.borrowed, ", ") +
+                               ", which the loader does not find by itself\n  fix: where the wheel is used, put the "
+                               "folder that has it on LD_LIBRARY_PATH");
   }
   std::set<std::string> folders;
   for (const Inspection::Part& library : inspection.libraries) {

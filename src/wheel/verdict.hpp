@@ -12,12 +12,16 @@ struct Wanted {
   std::vector<Architecture> architectures{};  // what the build was asked for
   bool by_name = false;                       // with --arch, so that nothing less will do
   bool has_cuda_sources = false;
+  std::filesystem::path sources{};
 };
 
 struct WheelVerdict {
   std::vector<std::string> faults{};
   std::vector<std::string> warnings{};
 };
+
+// Where the project chooses GPU architectures itself, and what to do about it. Empty if it is not seen to.
+std::string advice_on_own_architectures(const std::filesystem::path& sources);
 
 WheelVerdict judge_wheel(const Inspection& inspection, const Wanted& wanted);
 

@@ -108,6 +108,7 @@ def test_every_fault_of_an_archives_wheel_is_named_and_the_wheel_is_kept(tmp_pat
     assert "undefined symbol: _Z4gonev" in result.stderr.split("error: toy/liba.so does not load")[1]
     assert "error: the wheel holds no GPU code" in result.stderr
     assert "other machines may lack: /only/here\n" in result.stderr
+    assert "`python -m pip install absent_module`" in result.stderr
     assert names_in("dist") == [WHEEL]
 
 
@@ -130,6 +131,42 @@ def test_a_package_in_a_namespace_is_imported_and_a_hang_is_named(tmp_path):
     result = opsmith("wheel", make_project(tmp_path / "toy", files=files), "--cpu")
     assert result.returncode == 1
     assert "error: toy.inner does not load: it hung" in result.stderr
+
+
+def test_a_crash_is_explained_and_what_was_not_tried_is_not_called_broken(tmp_path):
+    files = {"toy/__init__.py": "import ctypes; ctypes.string_at(0)", "a.cpp": "int f() { return 1; }"}
+    project = make_project(tmp_path / "toy", ["$CXX -shared -fPIC a.cpp -o toy/liba.so"], files=files)
+    result = opsmith("wheel", project, "--cpu")
+    assert result.returncode == 1
+    assert "error: toy does not load: Python crashed with signal 11 (SIGSEGV)" in result.stderr
+    assert "crashed in native code" in result.stderr
+    assert "toy/liba.so was not tried" in result.stdout
+    assert "liba.so does not load" not in result.stderr + result.stdout
+
+
+def test_a_try_without_gpu_code_is_told_the_option_and_leaves_nothing_for_the_next(tmp_path):
+    files = {"CMakeLists.txt": 'option(TOY_CUDA "use CUDA" OFF)', "a.cpp": "int f() { return 1; }"}
+    project = make_project(tmp_path / "toy", ["$CXX -shared -fPIC a.cpp -o toy/libcpu.so"], files=files)
+    result = opsmith("wheel", project, "--arch", "8.0")
+    assert result.returncode == 1
+    assert 'CMAKE_ARGS="-DTOY_CUDA=ON"' in result.stderr
+    assert names_in(project / "toy") == ["__init__.py"]
+
+
+def test_a_wheel_does_not_remember_the_toolkits_folder(tmp_path):
+    files = {"a.cpp": 'extern "C" int cudaDeviceReset(); int f() { return cudaDeviceReset(); }'}
+    command = "$CXX -shared -fPIC a.cpp -o toy/liba.so -L$CUDA_HOME/lib64 -lcudart"
+    result = opsmith("wheel", make_project(tmp_path / "toy", [command], files=files), "--arch", "8.0")
+    assert "toy/liba.so loads" in result.stdout, result.stderr
+    assert "other machines may lack" not in result.stderr
+
+
+def test_a_project_that_names_an_architecture_that_the_toolkit_lacks_is_told_where(tmp_path):
+    files = {"Makefile": "all:\n\tnvcc -arch=sm_20 k.cu"}
+    project = make_project(tmp_path / "toy", ["$CUDACXX -arch=sm_20 -c k.cu"], files=files)
+    result = opsmith("wheel", project, "--arch", "8.0")
+    assert result.returncode == 1
+    assert "chooses GPU architectures itself, at Makefile:2" in result.stderr
 
 
 def test_a_failed_build_is_explained(tmp_path):

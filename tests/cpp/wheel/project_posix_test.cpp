@@ -1,5 +1,6 @@
 #include "wheel/project.hpp"
 
+#include "probe/python.hpp"
 #include "support.hpp"
 
 namespace opsmith {
@@ -10,20 +11,24 @@ using Words = std::vector<std::string>;
 Project project_with(const std::map<std::string, std::string>& files) {
   const Tree tree;
   for (const auto& [name, content] : files) tree.write(name, content);
-  return read_project(tree / ".");
+  static const Tree environment;
+  static const Overlay overlay(probe_python("", kProbePatience), environment / "overlay", {});
+  return read_project(tree / ".", overlay);
 }
 
 TEST(Project, SeesTorchHoweverSetupImportsIt) {
   for (const char* setup :
-       {"import torch", "try:\r\n    import os, torch as t\r\n", "\xef\xbb\xbfimport torch.utils",
-        "def f():\n\tfrom torch.utils.cpp_extension import (\n", "if True: import os; import torch"}) {
+       {"import torch", "try:\r\n    import os, torch as t\r\nexcept ImportError: pass",
+        "\xef\xbb\xbfimport torch.utils", "def f():\n\tfrom torch.utils.cpp_extension import (\nload)",
+        "if True: import os; import torch"}) {
     EXPECT_TRUE(project_with({{"setup.py", setup}}).builds_against_torch) << setup;
   }
 }
 
 TEST(Project, IsNotMisledByTheWordTorch) {
-  for (const char* setup : {"# import torch", "import torchvision", "setup(install_requires=['torch'])",
-                            "import numpy as torch", "from lamps import torch"}) {
+  for (const char* setup :
+       {"# import torch", "import torchvision", "setup(install_requires=['torch'])", "import numpy as torch",
+        "from lamps import torch", "'''Usage:\nimport torch\n'''", "from . import torch"}) {
     EXPECT_FALSE(project_with({{"setup.py", setup}, {"lib.py", "import torch"}}).builds_against_torch) << setup;
   }
 }
@@ -49,12 +54,14 @@ requires = ["wrong"]
 "requires" = [  # not ]
   "setuptools[core] >= 64", 'Torch>=2.1',
   # "old",
-  "tomli; python_version < \"3.11\"",
+  "tomli; python_version > \"3.1\"", "old; python_version < '3'",
 ]
 backend-path = ["."])"}});
-  EXPECT_EQ(project.build_tools, (Words{"setuptools[core] >= 64", "tomli; python_version < \"3.11\""}));
+  EXPECT_EQ(project.build_tools, (Words{"setuptools[core] >= 64", "tomli; python_version > \"3.1\""}));
   EXPECT_TRUE(project.builds_against_torch);
   EXPECT_EQ(project_with({{"pyproject.toml", "build-system.requires=['a']"}}).build_tools, Words{"a"});
+  EXPECT_EQ(project_with({{"pyproject.toml", "build-system = {requires = ['a']}"}}).build_tools, Words{"a"});
+  EXPECT_THROW(project_with({{"pyproject.toml", "[build-system"}}), Error);
   EXPECT_EQ(project_with({{"pyproject.toml", "[project]"}}).build_tools, (Words{"setuptools", "wheel"}));
 }
 
