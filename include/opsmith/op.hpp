@@ -51,6 +51,9 @@ class Handle {
   virtual ~Handle() = default;
 };
 
+// A tensor argument that on the CPU may start at any byte, as weights that are mapped from a safetensors file do.
+struct UnalignedTensor : Tensor {};
+
 template <class Item>
 class List;
 
@@ -65,7 +68,7 @@ struct Argument {
 
   void expect(int32_t kind, const char* what) const { require(value->kind == kind, name.text, " must be ", what); }
 
-  Tensor tensor() const {
+  Tensor tensor(bool any_address = false) const {
     if (optional && value->kind == OPSMITH_NONE) return {};
     expect(OPSMITH_TENSOR, "a tensor");
     const OpsmithTensor& raw = *value->as.tensor;
@@ -74,7 +77,8 @@ struct Argument {
             " is not on the device that the call runs on");
     require(raw.type.lanes == 1 && raw.type.bits > 0, name.text, " must have scalar elements");
     require(raw.data != nullptr || view.count() == 0, name.text, " has no memory");
-    require(reinterpret_cast<uintptr_t>(view.data()) % static_cast<uintptr_t>(size_of(view.type())) == 0, name.text,
+    const auto alignment = static_cast<uintptr_t>(any_address ? 1 : size_of(view.type()));
+    require(reinterpret_cast<uintptr_t>(view.data()) % alignment == 0, name.text,
             " is not aligned to its element size");
     return view;
   }
@@ -83,6 +87,8 @@ struct Argument {
   decltype(auto) as() const {
     if constexpr (std::is_same_v<Wanted, Tensor>) {
       return tensor();
+    } else if constexpr (std::is_same_v<Wanted, UnalignedTensor>) {
+      return UnalignedTensor{tensor(context->device.type == OPSMITH_DEVICE_CPU)};
     } else if constexpr (std::is_same_v<Wanted, bool>) {
       expect(OPSMITH_BOOL, "a bool");
       return value->as.integer != 0;

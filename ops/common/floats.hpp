@@ -46,6 +46,18 @@ OPSMITH_INLINE float widen(Float16 value) {
 #endif
 }
 
+// On the CPU the address need not be aligned.
+template <class Element>
+OPSMITH_INLINE float widen_at(const Element* from) {
+#ifdef __CUDA_ARCH__
+  return widen(*from);
+#else
+  Element element;
+  memcpy(&element, reinterpret_cast<const char*>(from), sizeof element);
+  return widen(element);
+#endif
+}
+
 template <class Element>
 OPSMITH_INLINE Element round_to(float value);
 
@@ -115,7 +127,7 @@ struct Floats {
   OPSMITH_INLINE Floats operator+(int64_t offset) const { return {as<char>() + offset * size_of(type), type}; }
 
   OPSMITH_INLINE float get(int64_t index) const {
-    return with_element(type, [&](auto element) { return widen(as<decltype(element)>()[index]); });
+    return with_element(type, [&](auto element) { return widen_at(as<decltype(element)>() + index); });
   }
 
   OPSMITH_INLINE void set(int64_t index, float value) const {

@@ -92,7 +92,7 @@ OPSMITH_INLINE Vector splat(float value) {
 template <class Element>
 OPSMITH_INLINE Vector load(const Element* from) {
   float lanes[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = widen(from[lane]);
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = widen_at(from + lane);
   Vector value;
   memcpy(&value, lanes, sizeof value);
   return value;

@@ -9,7 +9,7 @@ namespace opsmith::OPSMITH_ISA {
 template <int Count, class Element>
 OPSMITH_INLINE void widen_tile(const Element* __restrict from, float* __restrict to) {
 #ifdef OPSMITH_SIMD_BASELINE
-  for (int at = 0; at < Count; ++at) to[at] = widen(from[at]);
+  for (int at = 0; at < Count; ++at) to[at] = widen_at(from + at);
 #else
   for (int at = 0; at < Count; at += kLanes) store(to + at, load(from + at));
 #endif

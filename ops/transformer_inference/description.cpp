@@ -69,15 +69,15 @@ int64_t axis_of(const Tensor& tensor, int axis) {
   return tensor.size(axis);
 }
 
-Handle* layer_norm(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon) {
+Handle* layer_norm(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias, double epsilon) {
   return norm_of(context, weight, bias.has_shape_of(weight.has_shape({kAnySize})), epsilon);
 }
 
-Handle* rms_norm(const Context& context, const Tensor& weight, double epsilon) {
+Handle* rms_norm(const Context& context, const UnalignedTensor& weight, double epsilon) {
   return norm_of(context, weight.has_shape({kAnySize}), {}, epsilon);
 }
 
-Handle* matrix(const Context& context, const Tensor& weight, const Tensor& bias) {
+Handle* matrix(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias) {
   require_floats(weight.has_shape({kAnySize, kAnySize}));
   Linear linear{{weight.data(), weight.type()}, floats_of(bias), axis_of(weight, 0), axis_of(weight, 1)};
   if (bias) bias.has_shape({linear.rows});
@@ -89,7 +89,7 @@ Handle* matrix(const Context& context, const Tensor& weight, const Tensor& bias)
 }
 
 Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
-                         int64_t columns, const Tensor& bias) {
+                         int64_t columns, const UnalignedTensor& bias) {
   require(columns >= 1 && columns <= kLargestAxis, "columns must be from 1 to ", kLargestAxis, ", but is ", columns);
   Linear linear{{codes.has_type(Type::kUint8).is_contiguous().data()},
                 floats_of(bias),

@@ -41,11 +41,11 @@ class StackHandle : public Part<Stack> {
 
 int64_t axis_of(const Tensor& tensor, int axis);
 
-Handle* layer_norm(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon);
-Handle* rms_norm(const Context& context, const Tensor& weight, double epsilon);
-Handle* matrix(const Context& context, const Tensor& weight, const Tensor& bias);
+Handle* layer_norm(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias, double epsilon);
+Handle* rms_norm(const Context& context, const UnalignedTensor& weight, double epsilon);
+Handle* matrix(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias);
 Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
-                         int64_t columns, const Tensor& bias);
+                         int64_t columns, const UnalignedTensor& bias);
 Handle* attention_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& qkv,
                      const Part<Linear>& output, const List<Part<Norm>>& head_norms, int64_t heads, int64_t key_heads,
                      double scale, int64_t window);

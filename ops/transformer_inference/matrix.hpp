@@ -26,7 +26,7 @@ OPSMITH_INLINE float value_of(Coding coding, uint32_t code) {
   return widen(Float16{static_cast<uint16_t>(top >> 18 & 0x9f00)}) * 0x1p12F;
 }
 
-// x -> weight x + bias. The bias is optional. Neither need be aligned beyond its element's size.
+// x -> weight x + bias. The bias is optional. On the CPU both may start at any byte, on a GPU at any element.
 struct Linear {
   Floats weight;  // with codes, only its address counts
   Floats bias;

@@ -81,7 +81,7 @@ OPSMITH_OUT_OF_LINE void add_column(const ColumnBlock<Element> block, int64_t co
     int64_t at = output;
     for (; at + kLanes <= block.outputs; at += kLanes)
       store(sums + at, multiply_add(load(weights + at), splat(input), load(sums + at)));
-    for (; at < block.outputs; ++at) sums[at] += widen(weights[at]) * input;
+    for (; at < block.outputs; ++at) sums[at] += widen_at(weights + at) * input;
   }
 }
 

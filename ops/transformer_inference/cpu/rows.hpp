@@ -1,4 +1,4 @@
-// Copies, norms and roundings of rows of floats. For kernels.cpp only.
+// Conversions and norms of rows of floats. For kernels.cpp only.
 #pragma once
 
 #include "common/simd.hpp"
@@ -20,7 +20,7 @@ template <class From, class To>
 OPSMITH_OUT_OF_LINE void convert_typed(const From* from, To* to, int64_t count) {
   int64_t index = 0;
   for (; index + kLanes <= count; index += kLanes) store(to + index, load(from + index));
-  for (; index < count; ++index) to[index] = round_to<To>(widen(from[index]));
+  for (; index < count; ++index) to[index] = round_to<To>(widen_at(from + index));
 }
 
 inline void convert(Floats from, Floats to, int64_t count) {
@@ -71,26 +71,6 @@ inline void normalize(const inference::Normalization& job, int64_t token) {
     for (int64_t index = 0; index < count; ++index) second[index] += (row[start + index] - mean) * scale * first[index];
     convert({second}, job.out + (token * width + start), count);
   }
-}
-
-inline bool narrow(const inference::Narrowing& job, int64_t begin, int64_t end) {
-  bool exact = true;
-  for (int64_t start = begin; start < end; start += kPiece) {
-    const int64_t count = smaller(kPiece, end - start);
-    const float* wide = job.from + start;
-    const Floats copy = job.to + start;
-    prefetch_all(wide + 2 * kPiece, kPiece);
-    prefetch_all(copy.as<Float16>() + 2 * kPiece, kPiece);
-    const auto matches = [&] {
-      float restored[kPiece];
-      convert(copy, {restored}, count);
-      return memcmp(restored, wide, static_cast<size_t>(count) * sizeof(float)) == 0;
-    };
-    if (matches()) continue;
-    with_element(copy.type, [&](auto element) { convert_typed(wide, copy.as<decltype(element)>(), count); });
-    exact = exact && matches();
-  }
-  return exact;
 }
 
 }  // namespace opsmith::OPSMITH_ISA

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opsmith.loader import load
+from opsmith.quant.formats import aligned
 from opsmith.quant.seeds import ROUND_TO_NEAREST, draw_seed, taking
 
 # Tells DeepSpeed that each row ends with its scale, which holds on the CPU too.
@@ -99,7 +100,7 @@ def quantize(
     """Fills `out` with the packed rows, and returns it."""
     layout = _Layout(bits, mantissa_bits, group_size)
     seed = draw_seed(x.device) if stochastic else ROUND_TO_NEAREST
-    for values, codes, scales in layout.pieces(x.detach(), out):
+    for values, codes, scales in layout.pieces(aligned(x).detach(), out):
         taking(seed, _op(), "encode")(layout.format, values, values.shape[1], codes, scales, None, seed)
         if values.shape[1] < layout.group_size:
             layout.rows(out)[-1, codes.shape[1] : -_SCALE_BYTES] = 0

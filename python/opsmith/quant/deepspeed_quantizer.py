@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opsmith.loader import load
+from opsmith.quant.formats import aligned
 from opsmith.quant.seeds import ROUND_TO_NEAREST, draw_seed, taking
 
 
@@ -64,7 +65,7 @@ def _in_place(tensor: Tensor | None, change: Callable[[Tensor | None], object]) 
 def quantize(x: Tensor, groups: int, bits: int, kind: QuantizationType) -> list[Tensor]:
     """The int8 codes, in the shape of `x` with its last axis halved for 4 bits, and each group's step and offset."""
     outputs = _outputs(x, _shrunk(x, _values_per_byte(bits), "for 4-bit codes"), groups, kind)
-    _op().deepspeed_encode(x.contiguous(), None, 0.0, groups, bits, _is_asymmetric(kind), 1, 1, 1, *outputs)
+    _op().deepspeed_encode(aligned(x).contiguous(), None, 0.0, groups, bits, _is_asymmetric(kind), 1, 1, 1, *outputs)
     return outputs
 
 
@@ -99,7 +100,7 @@ def loco_swizzle_quant(
     """`swizzle_quant` of `x + error`. `error` is in the order of the output, and is updated in place."""
     outputs = _outputs(x, (x.numel() // _values_per_byte(bits),), groups, kind)
     settings = (error_beta, groups, bits, _is_asymmetric(kind), pipeline, nodes, devices_per_node)
-    _in_place(error, lambda dense: _op().deepspeed_encode(x.contiguous(), dense, *settings, *outputs))
+    _in_place(error, lambda dense: _op().deepspeed_encode(aligned(x).contiguous(), dense, *settings, *outputs))
     return outputs
 
 

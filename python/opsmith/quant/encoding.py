@@ -5,7 +5,7 @@ import numbers
 
 import torch
 
-from opsmith.quant.formats import check_float_type, find_format, load_op, whole_number
+from opsmith.quant.formats import aligned, check_float_type, find_format, load_op, whole_number
 from opsmith.quant.seeds import ROUND_TO_NEAREST, Seed, draw_seed, taking
 from opsmith.quant.tensor import QuantizedTensor
 
@@ -61,7 +61,7 @@ def quantize(
     chosen_seed = _choose_seed(stochastic, seed, device)
 
     *leading, columns = shape or (1,)
-    rows = math.prod(leading)
+    x, rows = aligned(x), math.prod(leading)
     op = load_op(layout.op_name)
     codes = torch.empty(rows, layout.row_bytes(columns), dtype=torch.uint8, device=device)
     scales = torch.empty(rows, -(-columns // group_size), dtype=layout.scale_dtype, device=device)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opsmith.functions import is_traced
 from opsmith.loader import load
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -81,6 +82,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if not least <= number < 2**63:
         raise ValueError(f"{name} is {number}, and must be from {least} to 2**63 - 1")
     return number
+
+
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    """`x`, or a copy if it starts between two elements' addresses, as one that is mapped from a file may."""
+    is_plain = not is_traced() and type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return x.detach().clone() if is_plain and x.is_cpu and x.data_ptr() % x.element_size() else x
 
 
 def check_float_type(name: str, dtype: object) -> None:

@@ -34,6 +34,20 @@ def test_column_major_at_odd_addresses_into_16_bits(backend, dtype, offset):
 
 
 @either_layout
+def test_weights_and_biases_at_odd_bytes(backend, dtype, column_major):
+    if backend.device != "cpu":
+        pytest.skip("only files are mapped at such addresses")
+
+    def at_an_odd_byte(*shape):
+        values = torch.randn(shape).to(dtype).view(torch.uint8).numpy().tobytes()
+        return torch.frombuffer(bytearray(b"{" + values), dtype=dtype, offset=1).view(shape)
+
+    weight, bias = at_an_odd_byte(301, 123).t() if column_major else at_an_odd_byte(123, 301), at_an_odd_byte(123)
+    for tokens in (1, 3, 17):
+        check_product(backend, dtype, Matrix(backend.op.matrix(weight, bias), weight.clone(), bias.clone()), tokens)
+
+
+@either_layout
 def test_a_bad_token_or_weight_spoils_only_its_own_outputs(backend, dtype, column_major):
     """NaN lies on both sides of the weights too."""
     memory = torch.randn(32 + 21 * 203 + 32, device=backend.device).to(dtype)

@@ -8,6 +8,13 @@ from opsmith.quant import QuantizedTensor, quantize
 from opsmith.quant.formats import load_op
 
 
+@pytest.mark.parametrize("format", ["int8", "nvfp4"])
+def test_values_at_an_odd_byte_as_in_a_mapped_file(format):
+    values = torch.linspace(-3, 3, 256)
+    mapped = torch.frombuffer(bytearray(b"{" + values.numpy().tobytes()), dtype=torch.float32, offset=1)
+    assert torch.equal(quantize(mapped, format).dequantize(), quantize(values, format).dequantize())
+
+
 @pytest.mark.parametrize("format", ["int8", "fp8_e4m3"])
 def test_an_output_over_the_rows_or_the_codes_is_refused(format, device):
     q = quantize(torch.ones(4, 4, device=device), format)
