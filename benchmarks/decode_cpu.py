@@ -14,8 +14,8 @@ import opsmith
 PROMPT = 160
 
 
-def compare(stock: Any, name: str, tokens: int, repeats: int) -> None:
-    model = opsmith.init_inference(copy.deepcopy(stock)).module
+def compare(stock: Any, name: str, tokens: int, repeats: int, weights: str | None = None) -> None:
+    model = opsmith.init_inference(copy.deepcopy(stock), weights=weights).module
     prompt = make_prompt(stock, 1, PROMPT)
     # A token's time is what `tokens` more of them add to a call of `generate`.
     calls = [
@@ -49,9 +49,8 @@ def main() -> None:
         stock = make_model(shape, "cpu")
         compare(stock, f"{shape}, fp32", arguments.tokens, arguments.repeats)
         if shape == "xtts":
-            compare(
-                stock.half().float(), f"{shape}, fp32 over fp16-rounded weights", arguments.tokens, arguments.repeats
-            )
+            name = f"{shape}, fp32 over fp16 weights"
+            compare(stock.half().float(), name, arguments.tokens, arguments.repeats, weights="float16")
 
 
 if __name__ == "__main__":

@@ -42,17 +42,19 @@ def main() -> None:
     print_heading(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
 
     stock = make_model("xtts", "cuda").half()
-    engine = opsmith.init_inference(copy.deepcopy(stock))
+    engine = opsmith.init_inference(copy.deepcopy(stock), weights="float16")
     step_ms = queued_ms(OurStep(engine.module, 1))
     print_row("Step, fp16, 1,000 positions", "our step", step_ms, queued_ms(OurStep(engine.module, 1, 1000)))
-    rounded = opsmith.init_inference(copy.deepcopy(stock), dtype=torch.float32).module
-    print_row("Step, fp32 over fp16-rounded weights", "our step", step_ms, queued_ms(OurStep(rounded, 1)))
+    rounded = opsmith.init_inference(copy.deepcopy(stock), dtype=torch.float32, weights="float16").module
+    print_row("Step, fp32 over fp16 weights", "our step", step_ms, queued_ms(OurStep(rounded, 1)))
+    in_place = opsmith.init_inference(copy.deepcopy(stock)).module
+    print_row("Step, fp16, read in place", "our step", step_ms, queued_ms(OurStep(in_place, 1)))
     wide = opsmith.init_inference(make_model("xtts", "cuda")).module
-    print_row("Step, fp32", "our step", step_ms, queued_ms(OurStep(wide, 1)))
+    print_row("Step, fp32, read in place", "our step", step_ms, queued_ms(OurStep(wide, 1)))
 
     compare_generation(stock, engine, step_ms)
     compare_prefill(stock, engine.module, "fp16")
-    compare_prefill(stock.float(), rounded, "fp32 over fp16-rounded weights")
+    compare_prefill(stock.float(), rounded, "fp32 over fp16 weights")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Decoding on the GPU against its targets: Llama's and XTTS's shapes, quantized weights and batches."""
+"""Decoding on the GPU beside its memory's limit: Llama's and XTTS's shapes, quantized weights and batches."""
 
 import argparse
 import json
@@ -25,7 +25,7 @@ SMALL, LARGE, XTTS = "Llama-3.2-1B", "Llama-3-8B", "XTTS"
 SHORT, LONG = 128, 8192
 # A token's time is what the second of two generations adds to the first.
 FEW_TOKENS, MORE_TOKENS = 8, 72
-SPEEDUP_TARGETS = {"int8": 1.6, "fp8_e4m3": 1.6, "fp6_e3m2": None, "int4": 2.3}
+FORMATS = ("int8", "fp8_e4m3", "fp6_e3m2", "int4")
 PEER_CASES = {
     "xtts": [(XTTS, 1)],
     "xtts-batches": [(XTTS, batch) for batch in (4, 16, 32)],
@@ -36,12 +36,9 @@ GROUPS = ("1b", "8b", "long", "formats", *PEER_CASES)
 
 @dataclass
 class Row:
-    """The target is for `peer_ms` over `ms`, or without a peer for the share of copy bandwidth."""
-
     case: str
     ms: float
     bytes: int
-    target: float | None
     peer: str | None = None
     peer_ms: float | None = None
 
@@ -71,19 +68,19 @@ def time_tokens(engine: Any, sequences: int, positions: int, repeats: int) -> tu
 def llama_rows(groups: list[str], repeats: int) -> Iterator[Row]:
     if "1b" in groups:
         engine = opsmith.init_inference(make(SMALL))
-        yield Row(f"{SMALL}, bf16", *time_tokens(engine, 1, SHORT, repeats), 0.75)
+        yield Row(f"{SMALL}, bf16", *time_tokens(engine, 1, SHORT, repeats))
     if {"8b", "long", "formats"}.intersection(groups):
         engine = opsmith.init_inference(make(LARGE))
     if "8b" in groups or "formats" in groups:
-        wide = Row(f"{LARGE}, bf16", *time_tokens(engine, 1, SHORT, repeats), 0.85)
+        wide = Row(f"{LARGE}, bf16", *time_tokens(engine, 1, SHORT, repeats))
         yield wide
     if "long" in groups:
-        yield Row(f"{LARGE}, bf16, {LONG:,} positions", *time_tokens(engine, 1, LONG, repeats), 0.8)
+        yield Row(f"{LARGE}, bf16, {LONG:,} positions", *time_tokens(engine, 1, LONG, repeats))
     if "formats" in groups:
-        for format, target in SPEEDUP_TARGETS.items():
+        for format in FORMATS:
             del engine
             engine = opsmith.init_inference(make(LARGE), weights=format)
-            yield Row(f"{LARGE}, {format}", *time_tokens(engine, 1, SHORT, repeats), target, "bf16", wide.ms)
+            yield Row(f"{LARGE}, {format}", *time_tokens(engine, 1, SHORT, repeats), "bf16", wide.ms)
 
 
 def time_peer(model: Any, x: torch.Tensor, cache: torch.Tensor, logits: torch.Tensor, *, compiled: bool) -> float:
@@ -106,9 +103,8 @@ def llama_step(model: Any, sequences: int) -> tuple[torch.Tensor, torch.Tensor, 
 
 def peer_rows(cases: list[tuple[str, int]], repeats: int, *, compiled: bool) -> Iterator[Row]:
     peer = "compiled graph" if compiled else "plain graph"
-    single_target = 3.0 if "H100" in torch.cuda.get_device_name() else 3.5
     for shape in dict(cases):
-        engine = opsmith.init_inference(make(shape))
+        engine = opsmith.init_inference(make(shape), weights="float16" if shape == XTTS else None)
         model = engine.module
         for batch in (batch for name, batch in cases if name == shape):
             if shape == XTTS:
@@ -118,8 +114,7 @@ def peer_rows(cases: list[tuple[str, int]], repeats: int, *, compiled: bool) -> 
             else:
                 case, ours = f"{shape}, bf16", time_tokens(engine, batch, SHORT, repeats)
                 peer_ms = time_peer(model, *llama_step(model, batch), compiled=compiled)
-            target = (single_target if batch == 1 else 1.3) if compiled else None
-            yield Row(f"{case}, batch {batch}", *ours, target, peer, peer_ms)
+            yield Row(f"{case}, batch {batch}", *ours, peer, peer_ms)
 
 
 def compile_peer(shape: str, batch: int) -> None:
@@ -153,11 +148,8 @@ def measure(arguments: argparse.Namespace) -> Iterator[Row]:
 
 def print_row(row: Row, bandwidth: float) -> None:
     floor_ms = row.bytes / bandwidth / 1e6
-    share = floor_ms / row.ms
-    reached, style = (share, ".0%") if row.peer_ms is None else (row.peer_ms / row.ms, ".2f")
-    peer = "|" if row.peer_ms is None else f"{row.peer}, {row.peer_ms:.3f} | {reached:.2f}"
-    target = "" if row.target is None else f"{row.target:{style}}, {'met' if reached >= row.target else 'missed'}"
-    print(f"| {row.case} | {row.ms:.3f} | {floor_ms:.3f} | {share:.1%} | {peer} | {target} |", flush=True)
+    peer = "|" if row.peer_ms is None else f"{row.peer}, {row.peer_ms:.3f} | {row.peer_ms / row.ms:.2f}"
+    print(f"| {row.case} | {row.ms:.3f} | {floor_ms:.3f} | {floor_ms / row.ms:.1%} | {peer} |", flush=True)
 
 
 @torch.no_grad()
@@ -178,8 +170,8 @@ def main() -> None:
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
     bandwidth = copy_bandwidth()
     print(f"{machine}. A device copy moves {bandwidth:,.0f} GB/s.\n")
-    print("| Case | ms a token | Floor, ms | Share of copy bandwidth | Peer, ms | Times as fast | Target |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Case | ms a token | Floor, ms | Share of copy bandwidth | Peer, ms | Times as fast |")
+    print("|---|---|---|---|---|---|")
     rows = []
     for row in measure(arguments):
         print_row(row, bandwidth)

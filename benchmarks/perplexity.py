@@ -26,7 +26,7 @@ def perplexity(model: Any, windows: torch.Tensor) -> float:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a UTF-8 file; docs/quantized-weights.md names the one that it reports")
+    parser.add_argument("text", type=Path, help="a UTF-8 file; docs/performance.md names the one that it reports")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=8, help=f"how many, of {WINDOW} tokens, from the text's start")
     parser.add_argument("--device", default="cpu")

@@ -56,7 +56,7 @@ def _llama_block(x: Tensor, weights: list[Tensor], cache: Sequence[Tensor], plac
 
 
 def _gpt2_weights(block: Any) -> list[Tensor]:
-    return [each.t().contiguous() if each.dim() == 2 else each.detach() for each in block.parameters()]
+    return [each.clone().t().contiguous() for each in block.parameters()]
 
 
 def _llama_weights(block: Any) -> list[Tensor]:

@@ -30,7 +30,6 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens);
 
 void run(const Context& context, const Projection& job);
 void run(const Context& context, const Normalization& job);
-void run(const Context& context, const Narrowing& job);
 void run(const Context& context, const Sampling& job);
 
 }  // namespace opsmith::inference

@@ -166,14 +166,6 @@ struct Attention {
   }
 };
 
-// Rounds `from` into `to`, and sets *inexact if that loses anything.
-struct Narrowing {
-  const float* from = nullptr;
-  Floats to;
-  int64_t count = 0;
-  int32_t* inexact = nullptr;
-};
-
 enum SequenceStatus : int64_t { kRunning = 0, kFinished = 1, kInvalidScores = 2 };
 
 // Divides as torch divides a tensor by a number on each device. The last bit decides whether a penalised score ties.

@@ -116,13 +116,6 @@ void add_norm(const Context& context, const Part<Norm>& norm, const Tensor& resi
   run(context, job);
 }
 
-void narrow(const Context& context, const Tensor& wide, const Tensor& copy, const Tensor& inexact) {
-  const Narrowing job{wide.has_type(Type::kFloat32).is_contiguous().data<float>(), floats_of(copy.has_shape_of(wide)),
-                      wide.count(), inexact.has_type(Type::kInt32).has_shape({}).data<int32_t>()};
-  require(job.to.type != Type::kFloat32, "copy must be float16 or bfloat16");
-  if (job.count > 0) run(context, job);
-}
-
 bool positive_and_finite(double value) {
   return value >= std::numeric_limits<float>::min() && value <= std::numeric_limits<float>::max();
 }
@@ -194,7 +187,6 @@ OPSMITH_OP(
                               "Tensor!? block_inputs) -> int"),
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
-    function<op::narrow>("narrow", "(Tensor wide, Tensor! copy, Tensor! inexact)"),
     function<op::make_sampler<false>>("sampler", op::kSamplerSignature),
     function<op::make_sampler<true>>("stable_sampler", op::kSamplerSignature),
     function<op::sample>("sample", "(Handle sampler, Tensor logits, Tensor? noise, bool forbid_stop, Tensor! tokens)"))

@@ -2,7 +2,17 @@
 
 from opsmith.errors import BuildError, FallbackWarning
 
-__all__ = ["BuildError", "FallbackWarning", "__version__", "deepspeed", "init_inference", "load", "optim", "quant"]
+__all__ = [
+    "BuildError",
+    "FallbackWarning",
+    "__version__",
+    "deepspeed",
+    "init_inference",
+    "load",
+    "optim",
+    "quant",
+    "restore",
+]
 
 # Type checkers know this name. Importing `typing` for it would slow every start of the program.
 TYPE_CHECKING = False
@@ -10,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from opsmith import deepspeed, optim, quant
     from opsmith._bridge import VERSION as __version__
-    from opsmith.inference import init_inference
+    from opsmith.inference import init_inference, restore
     from opsmith.loader import load
 else:
 
@@ -20,6 +30,8 @@ else:
             from opsmith.loader import load as value
         elif name == "init_inference":
             from opsmith.inference import init_inference as value
+        elif name == "restore":
+            from opsmith.inference import restore as value
         elif name == "deepspeed":
             import opsmith.deepspeed as value
         elif name == "optim":

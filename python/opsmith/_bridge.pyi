@@ -28,3 +28,9 @@ def signature(
 
     Loads the back end for the device, building it if need be.
     """
+
+def fingerprint(objects: tuple[object, ...], /) -> int:
+    """A hash of each object's type and, by identity, of a dict's or list's contents or another object's `__dict__`.
+
+    For a plain tensor it covers the address, type, device, shape and strides.
+    """

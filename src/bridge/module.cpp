@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/text.hpp"
+#include "bridge/fingerprint.hpp"
 #include "bridge/loaded_op.hpp"
 #include "bridge/module_state.hpp"
 #include "bridge/op_function.hpp"
@@ -78,6 +79,14 @@ Ref signature(PyObject* /*module*/, PyObject* arguments) {
   return Ref::take(Py_BuildValue("Oz", parameters.get(), name_of_kind(found.result)));
 }
 
+Ref fingerprint_of(PyObject* module, PyObject* arguments) {
+  PyObject* objects = nullptr;
+  if (PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &objects) == 0) throw PythonError();
+  const Torch* torch = (*state_of(module))->torch();
+  if (torch == nullptr) raise(PyExc_RuntimeError, "a fingerprint needs torch to be imported");
+  return Ref::take(PyLong_FromUnsignedLongLong(fingerprint(objects, torch->tensors())));
+}
+
 template <Ref (*Body)(PyObject*, PyObject*)>
 PyObject* guarded(PyObject* module, PyObject* arguments) {
   try {
@@ -114,6 +123,7 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"prepare", guarded<prepare>, METH_VARARGS, nullptr},
       {"function", guarded<function>, METH_VARARGS, nullptr},
       {"signature", guarded<signature>, METH_VARARGS, nullptr},
+      {"fingerprint", guarded<fingerprint_of>, METH_VARARGS, nullptr},
       {},
   });
   static auto slots = std::to_array<PyModuleDef_Slot>({{Py_mod_exec, reinterpret_cast<void*>(execute)}, {}});

@@ -1,13 +1,13 @@
 """The unmodified XTTS with `use_deepspeed=True`, under the real DeepSpeed if it is installed, else the stand-in."""
 
 import copy
+import functools
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import opsmith.deepspeed
 from opsmith.inference.sampling import Sampler
@@ -52,16 +52,13 @@ def stock(models, device):
 
 
 @pytest.fixture
-def ours(models, device, monkeypatch):
-    """Its stock blocks refuse to run, so agreement with `stock` is the kernels' doing."""
-    blocks, forward = set(models[1].gpt.gpt.h), GPT2Block.forward
-
-    def stock_only(block, *args, **kwargs):
-        assert block not in blocks, "a stock block ran in the accelerated model"
-        return forward(block, *args, **kwargs)
-
-    monkeypatch.setattr(GPT2Block, "forward", stock_only)
-    return models[1].to(device)
+def ours(models, device):
+    """Its blocks must stay on the kernels, so agreement with `stock` is their doing."""
+    engine = models[1].gpt.ds_engine
+    before = engine.stats()["blocks"]
+    yield models[1].to(device)
+    assert engine.stats()["blocks"] != before
+    assert "stock" not in engine.stats()["blocks"]
 
 
 @pytest.fixture
@@ -112,6 +109,26 @@ def test_it_ends_at_the_stop_code(stock, ours, voice, monkeypatch):
     [expected] = codes(stock, voice, do_sample=False)
     monkeypatch.setattr(ours.gpt, "stop_audio_token", expected[4])
     assert codes(ours, voice, do_sample=False) == [expected[:5]]
+
+
+def test_the_gpts_matrices_take_half_the_memory(stock, ours, voice):
+    codes(ours, voice, do_sample=False)
+    for found, expected in zip(ours.gpt.gpt.h.parameters(), stock.gpt.gpt.h.parameters(), strict=True):
+        if expected.dim() == 2:
+            assert 2 * found.store.matrix.nbytes == expected.nbytes
+            assert torch.equal(found, expected)
+
+
+def test_a_patch_of_the_wrapper_takes_effect(stock, ours, voice, monkeypatch):
+    before, kind = codes(ours, voice, do_sample=False), type(stock.gpt.gpt_inference)
+    prepare = kind.prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def shifted(wrapper, input_ids, *args, **kwargs):
+        return prepare(wrapper, (input_ids - 1).abs(), *args, **kwargs)
+
+    monkeypatch.setattr(kind, "prepare_inputs_for_generation", shifted)
+    assert codes(ours, voice, do_sample=False) == codes(stock, voice, do_sample=False) != before
 
 
 def test_whole_utterance(stock, ours, voice):

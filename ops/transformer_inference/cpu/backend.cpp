@@ -2,7 +2,6 @@
 #include "backend.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <vector>
 
 #include "cpu/spreading.hpp"
@@ -95,15 +94,6 @@ void run(const Context& context, const Projection& job) {
 void run(const Context& context, const Normalization& job) {
   const CpuKernels& kernels = kernels_for(context);
   for_each(context, job.tokens, job.norm.width, [&](int64_t token) { kernels.normalize(job, token); });
-}
-
-void run(const Context& context, const Narrowing& job) {
-  const CpuKernels& kernels = kernels_for(context);
-  std::atomic<bool> exact = true;
-  context.parallel_for(job.count, grain_for(1), [&](int64_t begin, int64_t end) {
-    if (!kernels.narrow(job, begin, end)) exact = false;
-  });
-  if (!exact) *job.inexact = 1;
 }
 
 }  // namespace opsmith::inference

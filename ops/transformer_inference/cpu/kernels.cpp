@@ -10,7 +10,7 @@ namespace opsmith::OPSMITH_ISA {
 
 const inference::CpuKernels& inference_kernels() {
   static constexpr inference::CpuKernels kKernels{multiply, multiply_split, reduce_splits, append,
-                                                  attend,   normalize,      convert,       narrow};
+                                                  attend,   normalize,      convert};
   return kKernels;
 }
 

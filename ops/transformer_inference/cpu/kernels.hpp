@@ -58,8 +58,6 @@ struct CpuKernels {
   // Row `token`.
   void (*normalize)(const Normalization& job, int64_t token);
   void (*convert)(Floats from, Floats to, int64_t count);
-  // Whether elements [begin, end) lost nothing. Memory that already holds the result is not written.
-  bool (*narrow)(const Narrowing& job, int64_t begin, int64_t end);
 };
 
 }  // namespace inference

@@ -154,7 +154,6 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens) {
 
 void run(const Context& context, const Projection& job) { launch_projection(Launcher(context), job, nullptr); }
 void run(const Context& context, const Normalization& job) { launch_normalization(Launcher(context), job); }
-void run(const Context& context, const Narrowing& job) { launch_narrowing(Launcher(context), job); }
 void run(const Context& context, const Sampling& job) { launch_sampling(Launcher(context), job); }
 
 }  // namespace opsmith::inference

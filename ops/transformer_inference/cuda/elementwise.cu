@@ -75,25 +75,6 @@ __global__ void normalize(Normalization job) {
   });
 }
 
-template <bool Aligned>
-__global__ void narrow(Narrowing job) {
-  for_each_item(ceil_div<int64_t>(job.count, 4), [&](int64_t quad) {
-    const int valid = static_cast<int>(min(job.count - quad * 4, int64_t{4}));
-    const Quad wide = load_quad<Aligned>(job.from + quad * 4, valid);
-    const auto matches = [&] {
-      const Quad restored = load_quad<Aligned>(job.to, quad * 4, valid);
-      bool same = true;
-#pragma unroll
-      for (int index = 0; index < 4; ++index)
-        same &= __float_as_uint(restored.at[index]) == __float_as_uint(wide.at[index]);
-      return same;
-    };
-    if (matches()) return;
-    store_quad<Aligned>(job.to, quad * 4, valid, wide);
-    if (!matches()) *job.inexact = 1;
-  });
-}
-
 }  // namespace
 
 void launch_step_start(const Launcher& launcher, const StepStart& job) {
@@ -109,11 +90,6 @@ void launch_normalization(const Launcher& launcher, const Normalization& job) {
   const bool aligned = job.norm.width % 4 == 0 && is_aligned(job.residual, 16) && job.delta.aligned_to(4) &&
                        job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4) && job.out.aligned_to(4);
   launcher.launch(aligned ? normalize<true> : normalize<false>, {static_cast<unsigned>(job.tokens), kThreads}, job);
-}
-
-void launch_narrowing(const Launcher& launcher, const Narrowing& job) {
-  const bool aligned = job.count % 4 == 0 && is_aligned(job.from, 16) && job.to.aligned_to(4);
-  launcher.launch(aligned ? narrow<true> : narrow<false>, grid_for(launcher, ceil_div<int64_t>(job.count, 4)), job);
 }
 
 }  // namespace opsmith::inference

@@ -60,7 +60,6 @@ struct StepStart {
 void launch_step_start(const Launcher& launcher, const StepStart& job);
 void launch_conversion(const Launcher& launcher, const float* from, Floats to, int64_t count);
 void launch_normalization(const Launcher& launcher, const Normalization& job);
-void launch_narrowing(const Launcher& launcher, const Narrowing& job);
 void launch_sampling(const Launcher& launcher, const Sampling& job);
 
 }  // namespace opsmith::inference

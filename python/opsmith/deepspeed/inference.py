@@ -47,6 +47,7 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "half", "float16"), "float16"),
     **dict.fromkeys(("fp32", "float", "float32"), "float32"),
     **dict.fromkeys(("bf16", "bfloat", "bfloat16"), "bfloat16"),
+    "int8": "int8",
 }
 
 Settings = dict[str, Any]
@@ -100,15 +101,20 @@ def _obstacle(model: Any, settings: Settings) -> str | None:
 def _accelerate(model: Any, settings: Settings) -> Any:
     import torch
 
-    from opsmith.inference import init_inference, native
+    from opsmith.inference import engine, native
+    from opsmith.inference.stored.converting import lossless_format
 
-    dtype = getattr(torch, str(_dtype_name(settings)))
-    if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
-        device = torch.device("cuda", torch.cuda.current_device())
-        # A build error should come before the model has moved.
+    on_gpu = torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu"
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else None
+    if device is not None:
+        # A build error should come before the model has changed.
         native.prepare(device)
-        model.to(device, dtype)
-    return init_inference(model, dtype)
+    name = str(_dtype_name(settings))
+    # DeepSpeed computes in float16 around its int8 weights.
+    dtype = torch.float16 if name == "int8" else getattr(torch, name)
+    stacks = architectures.stacks_in(model)
+    weights = name if name == "int8" else engine.keeping_fork_safe(model, lambda: lossless_format(model, stacks, dtype))
+    return engine.init_inference(model, dtype, weights).to(device)
 
 
 def serve(model: Any, config: Any, keywords: Settings, otherwise: Callable[[str], Any]) -> Any:

@@ -66,9 +66,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, piece: _Piece, scale:
 
 
 class Attending:
-    def __init__(self, past: int, mask: masks.Masks, remember: Remember, head_weights: Tensor | None) -> None:
-        """`head_weights` is [layers, heads]."""
-        self._past, self._mask, self._remember, self._head_weights = past, mask, remember, head_weights
+    def __init__(self, past: int, mask: masks.Masks, remember: Remember) -> None:
+        self._past, self._mask, self._remember = past, mask, remember
         self._plans: dict[tuple[int, int], list[_Piece]] = {}
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
@@ -79,5 +78,4 @@ class Attending:
             mask = self._mask[window] if isinstance(self._mask, dict) else self._mask
             self._plans[window, held] = _pieces(mask, self._past + queries.shape[2], held, window, queries)
         results = [_attend(queries, keys, values, piece, scale) for piece in self._plans[window, held]]
-        heads = results[0] if len(results) == 1 else torch.cat(results, dim=2)
-        return heads if self._head_weights is None else heads.mul_(self._head_weights[layer, :, None, None])
+        return results[0] if len(results) == 1 else torch.cat(results, dim=2)

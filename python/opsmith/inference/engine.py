@@ -1,50 +1,114 @@
-"""`init_inference`, and the engine that it returns."""
+"""`init_inference`, the engine that it returns, and `restore`."""
 
-from typing import Any
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from opsmith import architectures
-from opsmith.inference import generation, generation_options, native, quantizing, rotary, xtts
-from opsmith.inference.forward import StackForward, accelerate_stack
-from opsmith.inference.head import accelerate_head
+from opsmith.inference import generation, native, stats
+from opsmith.inference.families import rope
+from opsmith.inference.patching.forward import StackForward, accelerate_stack
+from opsmith.inference.patching.head import accelerate_head
+from opsmith.inference.patching.override import override_of
+from opsmith.inference.speech import xtts
+from opsmith.inference.stored import converting
+
+_Result = TypeVar("_Result")
 
 
 class Engine(nn.Module):
-    """Stands for the accelerated model, which is `module`."""
+    """Stands for the accelerated model, which is `module`. The model's attributes and keys are the engine's too."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
-        self.train(module.training)
+        self.training = module.training
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith(("__", "_opsmith")):
+                raise
+            return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name == "module" or name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_own and hasattr(self.module, name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
+        """torch goes on to the child `module`, so keys need its name. Those of DeepSpeed's engine have it already."""
+        inner = prefix + "module."
+        if "module" in self.module._modules or not any(key.startswith(inner) for key in state):
+            keys = [key for key in state if key.startswith(prefix)]
+            state.update({inner + key.removeprefix(prefix): state.pop(key) for key in keys})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Takes and returns what the model's `generate` does. Plain greedy search and sampling run in a faster loop."""
-        model: Any = self.module
-        runner = generation.runner_for(model)
-        options = None if runner is None else generation_options.resolve(model, args, kwargs)
-        if runner is None or options is None or not runner.reaches(options.longest_input, cached=options.use_cache):
-            return model.generate(*args, **kwargs)
-        # Resizing the vocabulary makes a new head.
-        accelerate_head(model.lm_head, runner.sequences)
-        return generation.generate(model, runner, options)
+        return generation.generate(self.module, args, kwargs)
+
+    def stats(self) -> dict[str, Any]:
+        """How many calls of the blocks, the head and `generate` took each path, and why some got the stock code."""
+        return stats.summary(each.stats for each in map(override_of, self.module.modules()) if each is not None)
+
+
+def _require_module(model: object, function: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function} needs a torch.nn.Module, but got a {type(model).__name__}")
+    return model.module if isinstance(model, Engine) else model
+
+
+def keeping_fork_safe(model: nn.Module, work: Callable[[], _Result]) -> _Result:
+    """Runs work on the model's weights.
+
+    A large operation on the CPU starts OpenMP's pool for the calling thread, and a child that this thread forks then
+    hangs in its first operation. Servers fork after loading, so the work gets a thread that ends with it.
+    """
+    if not all(parameter.is_cpu for parameter in model.parameters()):
+        return work()
+    # An executor would refuse the work once the main thread has returned.
+    outcome: Future[_Result] = Future()
+    in_callers_mode = torch.inference_mode(torch.is_inference_mode_enabled())(work)
+
+    def run() -> None:
+        try:
+            outcome.set_result(in_callers_mode())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return outcome.result()
 
 
 def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: str | None = None) -> Engine:
     """Speeds up, in place, every GPT-2, Llama, Mistral, Qwen2 and Qwen3 inside `model`, and the `lm_head` beside each.
 
     The model is put in evaluation mode, and cast to `dtype` if one is given. It stays on its device.
-    `weights` stores the blocks' matrices as "fp8_e4m3", "fp6_e3m2", "int8" or "int4", and the head as int8.
+    `weights` hands the matrices to opsmith, which stores them as "float16", "bfloat16", "fp8_e4m3", "fp6_e3m2", "int8"
+    or "int4". Without it they are read where they lie.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"init_inference needs a torch.nn.Module, but got a {type(model).__name__}")
+    model = _require_module(model, "init_inference")
     if dtype is not None and dtype not in native.FLOAT_TYPES:
         raise ValueError(f"dtype must be torch.float32, torch.float16, torch.bfloat16 or None, but is {dtype!r}")
-    quantizing.check_format(weights)
+    converting.check_format(weights)
     stacks = architectures.stacks_in(model)
     if not stacks:
         raise ValueError(f"{type(model).__name__} holds no transformers {architectures.NAMES}")
@@ -52,19 +116,36 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
     # A build error should come now, before the model has changed.
     for device in {next(stack.parameters()).device for stack in stacks}:
         native.prepare(device)
-    if weights is not None:
-        quantizing.quantize_model(model, stacks, weights)
-    quantizing.decode_in_state_dicts(model, stacks)
-    if dtype is not None:
-        with rotary.frequencies_kept(stacks):
-            model.to(dtype)
+
+    def convert() -> None:
+        if weights is not None:
+            converting.store_weights(model, stacks, weights, dtype)
+        converting.decode_in_state_dicts(model, stacks)
+        if dtype is not None:
+            with rope.frequencies_kept(stacks):
+                model.to(dtype)
+
+    keeping_fork_safe(model, convert)
     model.eval()
     for stack in stacks:
         accelerate_stack(stack)
     for parent in model.modules():
         xtts.accelerate_generate(parent)
         head = getattr(parent, "lm_head", None)
-        for child in parent.children():
-            if isinstance(head, nn.Module) and isinstance(child.forward, StackForward):
-                accelerate_head(head, child.forward.sequences)
+        for forward in map(override_of, parent.children()):
+            if isinstance(head, nn.Module) and isinstance(forward, StackForward) and forward.family.is_supported():
+                accelerate_head(head)
     return Engine(model)
+
+
+def restore(model: nn.Module) -> nn.Module:
+    """Undoes `init_inference` in place, for a model or its engine, and returns the model.
+
+    Stored weights become plain parameters with their decoded values. A cast and evaluation mode stay.
+    """
+    model = _require_module(model, "restore")
+    keeping_fork_safe(model, lambda: converting.restore_weights(model))
+    for override in map(override_of, model.modules()):
+        if override is not None:
+            override.uninstall()
+    return model

@@ -1,62 +1,85 @@
 """Our own loop for greedy search and sampling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opsmith.inference import versions
-from opsmith.inference.call import check_indices, too_long
-from opsmith.inference.family import Rotation, UnsupportedError
-from opsmith.inference.forward import StackForward
+from opsmith.inference import generation_options, versions
+from opsmith.inference.caches import forms
+from opsmith.inference.caches.kv_cache import KvCache
+from opsmith.inference.description import Rotation, UnsupportedError
+from opsmith.inference.families.call import check_indices, too_long
 from opsmith.inference.generation_options import Options
-from opsmith.inference.key_values import KeyValues
-from opsmith.inference.override import is_hooked
+from opsmith.inference.patching import modes, provenance, untouched
+from opsmith.inference.patching.forward import StackForward
+from opsmith.inference.patching.head import accelerate_head
+from opsmith.inference.patching.override import override_of
 from opsmith.inference.runner import Request, Runner
 from opsmith.inference.sampling import Progress, Sampler
 
-# What the loop does in the model's place.
-REPLACED_METHODS = (
-    "forward",
-    "generate",
-    "prepare_inputs_for_generation",
-    "_get_logits_processor",
-    "_get_stopping_criteria",
-    "_update_model_kwargs_for_generation",
-    "_sample",
-)
 # What each step needs is made for so many steps at once, as a limit may be far beyond the stop token.
 _STEPS_AT_ONCE = 256
 
 
-def runner_for(model: Any) -> Runner | None:
-    """None unless the model generates exactly as its family's stock language model does."""
-    stack: Any = getattr(model, "base_model", None)
-    forward = getattr(stack, "forward", None)
-    if not isinstance(forward, StackForward) or not isinstance(model, forward.family.generator_class):
-        return None
-    customised = any(
-        name in vars(model)
-        or getattr(type(model), name, None) is not getattr(forward.family.generator_class, name, None)
-        for name in REPLACED_METHODS
-    )
-    if customised or is_hooked(model) or is_hooked(stack) or getattr(model.config, "is_causal", None) is False:
-        return None
-    if not all(isinstance(table, nn.Embedding) for table in forward.family.tables(stack)):
-        return None
-    try:
-        return forward.bind()[1]
-    except UnsupportedError:
-        return None
+def runner_for(model: Any, forward: StackForward) -> Runner:
+    """Raises UnsupportedError unless only shipped code would run in the model's `generate`, with nobody watching."""
+    stack = forward.__self__
+    if modes.is_transforming() or vars(stack).get("forward") is not forward:
+        raise UnsupportedError("it is being traced, or its stack's forward was replaced")
+    runner: Runner = forward.bind()[1]
+    around = [model, *(each for child in model.children() if child is not stack for each in child.modules())]
+    untouched.require_no_hooks([stack, *around])
+    # transformers finds its decoding method by a string.
+    methods = [(type(model), name) for name in ("generate", "_sample", "_greedy_search") if hasattr(model, name)]
+    code = provenance.provenance_of([*methods, *provenance.calling(type(model))])
+    untouched.require_shipped_code([model], code)
+    return runner
+
+
+def _language_model_runner(model: Any, forward: StackForward) -> Runner:
+    """The same for a model that our loop also embeds tokens and makes logits for."""
+    if not isinstance(model, forward.family.generator_class):
+        raise UnsupportedError(f"it is not a {forward.family.generator_class.__name__}")
+    runner = runner_for(model, forward)
+    head, tables = model.lm_head, forward.family.tables(forward.__self__)
+    if type(head) is not nn.Linear or any(type(table) is not nn.Embedding for table in tables):
+        raise UnsupportedError("its head or an embedding was replaced")
+    untouched.require_shipped_code([head], provenance.provenance_of(provenance.calling(nn.Linear)))
+    if getattr(model.config, "is_causal", None) is False:
+        raise UnsupportedError("its attention looks both ways")
+    if runner.stack.rope is not None:
+        runner.stack.rope.require_usable()
+    return runner
+
+
+def generate(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What `model.generate` returns, from our loop where that computes the same."""
+    forward = override_of(getattr(model, "base_model", None))
+    if isinstance(forward, StackForward) and override_of(model) is None:
+        try:
+            runner = _language_model_runner(model, forward)
+            options = generation_options.resolve(model, args, kwargs)
+            if not runner.reaches(options.longest_input, cached=options.use_cache):
+                raise UnsupportedError("its window or RoPE scaling needs transformers' handling of the cache")
+        except UnsupportedError as reason:
+            forward.stats.count("generate", "stock", str(reason))
+        else:
+            forward.stats.count("generate", "opsmith")
+            # Resizing the vocabulary makes a new head.
+            accelerate_head(model.lm_head)
+            return _generate(model, forward, runner, options)
+    return model.generate(*args, **kwargs)
 
 
 class _Steps:
     """Feeds the model a prompt and then its own tokens. Each call gives the next logits and the cache."""
 
-    def __init__(self, model: Any, runner: Runner, options: Options, prompt: Tensor) -> None:
-        self._stack, self._head, self._runner, self._prompt = model.base_model, model.lm_head, runner, prompt
-        self._family = self._stack.forward.family
+    def __init__(self, model: Any, forward: StackForward, runner: Runner, options: Options, prompt: Tensor) -> None:
+        self._model, self._forward, self._runner, self._prompt = model, forward, runner, prompt
+        self._stack, self._family = forward.__self__, forward.family
+        self._may_change = options.may_change_the_model
         table = self._family.tables(self._stack)[0]
         check_indices(table, prompt, "token")
         self._pad_to_hide = None if 0 <= options.pad_token < table.num_embeddings else options.pad_token
@@ -69,11 +92,12 @@ class _Steps:
         self.longest = prompt.shape[1] if self._mask is None else int(counted.max()) + 1
         self._positions: tuple[Tensor, ...] = ()
         self._rotation: Rotation | None = None
+        self._length = 0
 
     def first(self) -> tuple[Tensor, Any]:
         return self._advance(self._prompt, self._prompt_positions, None)
 
-    def after(self, step: int, picked: Tensor, past: KeyValues) -> tuple[Tensor, Any]:
+    def after(self, step: int, picked: Tensor, past: Any) -> tuple[Tensor, Any]:
         if step % _STEPS_AT_ONCE == 0:
             ahead = torch.arange(step + 1, step + 1 + _STEPS_AT_ONCE, device=picked.device)
             self._positions = (self._last_positions + ahead[:, None, None]).contiguous().unbind()
@@ -83,29 +107,50 @@ class _Steps:
             picked = picked.masked_fill(picked == self._pad_to_hide, 0)
         return self._advance(picked.unsqueeze(1), self._positions[step % _STEPS_AT_ONCE], past)
 
-    def _advance(self, ids: Tensor, positions: Tensor, past: KeyValues | None) -> tuple[Tensor, Any]:
+    def _advance(self, ids: Tensor, positions: Tensor, past: Any) -> tuple[Tensor, Any]:
+        if self._may_change and not (isinstance(past, KvCache | None) and self._is_unchanged()):
+            return self._call_model(ids, positions, past)
         x = self._family.embed(self._stack, ids, positions)
         length = ids.shape[1] + (0 if past is None else past.length)
         result = self._runner.run(Request(x, self._mask, past, self._rotation_at(x, positions, length)))
-        return self._head(result.hidden.select(1, -1)), result.key_values
+        return self._model.lm_head(result.hidden.select(1, -1)), result.kv_cache
+
+    def _is_unchanged(self) -> bool:
+        self._rotation = None
+        try:
+            return _language_model_runner(self._model, self._forward) is self._runner
+        except UnsupportedError:
+            return False
+
+    def _call_model(self, ids: Tensor, positions: Tensor, past: Any) -> tuple[Tensor, Any]:
+        """The step as transformers' loop makes it."""
+        dialect = self._family.dialect
+        if isinstance(past, KvCache):
+            self._length = past.length
+            past = forms.TupleForm((), returns_tuples=dialect.returns_tuples).write(past)
+        self._length += ids.shape[1]
+        mask = ids.new_ones((len(ids), self._length)) if self._mask is None else self._mask[:, : self._length].long()
+        inputs = {"attention_mask": mask, "position_ids": positions, dialect.cache_name: past}
+        output = self._model(input_ids=ids, use_cache=True, return_dict=True, **inputs)
+        return output.logits[:, -1], output[dialect.cache_name]
 
     def _rotation_at(self, x: Tensor, positions: Tensor, length: int) -> Rotation | None:
-        rotary, last = self._runner.stack.rotary, self._rotation
-        if rotary is None:
+        rope, last = self._runner.stack.rope, self._rotation
+        if rope is None:
             return None
-        if last is not None and length < rotary.steady_below:
+        if last is not None and length < rope.steady_below:
             return Rotation(positions, last.frequencies, last.amplitude)
-        self._rotation = rotary.at(x, positions, length)
+        self._rotation = rope.at(x, positions)
         return self._rotation
 
 
 @torch.no_grad()
-def generate(model: Any, runner: Runner, options: Options) -> Tensor:
+def _generate(model: Any, forward: StackForward, runner: Runner, options: Options) -> Tensor:
     prompt = options.prompt.to(runner.stack.device)
-    steps = _Steps(model, runner, options, prompt)
+    steps = _Steps(model, forward, runner, options, prompt)
     # The last token is never fed back, so it needs no position. Only a table of positions has an end.
     needed = steps.longest + options.most_tokens - 1
-    _, *position_tables = model.base_model.forward.family.tables(model.base_model)
+    _, *position_tables = forward.family.tables(forward.__self__)
     limit = min([needed, *(table.num_embeddings for table in position_tables)])
     if steps.longest > limit:
         raise too_long(steps.longest, limit)
@@ -133,14 +178,15 @@ def decode(
     logits, cache = first()
     sampler = Sampler(runner.stack.op, options, prompt, logits.shape[-1])
     progress = Progress(options.streamer, sampler.status)
+    # A GPU starts on the next step before the host knows whether it is needed.
+    runs_ahead = prompt.is_cuda and not options.may_change_the_model
     for step in range(steps):
         if step % _STEPS_AT_ONCE == 0:
             chunks.append(prompt.new_empty((_STEPS_AT_ONCE, len(prompt))))
         picked = chunks[-1][step % _STEPS_AT_ONCE]
         sampler.pick(logits.contiguous(), picked, forbid_stop=step < options.fewest_tokens)
         progress.mark_pick()
-        # A GPU starts on the next step before the host knows whether it is needed.
-        ahead = after(step, picked, cache) if picked.is_cuda and step + 1 < steps else None
+        ahead = after(step, picked, cache) if runs_ahead and step + 1 < steps else None
         progress.read(picked)
         if progress.finished or step + 1 == steps:
             break

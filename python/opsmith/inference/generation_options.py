@@ -1,6 +1,5 @@
 """Reads the arguments of `generate` as transformers would, and says whether our loop can serve them."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from opsmith.inference import versions
+from opsmith.inference.description import UnsupportedError
 
 _DEFAULT_MAX_LENGTH = 20
 _HANDLED = frozenset(
@@ -49,35 +49,29 @@ class Options:
     use_cache: bool
 
     @property
+    def may_change_the_model(self) -> bool:
+        """Whether code of the user's runs between the steps."""
+        return self.streamer is not None and not type(self.streamer).__module__.startswith("transformers.")
+
+    @property
     def longest_input(self) -> int:
         return self.prompt.shape[1] + self.most_tokens - 1
 
 
-def _merged_config(model: Any, config: Any, kwargs: dict[str, Any]) -> Any:
-    """The settings in force, or None if some argument is not a setting."""
-    if hasattr(model, "_prepare_generation_config"):
-        config, others = model._prepare_generation_config(config, **kwargs)
-        return None if others else config
-    if config is None:
-        config = model.generation_config
-        # Versions this old let edits of the model's config through.
-        if config._from_model_config and GenerationConfig.from_model_config(model.config) != config:
-            return None
-    config = copy.deepcopy(config)
-    return None if config.update(**kwargs) else config
-
-
-def _only_handled_settings(config: Any) -> bool:
+def _unhandled_settings(config: Any) -> list[str]:
     defaults = vars(GenerationConfig()) | getattr(config, "_get_default_generation_params", dict)()
-    return all(
-        name in _HANDLED
-        or name.startswith("_")
-        or value is None
-        or (name == "min_p" and value == 0)
-        or (value is False and not defaults.get(name))
-        or (isinstance(value, int | float | str | dict) and value == defaults.get(name))
-        for name, value in vars(config).items()
-    )
+
+    def is_handled(name: str, value: object) -> bool:
+        return (
+            name in _HANDLED
+            or name.startswith("_")
+            or value is None
+            or (name == "min_p" and value == 0)
+            or (value is False and not defaults.get(name))
+            or (isinstance(value, int | float | str | dict) and value == defaults.get(name))
+        )
+
+    return [name for name, value in vars(config).items() if not is_handled(name, value)]
 
 
 def _tokens(value: Any) -> list[int]:
@@ -93,26 +87,26 @@ def _own_max_length(config: Any, otherwise: int) -> int:
     return int(config.max_length) if is_total else otherwise
 
 
-def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options | None:
-    """None if the model's own `generate` has to run. It also gets most mistakes, which it explains."""
+def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options:
+    """Raises UnsupportedError if the model's own `generate` has to run. That also explains most mistakes."""
     kwargs = dict(kwargs)
     prompts = [*args, *(kwargs.pop(name) for name in ("inputs", "input_ids") if name in kwargs)]
     mask, streamer = kwargs.pop("attention_mask", None), kwargs.pop("streamer", None)
     given_config = kwargs.pop("generation_config", None)
     prompt = prompts[0] if len(prompts) == 1 else None
-    if not isinstance(prompt, Tensor) or prompt.dim() != 2 or prompt.numel() == 0 or prompt.dtype != torch.int64:
-        return None
-    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == prompt.shape):
-        return None
-    config = _merged_config(model, given_config, kwargs)
-    if config is None or not _only_handled_settings(config):
-        return None
+    if type(prompt) is not Tensor or prompt.dim() != 2 or prompt.numel() == 0 or prompt.dtype != torch.int64:
+        raise UnsupportedError("its prompt is not a matrix of int64 token ids")
+    if mask is not None and not (type(mask) is Tensor and mask.shape == prompt.shape):
+        raise UnsupportedError("its attention_mask does not have the prompt's shape")
+    config, others = model._prepare_generation_config(given_config, **kwargs)
+    if unhandled := [*others, *_unhandled_settings(config)]:
+        raise UnsupportedError(f"it was given {', '.join(sorted(unhandled))}")
 
     # The default length, and two minimum lengths at once, mean different things in different versions.
     length = prompt.shape[1]
     most_tokens = _or(config.max_new_tokens, _or(kwargs.get("max_length"), _own_max_length(config, length)) - length)
     if not isinstance(most_tokens, int) or most_tokens < 1 or (config.min_length and config.min_new_tokens is not None):
-        return None
+        raise UnsupportedError("it was given no maximum length, or two minimum lengths")
 
     stop_tokens = _tokens(config.eos_token_id)
     pad_tokens = _tokens(config.pad_token_id)

@@ -15,13 +15,7 @@ from opsmith.inference import native
 Masks = Tensor | None | dict[int, Tensor | None]
 
 
-def checked(mask: Tensor | None, sequences: int, keys: int, device: torch.device) -> Tensor | None:
-    if mask is None:
-        return None
-    if mask.dim() not in (2, 4):
-        mask = mask.reshape(sequences, -1)
-    if mask.shape[-1] == 1:
-        mask = mask.expand(*mask.shape[:-1], keys)
+def checked(mask: Tensor, sequences: int, keys: int, device: torch.device) -> Tensor:
     if mask.shape[0] == 1 and sequences > 1:
         mask = mask.expand(sequences, *mask.shape[1:])
     if mask.shape[-1] < keys or mask.shape[0] != sequences:

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from opsmith.inference.quantized_weight import QuantizedWeight
+from opsmith.inference.stored.weight import StoredWeight
 from opsmith.loader import load
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Any other subclass may give operations a meaning of its own.
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 # Past this many tokens in a call, a product is bound by arithmetic and torch's is the faster.
 MOST_TOKENS = {"cpu": 32, "cuda": 64}
@@ -24,9 +26,9 @@ def prepare(device: torch.device) -> None:
 
 
 def can_read(parameter: object) -> bool:
-    """Whether the kernels can read this parameter where it lies. Other subclasses may hold anything."""
+    """Whether the kernels can read this parameter where it lies."""
     return (
-        (type(parameter) is torch.nn.Parameter or type(parameter) is QuantizedWeight)
+        (type(parameter) is torch.nn.Parameter or type(parameter) is StoredWeight)
         and parameter.dtype in FLOAT_TYPES
         and parameter.device.type in MOST_TOKENS
         and parameter.layout == torch.strided

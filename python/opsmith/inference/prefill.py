@@ -8,22 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from opsmith.inference import versions
+from opsmith.inference.activations import ACTIVATIONS
 from opsmith.inference.attention import Attending
-from opsmith.inference.family import Rotation
+from opsmith.inference.description import Rotation
+from opsmith.inference.matrix import Matrix
 from opsmith.inference.stack import Block, Stack
-from opsmith.inference.weights import Matrix
 
 # Up to here, torch's float32 product on the CPU is faster with the weights on the left.
 _MOST_TRANSPOSED_TOKENS = 512
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "identity": lambda x: x,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "gelu": functional.gelu,
-    "quick_gelu": lambda x: x.mul_(torch.sigmoid(1.702 * x)),
-    "relu": torch.relu_,
-    "silu": lambda x: functional.silu(x, inplace=True),
-}
 
 
 def _project(stack: Stack, x: Tensor, matrix: Matrix) -> Tensor:
@@ -41,8 +33,8 @@ def _project(stack: Stack, x: Tensor, matrix: Matrix) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def _turner(rotation: Rotation, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """Turns heads, [sequences, queries, heads, head_size]."""
+def _rope(rotation: Rotation, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Applies RoPE to heads, [sequences, queries, heads, head_size]."""
     angles = rotation.positions[:, :, None, None].float() * rotation.frequencies
     cosines, sines = ((each * rotation.amplitude).to(dtype) for each in (angles.cos(), angles.sin()))
     cosines, sines = torch.cat([cosines, cosines], dim=-1), torch.cat([-sines, sines], dim=-1)
@@ -68,24 +60,24 @@ def _heads(stack: Stack, block: Block, x: Tensor, turn: Callable[[Tensor], Tenso
 
 
 def _mlp(stack: Stack, block: Block, x: Tensor) -> Tensor:
-    inner = _ACTIVATIONS[block.activation](_project(stack, x, block.up[0]))
+    inner = ACTIVATIONS[block.activation](_project(stack, x, block.up[0]))
     if len(block.up) == 2:
         inner *= _project(stack, x, block.up[1])
     return _project(stack, inner, block.down).contiguous()
 
 
 def run_layers(
-    stack: Stack, x: Tensor, attending: Attending, out: Tensor, inputs: Tensor | None, rotation: Rotation | None
+    stack: Stack, x: Tensor, attending: Attending, out: Tensor, inputs: list[Tensor] | None, rotation: Rotation | None
 ) -> None:
     """Does what Stack.step does. The residual stream is float32 here too."""
     residual = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     normed = torch.empty_like(residual, dtype=versions.autocast_dtype(stack.device.type) or stack.dtype)
-    turn = None if rotation is None else _turner(rotation, normed.dtype)
+    turn = None if rotation is None else _rope(rotation, normed.dtype)
     delta = None
     for layer, block in enumerate(stack.blocks):
         stack.op.add_norm(block.attention_norm, residual, delta, normed)
         if inputs is not None:
-            inputs[layer] = residual
+            inputs.append(residual.to(x.dtype, copy=True))
         queries, keys, values = _heads(stack, block, normed, turn)
         heads = attending.attend(layer, queries, keys, values, block.scale, block.window)
         delta = _project(stack, heads.transpose(1, 2).flatten(2), block.output).contiguous()

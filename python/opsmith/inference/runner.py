@@ -1,5 +1,6 @@
 """Takes embeddings through a model's blocks, by the fastest way that suits the call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,22 +8,21 @@ from torch import Tensor
 
 from opsmith.inference import prefill, versions
 from opsmith.inference.attention import Attending, Remember
-from opsmith.inference.family import Rotation, StackDescription
-from opsmith.inference.foreign_cache import ForeignCache
-from opsmith.inference.key_values import CacheShape, KeyValues
+from opsmith.inference.caches.foreign import ForeignCache
+from opsmith.inference.caches.kv_cache import CacheShape, KvCache
+from opsmith.inference.description import Rotation, StackDescription
 from opsmith.inference.masks import Masks
 from opsmith.inference.stack import Stack
-from opsmith.inference.weights import SequenceCount
+from opsmith.inference.stats import Stats
 
 
 @dataclass
 class Request:
     x: Tensor  # [sequences, queries, width]
     mask: Masks = None
-    past: KeyValues | None = None
+    past: KvCache | None = None
     rotation: Rotation | None = None  # by default, that of the positions that follow the past
     foreign: ForeignCache | None = None  # takes the place of `past`
-    head_weights: Tensor | None = None
     wants_cache: bool = True
     wants_block_inputs: bool = False
 
@@ -35,16 +35,16 @@ class Request:
 @dataclass
 class Result:
     hidden: Tensor
-    key_values: KeyValues | None
-    block_inputs: Tensor | None
+    kv_cache: KvCache | None
+    block_inputs: Sequence[Tensor]  # each in memory of its own
 
 
 class Runner:
-    def __init__(self, description: StackDescription, sequences: SequenceCount) -> None:
-        self._description = description
-        self.sequences = sequences
+    def __init__(self, description: StackDescription, stats: Stats) -> None:
+        self._final_norm = description.final_norm
         self._most_positions = description.most_positions
-        self.stack = Stack(description, sequences)
+        self._stats = stats
+        self.stack = Stack(description)
 
     def cache_shape(self, sequences: int) -> CacheShape:
         stack = self.stack
@@ -52,9 +52,9 @@ class Runner:
 
     def reaches(self, length: int, *, cached: bool = True) -> bool:
         """Whether a sequence of this length gets the answer of the stock code, run with a cache or without."""
-        rotary = self.stack.rotary
+        rope = self.stack.rope
         # Without a cache, all keys are turned anew when the frequencies change.
-        if not cached and rotary is not None and length >= rotary.steady_below:
+        if not cached and rope is not None and length >= rope.steady_below:
             return False
         return self._most_positions is None or length <= self._most_positions
 
@@ -62,39 +62,47 @@ class Runner:
         """Call it without autograd."""
         x, mask, past = request.x, request.mask, request.past_length
         sequences, queries, _ = x.shape
-        if past == 0:
-            self.sequences.begun += 1
-        few = sequences * queries <= self.stack.most_tokens
-        if few and not self.stack.copies.refresh():
-            self.stack = Stack(self._description, self.sequences)
         stack = self.stack
-        in_one_call = few and request.foreign is None and request.head_weights is None and not isinstance(mask, dict)
+        in_one_call = (
+            sequences * queries <= stack.most_tokens and request.foreign is None and not isinstance(mask, dict)
+        )
         rotation = request.rotation or stack.rotation(x, past)
 
-        key_values = None
+        kv_cache = None
         if request.past is not None:
-            key_values = request.past.extended(queries)
+            kv_cache = request.past.extended(queries)
         elif request.foreign is None and (request.wants_cache or in_one_call):
-            key_values = KeyValues.allocate(self.cache_shape(sequences), queries, exact=not request.wants_cache)
-        # CUDA's autocast runs a final LayerNorm in float32.
-        widened = self._description.final_norm.bias is not None and x.is_cuda and versions.autocast_dtype("cuda")
-        hidden = x.new_empty(x.shape, dtype=torch.float32 if widened else stack.dtype)
-        block_inputs = x.new_empty((len(stack.blocks), *x.shape)) if request.wants_block_inputs else None
+            kv_cache = KvCache.allocate(self.cache_shape(sequences), queries, exact=not request.wants_cache)
+        hidden = x.new_empty(x.shape, dtype=self._output_dtype(x))
 
-        if in_one_call and key_values is not None and not isinstance(mask, dict):
-            stack.step(x, key_values, mask, hidden, block_inputs, rotation)
+        block_inputs: list[Tensor] = []
+        if in_one_call and kv_cache is not None and not isinstance(mask, dict):
+            together = x.new_empty((len(stack.blocks), *x.shape)) if request.wants_block_inputs else None
+            path = stack.step(x, kv_cache, mask, hidden, together, rotation)
+            if together is not None:
+                # One launch copies them all.
+                block_inputs += torch._foreach_mul(together.unbind(), 1)
         else:
-            remember = _into_own(key_values, queries) if request.foreign is None else request.foreign.remember
-            attending = Attending(past, mask, remember, request.head_weights)
-            prefill.run_layers(stack, x, attending, hidden, block_inputs, rotation)
-        return Result(hidden, key_values, block_inputs)
+            path = "layer_by_layer"
+            remember = _into_own(kv_cache, queries) if request.foreign is None else request.foreign.remember
+            kept = block_inputs if request.wants_block_inputs else None
+            prefill.run_layers(stack, x, Attending(past, mask, remember), hidden, kept, rotation)
+        self._stats.count("blocks", path)
+        return Result(hidden, kv_cache, block_inputs)
+
+    def _output_dtype(self, x: Tensor) -> torch.dtype:
+        norm = self._final_norm
+        if norm.bias is None:
+            return torch.promote_types(norm.weight.dtype, x.dtype)
+        # CUDA's autocast runs a LayerNorm in float32.
+        return torch.float32 if x.is_cuda and versions.autocast_dtype("cuda") else self.stack.dtype
 
 
-def _into_own(key_values: KeyValues | None, queries: int) -> Remember:
-    if key_values is None:
+def _into_own(kv_cache: KvCache | None, queries: int) -> Remember:
+    if kv_cache is None:
         return lambda _, keys, values: (keys, values)
-    past = key_values.length - queries
-    filled = key_values.filled()
+    past = kv_cache.length - queries
+    filled = kv_cache.filled()
     room = filled.narrow(4, past, queries)
 
     def remember(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

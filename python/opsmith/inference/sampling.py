@@ -1,5 +1,6 @@
 """Picks tokens on the model's device, and reports them to the host without making the device wait."""
 
+import functools
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +12,12 @@ from opsmith.inference.generation_options import Options
 
 # The op's status for each sequence.
 _RUNNING, _INVALID_SCORES = 0, 2
+
+
+@functools.cache
+def _cpu_sort_is_stable() -> bool:
+    """Where top-p cuts a tie, transformers keeps what `torch.sort` put last, and that differs between versions."""
+    return bool(torch.zeros(64, device="cpu").sort().indices.diff().eq(1).all())
 
 
 class Sampler:
@@ -27,7 +34,7 @@ class Sampler:
         self._noise = None
         if options.do_sample:
             self._noise = torch.empty((sequences, vocabulary), dtype=torch.float32, device=device)
-        self._handle = op.sampler(
+        self._handle = (op.stable_sampler if _cpu_sort_is_stable() else op.sampler)(
             seen[:, :vocabulary].contiguous(),
             torch.empty((sequences, 2, vocabulary), dtype=torch.float32, device=device),
             self.status,

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from opsmith.inference import masks, native
-from opsmith.inference.family import BlockDescription, Norm, Rotation, StackDescription
-from opsmith.inference.key_values import KeyValues
-from opsmith.inference.weights import CompactCopies, Matrix, SequenceCount, lay_out, matrices_alike
+from opsmith.inference.caches.kv_cache import KvCache
+from opsmith.inference.description import BlockDescription, Norm, Rotation, StackDescription
+from opsmith.inference.matrix import Matrix, matrices_alike, vector
+
+# By the number that the op returns.
+_PATHS = dict(enumerate(("cpu", "cuda", "cuda_persistent")))
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Block:
 
 def _norm(op: Any, norm: Norm) -> Any:
     if norm.bias is None:
-        return op.rms_norm(lay_out(norm.weight), float(norm.epsilon))
-    return op.layer_norm(lay_out(norm.weight), lay_out(norm.bias), float(norm.epsilon))
+        return op.rms_norm(vector(norm.weight), float(norm.epsilon))
+    return op.layer_norm(vector(norm.weight), vector(norm.bias), float(norm.epsilon))
 
 
 def _block(op: Any, block: BlockDescription) -> Block:
@@ -50,16 +53,14 @@ def _block(op: Any, block: BlockDescription) -> Block:
 
 
 class Stack:
-    def __init__(self, description: StackDescription, sequences: SequenceCount) -> None:
+    def __init__(self, description: StackDescription) -> None:
         self.op = op = native.load_op()
         self.blocks = [_block(op, block) for block in description.blocks]
         self.final_norm = _norm(op, description.final_norm)
-        self.heads, self.rotary = description.blocks[0].heads, description.rotary
+        self.heads, self.rope = description.blocks[0].heads, description.rope
         self.windows = [block.window for block in self.blocks]
         self.dtype, self.device = self.blocks[0].qkv[0].dtype, self.blocks[0].qkv[0].device
         self.most_tokens = native.MOST_TOKENS[self.device.type]
-        matrices = [each for block in self.blocks for each in (*block.qkv, block.output, *block.up, block.down)]
-        self.copies = CompactCopies(op, matrices, sequences)
         self._handle = op.stack(
             [self._attention_layer(block) for block in self.blocks],
             [self._mlp_layer(block) for block in self.blocks],
@@ -78,12 +79,12 @@ class Stack:
 
     def rotation(self, x: Tensor, past: int, positions: Tensor | None = None) -> Rotation | None:
         """None unless the model has rotary positions. Without `positions`, they follow `past` others."""
-        if self.rotary is None:
+        if self.rope is None:
             return None
         sequences, queries, _ = x.shape
         if positions is None:
             positions = torch.arange(past, past + queries, device=x.device).expand(sequences, -1).contiguous()
-        return self.rotary.at(x, positions, past + queries)
+        return self.rope.at(x, positions)
 
     def _workspace(self, x: Tensor) -> Tensor:
         """On a GPU each stream keeps one, because a step's graph holds its address."""
@@ -100,19 +101,18 @@ class Stack:
     def step(
         self,
         x: Tensor,
-        key_values: KeyValues,
+        kv_cache: KvCache,
         mask: Tensor | None,
         out: Tensor,
         inputs: Tensor | None,
         rotation: Rotation | None = None,
-    ) -> None:
-        """Runs `x` as the last positions of `key_values`, in one call. `inputs` receives each block's input."""
+    ) -> str:
+        """Runs `x` as the last positions of `kv_cache`, and returns the path. `inputs` receives each block's input."""
         sequences, queries, _ = x.shape
         mask = masks.for_kernels(mask, sequences, self.heads.queries, queries)
-        past = key_values.length - queries
+        past = kv_cache.length - queries
         rotation = rotation or self.rotation(x, past)
-        rest = (key_values.store, past, mask, self._workspace(x), out, inputs)
+        rest = (kv_cache.store, past, mask, self._workspace(x), out, inputs)
         if rotation is None:
-            self.op.step(self._handle, x.contiguous(), *rest)
-        else:
-            self.op.rotary_step(self._handle, x.contiguous(), *rotation, *rest)
+            return _PATHS[self.op.step(self._handle, x.contiguous(), *rest)]
+        return _PATHS[self.op.rotary_step(self._handle, x.contiguous(), *rotation, *rest)]

@@ -1,5 +1,6 @@
 """Where the versions of transformers and torch differ."""
 
+import importlib.util
 import sys
 from collections.abc import Callable
 
@@ -8,9 +9,12 @@ import transformers
 
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
+CACHES_HAVE_LAYERS = TRANSFORMERS >= (4, 54)
 # A DynamicCache made from a config drops the positions beyond its sliding_window.
 CACHES_SLIDE = TRANSFORMERS >= (4, 56)
 HONOURS_IS_CAUSAL = hasattr(transformers.utils.generic, "merge_with_config_defaults")
+# An output that was asked for and that no block gave is an empty tuple. Before, it was left out.
+RETURNS_EMPTY_OUTPUTS = importlib.util.find_spec("transformers.utils.output_capturing") is not None
 # Generation gives padding position 0 and counts on from the last position. Before, padding had position 1 and
 # generation counted the real tokens. The two differ only after padding on the right.
 COUNTS_FROM_LAST_POSITION = hasattr(transformers.GenerationMixin, "_prepare_position_ids_for_generation")
@@ -18,22 +22,12 @@ COUNTS_FROM_LAST_POSITION = hasattr(transformers.GenerationMixin, "_prepare_posi
 OWN_MAX_LENGTH_IS_TOTAL = not (5, 0) <= TRANSFORMERS < (5, 17)
 PENALTY_SKIPS_PADDING = TRANSFORMERS >= (5, 23)
 
-_is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 def masks_split_packed_sequences() -> bool:
     """Ask once a model that uses transformers' shared masks has been imported."""
     return hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices")
-
-
-def is_transforming() -> bool:
-    """Whether a compiler, an exporter or a function transform is at work. They need torch's own operations."""
-    return (
-        _is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

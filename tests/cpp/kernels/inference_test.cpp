@@ -75,17 +75,15 @@ TEST_P(Kernels, NormsMatch) {
   }
 }
 
-TEST_P(Kernels, NarrowingRoundsToNearestAndSaysSo) {
+TEST_P(Kernels, OutputsAreRoundedToNearest) {
   BundledOp op("transformer_inference", GetParam());
   for (const Type type : {Type::kFloat16, Type::kBfloat16}) {
     for (const int64_t length : kLengths) {
       // Small enough to reach float16's subnormals.
-      const Array wide = Array::random(Type::kFloat32, {length}, 1, -3e-4, 3e-4);
-      const Array copy(type, {length});
-      const Array inexact(Type::kInt32, {});
-      op.call("narrow", wide, copy, inexact);
-      EXPECT_EQ(copy.values(), Array(type, {length}, wide.values()).values());
-      EXPECT_EQ(inexact.values()[0], 1);
+      const Array wide = Array::random(Type::kFloat32, {length, 1}, 1, -3e-4, 3e-4);
+      const Array out(type, {1, length});
+      op.call("multiply", Array(Type::kFloat32, {1, 1}, Values(1, 1)), op.call("matrix", wide, nullptr), out);
+      EXPECT_EQ(out.values(), Array(type, {length}, wide.values()).values());
     }
   }
 }

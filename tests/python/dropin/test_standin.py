@@ -52,9 +52,43 @@ def test_kernel_injection_runs_our_kernels(package, request, model):
     )
     assert engine.module is model
     assert model.device.type == ("cuda" if torch.cuda.is_available() else "cpu")
-    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(model.transformer.h[0]), "forward", None)
+    with torch.no_grad():
         torch.testing.assert_close(engine(ids.to(model.device)).logits.cpu(), expected, rtol=0, atol=1e-5)
+    assert list(engine.stats()["blocks"]) == [model.device.type]
+
+
+def formats_of(model):
+    return {each.store.format for each in model.parameters() if hasattr(each, "store")}
+
+
+@pytest.mark.parametrize(
+    ("rounded_to", "dtype", "formats"),
+    [
+        (torch.float32, torch.float32, set()),
+        (torch.float16, torch.float32, {"float16"}),
+        (torch.bfloat16, torch.float32, {"bfloat16"}),
+        (torch.float32, torch.bfloat16, {"bfloat16"}),
+    ],
+    ids=str,
+)
+def test_kernel_injection_stores_16_bits_where_that_loses_nothing(taken_over, model, rounded_to, dtype, formats):
+    with torch.no_grad():
+        # float16 would lose it.
+        model.transformer.h[1].mlp.c_fc.weight[0, 0] = 1e-12
+    expected = copy.deepcopy(model.to(rounded_to).float()).to(dtype).state_dict()
+    taken_over.init_inference(model, dtype=dtype, kernel_inject=True)
+    assert formats_of(model) == formats
+    torch.testing.assert_close(dict(model.state_dict()), dict(expected), rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, "int8"], ids=repr)
+def test_int8_gives_int8_weights_in_a_float16_model(taken_over, model, dtype):
+    ids = torch.tensor([[3, 1, 4, 1, 5]])
+    with torch.no_grad():
+        expected = model(ids).logits
+        found = taken_over.init_inference(model, dtype=dtype, kernel_inject=True)(ids.to(model.device)).logits
+    assert (formats_of(model), found.dtype) == ({"int8"}, torch.float16)
+    assert (found.float().cpu() - expected).norm() < 0.02 * expected.norm()
 
 
 def test_kernel_injection_into_a_llama(taken_over):
@@ -63,9 +97,9 @@ def test_kernel_injection_into_a_llama(taken_over):
     ids = torch.tensor([[3, 1, 4, 1, 5]])
     expected = model(ids).logits
     engine = taken_over.init_inference(model, dtype=torch.float32, kernel_inject=True)
-    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(model.model.layers[0]), "forward", None)
+    with torch.no_grad():
         torch.testing.assert_close(engine(ids.to(model.device)).logits.cpu(), expected, rtol=0, atol=1e-5)
+    assert engine.stats()["blocks"] == {model.device.type: 1}
 
 
 @pytest.mark.parametrize(
@@ -89,7 +123,7 @@ def test_config_and_aliases(taken_over, model, config, dtype, as_file, tmp_path)
         {"replace_with_kernel_inject": False},
         {"mp_size": 2},
         {"tensor_parallel": {"tp_size": 2}},
-        {"dtype": torch.int8},
+        {"dtype": torch.float64},
         {"quant": {"enabled": True}},
         {"checkpoint": "checkpoints.json"},
         {"misspelt": 1},

@@ -3,14 +3,19 @@ import torch
 
 pytest.register_assert_rewrite(f"{__package__}.helpers")
 
+from opsmith.inference.patching import provenance  # noqa: E402
+
 from . import helpers  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def only_references_run_stock_blocks(monkeypatch):
     """Without this, an `init_inference` that did nothing would agree with every reference."""
-    for kind in helpers.STOCK_FORWARDS:
-        monkeypatch.setattr(kind, "forward", helpers.for_references_only(kind))
+    for kind, guard in helpers.GUARDED_FORWARDS.items():
+        monkeypatch.setattr(kind, "forward", guard)
+    # This one patch must not send the model to the stock code.
+    is_shipped, guards = provenance._is_shipped, list(helpers.GUARDED_FORWARDS.values())
+    monkeypatch.setattr(provenance, "_is_shipped", lambda layer: layer in guards or is_shipped(layer))
 
 
 @pytest.fixture(autouse=True)

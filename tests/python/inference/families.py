@@ -12,7 +12,7 @@ POSITIONS = 128
 WINDOW = 6
 
 SHAPED_LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_WINDOWS_SINCE = {"Mistral": (4, 42), "Qwen2": (4, 53), "Qwen3": (4, 53)}
+_WINDOWS_SINCE = {"Mistral": (4, 46), "Qwen2": (4, 53), "Qwen3": (4, 53)}
 _LLAMA_PARTS = {
     "h.": "layers.",
     "attn.c_attn": "attn.k_proj",
@@ -29,7 +29,8 @@ _LLAMA_PARTS = {
 
 
 def exists(family):
-    return hasattr(transformers, f"{family}Model")
+    """Whether this transformers has the family, in a version that the kernels stand in for."""
+    return hasattr(transformers, f"{family}Model") and (family == "GPT2" or TRANSFORMERS.release >= (4, 46))
 
 
 def _block_class(family):
@@ -43,7 +44,8 @@ BLOCK_CLASSES = tuple(map(_block_class, filter(exists, ("GPT2", *SHAPED_LIKE_LLA
 def for_families(*families):
     """Runs a test, and its `pair`, on each. Without this mark it runs on GPT-2."""
     absent = {
-        name: pytest.mark.skipif(not exists(name), reason=f"this transformers has no {name}") for name in families
+        name: pytest.mark.skipif(not exists(name), reason=f"the kernels need a newer transformers for {name}")
+        for name in families
     }
     return pytest.mark.parametrize("family", [pytest.param(name, marks=mark) for name, mark in absent.items()])
 

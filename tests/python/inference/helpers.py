@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import GPT2Model
 
 import opsmith
+from opsmith.inference.patching import modes
 
 from .families import BLOCK_CLASSES, TRANSFORMERS, VOCABULARY, tiny_config
 
@@ -96,6 +97,9 @@ def for_references_only(kind):
     return forward
 
 
+GUARDED_FORWARDS = {kind: for_references_only(kind) for kind in BLOCK_CLASSES}
+
+
 def stock_blocks_allowed():
     return mock.patch.object(GUARD, "on", False)
 
@@ -118,7 +122,30 @@ def falls_back_once(reason):
     assert re.search(reason, messages[0], re.IGNORECASE)
 
 
-class Shapes(TorchFunctionMode):
+@contextlib.contextmanager
+def in_our_loop(engine):
+    """Every `generate` of the block, and one at least, must take opsmith's loop."""
+    before = engine.stats()["generate"]
+    yield
+    after = engine.stats()
+    assert after["generate"].get("stock") == before.get("stock"), after["fallbacks"]
+    assert after["generate"]["opsmith"] > before.get("opsmith", 0)
+
+
+class Observer(TorchFunctionMode):
+    """It changes no operation, so unlike other modes it leaves the model on the kernels."""
+
+    def __enter__(self):
+        self.unnoticed = mock.patch.object(modes, "is_intercepting", lambda: False)
+        self.unnoticed.start()
+        return super().__enter__()
+
+    def __exit__(self, *details):
+        self.unnoticed.stop()
+        return super().__exit__(*details)
+
+
+class Shapes(Observer):
     """Records the shapes of the tensors that torch returns."""
 
     def __init__(self):
@@ -132,7 +159,7 @@ class Shapes(TorchFunctionMode):
         return result
 
 
-class MatrixProducts(TorchFunctionMode):
+class MatrixProducts(Observer):
     """Records the matrix products that torch is asked for."""
 
     NAMES = ("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm", "scaled_dot_product_attention")

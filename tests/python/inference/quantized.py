@@ -1,5 +1,6 @@
 """Quantized models, each beside a stock one whose weights were rounded by `opsmith.quant`."""
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -8,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 import opsmith
 from opsmith.quant import quantize
 
+from .families import exists
 from .helpers import VOCABULARY, Pair, randomize, reference_copy, tiny_model
 
 FORMATS = {"fp8_e4m3": 8, "fp6_e3m2": 6, "int8": 8, "int4": 4}  # with their bits
@@ -17,6 +19,8 @@ def small_model(device, family="GPT2", tied=True):
     """A row has a whole group and a short one."""
     if family == "GPT2":
         return tiny_model(device, n_embd=160, n_inner=200, n_layer=2, tie_word_embeddings=tied)
+    if not exists(family):
+        pytest.skip(f"the kernels need a newer transformers for {family}")
     config = getattr(transformers, f"{family}Config")(
         vocab_size=VOCABULARY,
         hidden_size=160,

@@ -131,12 +131,13 @@ def test_a_change_to_a_llama(used_pair, change):
     test_a_change_between_generations(used_pair, change)
 
 
-@also_for("Llama")
-def test_an_edit_in_the_middle_of_a_generation(used_pair, device):
+@pytest.mark.parametrize("change", [scale_a_matrix, scale_a_matrix_through_data, assign_data, change_an_epsilon])
+def test_a_change_in_the_middle_of_a_generation(used_pair, device, change):
     def edit_between_steps(model):
         _, cache = step(model, tokens(2, 4, device))
         _, cache = step(model, tokens(2, 1, device, seed=1), cache)
-        scale_a_matrix(model)
+        torch.manual_seed(0)
+        change(model)
         return step(model, tokens(2, 1, device, seed=2), cache)[0]
 
     used_pair.assert_agree(edit_between_steps)
@@ -177,17 +178,12 @@ def test_moves_between_devices(family, rounded_to):
         assert assert_both_loops_agree(pair).device.type == device
 
 
-@pytest.mark.parametrize("name", ["", "transformer", "transformer.wte", "transformer.wpe", "lm_head"])
-def test_hooks_outside_the_blocks_take_effect_without_a_fallback(pair, name):
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.base_model, lambda model: model.lm_head])
+@also_for("Llama")
+def test_hooks_around_the_stack_take_effect_while_the_kernels_run(pair, part):
     def flip_the_output(module, inputs, output):
         (output if torch.is_tensor(output) else output[0]).neg_()
 
     before = assert_both_loops_agree(pair)
-    pair.change_both(lambda model: model.get_submodule(name).register_forward_hook(flip_the_output))
+    pair.change_both(lambda model: part(model).register_forward_hook(flip_the_output))
     assert relative_error(assert_both_loops_agree(pair), before) > 1e-2
-
-
-@for_families("Llama")
-@pytest.mark.parametrize("name", ["model", "model.embed_tokens", "lm_head"])
-def test_hooks_outside_a_llamas_blocks(pair, name):
-    test_hooks_outside_the_blocks_take_effect_without_a_fallback(pair, name)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from .families import SHAPED_LIKE_LLAMA, TRANSFORMERS, VOCABULARY, also_for, for_families
 from .helpers import (
@@ -12,6 +12,7 @@ from .helpers import (
     accelerate,
     assert_close,
     generate,
+    in_our_loop,
     left_padded,
     positions_of,
     skip_unless_stock_computes_in,
@@ -26,13 +27,9 @@ def describe(options):
     return ",".join(f"{name}={value}" for name, value in options.items()) or "defaults"
 
 
-def without_the_models_loop():
-    return mock.patch.object(GenerationMixin, "generate", side_effect=AssertionError("handed over to model.generate"))
-
-
 def assert_own_loop_agrees(pair, *inputs, **options):
     expected = generate(pair.stock, *inputs, **options)
-    with without_the_models_loop():
+    with in_our_loop(pair.engine):
         actual = generate(pair.engine, *inputs, **options)
     assert_close(actual, expected)
     return actual
@@ -77,7 +74,7 @@ def test_hundreds_of_tokens_after_padding(family, device):
     """The loop makes positions, masks and room for tokens some hundreds of steps at a time."""
     pair = accelerate(tiny_model(device, family=family, num_hidden_layers=1, max_position_embeddings=512))
     ids, mask = left_padded([0, 2], 4, device)
-    with without_the_models_loop():
+    with in_our_loop(pair.engine):
         sequences = pair.engine.generate(ids, attention_mask=mask, max_new_tokens=270)
     mask = torch.cat([mask, mask.new_ones((2, 270))], dim=1)
     logits = pair.stock(sequences, attention_mask=mask, position_ids=positions_of(mask)).logits
@@ -87,7 +84,7 @@ def test_hundreds_of_tokens_after_padding(family, device):
 @also_for("Llama")
 def test_a_long_prompt_gets_neither_a_mask_nor_logits_for_each_position(pair, device):
     ids = tokens(1, 101, device)
-    with Shapes() as shapes, without_the_models_loop():
+    with Shapes() as shapes, in_our_loop(pair.engine):
         pair.engine.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
     assert (1, 101, 64) in shapes.seen
     assert not any(shape[-2:] in [(101, 101), (101, VOCABULARY)] for shape in shapes.seen)
@@ -197,6 +194,15 @@ def test_sampling_draws_the_stock_tokens_from_the_same_seed(pair, device, option
     assert_own_loop_agrees(pair, tokens(3, 5, device), max_new_tokens=16, **{"do_sample": True, **options})
 
 
+@pytest.mark.parametrize("top_k", [0, 50])
+def test_top_p_cuts_equal_scores_where_stock_does(device, top_k):
+    model = tiny_model(device, tie_word_embeddings=False)
+    # Each score is one of three elements of the hidden state, so ties are exact in any order of summing.
+    model.lm_head.weight.copy_(torch.eye(64)[torch.arange(VOCABULARY) % 3])
+    options = {"do_sample": True, "top_k": top_k, "top_p": 0.6, "max_new_tokens": 16}
+    assert_own_loop_agrees(accelerate(model), tokens(3, 5, device), **options)
+
+
 def test_sampling_from_gpt2s_vocabulary(device):
     pair = accelerate(tiny_model(device, vocab_size=50257, n_layer=1))
     assert_own_loop_agrees(pair, tokens(2, 5, device), max_new_tokens=8, **XTTS_SAMPLING)
@@ -243,7 +249,7 @@ def test_a_streamer_sees_what_it_sees_from_stock(pair, device, rows):
     options = {"eos_token_id": greedy_continuation(pair, ids)[0][3], "pad_token_id": 0, "max_new_tokens": 8}
     actual, expected = RecordingStreamer(), RecordingStreamer()
     pair.stock.generate(ids, streamer=expected, **options)
-    with without_the_models_loop():
+    with in_our_loop(pair.engine):
         pair.engine.generate(ids, streamer=actual, **options)
     assert actual.transcript() == expected.transcript()
 
@@ -338,7 +344,7 @@ def test_in_16_bits_each_greedy_token_is_among_the_exact_best(device, family, dt
     """Rounding may swap near ties, so the tokens are scored rather than compared."""
     skip_unless_stock_computes_in(dtype, device)
     pair = accelerate(tiny_model(device, family=family).to(dtype))
-    with without_the_models_loop():
+    with in_our_loop(pair.engine):
         sequences = pair.engine.generate(tokens(3, 5, device), max_new_tokens=20)
     logits = pair.stock.double()(sequences).logits[:, 4:-1]
     shortfall = logits.amax(-1) - logits.gather(-1, sequences[:, 5:, None])[..., 0]
@@ -354,7 +360,7 @@ def test_a_pad_that_is_no_token(pair, device):
         "eos_token_id": greedy_continuation(pair, ids)[0][1],
     }
     expected = generate(pair.stock, ids, pad_token_id=0, **options)
-    with without_the_models_loop():
+    with in_our_loop(pair.engine):
         actual = generate(pair.engine, ids, pad_token_id=-1, **options)
     assert actual[0, -1] == -1
     assert_close(actual.clamp(min=0), expected)

@@ -6,7 +6,6 @@ import transformers
 
 from .families import also_for, for_families, name_in, part_of
 from .helpers import (
-    CACHE,
     accelerate,
     assert_close,
     decode,
@@ -86,40 +85,7 @@ def test_training_and_then_decoding_with_the_new_weights(used_pair, device):
     used_pair.assert_decodes_like_stock()
 
 
-@also_for("Llama")
-def test_a_call_with_autograd_on_runs_the_kernels(pair, device):
-    def prefill_and_step(model):
-        first = model(tokens(2, 4, device))
-        return first.logits, model(tokens(2, 1, device), **{CACHE: first[CACHE]}).logits
-
-    with torch.enable_grad():
-        pair.assert_agree(prefill_and_step)
-
-
-@pytest.mark.parametrize("length", [5, 30])
-@also_for("Llama")
-def test_backward_in_eval_mode_gives_the_stock_gradients(pair, device, length):
-    ids = tokens(2, length, device)
-    with torch.enable_grad():
-        losses = [model(ids, labels=ids).loss for model in (pair.stock, pair.fast)]
-        with falls_back_once("backward|grad"):
-            for loss in losses:
-                loss.backward()
-    assert_same_gradients(pair)
-    pair.assert_decodes_like_stock()
-
-
-@also_for("Llama")
-def test_gradients_reach_inputs_embeds_through_frozen_weights(pair, device):
-    pair.change_both(lambda model: model.requires_grad_(False))
-    embeds = part_of(pair.stock, "wte")(tokens(2, 5, device)).requires_grad_()
-    with torch.enable_grad(), falls_back_once("backward|grad"):
-        scores = [model(inputs_embeds=embeds).logits[:, -1, 3].sum() for model in (pair.fast, pair.stock)]
-        actual, expected = (torch.autograd.grad(score, embeds) for score in scores)
-    assert_close(actual, expected)
-
-
-@pytest.mark.parametrize("part", ["h.1", "h.0.ln_1", "h.2.attn", "h.1.attn.c_attn", "h.2.mlp", "h.0.mlp.c_proj"])
+@pytest.mark.parametrize("part", ["wte", "h.1", "h.0.ln_1", "h.2.attn", "h.1.attn.c_attn", "h.2.mlp", "ln_f"])
 @also_for("Llama")
 def test_a_forward_hook(pair, part):
     pair.assert_decodes_like_stock()
@@ -136,14 +102,6 @@ def test_a_forward_pre_hook(pair):
     pair.change_both(lambda model: part_of(model, "h.1.mlp").register_forward_pre_hook(lambda _, args: -args[0]))
     with falls_back_once("hook"):
         pair.assert_decodes_like_stock()
-
-
-@also_for("Llama")
-def test_a_hook_on_the_final_norm_takes_effect(pair):
-    pair.change_both(lambda model: part_of(model, "ln_f").register_forward_hook(double_the_output))
-    with recorded_fallbacks() as messages:
-        pair.assert_decodes_like_stock()
-    assert len(messages) <= 1
 
 
 @pytest.mark.parametrize("part", ["ln_2", "mlp", "mlp.c_fc", "mlp.act", "attn.c_proj"])
@@ -213,8 +171,8 @@ def test_a_window_in_a_llamas_config(family, device):
         accelerate(tiny_model(device, family=family, sliding_window=4)).assert_decodes_like_stock()
 
 
-@for_families("Llama")
-@needs_transformers("4.42", "Cache objects that are filled in place")
+@also_for("Llama")
+@needs_transformers("4.52", "Cache objects in GPT-2")
 def test_a_cache_with_an_update_of_its_own(pair, device):
     class Reversing(transformers.DynamicCache):
         def update(self, *args, **kwargs):

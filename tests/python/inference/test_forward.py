@@ -8,7 +8,7 @@ import transformers
 
 import opsmith
 
-from .families import TRANSFORMERS, also_for, for_families
+from .families import also_for
 from .helpers import (
     CACHE,
     FORWARD_PARAMETERS,
@@ -160,12 +160,11 @@ def test_a_4d_mask_that_looks_ahead(pair, device, length):
 
 
 @pytest.mark.skipif("head_mask" not in FORWARD_PARAMETERS, reason="this transformers has no head_mask")
-@short_and_long_calls
-@pytest.mark.parametrize("weights", [[1, 0, 0.5, 1], [[1, 0, 1, 1], [0, 0, 1, 1], [1, 1, 0.5, 0]]], ids=["1d", "2d"])
-def test_head_mask(device, length, weights):
+def test_head_mask(device):
     pair = accelerate(tiny_model(device, attn_implementation="eager"))
-    head_mask = torch.tensor(weights, device=device)
-    pair.assert_agree(lambda model: model(tokens(2, length, device), head_mask=head_mask).logits)
+    head_mask = torch.tensor([1, 0, 0.5, 1], device=device)
+    with falls_back_once("head_mask"):
+        pair.assert_agree(lambda model: model(tokens(2, 5, device), head_mask=head_mask).logits)
 
 
 @short_and_long_calls
@@ -297,10 +296,18 @@ def test_a_cache_passed_with_use_cache_off(pair, device):
     pair.assert_agree(call)
 
 
-@for_families("Llama")
-@pytest.mark.skipif(TRANSFORMERS.release >= (4, 42), reason="this transformers adds 4-D masks to the scores")
-@needs_transformers("4.39", "4-D masks")
-def test_a_4d_mask_of_flags(pair, device):
-    mask = torch.ones(1, 1, 5, 5, device=device).tril().triu(-2)
-    with falls_back_once("4-D"):
-        pair.assert_agree(lambda model: model(tokens(1, 5, device), attention_mask=mask).logits)
+@pytest.mark.parametrize("length", [1, 70], ids=["step", "prefill"])
+@also_for("Llama")
+def test_each_hidden_state_holds_only_its_own_memory(pair, device, length):
+    states = pair.assert_agree(lambda model: model(tokens(2, length, device), output_hidden_states=True).hidden_states)
+    assert [state.untyped_storage().nbytes() for state in states] == [state.nbytes for state in states]
+
+
+@also_for("Llama")
+@needs_transformers("4.57", "sdpa attention that stays when attention outputs are asked for")
+@pytest.mark.filterwarnings("ignore:`output_attentions=True` is not supported")
+def test_attention_outputs_that_stock_does_not_give_leave_the_kernels_on(pair, device):
+    fast, stock = (model.base_model(tokens(2, 4, device), output_attentions=True) for model in (pair.fast, pair.stock))
+    assert list(fast.keys()) == list(stock.keys())
+    assert all(fast[key] == stock[key] for key in stock if "attentions" in key)
+    assert_close(fast[0], stock[0])

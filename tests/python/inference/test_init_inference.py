@@ -23,7 +23,7 @@ from .helpers import (
 
 def test_the_engine_holds_the_given_model_on_its_device(pair, device):
     assert pair.engine.module is pair.fast
-    assert isinstance(pair.fast, type(pair.stock))
+    assert type(pair.fast) is type(pair.stock)
     assert {(weight.device.type, weight.dtype) for weight in pair.fast.parameters()} == {(device, torch.float32)}
     pair.assert_decodes_like_stock()
 

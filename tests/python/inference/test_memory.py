@@ -45,11 +45,10 @@ def test_extra_memory_is_at_most_a_tenth_of_the_weights(device, rounded_to, dtyp
     model = round_weights(tiny_model(device, n_embd=width, n_head=8, n_layer=layers), rounded_to).to(dtype)
     weights = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
     kv_cache = 2 * layers * POSITIONS * width * dtype.itemsize
-    copy_in_16_bits = weights / 2 if rounded_to != dtype else 0
     before = bytes_in_use(device)
     engine = opsmith.init_inference(model)
     use_every_route(engine, device)
-    assert bytes_in_use(device) - before <= kv_cache + copy_in_16_bits + weights / 10
+    assert bytes_in_use(device) - before <= kv_cache + weights / 10
 
 
 def test_nothing_grows_over_1000_generations(device):

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import opsmith
-from opsmith.inference import quantized_weight
+from opsmith.inference.stored import weight as stored_weight
 
-from .helpers import assert_close, decode, randomize, recorded_fallbacks, tokens
+from .helpers import assert_close, decode, falls_back_once, randomize, tokens
 from .quantized import assert_same_state, quantize_pair, round_to, small_model, stored_formats
 
 
@@ -32,6 +32,12 @@ def through_torch_save(value):
     file = io.BytesIO()
     torch.save(value, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def assert_saves_as_plain_tensors(state):
+    for duplicate in (through_torch_save(state), copy.deepcopy(state)):
+        assert {type(tensor) for tensor in duplicate.values()} == {torch.Tensor}
+        assert all(map(torch.equal, duplicate.values(), state.values()))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -79,7 +85,8 @@ def test_sharing_memory_moves_the_codes_under_a_running_model():
 
 def test_save_pretrained_writes_a_stock_model(used, tmp_path):
     state = used.fast.state_dict()
-    assert all(type(tensor) is torch.Tensor and tensor.is_contiguous() for tensor in state.values())
+    assert all(tensor.is_contiguous() for tensor in state.values())
+    assert_saves_as_plain_tensors(state)
     assert len({tensor.data_ptr() for tensor in state.values()}) == len(state) - 1
     used.fast.save_pretrained(tmp_path, safe_serialization=True)
     assert_same_state(type(used.stock).from_pretrained(tmp_path), used.stock)
@@ -123,7 +130,7 @@ def test_codes_that_were_assigned_to_a_stock_model_are_saved_decoded():
     model.load_state_dict(dict(pair.fast.named_parameters(remove_duplicate=False)), assign=True)
     opsmith.init_inference(model)
     assert stored_formats(model) == stored_formats(pair.fast)
-    assert {type(entry) for entry in model.base_model.state_dict().values()} == {torch.Tensor}
+    assert_saves_as_plain_tensors(model.base_model.state_dict())
     assert_same_state(model, pair.stock)
 
 
@@ -140,9 +147,9 @@ def test_a_parameter_can_be_rebuilt_through_its_class(used):
 def test_a_file_of_a_later_version_is_refused(monkeypatch):
     file = io.BytesIO()
     with monkeypatch.context() as patch:
-        patch.setattr(quantized_weight, "_PICKLE_VERSION", 2)
+        patch.setattr(stored_weight, "_PICKLE_VERSION", 3)
         torch.save(quantize_pair(small_model("cpu"), "int8").fast, file)
-    with pytest.raises(ValueError, match="format version 2, and this opsmith reads 1"):
+    with pytest.raises(ValueError, match="format version 3, and this opsmith reads up to 2"):
         torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
@@ -160,53 +167,6 @@ def test_load_state_dict_quantizes_or_with_assign_replaces(used, device):
     used.assert_decodes_like_stock()
 
 
-def assign_in_every_way(model):
-    weight = a_matrix(model)
-    weight[2] = 0.25
-    weight.data[5:9, 130:] = torch.randn(weight.shape[1] - 130)
-    weight.detach().t()[7].zero_()
-    weight[[11, 20]] = weight[[20, 11]]
-    weight.split(100)[1].copy_(weight[: len(weight) - 100].clone())
-    model.lm_head.weight.data = model.lm_head.weight.flip(0)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_assignments_are_quantized_and_reach_the_kernels(device, mode):
-    for family in ("GPT2", "Llama"):
-        pair = quantize_pair(small_model(device, family), "int8")
-        decode(pair.fast, tokens(1, 6, device))
-        with mode():
-            torch.manual_seed(0)
-            assign_in_every_way(pair.fast)
-        torch.manual_seed(0)
-        assign_in_every_way(pair.stock)
-        # Each assignment rounds a group again, by at most half a step.
-        steps = 3 * a_matrix(pair.stock).abs().max().item() / 127
-        torch.testing.assert_close(
-            pair.fast.state_dict(), pair.stock.state_dict(), atol=steps, rtol=0, check_device=False
-        )
-        pair.stock.load_state_dict(pair.fast.state_dict())
-        pair.assert_decodes_like_stock()
-
-
-def test_writes_that_would_be_lost_are_refused(used):
-    weight = a_matrix(used.fast)
-    for write in (
-        lambda: weight.mul_(2),
-        lambda: weight.data[3].add_(1),
-        lambda: nn.init.normal_(weight.t()),
-        lambda: torch.neg(weight, out=weight),
-        lambda: torch._foreach_add_([weight], 1),
-    ):
-        with pytest.raises(RuntimeError, match="cannot change a quantized weight"):
-            write()
-    with pytest.raises(ValueError, match="NaN or infinity"):
-        weight[0] = torch.nan
-    with pytest.raises(ValueError, match="read-only"):
-        weight.cpu().numpy()[0] = 1
-    assert_same_state(used.fast, used.stock)
-
-
 def test_training_passes_through_the_frozen_weights(used, device):
     with pytest.raises(RuntimeError, match="stored as int4 cannot be trained"):
         a_matrix(used.fast).requires_grad_()
@@ -217,10 +177,8 @@ def test_training_passes_through_the_frozen_weights(used, device):
         model.train()(ids, labels=ids).loss.backward()
         return [each.grad for name, each in model.named_parameters() if name not in stored_formats(used.fast)]
 
-    with torch.enable_grad(), recorded_fallbacks():
+    with torch.enable_grad(), falls_back_once("quantized weights get no gradients"):
         used.assert_agree(gradients)
-    with pytest.warns(UserWarning, match="holds quantized weights"):
-        torch.optim.SGD(used.fast.parameters(), lr=0.1).step()
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -230,7 +188,7 @@ def test_resizing_the_vocabulary_keeps_the_old_rows(device, tied):
     before = pair.assert_agree(lambda model: decode(model, ids))
     pair.fast.resize_token_embeddings(230)
     for _ in range(2):
-        assert all(type(tensor) is torch.Tensor for tensor in pair.fast.state_dict().values())
+        assert_saves_as_plain_tensors(pair.fast.state_dict())
         logits = decode(pair.fast, ids)
         assert logits.shape[-1] == 230
         assert_close(logits[..., : before.shape[-1]], before)

@@ -1,7 +1,6 @@
 """`init_inference(weights=...)`: its results, its memory and its refusals."""
 
 import copy
-import weakref
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import prune
 
 import opsmith
-from opsmith.inference import quantizing
+from opsmith.inference.stored.store import Store
 
 from .helpers import (
     MatrixProducts,
@@ -18,7 +17,6 @@ from .helpers import (
     assert_as_accurate_as_stock,
     assert_close,
     decode,
-    needs_transformers,
     recorded_fallbacks,
     reference_copy,
     tokens,
@@ -31,7 +29,7 @@ FAMILIES = [
     *[("Llama", format, format.startswith("int")) for format in FORMATS],
     ("Mistral", "int4", False),
     ("Qwen2", "fp6_e3m2", True),
-    pytest.param("Qwen3", "fp8_e4m3", False, marks=needs_transformers("4.51", "Qwen3")),
+    ("Qwen3", "fp8_e4m3", False),
 ]
 
 
@@ -108,9 +106,9 @@ def test_only_the_codes_remain_and_take_a_tenth_over_nominal_at_most(device, for
     model = small_model(device, "Llama")
     # A model that has run holds more references to its weights.
     decode(opsmith.init_inference(model).module, tokens(1, 6, device))
-    originals = [weakref.ref(module.weight) for module in (*matrices_of(model), model.lm_head)]
+    originals = [StorageWeakRef(module.weight.untyped_storage()) for module in (*matrices_of(model), model.lm_head)]
     opsmith.init_inference(model, weights=format)
-    assert [original() for original in originals] == [None] * len(originals)
+    assert all(original.expired() for original in originals)
     assert model.lm_head.weight is model.get_input_embeddings().weight
     for module in (*matrices_of(model), model.lm_head):
         quantized, bits = module.weight.quantized, 8 if module is model.lm_head else FORMATS[format]
@@ -122,13 +120,13 @@ def test_each_matrix_is_freed_before_the_next_is_quantized(device, monkeypatch):
     model = small_model(device, "Llama")
     decode(opsmith.init_inference(model).module, tokens(1, 6, device))
     storages = [StorageWeakRef(module.weight.untyped_storage()) for module in (*matrices_of(model), model.lm_head)]
-    alive, encode = [], quantizing.quantized_parameter
+    alive, encode = [], Store.of
 
     def counting(*args, **kwargs):
         alive.append(sum(not storage.expired() for storage in storages))
         return encode(*args, **kwargs)
 
-    monkeypatch.setattr(quantizing, "quantized_parameter", counting)
+    monkeypatch.setattr(Store, "of", counting)
     opsmith.init_inference(model, weights="int4")
     assert alive == list(range(len(storages), 0, -1))
     assert all(storage.expired() for storage in storages)
@@ -137,7 +135,7 @@ def test_each_matrix_is_freed_before_the_next_is_quantized(device, monkeypatch):
 def test_running_out_of_memory_leaves_a_model_that_the_same_call_finishes(device, monkeypatch):
     model = small_model(device, "Llama")
     expected = quantize_pair(copy.deepcopy(model), "int8").stock
-    room, encode = iter(range(2)), quantizing.quantized_parameter
+    room, encode = iter(range(2)), Store.of
 
     def failing(*args, **kwargs):
         if next(room, None) is None:
@@ -145,7 +143,7 @@ def test_running_out_of_memory_leaves_a_model_that_the_same_call_finishes(device
         return encode(*args, **kwargs)
 
     with monkeypatch.context() as patch, pytest.raises(torch.cuda.OutOfMemoryError):
-        patch.setattr(quantizing, "quantized_parameter", failing)
+        patch.setattr(Store, "of", failing)
         opsmith.init_inference(model, torch.float16, "int8")
     assert len(stored_formats(model)) == 2
     ids = tokens(1, 6, device)
@@ -172,11 +170,11 @@ class OtherLinear(nn.Linear):
 
 SPOILERS = {
     "nan": (lambda mlp: mlp.up_proj.weight[3, 3].fill_(torch.nan), r"up_proj\.weight holds NaN"),
-    "infinity": (lambda mlp: mlp.up_proj.weight[3, 3].fill_(-torch.inf), r"up_proj\.weight holds NaN or infinity"),
-    "meta": (lambda mlp: mlp.up_proj.to("meta"), "up_proj cannot be quantized on the device meta"),
-    "pruned": (lambda mlp: prune.identity(mlp.up_proj, "weight"), "up_proj cannot be quantized"),
-    "adapter": (lambda mlp: setattr(mlp, "up_proj", nn.Sequential(mlp.up_proj)), "up_proj cannot be quantized"),
-    "subclass": (lambda mlp: setattr(mlp, "up_proj", OtherLinear(2, 2)), "up_proj cannot be quantized"),
+    "infinity": (lambda mlp: mlp.up_proj.weight[3, 3].fill_(-torch.inf), r"up_proj\.weight holds NaN, infinity"),
+    "meta": (lambda mlp: mlp.up_proj.to("meta"), "up_proj cannot be stored as int8 on the device meta"),
+    "pruned": (lambda mlp: prune.identity(mlp.up_proj, "weight"), "up_proj cannot be stored as int8"),
+    "adapter": (lambda mlp: setattr(mlp, "up_proj", nn.Sequential(mlp.up_proj)), "up_proj cannot be stored as int8"),
+    "subclass": (lambda mlp: setattr(mlp, "up_proj", OtherLinear(2, 2)), "up_proj cannot be stored as int8"),
 }
 
 
@@ -191,5 +189,7 @@ def test_a_weight_that_cannot_be_stored_is_named_before_anything_changes(device,
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "", 8, torch.int8, ["int8"]], ids=repr)
 def test_an_unknown_format_lists_the_known(format):
-    with pytest.raises(ValueError, match="'fp8_e4m3', 'fp6_e3m2', 'int8', 'int4' or None, but is"):
+    with pytest.raises(
+        ValueError, match="'float16', 'bfloat16', 'fp8_e4m3', 'fp6_e3m2', 'int8', 'int4' or None, but is"
+    ):
         opsmith.init_inference(small_model("cpu"), weights=format)

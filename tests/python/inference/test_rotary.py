@@ -7,7 +7,7 @@ import torch
 
 import opsmith
 
-from .families import TRANSFORMERS, for_families
+from .families import for_families
 from .helpers import (
     accelerate,
     assert_close,
@@ -15,7 +15,6 @@ from .helpers import (
     falls_back_once,
     generate,
     left_padded,
-    needs_transformers,
     relative_error,
     tiny_model,
     tokens,
@@ -26,12 +25,11 @@ pytestmark = for_families("Llama")
 LIMIT = 16
 ORIGINAL = {"original_max_position_embeddings": LIMIT}
 LONGROPE = {"short_factor": [1 + n / 8 for n in range(8)], "long_factor": [2.0 + n for n in range(8)], **ORIGINAL}
-needs_shared_module = needs_transformers("4.43", "the newer scaling kinds")
 
 
 def scaled_model(device, kind, settings):
     limit = LIMIT if kind == "dynamic" else 3 * LIMIT
-    scaling = {"type" if TRANSFORMERS.release < (4, 43) else "rope_type": kind, "factor": 3.0, **settings}
+    scaling = {"rope_type": kind, "factor": 3.0, **settings}
     options = {"rope_scaling": scaling, "rope_theta": 100.0, "max_position_embeddings": limit, "num_hidden_layers": 2}
     return tiny_model(device, family="Llama", **options, **(ORIGINAL if kind == "longrope" else {}))
 
@@ -45,11 +43,9 @@ def rotaries(model):
     [
         ("linear", {}),
         ("dynamic", {}),
-        pytest.param("yarn", {}, marks=needs_shared_module),
-        pytest.param(
-            "llama3", {"low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}, marks=needs_shared_module
-        ),
-        pytest.param("longrope", LONGROPE, marks=needs_shared_module),
+        ("yarn", {}),
+        ("llama3", {"low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}),
+        ("longrope", LONGROPE),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -70,7 +66,6 @@ def test_scaling_kinds(family, device, kind, settings):
 def test_generating_without_a_cache_turns_old_keys_anew(family, device):
     pair = accelerate(scaled_model(device, "dynamic", {}))
     ids = expected = tokens(2, LIMIT - 4, device)
-    # Without a cache, the `generate` of transformers 4.39 disagrees with its own forward pass.
     for _ in range(24):
         logits = pair.stock(expected, use_cache=False).logits
         expected = torch.cat([expected, logits[:, -1:].argmax(dim=-1)], dim=1)
@@ -92,7 +87,6 @@ def test_positions_beyond_the_configs_are_no_error(family, device):
     assert_close(generate(pair.engine, ids, max_new_tokens=8), generate(pair.stock, ids, max_new_tokens=8))
 
 
-@needs_transformers("4.38", "rotary embeddings without tables")
 def test_frequencies_that_were_rounded_or_edited(pair, device):
     ids = tokens(1, 100, device)
     before = pair.assert_agree(lambda model: decode(model, ids, prefill=98))
@@ -113,14 +107,12 @@ def test_a_hooked_rotary_embedding(pair):
         pair.assert_decodes_like_stock()
 
 
-@needs_transformers("4.38", "rotary embeddings without tables")
 def test_fractional_positions(pair, device):
     positions = torch.arange(6, device=device)[None] / math.pi
     with falls_back_once("position_ids"):
         pair.assert_agree(lambda model: model(tokens(1, 6, device), position_ids=positions).logits)
 
 
-@needs_transformers("4.38", "rotary embeddings without tables")
 def test_frequencies_for_a_part_of_each_head_are_left_to_the_stock_code(pair, device):
     for module in rotaries(pair.fast):
         module.inv_freq = module.inv_freq[:4]

@@ -2,10 +2,13 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import safetensors.torch
 import torch
+
+from opsmith.inference.patching import override
 
 from .families import also_for, part_of
 from .helpers import accelerate, as_reference, assert_close, decode, tiny_model, tokens
@@ -64,6 +67,29 @@ def test_a_duplicate_is_accelerated_and_independent(used_pair, device, duplicate
     used_pair.change_both(lambda model: part_of(model, "h.0.mlp.c_fc").weight.neg_())
     used_pair.assert_decodes_like_stock()
     assert_close(decode(twin, ids), unchanged)
+
+
+@pytest.mark.parametrize("part", [lambda model: model.base_model, lambda model: model.lm_head], ids=["stack", "head"])
+def test_a_shallow_copy_runs_its_own_parts(used_pair, device, part):
+    def run_a_changed_copy(model):
+        twin = copy.copy(part(model))
+        twin._modules, twin._parameters = dict(twin._modules), dict(twin._parameters)
+        if twin._parameters:
+            twin.weight = torch.nn.Parameter(-twin.weight)
+            return twin(torch.ones(1, 64, device=device))
+        twin.h = twin.h[:2]
+        return twin(tokens(1, 4, device), use_cache=False)[0]
+
+    used_pair.assert_agree(run_a_changed_copy)
+    used_pair.assert_decodes_like_stock()
+
+
+def test_a_model_of_a_later_version_is_refused(pair, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(override, "_PICKLE_VERSION", 3)
+        saved = pickle.dumps(pair.fast)
+    with pytest.raises(ValueError, match="format version 3, and this opsmith reads up to 2"):
+        pickle.loads(saved)
 
 
 def test_a_copied_engine_generates_from_its_own_model(used_pair, device):

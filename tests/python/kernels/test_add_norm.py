@@ -1,4 +1,4 @@
-"""`add_norm` and `narrow` against float64."""
+"""`add_norm` against float64."""
 
 import pytest
 import torch
@@ -35,36 +35,3 @@ def test_add_norm_with_an_rms_norm(backend, dtype, width):
         assert torch.equal(residual, added)
         expected = added.double() * (added.double().square().mean(-1, keepdim=True) + 1e-3).rsqrt() * weight
         torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-5)
-
-
-def run_narrow(backend, wide, dtype):
-    copy = torch.ones_like(wide, dtype=dtype)
-    inexact = torch.zeros((), dtype=torch.int32, device=backend.device)
-    backend.op.narrow(wide, copy, inexact)
-    return copy, bool(inexact)
-
-
-@pytest.mark.parametrize("dtype", TYPES[1:])
-def test_narrow_keeps_every_16_bit_value(backend, dtype):
-    values = torch.arange(-(2**15), 2**15, device=backend.device).short().view(dtype)
-    values = values[~values.float().isnan()]
-    copy, inexact = run_narrow(backend, values.float(), dtype)
-    assert not inexact
-    assert torch.equal(copy.view(torch.int16), values.view(torch.int16))
-
-
-@pytest.mark.parametrize("dtype", TYPES[1:])
-def test_narrow_rounds_to_nearest_even(backend, dtype):
-    values = torch.arange(2**15, device=backend.device).short().view(dtype).float()
-    halfway = (values[:-1] + values.diff() / 2).nan_to_num(65520.0, 1e38)
-    near = torch.cat([halfway, halfway.nextafter(halfway * 2), -halfway.nextafter(halfway / 2)])
-    copy, inexact = run_narrow(backend, near, dtype)
-    assert inexact
-    assert torch.equal(copy, near.to(dtype))
-
-
-@pytest.mark.parametrize("place", [0, 500, 1002])
-def test_narrow_notices_one_inexact_value(backend, place):
-    wide = torch.randn(1003, device=backend.device).half().float()
-    wide[place] = 1 + 2**-20
-    assert run_narrow(backend, wide, torch.float16)[1]

@@ -7,6 +7,7 @@ from matrices import (
     FORMATS,
     STORAGES,
     TYPES,
+    Matrix,
     assert_product,
     check_product,
     coded_matrix,
@@ -119,6 +120,15 @@ def test_odd_addresses_and_16_bit_outputs(backend, storage, offset):
         x = torch.randn(tokens * 256 + offset, device=backend.device)[offset:].view(tokens, 256)
         tolerance = max(torch.finfo(dtype).eps, tolerance_for(backend, storage))
         assert_product(multiply(backend, x, matrix, dtype), x, matrix.weight, matrix.bias, tolerance)
+
+
+@pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
+def test_outputs_round_to_nearest_even(backend, dtype):
+    values = torch.arange(2**15, device=backend.device).short().view(dtype).float()
+    halfway = (values[:-1] + values.diff() / 2).nan_to_num(65520.0, 1e38)
+    near = torch.cat([halfway, halfway.nextafter(halfway * 2), -halfway.nextafter(halfway / 2)])[:, None]
+    out = multiply(backend, near.new_ones(1, 1), Matrix(backend.op.matrix(near, None), near, None), dtype)
+    assert torch.equal(out, near.t().to(dtype))
 
 
 @pytest.mark.parametrize("storage", COMPACT, ids=str)

@@ -1,0 +1,1 @@
+"""The KV cache, and the forms in which transformers passes it around."""

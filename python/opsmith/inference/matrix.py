@@ -1,0 +1,73 @@
+"""A projection as the op reads it: the user's tensor where it lies, or the memory of a stored weight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from opsmith.inference.description import Projection, UnsupportedError
+from opsmith.inference.stored.store import Store
+from opsmith.inference.stored.weight import StoredWeight
+from opsmith.quant import QuantizedTensor
+
+
+def vector(parameter: nn.Parameter) -> Tensor:
+    """A bias or a norm's weight."""
+    if type(parameter) is not nn.Parameter or parameter.dim() != 1 or not parameter.is_contiguous():
+        raise UnsupportedError("a bias or the weight of a norm is not a contiguous vector")
+    return parameter.data
+
+
+def _packed_store(projection: Projection) -> Store | None:
+    weight: Tensor = projection.weight
+    if not isinstance(weight, StoredWeight) or weight.store.format is None:
+        return None
+    if not weight.is_whole() or weight.store.transposed != projection.transposed:
+        raise UnsupportedError("a weight is a slice or the transpose of a stored one")
+    return weight.store
+
+
+def _in_place(projection: Projection) -> Tensor:
+    """[outputs, inputs], row-major or column-major."""
+    weight: Tensor = projection.weight
+    memory = weight.decoded() if isinstance(weight, StoredWeight) else weight.data
+    if memory.dim() != 2 or not (memory.is_contiguous() or memory.t().is_contiguous()):
+        raise UnsupportedError("a weight is neither a row-major nor a column-major matrix")
+    return memory.t() if projection.transposed else memory
+
+
+class Matrix:
+    def __init__(self, op: Any, projection: Projection) -> None:
+        store = _packed_store(projection)
+        self._weight = _in_place(projection) if store is None else store.matrix
+        self.bias = None if projection.bias is None else vector(projection.bias)
+        self.rows, self.columns = self._weight.shape
+        self.dtype, self.device = projection.weight.dtype, projection.weight.device
+        self.device_type = self.device.type
+        self.is_as_torch_reads_it = isinstance(self._weight, Tensor) and self._weight.dtype == self.dtype
+        if isinstance(self._weight, QuantizedTensor):
+            codes = self._weight
+            self.storage: object = codes.format
+            self.handle = op.quantized_matrix(codes.format, codes.codes, codes.scales, self.columns, self.bias)
+        else:
+            self.storage = self._weight.dtype
+            self.handle = op.matrix(self._weight, self.bias)
+
+    def full(self) -> Tensor:
+        """[outputs, inputs] for torch's products. A stored weight is decoded afresh."""
+        weight = self._weight
+        return weight.dequantize(self.dtype) if isinstance(weight, QuantizedTensor) else weight.to(self.dtype)
+
+
+def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:
+    """Matrices that are stored in one way, as the op needs those that share an input. Or UnsupportedError."""
+    stores = list(map(_packed_store, projections))
+    if None in stores:
+        # An edit has widened one, and the others follow it.
+        for store in stores:
+            if store is not None and not store.is_quantized:
+                store.widen()
+    matrices = [Matrix(op, projection) for projection in projections]
+    if len({(matrix.dtype, matrix.storage) for matrix in matrices}) != 1:
+        raise UnsupportedError("matrices that share an input differ in type or format")
+    return matrices

@@ -1,0 +1,1 @@
+"""Takes over the `forward` of a stack and of its head, for the calls in which the kernels compute the same."""

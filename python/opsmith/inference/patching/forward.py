@@ -1,0 +1,159 @@
+"""The `forward` that an accelerated stack of blocks, such as a `GPT2Model`, gets."""
+
+import threading
+import warnings
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from opsmith.errors import FallbackWarning
+from opsmith.inference import native
+from opsmith.inference.caches import forms
+from opsmith.inference.description import UnsupportedError
+from opsmith.inference.families import family_of, parts
+from opsmith.inference.families.call import Call
+from opsmith.inference.patching import modes, provenance, untouched
+from opsmith.inference.patching.override import Override, has_own_method, override_of
+from opsmith.inference.patching.watch import Watch
+from opsmith.inference.runner import Request, Runner
+from opsmith.inference.stored.weight import StoredWeight
+
+_GRADIENTS = "the call records gradients: use torch.no_grad() or torch.inference_mode() if it needs none"
+_OLD_WINDOW = "the sequence has outgrown a sliding window, which this version of transformers applies unevenly"
+
+
+def _warn_of_fallback(model: nn.Module, reason: str) -> None:
+    name = family_of(model).stack_class.__name__
+    message = f"opsmith leaves this {name} to the stock code, which is slower, because {reason}"
+    warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+def _training_reason(model: nn.Module, reason: str) -> str:
+    frozen = any(isinstance(each, StoredWeight) and each.store.is_quantized for each in model.parameters())
+    return f"{reason}. Its quantized weights get no gradients" if frozen else reason
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """The runner, or the reason why there is none, for as long as neither the model nor its code changes."""
+
+    watch: Watch
+    code: provenance.Provenance
+    runner: Runner | str
+
+
+class StackForward(Override):
+    label = "stack"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.family = family_of(module)
+        self._binding: _Binding | None = None
+        self._binding_lock = threading.Lock()
+
+    def release(self) -> None:
+        self._binding = None
+
+    def bind(self) -> tuple[Watch, Runner]:
+        """Raises UnsupportedError if the model, as it is now, needs the stock code."""
+        model = self.__self__
+        if not self.family.is_supported():
+            since = ".".join(map(str, self.family.since))
+            raise UnsupportedError(f"the kernels need transformers {since}, and this is {transformers.__version__}")
+        if model.training:
+            self.release()
+            raise UnsupportedError(_training_reason(model, "it is in training mode"))
+        if modes.is_intercepting():
+            raise UnsupportedError("a torch dispatch or function mode is active")
+        with self._binding_lock:
+            binding = self._binding
+            if binding is None or not (binding.watch.unchanged(model) and binding.code.unchanged()):
+                binding = self._binding = None
+                binding = self._binding = self._bind_afresh(model)
+        if isinstance(binding.runner, str):
+            raise UnsupportedError(binding.runner)
+        return binding.watch, binding.runner
+
+    def _bind_afresh(self, model: Any) -> _Binding:
+        # Not kept as the binding, since this cause goes away without the watch seeing it.
+        if not all(map(native.may_synchronize, islice(model.parameters(), 1))):
+            raise UnsupportedError("its first call came while a CUDA graph was being captured")
+        modules = list(model.modules())
+        # The family refuses a foreign class in a block, and one outside the blocks is called as it is.
+        kinds = dict.fromkeys([type(model), *filter(provenance.is_shipped_class, map(type, modules))])
+        roots = chain(*map(provenance.calling, kinds), forms.updating_methods())
+        code = provenance.provenance_of(roots, parts.implementation_of(model.config))
+        try:
+            untouched.require_no_hooks(modules[1:])
+            untouched.require_shipped_code(modules, code, inside=model)
+            runner: Runner | str = Runner(self.family.describe(model), self.stats)
+        except UnsupportedError as reason:
+            runner = str(reason)
+        return _Binding(Watch(model), code, runner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.active and not modes.is_transforming():
+            try:
+                watch, runner = self.bind()
+                call = self.family.call(self.__self__, args, kwargs)
+                if modes.records_gradients(chain(watch.tensors(), call.tensors())):
+                    raise UnsupportedError(_training_reason(self.__self__, _GRADIENTS))
+                return self._run(runner, call)
+            except UnsupportedError as error:
+                reason = str(error)
+            if self.stats.count("blocks", "stock", reason) == 1:
+                _warn_of_fallback(self.__self__, reason)
+        return self.stock(*args, **kwargs)
+
+    def _run(self, runner: Runner, call: Call) -> Any:
+        """UnsupportedError is raised before the cache changes."""
+        stack = runner.stack
+        own_cache = getattr(call.cache, "self_attention_cache", call.cache)
+        form = forms.form_of(own_cache, returns_tuples=self.family.dialect.returns_tuples)
+        if form is not None and not form.suits(stack.windows):
+            form = None
+        if form is None and torch.is_grad_enabled():
+            raise UnsupportedError(_GRADIENTS)
+        shape = runner.cache_shape(call.sequences)
+        past, foreign = (None, call.foreign(own_cache)) if form is None else (form.read(shape), None)
+        length = foreign.length if foreign is not None else 0 if past is None else past.length
+        if not runner.reaches(length + call.queries):
+            raise UnsupportedError(_OLD_WINDOW)
+        if foreign is None:
+            call.require_places_after(length)
+        mask = call.masks(length, stack.windows, shape.device, sliding_cache=foreign is not None and foreign.slides)
+
+        x, positions = call.first_input(length)
+        if modes.records_gradients([x]):
+            raise UnsupportedError(_GRADIENTS)
+        if type(x) not in native.PLAIN_TENSORS or x.dtype not in native.FLOAT_TYPES:
+            raise UnsupportedError(f"its embeddings are a {type(x).__name__} of {x.dtype}")
+        updates_cache = call.use_cache or hasattr(own_cache, "update")
+        with torch.no_grad():
+            result = runner.run(
+                Request(
+                    x=x,
+                    mask=mask,
+                    past=past,
+                    rotation=stack.rotation(x, length, positions),
+                    foreign=foreign,
+                    wants_cache=updates_cache,
+                    wants_block_inputs=call.wants_hidden_states,
+                )
+            )
+        cache = call.cache
+        if form is not None and updates_cache and result.kv_cache is not None:
+            written = form.write(result.kv_cache)
+            cache = written if own_cache is cache else cache
+        return call.output([*result.block_inputs, result.hidden], cache, len(stack.blocks))
+
+
+def accelerate_stack(model: nn.Module) -> None:
+    if override_of(model) is None and has_own_method(model, "forward"):
+        _warn_of_fallback(model, "its forward was replaced")
+    else:
+        StackForward.on(model)

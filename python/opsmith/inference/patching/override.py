@@ -1,0 +1,138 @@
+"""Replaces one method of one module, leaving its class, parameters and state_dict as they are."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from opsmith.inference.stats import Stats
+
+_PICKLE_VERSION = 2
+_ATTRIBUTE = "_opsmith"
+
+_Kind = TypeVar("_Kind", bound="Override")
+
+
+class Override:
+    """It refers to its module weakly, so that `del model` frees memory at once.
+
+    A copy or a pickle of the module gets an override of its own, which derives everything afresh.
+    """
+
+    method: ClassVar[str] = "forward"
+    # Pickles hold this in the place of the class's name.
+    label: ClassVar[str]
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self.stats = Stats()
+        # False after `uninstall`, since whoever has wrapped the method still calls it.
+        self.active = True
+
+    @classmethod
+    def on(cls: type[_Kind], module: nn.Module) -> _Kind:
+        """Installs one, unless the module has one. Its other attributes need not exist yet."""
+        override = override_of(module)
+        if not isinstance(override, cls):
+            override = cls(module)
+            vars(module).update(override._attributes())
+        return override
+
+    def _attributes(self) -> dict[str, object]:
+        return {
+            _ATTRIBUTE: self,
+            self.method: self,
+            "_apply": self._apply,
+            "_replicate_for_data_parallel": self._replicate_for_data_parallel,
+            "__reduce_ex__": self._reduce_module,
+        }
+
+    def _remove_from(self, table: dict[str, Any]) -> dict[str, Any]:
+        for name, value in self._attributes().items():
+            if table.get(name) == value:
+                del table[name]
+        return table
+
+    def uninstall(self) -> None:
+        self._remove_from(vars(self.__self__))
+        self.active = False
+        self.release()
+
+    def release(self) -> None:
+        """Drops whatever was derived from the weights."""
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.__self__
+        return getattr(type(module), self.method)(module, *args, **kwargs)
+
+    @property
+    def __self__(self) -> Any:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("the accelerated module that this method belongs to has been deleted")
+        return module
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(type(self.__self__), self.method).__get__(self.__self__))
+
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it."""
+        return getattr(type(self.__self__), self.method).__code__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle_override, (_PICKLE_VERSION, self.label, self.__self__)
+
+    def _reduce_module(self, protocol: int) -> tuple[Any, ...]:
+        """Leaves this override out of the module's state, or `copy.copy` would give a module that runs the original."""
+        module = self.__self__
+        kind: Any = type(module)
+        rebuild, arguments, *rest = kind.__reduce_ex__(module, protocol)
+        if rest and isinstance(rest[0], dict):
+            rest[0] = self._remove_from(dict(rest[0]))
+        return unpickle_module, (_PICKLE_VERSION, self.label, rebuild, arguments), *rest
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """`.to()`, `.half()` and the like come through here. The old weights must not outlive them."""
+        self.release()
+        module = self.__self__
+        return type(module)._apply(module, *args, **kwargs)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """A replica lasts for one call and has other weights, so it is a stock module."""
+        module = self.__self__
+        replica = type(module)._replicate_for_data_parallel(module)
+        self._remove_from(vars(replica))
+        return replica
+
+
+def override_of(module: object) -> Override | None:
+    found: Override | None = getattr(module, "__dict__", {}).get(_ATTRIBUTE)
+    return found
+
+
+def has_own_method(module: nn.Module, name: str) -> bool:
+    """Whether this one object's method is something other than its class's."""
+    if name not in vars(module):
+        return False
+    method = vars(module)[name]
+    is_bound_to_it = getattr(method, "__self__", None) is module
+    return not (is_bound_to_it and getattr(method, "__func__", None) is getattr(type(module), name))
+
+
+def unpickle_override(version: int, label: str, module: nn.Module) -> Override:
+    if version != _PICKLE_VERSION:
+        raise ValueError(
+            f"the file's accelerated model has format version {version}, and this opsmith reads up to {_PICKLE_VERSION}"
+            "\n  fix: upgrade opsmith"
+        )
+    return next(kind for kind in Override.__subclasses__() if kind.label == label).on(module)
+
+
+def unpickle_module(version: int, label: str, rebuild: Callable[..., nn.Module], arguments: Any) -> nn.Module:
+    module = rebuild(*arguments)
+    unpickle_override(version, label, module)
+    return module

@@ -1,0 +1,33 @@
+"""Whether modules run their classes' shipped code, and nothing else."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from opsmith.inference.description import UnsupportedError
+from opsmith.inference.patching.override import has_own_method, override_of
+from opsmith.inference.patching.provenance import Provenance
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """transformers leaves hooks behind that only collect outputs for its own `forward`. They do not count."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def require_no_hooks(modules: Iterable[nn.Module]) -> None:
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        raise UnsupportedError("every module is hooked")
+    for module in filter(_is_hooked, modules):
+        raise UnsupportedError(f"a {type(module).__name__} is hooked")
+
+
+def require_shipped_code(modules: Iterable[nn.Module], code: Provenance, *, inside: nn.Module | None = None) -> None:
+    """The caller is `inside` that module's `forward`, so whatever has wrapped that has already run."""
+    if code.patched is not None:
+        raise UnsupportedError(f"{code.patched} was replaced")
+    for module in modules:
+        for name in code.methods.get(type(module), set()).intersection(vars(module)):
+            is_ours = vars(module)[name] is override_of(module) or (module is inside and name == "forward")
+            if not is_ours and has_own_method(module, name):
+                raise UnsupportedError(f"the {name} method of a {type(module).__name__} was replaced")

@@ -1,0 +1,85 @@
+"""Notices when a tree of modules changes. It is asked for every token, so no Python runs for each module."""
+
+import operator
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any
+
+from torch import Tensor, nn
+
+from opsmith import _bridge
+from opsmith.inference.stored.weight import StoredWeight
+
+_version_of = operator.attrgetter("_version")
+
+
+def _tables_of(module: nn.Module, *, whole: bool) -> Iterator[Any]:
+    yield from (module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks)
+    if whole:
+        yield from (vars(module), module._buffers)
+
+
+def _held_by(parameter: Tensor) -> Iterator[object]:
+    yield parameter
+    if isinstance(parameter, StoredWeight):
+        yield from (vars(parameter), vars(parameter.store), *parameter.store.tensors())
+
+
+def _methods_of(module: nn.Module) -> list[object]:
+    """What each callable attribute runs, and on what. It holds no reference to the module."""
+    found = list(filter(callable, vars(module).values()))
+    owners = map(getattr, found, repeat("__self__"), repeat(None))
+    return [*map(getattr, found, repeat("__func__"), repeat(None)), *map(id, owners)]
+
+
+class Watch:
+    """Covers the classes, attributes, hooks and configs of the modules, and where and how their tensors lie.
+
+    It need not cover a parameter's values, which the kernels read in place. Of the root, which owns the watch, and of
+    RoPE modules, which update themselves and are read in each call, it covers the attributes' names and the methods.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        inner = list(root.modules())[1:]
+        self._ropes = [module for module in inner if hasattr(module, "inv_freq")]
+        steady = [module for module in inner if not hasattr(module, "inv_freq")]
+        configs = {id(each.config): each.config for each in (root, *inner) if hasattr(each, "config")}
+        settings = [vars(config) for config in configs.values() if hasattr(config, "__dict__")]
+        buffers = [each for module in steady for each in module._buffers.values() if each is not None]
+        self._counted = [each for each in buffers if not each.is_inference()]
+        self._tensors = [*root.parameters(), *buffers]
+        self._objects = (
+            nn.modules.module._global_forward_hooks,
+            nn.modules.module._global_forward_pre_hooks,
+            root._modules,
+            root._parameters,
+            *inner,
+            *(table for module in steady for table in _tables_of(module, whole=True)),
+            *(table for module in self._ropes for table in _tables_of(module, whole=False)),
+            *settings,
+            *(value for table in settings for value in table.values() if isinstance(value, dict | list)),
+            *(held for tensor in self._tensors for held in _held_by(tensor)),
+        )
+        # The fingerprint holds addresses, which no other object may take.
+        self._pinned = [configs, *(each.copy() for each in self._objects if isinstance(each, dict | list))]
+        self._state = self._current(root)
+
+    def _current(self, root: nn.Module) -> list[object]:
+        own = vars(root)
+        return [
+            _bridge.fingerprint(self._objects),
+            type(root),
+            *map(id, map(own.get, ("_modules", "_parameters", "config"))),
+            *map(tuple, (own, *map(vars, self._ropes))),
+            *map(_methods_of, (root, *self._ropes)),
+            *map(_version_of, self._counted),
+        ]
+
+    def unchanged(self, root: nn.Module) -> bool:
+        return self._current(root) == self._state
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Every parameter and buffer."""
+        yield from self._tensors
+        for rope in self._ropes:
+            yield from rope.buffers()

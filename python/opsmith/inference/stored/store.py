@@ -1,0 +1,174 @@
+"""The memory behind one stored weight, which all its views share."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import Tensor
+
+from opsmith.quant import QuantizedTensor, quantize
+from opsmith.quant.formats import FLOAT_TYPES, find_format, load_op
+
+SIXTEEN_BITS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+QUANTIZED = ("fp8_e4m3", "fp6_e3m2", "int8", "int4")
+# The share of an edit that must survive rounding, in each row.
+_LEAST_KEPT = 0.9
+# The share of values that must be over a quarter step from a code. Of values that were never quantized, half are.
+_LEAST_BETWEEN_CODES = 0.4
+
+
+def is_finite(values: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """After a cast to `dtype`. It makes no temporary of the tensor's size."""
+    return values.numel() == 0 or bool(torch.stack([values.amin(), values.amax()]).to(dtype).isfinite().all())
+
+
+def _quantized(rows: Tensor, format: str) -> QuantizedTensor:
+    with torch.inference_mode(False):
+        return quantize(rows.detach() if rows.dtype in FLOAT_TYPES else rows.detach().float(), format)
+
+
+class Store:
+    """`matrix` is [outputs, inputs] and row-major, in 16 bits or as codes. It stands for a contiguous weight of
+    `dtype`, which is [inputs, outputs] if it is `transposed`.
+
+    Once `format` is None, `matrix` is that weight itself.
+    """
+
+    def __init__(self, matrix: Tensor | QuantizedTensor, format: str | None, transposed: bool, dtype: torch.dtype):
+        self.matrix, self.format, self.transposed, self.dtype = matrix, format, transposed, dtype
+
+    @staticmethod
+    def of(weight: Tensor, format: str, *, transposed: bool) -> Store:
+        rows = weight.detach().t() if transposed else weight.detach()
+        if format in QUANTIZED:
+            return Store(_quantized(rows, format), format, transposed, weight.dtype)
+        with torch.inference_mode(False):
+            narrow = torch.empty(rows.shape, dtype=SIXTEEN_BITS[format], device=rows.device).copy_(rows)
+        return Store(narrow, format, transposed, weight.dtype)
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.matrix, QuantizedTensor)
+
+    def tensors(self) -> list[Tensor]:
+        return [self.matrix.codes, self.matrix.scales] if isinstance(self.matrix, QuantizedTensor) else [self.matrix]
+
+    def geometry(self) -> Tensor:
+        """A tensor with the weight's type, shape and strides, and no memory."""
+        if isinstance(self.matrix, Tensor) and self.format is None:
+            return self.matrix
+        return torch.empty(self.matrix.shape[:: -1 if self.transposed else 1], dtype=self.dtype, device="meta")
+
+    def converted(self, dtype: torch.dtype, device: torch.device) -> Store:
+        """A copy. Codes stay codes, and 16 bits follow a cast to the other 16-bit type."""
+        matrix, format = self.matrix, self.format
+        with torch.inference_mode(False):
+            if isinstance(matrix, QuantizedTensor):
+                moved = matrix.to(device)
+                return Store(copy.deepcopy(moved) if moved is matrix else moved, format, self.transposed, dtype)
+            if format is not None:
+                format = next((name for name, each in SIXTEEN_BITS.items() if each == dtype), format)
+            copied = matrix.to(device, dtype if format is None else SIXTEEN_BITS[format], copy=True)
+        return Store(copied, format, self.transposed, dtype)
+
+    def rows_under(self, *views: Tensor) -> slice:
+        """Rows of the weight that hold all of these views. Only a row-major one is decoded in part."""
+        if self.format is None or self.transposed or self.matrix.device.type == "meta":
+            return slice(0, None)
+        firsts = [int(view.storage_offset()) for view in views]
+        reaches = [sum(max(size - 1, 0) * step for size, step in zip(v.shape, v.stride(), strict=True)) for v in views]
+        last = max(first + reach for first, reach in zip(firsts, reaches, strict=True))
+        rows, columns = self.matrix.shape
+        return slice(min(min(firsts) // columns, rows - 1), min(last // columns + 1, rows))
+
+    def decode(self, rows: slice = slice(0, None)) -> Tensor:
+        """A contiguous copy of these rows of the weight. Without a format it is the weight's own memory."""
+        matrix = self.matrix
+        if isinstance(matrix, Tensor):
+            if self.format is None:
+                return matrix
+            values = matrix.t() if self.transposed else matrix[rows]
+            return values.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
+        if matrix.device.type == "meta":
+            return self.geometry()
+        whole = rows.indices(matrix.shape[0])[:2] == (0, matrix.shape[0])
+        values = matrix.dequantize(self._decoded_dtype(), rows=None if whole else rows).to(self.dtype)
+        return values.t().contiguous() if self.transposed else values
+
+    def _decoded_dtype(self) -> torch.dtype:
+        return self.dtype if self.dtype in FLOAT_TYPES else torch.float32
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Rows of a row-major weight. On a GPU there is no wait, where `dequantize` would read the ids back."""
+        matrix = self.matrix
+        if isinstance(matrix, Tensor):
+            return torch.embedding(matrix, ids).to(self.dtype)
+        if ids.is_cpu and ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < matrix.shape[0]:
+            raise IndexError(f"a token is out of range for an embedding of {matrix.shape[0]} rows")
+        layout = find_format(matrix.format, symmetric=True)
+        out = torch.empty((*ids.shape, matrix.shape[1]), dtype=self._decoded_dtype(), device=ids.device)
+        if ids.numel():
+            rows = ids.long().contiguous().view(-1)
+            load_op(layout.op_name).decode(layout.code, matrix.codes, matrix.scales, None, matrix.group_size, rows, out)
+        return out.to(self.dtype)
+
+    def widen(self) -> None:
+        with torch.inference_mode(False):
+            self.matrix, self.format = self.decode(), None
+
+    def assign(self, rows: slice, values: Tensor) -> None:
+        """Makes these rows of the weight `values`, or raises and changes nothing.
+
+        Values that 16 bits cannot hold exactly widen the weight to its own type.
+        """
+        matrix = self.matrix
+        if matrix.device.type == "meta" or values is matrix:
+            return
+        values = values.to(matrix.device)
+        if isinstance(matrix, QuantizedTensor):
+            return self._quantize_changes(matrix, rows, values)
+        if self.format is not None and torch.equal((narrow := values.to(matrix.dtype)).to(values.dtype), values):
+            (matrix.t() if self.transposed else matrix[rows]).copy_(narrow)
+        else:
+            self.widen()
+            self.decode()[rows].copy_(values)
+
+    def _quantize_changes(self, matrix: QuantizedTensor, rows: slice, values: Tensor) -> None:
+        old = self.decode(rows)
+        old, new = (old.t(), values.t()) if self.transposed else (old, values)
+        # The other rows keep their codes: quantizing decoded values again can change a scale.
+        changed = (new != old).any(dim=1).nonzero().squeeze(1)
+        if not len(changed):
+            return
+        old, new, changed = old[changed].float(), new[changed], changed + rows.start
+        encoded = quantize_finite(new, matrix.format)
+        wanted, got = new.float() - old, encoded.dequantize(self._decoded_dtype()).float() - old
+        kept = (got * wanted).sum(dim=1) / wanted.square().sum(dim=1)
+        # The values that a row was quantized from differ from it nearly everywhere, and give the same scales again.
+        is_source = (encoded.scales == matrix.scales[changed]).all(dim=1) & ~got.any(dim=1)
+        is_source &= (wanted != 0).float().mean(dim=1) > 0.5
+        least = kept.masked_fill(is_source, 1).nan_to_num(1).min().item()
+        if least < _LEAST_KEPT and not _lie_between_codes(new.float(), encoded):
+            raise RuntimeError(
+                f"this edit is too small for {matrix.format} weights: rounding would keep {max(least, 0):.0%} of it in "
+                "some row\n  fix: edit the model before it is quantized, or call opsmith.restore(model) first"
+            )
+        matrix.codes[changed], matrix.scales[changed] = encoded.codes, encoded.scales
+
+
+def _lie_between_codes(values: Tensor, encoded: QuantizedTensor) -> bool:
+    """Whether they are values in their own right, as a checkpoint's are, and not decoded ones with a small change.
+
+    Doubling a value's rounding error takes it to another code if it was over a quarter step.
+    """
+    rounded = encoded.dequantize(torch.float32)
+    errors = values - rounded
+    moves = _quantized(rounded + 2 * errors, encoded.format).dequantize(torch.float32) - rounded
+    return bool((moves * errors > errors.square()).sum() >= _LEAST_BETWEEN_CODES * values.count_nonzero())
+
+
+def quantize_finite(rows: Tensor, format: str) -> QuantizedTensor:
+    if not is_finite(rows):
+        raise ValueError(f"the new values hold NaN or infinity, which {format} weights cannot store")
+    return _quantized(rows, format)
