@@ -49,12 +49,12 @@ class Engine(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """torch goes on to the child `module`, so keys need its name. Those of DeepSpeed's engine have it already."""
         inner = prefix + "module."
-        if "module" in self.module._modules or not any(key.startswith(inner) for key in state):
-            keys = [key for key in state if key.startswith(prefix)]
-            state.update({inner + key.removeprefix(prefix): state.pop(key) for key in keys})
+        if "module" in self.module._modules or not any(key.startswith(inner) for key in state_dict):
+            keys = [key for key in state_dict if key.startswith(prefix)]
+            state_dict.update({inner + key.removeprefix(prefix): state_dict.pop(key) for key in keys})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

@@ -76,9 +76,9 @@ def test_as_a_pipelines_model(device, tokenizer, task, architecture, options):
 
 
 def test_as_an_assistant_model(pair, device):
-    ids = tokens(1, 4, device)
-    expected = pair.stock.generate(ids, max_new_tokens=8)
-    assert_close(pair.stock.generate(ids, max_new_tokens=8, assistant_model=pair.engine), expected)
+    ids, options = tokens(1, 4, device), {"max_new_tokens": 8, "eos_token_id": 0, "pad_token_id": 0}
+    expected = pair.stock.generate(ids, **options)
+    assert_close(pair.stock.generate(ids, assistant_model=pair.engine, **options), expected)
     assert pair.engine.stats()["blocks"]
 
 

@@ -14,12 +14,21 @@ from opsmith.inference.stored import operators
 from opsmith.inference.stored.store import Store
 
 
-def new_parameter(_: type, data: Tensor, requires_grad: bool = False) -> nn.Parameter:
-    """accelerate moves a parameter by calling its class as it would `nn.Parameter`."""
-    return nn.Parameter(data.plain() if isinstance(data, DecodedWeight) else data, requires_grad)
+class StandInTensor(Tensor):
+    """What a stored weight and its decoded copy share. Both see torch's operators in `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> nn.Parameter:  # type: ignore[misc]
+        """accelerate moves a parameter by calling its class as it would `nn.Parameter`."""
+        return nn.Parameter(data.plain() if isinstance(data, DecodedWeight) else data, requires_grad)
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
 
 
-class DecodedWeight(Tensor):
+class DecodedWeight(StandInTensor):
     """It has real memory, as savers need, and is saved and copied as a plain tensor.
 
     An edit of it, or of a view of it, is made to the stored weight too, as it would be to a stock parameter.
@@ -28,14 +37,11 @@ class DecodedWeight(Tensor):
     store: weakref.ref[Store]
     whole: Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    __new__ = new_parameter  # type: ignore[assignment]
-
     @staticmethod
     def of(store: Store, device: torch.device) -> DecodedWeight:
         with torch.inference_mode(False):
-            whole = store.decode().to(device)
+            # Decoding where the copy is to lie takes no memory on a GPU.
+            whole = (store if store.matrix.device == device else store.converted(store.dtype, device)).decode()
             return DecodedWeight._over(whole, whole, weakref.ref(store))
 
     @staticmethod

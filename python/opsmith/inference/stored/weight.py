@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from opsmith.inference.stored import operators
-from opsmith.inference.stored.decoded import DecodedWeight, new_parameter
+from opsmith.inference.stored.decoded import DecodedWeight, StandInTensor
 from opsmith.inference.stored.store import Store, quantize_finite
 from opsmith.quant import QuantizedTensor
 
@@ -18,7 +18,7 @@ _aten = torch.ops.aten
 _BASE: Any = torch._C._TensorBase
 
 
-class StoredWeight(Tensor):
+class StoredWeight(StandInTensor):
     """A view of a Store's decoded values, with the stock weight's strides and no memory of its own.
 
     A view of one is another, so that no write can end in a temporary. Any other result is a plain tensor.
@@ -27,13 +27,6 @@ class StoredWeight(Tensor):
     store: Store
     # What `requires_grad` would be if the weight were not quantized.
     was_trainable = False
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    __new__ = new_parameter  # type: ignore[assignment]
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
 
     @classmethod
     def _over(cls, store: Store, like: Tensor) -> StoredWeight:
