@@ -5,6 +5,7 @@ import functools
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -129,6 +130,21 @@ def test_a_patch_of_the_wrapper_takes_effect(stock, ours, voice, monkeypatch):
 
     monkeypatch.setattr(kind, "prepare_inputs_for_generation", shifted)
     assert codes(ours, voice, do_sample=False) == codes(stock, voice, do_sample=False) != before
+
+
+def test_a_streamers_edit_takes_effect(stock, ours, voice, monkeypatch):
+    def edited_midway(model):
+        norm, seen = model.gpt.gpt.h[1].ln_2, []
+
+        def put(tokens):
+            seen.append(tokens)
+            if len(seen) == 4:
+                patch.setattr(norm, "eps", 1e3)
+
+        with monkeypatch.context() as patch:
+            return codes(model, voice, do_sample=False, streamer=SimpleNamespace(put=put, end=list))
+
+    assert edited_midway(ours) == edited_midway(stock) != codes(ours, voice, do_sample=False)
 
 
 def test_whole_utterance(stock, ours, voice):

@@ -16,12 +16,15 @@ from opsmith.inference.stack import Block, Stack
 
 # Up to here, torch's float32 product on the CPU is faster with the weights on the left.
 _MOST_TRANSPOSED_TOKENS = 512
+# Up to here, a GPU's tensor cores on float16 weights beat widening them for a float32 GEMM.
+_MOST_TOKENS_WITHOUT_WIDENING = 256
 
 
 def _project(stack: Stack, x: Tensor, matrix: Matrix) -> Tensor:
     """The result may have any dense layout."""
     tokens = x.shape[0] * x.shape[1]
-    if tokens <= stack.most_tokens:
+    would_widen = x.is_cuda and x.dtype == torch.float32 and matrix.storage == torch.float16
+    if tokens <= (_MOST_TOKENS_WITHOUT_WIDENING if would_widen else stack.most_tokens):
         out = x.new_empty((*x.shape[:2], matrix.rows))
         stack.op.multiply(x.float().contiguous(), matrix.handle, out)
         return out

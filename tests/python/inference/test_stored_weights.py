@@ -53,6 +53,8 @@ def test_a_float32_model_computes_in_float32_on_half_the_memory(device, family, 
     assert_same_state(pair.fast, pair.stock)
     ids = tokens(1, 70, device)
     pair.assert_agree(lambda model: decode(model, ids, prefill=68))
+    for sequences in (3, 4):
+        pair.assert_agree(lambda model, many=sequences: model(tokens(many, 85, device)).logits)
     with in_our_loop(pair.engine):
         assert_close(
             generate(pair.engine, ids[:, :4], max_new_tokens=6), generate(pair.stock, ids[:, :4], max_new_tokens=6)
@@ -117,7 +119,7 @@ EDITS = {
     "view": lambda module: module.weight.data.view(4, -1)[1].neg_(),
     "split": lambda module: torch._foreach_neg_(list(module.weight.split(30, dim=1))[:2]),
     "out=": lambda module: torch.neg(module.weight, out=module.weight),
-    "bits": lambda module: module.weight.data.view(torch.int32).bitwise_xor_(-(2**31)),
+    "bits": lambda module: module.weight.data.view(torch.int32).bitwise_xor_(torch.tensor(-(2**31))),
     "state_dict": lambda module: module.state_dict()["weight"].mul_(-0.5),
     "view of state_dict": lambda module: module.state_dict()["weight"].data[:40].neg_(),
     "load_state_dict": lambda module: module.load_state_dict({"weight": noise(module.weight)}, strict=False),

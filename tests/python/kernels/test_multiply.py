@@ -48,7 +48,7 @@ def test_any_number_of_columns(backend, name):
 @pytest.mark.parametrize(("rows", "columns"), [(1, 32), (37, 96), (16, 128), (100, 416), (71, 576), (21, 2048)])
 def test_any_number_of_tokens(backend, storage, rows, columns):
     matrix = random_matrix(backend, storage, rows, columns, torch.bfloat16)
-    for tokens in TOKENS:
+    for tokens in (*TOKENS, 200):
         check_product(backend, storage, matrix, tokens)
 
 
@@ -82,7 +82,7 @@ def test_huge_and_tiny_inputs(backend, storage):
 
 
 @pytest.mark.parametrize("storage", COMPACT, ids=str)
-@pytest.mark.parametrize("tokens", [1, 12])
+@pytest.mark.parametrize("tokens", [1, 12, 65, 256])
 def test_inputs_whose_size_changes_along_the_row(backend, storage, tokens):
     matrix = random_matrix(backend, storage, 24, 4096)
     rising = torch.logspace(-12, 12, 4096, device=backend.device)

@@ -2,6 +2,8 @@
 
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -54,12 +56,25 @@ class StackForward(Override):
         self.family = family_of(module)
         self._binding: _Binding | None = None
         self._binding_lock = threading.Lock()
+        self._held_by_thread: dict[int, tuple[Watch, Runner]] = {}
 
     def release(self) -> None:
         self._binding = None
 
+    @contextmanager
+    def checked_once(self) -> Iterator[None]:
+        """For a loop of calls between which no code of the user's runs."""
+        thread = threading.get_ident()
+        self._held_by_thread[thread] = self.bind()
+        try:
+            yield
+        finally:
+            del self._held_by_thread[thread]
+
     def bind(self) -> tuple[Watch, Runner]:
         """Raises UnsupportedError if the model, as it is now, needs the stock code."""
+        if (held := self._held_by_thread.get(threading.get_ident())) is not None:
+            return held
         model = self.__self__
         if not self.family.is_supported():
             since = ".".join(map(str, self.family.since))

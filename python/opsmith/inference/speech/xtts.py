@@ -1,5 +1,6 @@
 """Our loop for XTTS's wrapper. On a GPU, transformers' loop takes three times as long as the step that it drives."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ class XttsGenerate(Override):
             self.stats.count("generate", "stock", str(reason))
         else:
             self.stats.count("generate", "opsmith")
-            return _generate(wrapper, runner, options)
+            with nullcontext() if options.may_change_the_model else forward.checked_once():
+                return _generate(wrapper, runner, options)
         return self.stock(*args, **kwargs)
 
 
