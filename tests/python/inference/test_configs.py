@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .families import SHAPED_LIKE_LLAMA, for_families
+from .families import SHAPED_LIKE_LLAMA, TRANSFORMERS, for_families
 from .helpers import accelerate, decode, generate, left_padded, round_weights, tiny_model, tokens
 
 WIDTHS_AND_HEADS = [(7, 1), (30, 3), (72, 2), (24, 24), (128, 2), (320, 2), (264, 1)]
@@ -60,6 +60,8 @@ def test_options(device, options):
     ids=["usual", "odd-sizes", "wide-heads-and-biases", "other-functions"],
 )
 def test_llama_shaped_options(device, family, options):
+    if family == "Qwen2" and "head_dim" in options and TRANSFORMERS.release < (4, 48):
+        pytest.skip("this transformers' Qwen2 fails on a head_dim")
     assert_short_and_long_calls_agree(accelerate(tiny_model(device, family=family, **options)), device)
 
 
