@@ -7,6 +7,7 @@ __all__ = [
     "FallbackWarning",
     "__version__",
     "deepspeed",
+    "evoformer_attention",
     "init_inference",
     "load",
     "optim",
@@ -20,6 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from opsmith import deepspeed, optim, quant
     from opsmith._bridge import VERSION as __version__
+    from opsmith.evoformer import evoformer_attention
     from opsmith.inference import init_inference, restore
     from opsmith.loader import load
 else:
@@ -32,6 +34,8 @@ else:
             from opsmith.inference import init_inference as value
         elif name == "restore":
             from opsmith.inference import restore as value
+        elif name == "evoformer_attention":
+            from opsmith.evoformer import evoformer_attention as value
         elif name == "deepspeed":
             import opsmith.deepspeed as value
         elif name == "optim":

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 import transformers
 
+from opsmith.autocast import autocast_dtype as autocast_dtype
+
 TRANSFORMERS = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 
 CACHES_HAVE_LAYERS = TRANSFORMERS >= (4, 54)
@@ -28,12 +30,3 @@ is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None)
 def masks_split_packed_sequences() -> bool:
     """Ask once a model that uses transformers' shared masks has been imported."""
     return hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices")
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """The type that autocast gives to products, or None where it is off."""
-    if hasattr(torch, "get_autocast_dtype"):
-        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    if device_type == "cuda":
-        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None

@@ -1,0 +1,3 @@
+#include "cuda/passes.cuh"
+
+template struct opsmith::evoformer::Passes<float>;
