@@ -1,6 +1,6 @@
 # The tests that run on this machine's own processor and system.
 
-readonly OP_TESTS=(tests/python/{kernels,inference,optim,quant})
+readonly OP_TESTS=(tests/python/{kernels,inference,optim,quant,evoformer})
 
 # Usage: need_environment FOLDER PYTHON LOCK   It holds $WHEEL, or else the one that need_wheel made.
 need_environment() {
@@ -50,15 +50,19 @@ test_on_older_versions() {
   run_pytest build/oldest "${OP_TESTS[@]}" tests/python/dropin tests/python/test_{bridge_*,loader}.py
 }
 
-# XTTS meets the stand-in first, and then the real DeepSpeed.
+# XTTS and OpenFold3 meet the stand-in first, and then the real DeepSpeed.
 test_as_drop_in() {
   need_package
   rm -rf build/dropin
   need_environment build/dropin python3 xtts
+  # It also requires what its data pipeline and its trainer need. xtts.in has what its model imports.
+  uv_install --python build/dropin/bin/python --no-deps openfold3==0.5.1
   run_pytest build/dropin tests/xtts
+  run_pytest build/dropin tests/openfold
   need_environment build/dropin python3 deepspeed
   run_pytest build/dropin tests/deepspeed
   run_pytest build/dropin tests/xtts
+  run_pytest build/dropin tests/openfold
 }
 
 # Usage: test_without_compiler LOCK PYTHON_VERSION

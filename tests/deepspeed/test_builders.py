@@ -9,7 +9,7 @@ from running import python
 
 # DeepSpeed's name for each op of ours.
 OURS = dict.fromkeys(["cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "cpu_adagrad"], "optimizer") | {
-    name: name for name in ("fp_quantizer", "quantizer")
+    name: name for name in ("evoformer_attn", "fp_quantizer", "quantizer")
 }
 COLUMNS = {"ready": ("YES", "OKAY"), "buildable": ("NO", "OKAY"), "unavailable": ("NO", "NO")}
 DS_REPORT = "import opsmith; opsmith.deepspeed.enable(); from deepspeed.env_report import op_report; op_report()"

@@ -92,6 +92,11 @@ class FPQuantizerBuilder(Builder):
         return ranges[q_bits]
 
 
+class EvoformerAttnBuilder(Builder):
+    NAME = OP = "evoformer_attn"
+    FOLDER = "deepspeed4science"
+
+
 def _accelerator() -> Any:
     return importlib.import_module("deepspeed.accelerator").get_accelerator()
 
@@ -118,6 +123,7 @@ def _builders_for(accelerator: Any) -> dict[str, type[Builder]]:
     # DeepSpeed calls AMD's GPUs cuda too.
     if accelerator._name == "cpu" or not torch.version.hip:
         builders += [FusedAdamBuilder, FusedLionBuilder, QuantizerBuilder, FPQuantizerBuilder]
+        builders += [EvoformerAttnBuilder]
     return {builder.__name__: builder for builder in builders}
 
 

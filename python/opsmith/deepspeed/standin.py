@@ -20,7 +20,7 @@ VERSION = "0.19.6+opsmith"
 def _needs_deepspeed(what: str) -> str:
     return (
         f"{what} needs the real DeepSpeed package, but `deepspeed` here is opsmith's stand-in, which has only "
-        "init_inference for GPT-2, Llama, Mistral and Qwen models, ops.adam and ops.fp_quantizer"
+        "init_inference for GPT-2, Llama, Mistral and Qwen models, ops.adam, ops.fp_quantizer and ops.deepspeed4science"
         "\n  fix: pip install deepspeed"
     )
 
@@ -65,6 +65,10 @@ _MODULES: dict[str, Callable[[], dict[str, Any]]] = {
     "deepspeed.ops.fp_quantizer": lambda: _ours("standin_quantizer", "FP_Quantize"),
     "deepspeed.runtime": dict,
     "deepspeed.runtime.engine": lambda: ENGINE,
+    "deepspeed.ops.deepspeed4science": lambda: _ours("evoformer_attn", "DS4Sci_EvoformerAttention"),
+    # OpenFold3 imports this, and calls it only if checkpointing is configured.
+    "deepspeed.runtime.activation_checkpointing": dict,
+    "deepspeed.runtime.activation_checkpointing.checkpointing": lambda: _placeholders("non_reentrant_checkpoint"),
     # OpenFold and the models derived from it ask these in every forward pass.
     "deepspeed.checkpointing": lambda: {"is_configured": _never},
     "deepspeed.comm": lambda: {"is_initialized": _never},
@@ -81,14 +85,15 @@ _MODULES: dict[str, Callable[[], dict[str, Any]]] = {
 }
 # The ways into DeepSpeed's training. Importing one raises an error that asks for the real package; `from a import b`
 # counts, since Python tries `a.b` as a module. A finder cannot tell an import from `find_spec`, so the optional parts
-# that programs probe for, such as ops.deepspeed4science, must stay off this list: they are simply not found.
+# that programs probe for, such as ops.sparse_attention, must stay off this list: they are simply not found.
 _REFUSED = {
     "deepspeed": "initialize init_distributed add_config_arguments get_accelerator zero accelerator checkpoint "
     "env_report inference launcher module_inject moe pipe profiling DeepSpeedConfig InferenceEngine PipelineEngine "
     "PipelineModule",
     "deepspeed.comm": "init_distributed",
     "deepspeed.ops": "adagrad lion op_builder transformer",
-    "deepspeed.runtime": "activation_checkpointing base_optimizer config lr_schedules pipe utils zero",
+    "deepspeed.runtime": "base_optimizer config lr_schedules pipe utils zero",
+    "deepspeed.runtime.activation_checkpointing.checkpointing": "checkpoint configure",
     "deepspeed.utils": "groups logger logging safe_get_full_fp32_param safe_get_full_grad set_z3_leaf_modules",
     "deepspeed.utils.zero_to_fp32": "convert_zero_checkpoint_to_fp32_state_dict load_state_dict_from_zero_checkpoint",
 }
