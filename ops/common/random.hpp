@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "common/host_device.hpp"
 
@@ -19,8 +20,10 @@ class RandomKey {
 
   // 32-bit arithmetic alone, so that it vectorises. Half of the key enters midway, or the streams of two keys would be
   // one stream at two offsets.
-  OPSMITH_INLINE uint32_t draw(uint32_t index) const {
-    uint32_t bits = index + static_cast<uint32_t>(state_);
+  template <class Word>
+  OPSMITH_INLINE Word draw(Word index) const {
+    static_assert(!std::is_arithmetic_v<Word> || std::is_same_v<Word, uint32_t>);
+    Word bits = index + static_cast<uint32_t>(state_);
     bits = (bits ^ bits >> 16) * 0x7feb352dU;
     bits = (bits ^ bits >> 15 ^ static_cast<uint32_t>(state_ >> 32)) * 0x846ca68bU;
     bits = (bits ^ bits >> 16) * 0x9e3779b1U;

@@ -19,9 +19,10 @@ struct Values {
 // The largest finite magnitude over kLargestTwoLevel.
 void write_tensor_scale(const Context& context, const Values& values, float* tensor_scale);
 
-OPSMITH_INLINE int32_t finite_magnitude_bits(float value) {
-  const int32_t bits = reinterpret_bits<int32_t>(value) & 0x7fffffff;
-  return bits < kInfinityBits ? bits : 0;
+template <class Number>
+OPSMITH_INLINE auto finite_magnitude_bits(Number value) {
+  const auto bits = Extremes::key_of<false>(value);
+  return where(bits < kInfinityBits, bits, decltype(bits){0});
 }
 
 }  // namespace opsmith::quant

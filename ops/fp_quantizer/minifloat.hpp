@@ -1,5 +1,5 @@
 // A small floating-point format, from the widths of its fields and its largest value. No branch depends on the value,
-// so the CPU's loops vectorise.
+// so it serves one number or a vector of them (see lanes.hpp).
 #pragma once
 
 #include <cstdint>
@@ -32,68 +32,70 @@ struct Minifloat {
 
   // Adding a number whose last place is the format's makes the processor round, and leaves the mantissa in the low
   // bits. The number's own low bits are the exponent's share of the code.
-  template <bool HasZero>
-  OPSMITH_INLINE uint32_t round(float value) const {
-    const float magnitude = smaller(fabsf(value), largest);
-    const float normal = larger(magnitude, power_of_two(least_exponent));
-    const uint32_t magic = (reinterpret_bits<uint32_t>(normal) >> 23) * magic_step + magic_base;
+  template <bool HasZero, class Number>
+  OPSMITH_INLINE auto round(Number value) const {
+    const Number magnitude = smaller(fabsf(value), largest);
+    const Number normal = larger(magnitude, power_of_two(least_exponent));
+    const auto magic = (bits_of(normal) >> 23) * magic_step + magic_base;
     // DeepSpeed's ties go away from zero.
-    const float addend = HasZero ? magnitude : reinterpret_bits<float>(reinterpret_bits<uint32_t>(normal) | 1U);
-    return reinterpret_bits<uint32_t>(addend + reinterpret_bits<float>(magic));
+    const Number addend = HasZero ? magnitude : float_of(bits_of(normal) | 1U);
+    return bits_of(addend + float_of(magic));
   }
 
-  template <int Bits, bool HasZero>
-  OPSMITH_INLINE uint32_t encode(float value) const {
+  template <int Bits, bool HasZero, class Number>
+  OPSMITH_INLINE auto encode(Number value) const {
     return with_sign<Bits>(round<HasZero>(value), value);
   }
 
-  template <int Bits, bool HasZero>
-  OPSMITH_INLINE uint32_t encode(float value, uint32_t random) const {
-    const float magnitude = smaller(fabsf(value), largest);
-    const float normal = larger(magnitude, power_of_two(least_exponent));
-    const auto exponent = static_cast<int>(reinterpret_bits<uint32_t>(normal) >> 23);
+  template <int Bits, bool HasZero, class Number, class Word>
+  OPSMITH_INLINE Word encode(Number value, Word random) const {
+    const Number magnitude = smaller(fabsf(value), largest);
+    const Number normal = larger(magnitude, power_of_two(least_exponent));
+    const Word exponent = bits_of(normal) >> 23;
     // In units of the last place, with 23 bits of fraction.
-    const auto places =
-        static_cast<int32_t>((HasZero ? magnitude : normal) * power_of_two(254 + 23 + mantissa_bits - exponent));
-    return with_sign<Bits>(
-        ((static_cast<uint32_t>(places) + (random >> 9)) >> 23) + ((exponent - rebias - 1) << mantissa_bits), value);
+    const Word places = as_unsigned(to_integer((HasZero ? magnitude : normal) *
+                                               float_of((as_unsigned(254 + 23 + mantissa_bits) - exponent) << 23)));
+    return with_sign<Bits>(((places + (random >> 9)) >> 23) + ((exponent - as_unsigned(rebias + 1)) << mantissa_bits),
+                           value);
   }
 
-  template <int Bits, bool HasZero>
-  OPSMITH_INLINE float decode(uint32_t code) const {
+  template <int Bits, bool HasZero, class Word>
+  OPSMITH_INLINE auto decode(Word code) const {
     return decode_from_top<Bits, HasZero>(code << (32 - Bits));
   }
 
-  template <int Bits, bool HasZero>
-  OPSMITH_INLINE float decode_from_top(uint32_t code) const {
-    const float value = decode_number<HasZero>(code);
+  template <int Bits, bool HasZero, class Word>
+  OPSMITH_INLINE auto decode_from_top(Word code) const {
+    const auto value = decode_number<HasZero>(code);
     if constexpr (Bits != 8 || !HasZero) return value;
     // FP8 has codes past its largest value: E5M2's infinity, and NaN.
-    return fabsf(value) <= largest ? value : value * (fabsf(value) == 0x1p16F ? infinity() : not_a_number());
+    const decltype(value) infinite = infinity(), no_number = not_a_number();
+    return where(fabsf(value) <= largest, value, value * where(is_equal(fabsf(value), 0x1p16F), infinite, no_number));
   }
 
   // The code is in the top bits, and is taken for a number.
-  template <bool HasZero>
-  OPSMITH_INLINE float decode_number(uint32_t code) const {
-    const uint32_t spread = static_cast<uint32_t>(static_cast<int32_t>(code) >> spread_shift) & spread_mask;
-    if constexpr (!HasZero) return reinterpret_bits<float>(spread + (rebias << 23));
+  template <bool HasZero, class Word>
+  OPSMITH_INLINE auto decode_number(Word code) const {
+    const Word spread = as_unsigned(as_signed(code) >> spread_shift) & spread_mask;
+    const uint32_t bias = as_unsigned(rebias << 23);
+    if constexpr (!HasZero) return float_of(spread + bias);
 #ifdef __CUDA_ARCH__
-    return reinterpret_bits<float>(spread) * power_of_two(127 + rebias);
+    return float_of(spread) * power_of_two(127 + rebias);
 #else
     constexpr uint32_t kSign = 1U << 31;
     // The product above would be slow for a subnormal, and zero if the program has asked to flush them.
-    const uint32_t subnormal = (spread & ~kSign) < 1U << 23 ? ~0U : 0U;
-    const float magnitude = reinterpret_bits<float>((spread & ~kSign) + (rebias << 23) + (subnormal & 1U << 23)) -
-                            reinterpret_bits<float>(subnormal & least_exponent << 23);
-    return reinterpret_bits<float>(reinterpret_bits<uint32_t>(magnitude) | (spread & kSign));
+    const Word subnormal = as_unsigned((as_signed(spread & ~kSign) - (1 << 23)) >> 31);
+    const auto magnitude = float_of((spread & ~kSign) + bias + (subnormal & 1U << 23)) -
+                           float_of(subnormal & as_unsigned(least_exponent << 23));
+    return float_of(bits_of(magnitude) | (spread & kSign));
 #endif
   }
 
  private:
-  template <int Bits>
-  OPSMITH_INLINE static uint32_t with_sign(uint32_t code, float value) {
+  template <int Bits, class Word, class Number>
+  OPSMITH_INLINE static Word with_sign(Word code, Number value) {
     constexpr uint32_t kSign = 1U << (Bits - 1);
-    return (code & (kSign - 1)) | (reinterpret_bits<uint32_t>(value) >> (32 - Bits) & kSign);
+    return (code & (kSign - 1)) | (bits_of(value) >> (32 - Bits) & kSign);
   }
 };
 

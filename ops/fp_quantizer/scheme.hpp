@@ -77,11 +77,16 @@ struct FloatCodec : FloatScheme {
   // Its `round` saturates anyway, since an MX or NVFP4 scale can be too small.
   OPSMITH_INLINE static float saturate(float scaled) { return scaled; }
   OPSMITH_INLINE uint32_t round(float scaled) const { return element.round<HasZero>(scaled); }
-  OPSMITH_INLINE uint32_t encode(float scaled) const { return element.encode<Bits, HasZero>(scaled); }
-  OPSMITH_INLINE uint32_t encode(float scaled, uint32_t random) const {
+  template <class Number>
+  OPSMITH_INLINE auto encode(Number scaled) const {
+    return element.encode<Bits, HasZero>(scaled);
+  }
+  template <class Number, class Word>
+  OPSMITH_INLINE Word encode(Number scaled, Word random) const {
     return element.encode<Bits, HasZero>(scaled, random);
   }
-  OPSMITH_INLINE float decode(uint32_t code, Scaling scaling) const {
+  template <class Word>
+  OPSMITH_INLINE auto decode(Word code, Scaling scaling) const {
     return element.decode<Bits, HasZero>(code) * scaling.scale;
   }
 

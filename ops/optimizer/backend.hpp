@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "lamb.hpp"
 #include "slots.hpp"
 
 namespace opsmith::optimizer {
@@ -16,5 +17,8 @@ void step_slots(const Context& context, const Settings& settings, std::span<cons
 
 // Which of the kSumCount `sums` an element goes to depends only on the slots' sizes.
 void add_gradient_squares(const Context& context, std::span<const Slot> slots, double* sums);
+
+// `sums` is a workspace of 2 * kSumCount. `ratio` gets the trust ratio.
+void step_lamb(const Context& context, const Lamb& lamb, const Slot& slot, double* sums, float* ratio);
 
 }  // namespace opsmith::optimizer

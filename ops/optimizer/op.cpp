@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "backend.hpp"
+#include "cpu/counters.hpp"
 
 namespace opsmith::optimizer {
 namespace {
@@ -64,13 +65,53 @@ void add_squares(const Context& context, const Tensors& grads, const Tensor& sum
   add_gradient_squares(context, gather_gradients(grads), sums.data<double>());
 }
 
+void lamb(const Context& context, const Tensor& param, const Tensor& grad, const Tensor& first, const Tensor& second,
+          const Tensor& master, const Tensor& sums, const Tensor& ratio, int64_t step_number, double lr, double beta1,
+          double beta2, double eps, bool eps_inside_sqrt, double weight_decay, bool bias_correction, double grad_factor,
+          double min_ratio, double max_ratio) {
+  require(step_number >= 1, "step must be 1 or more, but is ", step_number);
+  require(min_ratio <= max_ratio, "min_ratio must not be above max_ratio, but they are ", min_ratio, " and ",
+          max_ratio);
+  sums.has_type(Type::kFloat64).has_shape({2, kSumCount}).is_contiguous();
+  const auto bias = [&](double beta) {
+    return bias_correction ? 1 - std::pow(beta, static_cast<double>(step_number)) : 1;
+  };
+  const Lamb settings{.beta1 = beta_of("beta1", beta1, false),
+                      .beta2 = beta_of("beta2", beta2, false),
+                      .eps_inside = eps_inside_sqrt ? non_negative("eps", eps) : 0,
+                      .eps_outside = eps_inside_sqrt ? 0 : non_negative("eps", eps),
+                      .decay = non_negative("weight_decay", weight_decay),
+                      .grad_factor = static_cast<float>(grad_factor),
+                      .step_size = static_cast<float>(non_negative("lr", lr) * std::sqrt(bias(beta2)) / bias(beta1)),
+                      .min_ratio = static_cast<float>(min_ratio),
+                      .max_ratio = static_cast<float>(max_ratio)};
+  step_lamb(context, settings, slot_of({param, grad, first, second, Tensor(), master}, param), sums.data<double>(),
+            scalar_of(ratio));
+}
+
 }  // namespace
 }  // namespace opsmith::optimizer
 
-OPSMITH_OP(opsmith::function<opsmith::optimizer::step>(
-               "step",
-               "(str rule, Tensor![] params, Tensor[] grads, Tensor![] first, Tensor![] second, Tensor![] peak, "
-               "Tensor!?[] masters, bool trust_masters, Tensor![] steps, int step, float lr, float beta1, float beta2, "
-               "float eps, float weight_decay, float lr_decay, bool bias_correction, bool maximize, Tensor? lr_factor, "
-               "Tensor? grad_factor, Tensor? skip, int seed, bool dry_run)"),
-           opsmith::function<opsmith::optimizer::add_squares>("add_squares", "(Tensor[] grads, Tensor! sums)"))
+#ifdef OPSMITH_BACKEND_CUDA
+#define OPSMITH_CPU_FUNCTIONS
+#else
+#define OPSMITH_CPU_FUNCTIONS                                                                 \
+  opsmith::function<opsmith::optimizer::raise_counter>("raise_counter", "(Tensor! counter)"), \
+      opsmith::function<opsmith::optimizer::await_counter>("await_counter",                   \
+                                                           "(Tensor counter, int least, float seconds) -> bool")
+#endif
+
+OPSMITH_OP(
+    opsmith::function<opsmith::optimizer::step>(
+        "step",
+        "(str rule, Tensor![] params, Tensor[] grads, Tensor![] first, Tensor![] second, Tensor![] peak, "
+        "Tensor!?[] masters, bool trust_masters, Tensor![] steps, int step, float lr, float beta1, float beta2, "
+        "float eps, float weight_decay, float lr_decay, bool bias_correction, bool maximize, Tensor? lr_factor, "
+        "Tensor? grad_factor, Tensor? skip, int seed, bool dry_run)"),
+    opsmith::function<opsmith::optimizer::add_squares>("add_squares", "(Tensor[] grads, Tensor! sums)"),
+    opsmith::function<opsmith::optimizer::lamb>(
+        "lamb",
+        "(Tensor! param, Tensor grad, Tensor! first, Tensor! second, Tensor!? master, Tensor! sums, Tensor! ratio, "
+        "int step, float lr, float beta1, float beta2, float eps, bool eps_inside_sqrt, float weight_decay, "
+        "bool bias_correction, float grad_factor, float min_ratio, float max_ratio)"),
+    OPSMITH_CPU_FUNCTIONS)

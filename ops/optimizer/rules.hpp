@@ -4,8 +4,9 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
-#include "common/floats.hpp"
+#include "common/lanes.hpp"
 #include "common/random.hpp"
 
 namespace opsmith::optimizer {
@@ -107,7 +108,8 @@ OPSMITH_INLINE Coefficients coefficients_at(const Settings& settings, float step
 }
 
 // Fused where that is one instruction, rather than a call into the C library.
-OPSMITH_INLINE float fused(float a, float b, float c) {
+template <class Factor, class Number>
+OPSMITH_INLINE Number fused(Factor a, Number b, std::type_identity_t<Number> c) {
 #if defined(__CUDA_ARCH__) || defined(OPSMITH_SIMD_AVX2) || defined(OPSMITH_SIMD_AVX512) || defined(OPSMITH_SIMD_NEON)
   return fmaf(a, b, c);
 #else
@@ -119,23 +121,24 @@ OPSMITH_INLINE float fused(float a, float b, float c) {
 OPSMITH_INLINE bool is_usual(const Coefficients& with) { return with.coupled_decay == 0 && with.beta1.rest < 0.5F; }
 
 // From the nearer end, which makes a beta of 0 exact.
-template <bool Usual>
-OPSMITH_INLINE float blend(float average, float sample, const Beta& beta) {
+template <bool Usual, class Number>
+OPSMITH_INLINE Number blend(Number average, Number sample, const Beta& beta) {
   const bool from_average = Usual || beta.rest < 0.5F;
   return fused(from_average ? beta.rest : -beta.value, sample - average, from_average ? average : sample);
 }
 
 // State that the rule does not keep is neither read nor written.
-template <Rule Chosen, bool Usual = false>
-OPSMITH_INLINE void update(const Coefficients& with, float grad, float& param, float& first, float& second,
-                           float& peak) {
-  grad *= with.grad_factor;
+template <Rule Chosen, bool Usual = false, class Number>
+OPSMITH_INLINE void update(const Coefficients& with, Number grad, Number& param, Number& first, Number& second,
+                           Number& peak) {
+  grad = grad * with.grad_factor;
   // Zero times an infinite parameter would be NaN.
   if (!Usual && with.coupled_decay != 0) grad = fused(with.coupled_decay, param, grad);
-  float direction;
+  Number direction = 0.0F;
   if constexpr (Chosen == Rule::kLion) {
-    const float mixed = with.beta1.value * first + with.beta1.rest * grad;
-    direction = (mixed > 0 ? 1.0F : 0.0F) - (mixed < 0 ? 1.0F : 0.0F);
+    const Number mixed = with.beta1.value * first + with.beta1.rest * grad;
+    const Number zero = 0.0F, one = 1.0F;
+    direction = where(zero < mixed, one, zero) - where(mixed < zero, one, zero);
     first = fused(with.beta2.rest, grad, with.beta2.value * first);
   } else if constexpr (Chosen == Rule::kAdagrad) {
     second = fused(grad, grad, second);
@@ -143,15 +146,17 @@ OPSMITH_INLINE void update(const Coefficients& with, float grad, float& param, f
   } else {
     first = blend<Usual>(first, grad, with.beta1);
     second = fused(with.beta2.rest * grad, grad, with.beta2.value * second);
-    if constexpr (Chosen == Rule::kAmsgrad) peak = second > peak || second != second ? second : peak;
-    direction = first / fused(sqrtf(Chosen == Rule::kAmsgrad ? peak : second), with.root_scale, with.eps);
+    if constexpr (Chosen == Rule::kAmsgrad)
+      peak = where(is_equal(second, second), where(peak < second, second, peak), second);
+    direction = first / fused(with.root_scale, sqrtf(Chosen == Rule::kAmsgrad ? peak : second), with.eps);
   }
   param = fused(-with.step_size, direction, param * with.kept);
 }
 
 // The master weight, unless the parameter is no longer that weight rounded.
-OPSMITH_INLINE float follow_edit(float master, float rounded_master, float param) {
-  return rounded_master == param ? master : param;
+template <class Number>
+OPSMITH_INLINE Number follow_edit(Number master, Number rounded_master, Number param) {
+  return where(is_equal(rounded_master, param), master, param);
 }
 
 OPSMITH_INLINE RandomKey rounding_key(const Settings& settings, int64_t place, double step) {
@@ -161,9 +166,9 @@ OPSMITH_INLINE RandomKey rounding_key(const Settings& settings, int64_t place, d
 }
 
 // One of the two bfloat16 values around `value`, each the likelier the nearer it is.
-OPSMITH_INLINE float round_stochastically(float value, uint32_t random) {
-  const uint32_t bits = (reinterpret_bits<uint32_t>(value) + (random >> 16)) & 0xffff0000U;
-  return value != value ? value : reinterpret_bits<float>(bits);
+template <class Number, class Word>
+OPSMITH_INLINE Number round_stochastically(Number value, Word random) {
+  return where(is_equal(value, value), float_of((bits_of(value) + (random >> 16)) & 0xffff0000U), value);
 }
 
 }  // namespace opsmith::optimizer

@@ -32,21 +32,6 @@ void require_distinct(const Tensor& tensor, const Tensors& others, int roles) {
   }
 }
 
-Slot slot_of(const Tensors& tensors, const Tensor& guide) {
-  Slot slot;
-  slot.count = guide.count();
-  for (int role = 0; role < kRoles; ++role) {
-    const Tensor& tensor = tensors[role];
-    if (!tensor) continue;
-    require_floats(tensor);
-    slot.arrays[role] = {tensor.has_shape_of(guide).data(), tensor.type()};
-    require_distinct(tensor, tensors, role);
-  }
-  if (tensors[kMaster]) tensors[kMaster].has_type(Type::kFloat32);
-  slot.layouts = layouts_of(tensors, guide);
-  return slot;
-}
-
 void require_length(const char* name, int64_t length, int64_t expected) {
   require(length == expected, name, " must have ", expected, " items, but has ", length);
 }
@@ -76,6 +61,21 @@ void require_params_apart(const std::vector<Slot>& slots) {
 }
 
 }  // namespace
+
+Slot slot_of(const Tensors& tensors, const Tensor& guide) {
+  Slot slot;
+  slot.count = guide.count();
+  for (int role = 0; role < kRoles; ++role) {
+    const Tensor& tensor = tensors[role];
+    if (!tensor) continue;
+    require_floats(tensor);
+    slot.arrays[role] = {tensor.has_shape_of(guide).data(), tensor.type()};
+    require_distinct(tensor, tensors, role);
+  }
+  if (tensors[kMaster]) tensors[kMaster].has_type(Type::kFloat32);
+  slot.layouts = layouts_of(tensors, guide);
+  return slot;
+}
 
 std::vector<Slot> gather_slots(Rule rule, const Lists& lists, const List<Tensor>& steps) {
   const int64_t count = lists[kParam]->size();

@@ -23,7 +23,13 @@ struct Slot {
   int64_t count = 0;
   void* step = nullptr;                // see Settings::wide_counts
   std::unique_ptr<Layouts> layouts{};  // null if every array is flat
+
+  // The role that a rule steps. The parameter then gets the master rounded.
+  Role weights() const { return arrays[kMaster] ? kMaster : kParam; }
 };
+
+// `guide` is the one of `tensors` that sets the shape and the order of the elements.
+Slot slot_of(const std::array<Tensor, kRoles>& tensors, const Tensor& guide);
 
 // By role. Those that the rule does not keep are empty.
 using Lists = std::array<const List<Tensor>*, kRoles>;

@@ -41,22 +41,31 @@ struct IntegerCodec : IntegerScheme {
   OPSMITH_INLINE static Scaling scaling_of(Stored stored) { return stored; }
 
   // Nothing lies below an offset.
-  OPSMITH_INLINE static float saturate(float scaled) {
+  template <class Number>
+  OPSMITH_INLINE static Number saturate(Number scaled) {
     return smaller(HasOffset ? scaled : larger(scaled, -kLargest), kLargest);
   }
 
   // In a float of this size the last place is 1, so the sum rounds, and its low bits are the two's complement.
-  OPSMITH_INLINE static uint32_t round(float scaled) { return reinterpret_bits<uint32_t>(scaled + 0x1.8p23F); }
-  OPSMITH_INLINE static uint32_t encode(float scaled) { return round(saturate(scaled)) & kMask; }
+  template <class Number>
+  OPSMITH_INLINE static auto round(Number scaled) {
+    return bits_of(scaled + 0x1.8p23F);
+  }
+  template <class Number>
+  OPSMITH_INLINE static auto encode(Number scaled) {
+    return round(saturate(scaled)) & kMask;
+  }
 
-  OPSMITH_INLINE static uint32_t encode(float scaled, uint32_t random) {
-    return (static_cast<uint32_t>(static_cast<int32_t>(saturate(scaled) * 0x1p23F)) + (random >> 9)) >> 23 & kMask;
+  template <class Number, class Word>
+  OPSMITH_INLINE static Word encode(Number scaled, Word random) {
+    return (as_unsigned(to_integer(saturate(scaled) * 0x1p23F)) + (random >> 9)) >> 23 & kMask;
   }
 
   // The same trick in reverse, since a GPU converts integers at a fraction of the rate at which it adds.
-  OPSMITH_INLINE static float decode(uint32_t code, Scaling scaling) {
+  template <class Word>
+  OPSMITH_INLINE static auto decode(Word code, Scaling scaling) {
     constexpr uint32_t kZero = 0x4b000000U + (HasOffset ? 0 : 1U << (Bits - 1));
-    const float value = reinterpret_bits<float>((code & kMask) ^ kZero) - reinterpret_bits<float>(kZero);
+    const auto value = float_of((code & kMask) ^ kZero) - float_of(kZero);
     return HasOffset ? fmaf(value, scaling.scale, scaling.offset) : value * scaling.scale;
   }
 

@@ -1,12 +1,12 @@
-// Encodes and decodes one span, a window of values at a time. Each stage is a plain loop over the window, which the
-// compiler vectorises. For `simd_sources` only.
+// Encodes and decodes one span, a window of values at a time. Each stage is a loop of vectors over the window.
+// For `simd_sources` only.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 
+#include "common/quant/cpu_lanes.hpp"
 #include "common/quant/cpu_spans.hpp"
-#include "common/quant/scaling.hpp"
 #include "common/tiles.hpp"
 
 namespace opsmith::OPSMITH_ISA {
@@ -36,9 +36,9 @@ template <int Bits>
 OPSMITH_OUT_OF_LINE void pack(const uint32_t* __restrict codes, int count, uint8_t* __restrict to) {
   const int bytes = ceil_div(count * Bits, 8);
   if constexpr (Bits == 8) {
-    for (int at = 0; at < bytes; ++at) to[at] = static_cast<uint8_t>(codes[at]);
+    for_each_lane(0, bytes, [=](auto at) { at.store(to, at.load(codes)); });
   } else if constexpr (Bits == 4) {
-    for (int at = 0; at < bytes; ++at) to[at] = static_cast<uint8_t>(codes[2 * at] | codes[2 * at + 1] << 4);
+    pack_nibbles<Nibbles::kLowFirst>(codes, bytes, to);
   } else {
     for (int at = 0; at < bytes; at += Bits, codes += kOctet) {
       quant::Octet<Bits> octet;
@@ -52,17 +52,25 @@ template <int Bits>
 OPSMITH_OUT_OF_LINE void unpack(const uint8_t* __restrict from, int count, uint32_t* __restrict codes) {
   const int bytes = ceil_div(count * Bits, 8);
   if constexpr (Bits == 8) {
-    for (int at = 0; at < bytes; ++at) codes[at] = from[at];
+    for_each_lane(0, bytes, [=](auto at) { at.store(codes, at.load(from)); });
   } else if constexpr (Bits == 4) {
-    for (int at = 0; at < bytes; ++at) {
-      codes[2 * at] = from[at];
-      codes[2 * at + 1] = from[at] >> 4;
-    }
+    unpack_nibbles<Nibbles::kLowFirst>(from, bytes, codes);
   } else {
-    for (int at = 0; at < bytes; at += Bits, codes += kOctet) {
-      quant::Octet<Bits> octet;
-      at + Bits <= bytes ? memcpy(octet.words, from + at, Bits) : memcpy(octet.words, from + at, bytes - at);
-      for (int index = 0; index < kOctet; ++index) codes[index] = octet.get(index);
+    // Each word of eight bytes holds four codes. The last octets are copied, since their words would reach past the
+    // end.
+    const auto unpack_octet = [&](const uint8_t* octet) {
+      for (int half = 0; half < 2; ++half) {
+        uint64_t word;
+        memcpy(&word, octet + half * Bits / 2, sizeof word);
+        for (int index = 0; index < kOctet / 2; ++index) *codes++ = static_cast<uint32_t>(word >> index * Bits);
+      }
+    };
+    int at = 0;
+    for (; at + 2 * Bits <= bytes; at += Bits) unpack_octet(from + at);
+    for (; at < bytes; at += Bits) {
+      uint8_t padded[2 * Bits] = {};
+      memcpy(padded, from + at, static_cast<size_t>(std::min(Bits, bytes - at)));
+      unpack_octet(padded);
     }
   }
 }
@@ -103,8 +111,7 @@ class SpanEncoder {
   }
 
   OPSMITH_INLINE static quant::Extremes with(quant::Extremes extremes, const float* values, int64_t count) {
-    for (int64_t at = 0; at < count; ++at) extremes.add<Codec::kHasOffset>(values[at]);
-    return extremes;
+    return with_values<Codec::kHasOffset>(extremes, values, static_cast<int>(count));
   }
 
   // What lies past the window is read twice.
@@ -126,7 +133,7 @@ class SpanEncoder {
     } else if (job_.stochastic()) {
       encode_stochastically(begin, end, divisor);
     } else {
-      for (int at = begin; at < end; ++at) codes_[at] = codec.encode(divisor(values_[at]));
+      for_each_lane(begin, end, [&](auto at) { at.store(codes_, codec.encode(divisor(at.load(values_)))); });
     }
   }
 
@@ -138,8 +145,9 @@ class SpanEncoder {
       const RandomKey key = job_.key_at(span_.row, window_ + begin);
       const int stop =
           static_cast<int>(std::min<int64_t>(end, begin + kColumnsOfKey - (window_ + begin) % kColumnsOfKey));
-      for (int at = begin; at < stop; ++at)
-        codes_[at] = codec.encode(divisor(values_[at]), key.draw(base + static_cast<uint32_t>(at)));
+      for_each_lane(begin, stop, [&](auto at) {
+        at.store(codes_, codec.encode(divisor(at.load(values_)), key.draw(base + at.index())));
+      });
       begin = stop;
     }
   }
@@ -166,7 +174,7 @@ void decode_with(const Codec codec, const quant::Decoding& job, const quant::Spa
     for (int begin = 0; begin < count;) {
       const quant::Scaling scaling = codec.load(row * grid.groups + group);
       const int end = static_cast<int>(std::min<int64_t>(count, ++group * grid.group_size - window));
-      for (int at = begin; at < end; ++at) values[at] = codec.decode(codes[at], scaling);
+      for_each_lane(begin, end, [&](auto at) { at.store(values, codec.decode(at.load(codes), scaling)); });
       begin = end;
     }
     write_window(values, count, job.out + span.row * grid.columns + window);

@@ -8,13 +8,14 @@
 //   uint32_t round(float scaled): a cheaper `encode`, with anything above the code and, if kSignApart, for its sign
 //   float saturate(float scaled), which `round` needs first if the value may be half a step or more out of range
 //   float decode(uint32_t code, Scaling), which ignores the bits above the code
+// `encode` and `decode` also take the vectors of simd_lanes.hpp.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <limits>
 
-#include "common/floats.hpp"
+#include "common/lanes.hpp"
 
 namespace opsmith::quant {
 
@@ -22,20 +23,6 @@ inline constexpr int32_t kInfinityBits = 0x7f800000;
 
 OPSMITH_INLINE float infinity() { return reinterpret_bits<float>(kInfinityBits); }
 OPSMITH_INLINE float not_a_number() { return reinterpret_bits<float>(0x7fc00000); }
-OPSMITH_INLINE float smaller(float one, float other) {
-#ifdef __CUDA_ARCH__
-  return fminf(one, other);
-#else
-  return one < other ? one : other;
-#endif
-}
-OPSMITH_INLINE float larger(float one, float other) {
-#ifdef __CUDA_ARCH__
-  return fmaxf(one, other);
-#else
-  return one > other ? one : other;
-#endif
-}
 
 // Kept as integers that order as the floats do. Their reductions vectorise, and a NaN lies beyond an infinity, so it
 // cannot go unseen.
@@ -44,14 +31,26 @@ struct Extremes {
   int32_t high = std::numeric_limits<int32_t>::min();  // without an offset, the largest magnitude
 
   // Its own inverse.
-  OPSMITH_INLINE static int32_t ordered(int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+  template <class Integer>
+  OPSMITH_INLINE static Integer ordered(Integer bits) {
+    return bits ^ (bits >> 31 & 0x7fffffff);
+  }
+
+  template <bool Signed, class Number>
+  OPSMITH_INLINE static auto key_of(Number value) {
+    const auto bits = as_signed(bits_of(value));
+    return Signed ? ordered(bits) : bits & 0x7fffffff;
+  }
+
+  template <bool Low>
+  OPSMITH_INLINE void add_key(int32_t key) {
+    if (Low) low = key < low ? key : low;
+    high = key > high ? key : high;
+  }
 
   template <bool Signed>
   OPSMITH_INLINE void add(float value) {
-    const auto bits = reinterpret_bits<int32_t>(value);
-    const int32_t key = Signed ? ordered(bits) : bits & 0x7fffffff;
-    if (Signed) low = key < low ? key : low;
-    high = key > high ? key : high;
+    add_key<Signed>(key_of<Signed>(value));
   }
 
   OPSMITH_INLINE bool finite() const { return high < kInfinityBits && low > ordered(kInfinityBits | ~0x7fffffff); }
@@ -88,8 +87,14 @@ struct Divisor {
   // The group holds a NaN or an infinity, and its codes are zero.
   OPSMITH_INLINE bool spoilt() const { return !(by > 0); }
 
-  OPSMITH_INLINE float numerator(float value) const { return HasOffset ? value * shrink - offset : value; }
-  OPSMITH_INLINE float operator()(float value) const { return numerator(value) / by; }
+  template <class Number>
+  OPSMITH_INLINE Number numerator(Number value) const {
+    return HasOffset ? value * shrink - offset : value;
+  }
+  template <class Number>
+  OPSMITH_INLINE Number operator()(Number value) const {
+    return numerator(value) / by;
+  }
 };
 
 }  // namespace opsmith::quant

@@ -14,13 +14,14 @@ void decode_span(const quant::FloatScheme& scheme, const quant::Decoding& job, c
 
 int32_t largest_finite_bits(const quant::Values& values, const quant::Span& span) {
   alignas(64) float window[kWindow];
-  int32_t largest = 0;
+  quant::Extremes extremes{.high = 0};
   for (int64_t first = span.begin; first < span.end; first += kWindow) {
     const int count = static_cast<int>(std::min<int64_t>(kWindow, span.end - first));
     read_window(values.array, values.layout, first, count, window);
-    for (int at = 0; at < count; ++at) largest = std::max(largest, quant::finite_magnitude_bits(window[at]));
+    extremes =
+        with_keys<false>(extremes, window, count, [](auto value) { return quant::finite_magnitude_bits(value); });
   }
-  return largest;
+  return extremes.high;
 }
 
 }  // namespace opsmith::OPSMITH_ISA

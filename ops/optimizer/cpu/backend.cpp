@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "cpu/kernels.hpp"
 
@@ -46,6 +47,18 @@ void share_out(const Context& context, int64_t tiles, int64_t parts, Body body) 
   });
 }
 
+// Calls body(part, stretch), and returns the number of parts: at most kSumCount, whatever the number of threads.
+template <class Body>
+int64_t for_each_summed_part(const Context& context, std::span<const Slot> slots, Body body) {
+  const Tiles tiles(slots);
+  const int64_t length = std::max(ceil_div<int64_t>(tiles.count(), kSumCount), kFewestTiles);
+  const int64_t parts = ceil_div(tiles.count(), length);
+  share_out(context, tiles.count(), parts, [&](int64_t part) {
+    tiles.for_each_stretch(part * length, (part + 1) * length, [&](const Stretch& stretch) { body(part, stretch); });
+  });
+  return parts;
+}
+
 template <class Body>
 void for_each_count(const Settings& settings, std::span<const Slot> slots, Body body) {
   with_count_type(settings, [&](auto number) {
@@ -76,13 +89,23 @@ void step_slots(const Context& context, const Settings& settings, std::span<cons
 }
 
 void add_gradient_squares(const Context& context, std::span<const Slot> slots, double* sums) {
-  const Tiles tiles(slots);
-  const int64_t length = std::max(ceil_div<int64_t>(tiles.count(), kSumCount), kFewestTiles);
   const auto kernel = OPSMITH_FOR_ISA(context.isa(), sum_of_squares);
-  share_out(context, tiles.count(), ceil_div(tiles.count(), length), [&](int64_t part) {
-    tiles.for_each_stretch(part * length, (part + 1) * length,
-                           [&](const Stretch& stretch) { sums[part] += kernel(stretch); });
+  for_each_summed_part(context, slots, [&](int64_t part, const Stretch& stretch) { sums[part] += kernel(stretch); });
+}
+
+void step_lamb(const Context& context, const Lamb& lamb, const Slot& slot, double* sums, float* ratio) {
+  const auto update_moments = OPSMITH_FOR_ISA(context.isa(), lamb_moments);
+  const auto update_param = OPSMITH_FOR_ISA(context.isa(), lamb_param);
+  const int64_t parts = for_each_summed_part(context, {&slot, 1}, [&](int64_t part, const Stretch& stretch) {
+    const LambSquares squares = update_moments(lamb, stretch);
+    sums[part] = squares.param;
+    sums[kSumCount + part] = squares.direction;
   });
+  const float trust = lamb.trust_ratio(std::accumulate(sums, sums + parts, 0.0),
+                                       std::accumulate(sums + kSumCount, sums + kSumCount + parts, 0.0));
+  for_each_summed_part(context, {&slot, 1},
+                       [&](int64_t /*part*/, const Stretch& stretch) { update_param(lamb, stretch, trust); });
+  *ratio = trust;
 }
 
 }  // namespace opsmith::optimizer

@@ -2,32 +2,29 @@
 // holds two elements that widen and narrow in place, so nothing is shuffled and nothing goes through a tile.
 #pragma once
 
-#include <cstring>
-
-#include "common/simd.hpp"
+#include "common/simd_lanes.hpp"
 #include "cpu/kernels.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 
+template <class Number>
 struct Pair {
-  float low;
-  float high;
-
-  OPSMITH_INLINE static Pair load(const char* from) {
-    uint32_t word;
-    memcpy(&word, from, sizeof word);
-    return {reinterpret_bits<float>(word << 16), reinterpret_bits<float>(word & 0xffff0000U)};
-  }
+  Number low;
+  Number high;
 
   // A NaN needs no care: it came from a bfloat16 or from the processor, so its low half is zero.
-  OPSMITH_INLINE void store(char* to) const {
-    const auto low_bits = reinterpret_bits<uint32_t>(low);
-    const auto high_bits = reinterpret_bits<uint32_t>(high);
-    const uint32_t word = (low_bits + 0x7fffU + (low_bits >> 16 & 1U)) >> 16 |
-                          ((high_bits + 0x7fffU + (high_bits >> 16 & 1U)) & 0xffff0000U);
-    memcpy(to, &word, sizeof word);
+  OPSMITH_INLINE auto narrowed() const {
+    const auto low_bits = bits_of(low);
+    const auto high_bits = bits_of(high);
+    return (low_bits + 0x7fffU + (low_bits >> 16 & 1U)) >> 16 |
+           ((high_bits + 0x7fffU + (high_bits >> 16 & 1U)) & 0xffff0000U);
   }
 };
+
+template <class Word>
+OPSMITH_INLINE auto widen_pair(Word word) {
+  return Pair<decltype(float_of(word))>{float_of(word << 16), float_of(word & 0xffff0000U)};
+}
 
 OPSMITH_INLINE bool can_step_pairs(const optimizer::Settings& settings, const optimizer::Coefficients& with,
                                    const optimizer::Slot& slot) {
@@ -47,18 +44,18 @@ OPSMITH_INLINE void step_tile_of_pairs(const optimizer::Coefficients& with, cons
     for (const char* array : std::initializer_list<const char*>{grads, params, firsts, seconds})
       prefetch<1>(array + at);
   }
-  for (int at = 0; at < kBytes; at += sizeof(uint32_t)) {
-    const Pair grad = Pair::load(grads + at);
-    Pair param = Pair::load(params + at);
-    Pair first = Pair::load(firsts + at);
-    Pair second = Pair::load(seconds + at);
-    float no_peak = 0;
+  for_each_lane(0, optimizer::kTile / 2, [&](auto at) {
+    const auto grad = widen_pair(at.load_words(grads));
+    auto param = widen_pair(at.load_words(params));
+    auto first = widen_pair(at.load_words(firsts));
+    auto second = widen_pair(at.load_words(seconds));
+    auto no_peak = second.low;
     optimizer::update<optimizer::Rule::kAdam, true>(with, grad.low, param.low, first.low, second.low, no_peak);
     optimizer::update<optimizer::Rule::kAdam, true>(with, grad.high, param.high, first.high, second.high, no_peak);
-    param.store(params + at);
-    first.store(firsts + at);
-    second.store(seconds + at);
-  }
+    at.store_words(params, param.narrowed());
+    at.store_words(firsts, first.narrowed());
+    at.store_words(seconds, second.narrowed());
+  });
 }
 
 // Steps the stretch's whole tiles, and returns where they end.

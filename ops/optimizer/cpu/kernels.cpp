@@ -1,22 +1,43 @@
-// The loops over a tile have a fixed length and no dependence between elements, so the compiler vectorises them.
+// A stretch goes a tile at a time: widened to float32 where need be, stepped a vector at a time, and narrowed.
 #include "cpu/kernels.hpp"
 
+#include "common/simd_lanes.hpp"
+#include "common/simd_math.hpp"
 #include "cpu/bfloat16_pairs.hpp"
 #include "cpu/tile.hpp"
+#include "cpu/wide_squares.hpp"
+#include "squares.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 namespace {
 
 using namespace optimizer;
 
-template <Rule Chosen>
-OPSMITH_INLINE void update_tile(const Coefficients& with, const float* __restrict grad, float* __restrict param,
-                                float* __restrict first, float* __restrict second, float* __restrict peak) {
-  if (Chosen == Rule::kAdam && is_usual(with)) {
-    for (int at = 0; at < kTile; ++at) update<Chosen, true>(with, grad[at], param[at], first[at], second[at], peak[at]);
-  } else {
-    for (int at = 0; at < kTile; ++at) update<Chosen>(with, grad[at], param[at], first[at], second[at], peak[at]);
-  }
+template <Rule Chosen, bool Usual>
+OPSMITH_INLINE void update_tile(const Coefficients& with, const float* __restrict grads, float* __restrict params,
+                                float* __restrict firsts, float* __restrict seconds, float* __restrict peaks) {
+  for_each_lane(0, kTile, [&](auto at) {
+    auto param = at.load(params);
+    auto first = keeps(Chosen, kFirst) ? at.load(firsts) : param;
+    auto second = keeps(Chosen, kSecond) ? at.load(seconds) : param;
+    auto peak = keeps(Chosen, kPeak) ? at.load(peaks) : param;
+    update<Chosen, Usual>(with, at.load(grads), param, first, second, peak);
+    at.store(params, param);
+    if (keeps(Chosen, kFirst)) at.store(firsts, first);
+    if (keeps(Chosen, kSecond)) at.store(seconds, second);
+    if (keeps(Chosen, kPeak)) at.store(peaks, peak);
+  });
+}
+
+OPSMITH_INLINE double squares_of_tile(const float* values) {
+  return sum_in_range([=](float factor) {
+    Vector sums = splat(0);
+    for (int at = 0; at < kTile; at += kLanes) {
+      const Vector scaled = times(load(values + at), splat(factor));
+      sums = multiply_add(scaled, scaled, sums);
+    }
+    return sum(sums);
+  });
 }
 
 OPSMITH_OUT_OF_LINE void follow_edits(float* __restrict master, const float* __restrict param, Type type) {
@@ -26,14 +47,15 @@ OPSMITH_OUT_OF_LINE void follow_edits(float* __restrict master, const float* __r
     narrow_tile<kTile>(master, narrowed);
     widen_tile<kTile>(narrowed, rounded);
   });
-  for (int at = 0; at < kTile; ++at) master[at] = follow_edit(master[at], rounded[at], param[at]);
+  for_each_lane(0, kTile,
+                [&](auto at) { at.store(master, follow_edit(at.load(master), at.load(rounded), at.load(param))); });
 }
 
 OPSMITH_OUT_OF_LINE void round_tile(float* values, RandomKey of_slot, int role, int64_t first) {
   const RandomKey key = of_slot.with(role).around(first);
-  for (int at = 0; at < kTile; ++at) {
-    values[at] = round_stochastically(values[at], key.draw(static_cast<uint32_t>(first) + static_cast<uint32_t>(at)));
-  }
+  for_each_lane(0, kTile, [&](auto at) {
+    at.store(values, round_stochastically(at.load(values), key.draw(static_cast<uint32_t>(first) + at.index())));
+  });
 }
 
 struct Writer {
@@ -55,19 +77,22 @@ void step_tiles(const Settings& settings, const Stretch& stretch) {
   const bool has_master = static_cast<bool>(slot.arrays[kMaster]);
   const bool may_be_edited = !settings.trust_masters;
 
-  Tile params(slot, kParam), grads(slot, kGrad), weights(slot, has_master ? kMaster : kParam);
+  Tile params(slot, kParam), grads(slot, kGrad), weights(slot, slot.weights());
   Tile firsts(slot, kFirst), seconds(slot, kSecond), peaks(slot, kPeak);
-  float unused[kTile];
   const int64_t begin =
       Chosen == Rule::kAdam && can_step_pairs(settings, with, slot) ? step_pairs(with, stretch) : stretch.begin;
   for (int64_t index = begin, end = stretch.end; index < end; index += kTile) {
     float* weight = weights.read(index);
-    float* first = keeps(Chosen, kFirst) ? firsts.read(index) : unused;
-    float* second = keeps(Chosen, kSecond) ? seconds.read(index) : unused;
-    float* peak = keeps(Chosen, kPeak) ? peaks.read(index) : unused;
+    float* first = keeps(Chosen, kFirst) ? firsts.read(index) : nullptr;
+    float* second = keeps(Chosen, kSecond) ? seconds.read(index) : nullptr;
+    float* peak = keeps(Chosen, kPeak) ? peaks.read(index) : nullptr;
     if (has_master && may_be_edited) follow_edits(weight, params.read(index), params.type());
     if (has_master && !may_be_edited) params.look_ahead<uint16_t>(index);
-    update_tile<Chosen>(with, grads.read(index), weight, first, second, peak);
+    if (Chosen == Rule::kAdam && is_usual(with)) {
+      update_tile<Chosen, true>(with, grads.read(index), weight, first, second, peak);
+    } else {
+      update_tile<Chosen, false>(with, grads.read(index), weight, first, second, peak);
+    }
     if (has_master) params.write(index, weight);
     write(weights, kParam, index, weight);
     if (keeps(Chosen, kFirst)) write(firsts, kFirst, index, first);
@@ -83,21 +108,59 @@ void step_stretch(const Settings& settings, const Stretch& stretch) {
 }
 
 double sum_of_squares(const Stretch& stretch) {
-  constexpr int kSums = kTile / 4;
-  double sums[kSums] = {};
+  // Enough of them that no addition waits for the one before.
+  constexpr int kSums = 8;
+  WideSquares sums[kSums];
   Tile grads(stretch.slot, kGrad);
   for (int64_t index = stretch.begin; index < stretch.end; index += kTile) {
     const float* values = grads.read(index);
-    for (int at = 0; at < kSums; ++at) {
-      const auto square = [&](int quarter) {
-        return double{values[at + quarter * kSums]} * values[at + quarter * kSums];
-      };
-      sums[at] += (square(0) + square(1)) + (square(2) + square(3));
-    }
+    for (int quad = 0; quad < kTile / 4; ++quad) sums[quad % kSums].add(values + 4 * quad);
   }
   double total = 0;
-  for (const double sum : sums) total += sum;
+  for (const WideSquares& sum : sums) total += sum.total();
   return total;
+}
+
+LambSquares lamb_moments(const Lamb lamb, const Stretch& stretch) {
+  const Slot& slot = stretch.slot;
+  Tile weights(slot, slot.weights()), grads(slot, kGrad), firsts(slot, kFirst), seconds(slot, kSecond);
+  LambSquares squares;
+  for (int64_t index = stretch.begin; index < stretch.end; index += kTile) {
+    const float* weight = weights.read(index);
+    const float* grad = grads.read(index);
+    float* first = firsts.read(index);
+    float* second = seconds.read(index);
+    alignas(64) float direction[kTile];
+    for_each_lane(0, kTile, [&](auto at) {
+      auto mean = at.load(first), variance = at.load(second);
+      lamb.update_moments(at.load(grad), mean, variance);
+      at.store(first, mean);
+      at.store(second, variance);
+      at.store(direction, lamb.direction(at.load(weight), mean, variance));
+    });
+    firsts.write(index, first);
+    seconds.write(index, second);
+    // A short tile is padded with zeros, whose direction is NaN if eps is 0.
+    if (index + kTile > stretch.end) std::fill(direction + (stretch.end - index), direction + kTile, 0.0F);
+    squares.param += squares_of_tile(weight);
+    squares.direction += squares_of_tile(direction);
+  }
+  return squares;
+}
+
+void lamb_param(const Lamb lamb, const Stretch& stretch, float ratio) {
+  const Slot& slot = stretch.slot;
+  Tile params(slot, kParam), weights(slot, slot.weights()), firsts(slot, kFirst), seconds(slot, kSecond);
+  for (int64_t index = stretch.begin; index < stretch.end; index += kTile) {
+    float* weight = weights.read(index);
+    const float* first = firsts.read(index);
+    const float* second = seconds.read(index);
+    for_each_lane(0, kTile, [&](auto at) {
+      at.store(weight, lamb.stepped(at.load(weight), at.load(first), at.load(second), ratio));
+    });
+    weights.write(index, weight);
+    if (slot.weights() == kMaster) params.write(index, weight);
+  }
 }
 
 }  // namespace opsmith::OPSMITH_ISA

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "common/isa_dispatch.hpp"
+#include "lamb.hpp"
 #include "slots.hpp"
 
 namespace opsmith {
@@ -20,9 +21,17 @@ struct Stretch {
   int64_t end;
 };
 
+struct LambSquares {
+  double param = 0;
+  double direction = 0;
+};
+
 }  // namespace optimizer
 
 OPSMITH_DECLARE_FOR_EACH_ISA(void step_stretch(const optimizer::Settings& settings, const optimizer::Stretch& stretch);
-                             double sum_of_squares(const optimizer::Stretch& stretch);)
+                             double sum_of_squares(const optimizer::Stretch& stretch);
+                             optimizer::LambSquares lamb_moments(optimizer::Lamb lamb,
+                                                                 const optimizer::Stretch& stretch);
+                             void lamb_param(optimizer::Lamb lamb, const optimizer::Stretch& stretch, float ratio);)
 
 }  // namespace opsmith

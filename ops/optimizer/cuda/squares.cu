@@ -1,9 +1,11 @@
-// Each block owns one of the sums and takes every kSumCount-th chunk, so no addition needs an atomic.
+// Each block owns one of the sums and takes every kSumCount-th chunk, so no addition needs an atomic. A thread
+// squares its 16 elements of a chunk in float32, and only their sum joins a float64 total.
 #include "backend.hpp"
 #include "common/check.cuh"
 #include "common/warp.cuh"
 #include "cuda/batch.cuh"
 #include "cuda/fetched.cuh"
+#include "cuda/squares.cuh"
 
 namespace opsmith::optimizer {
 namespace {
@@ -13,7 +15,7 @@ struct Gradient {
   int64_t count;
 };
 
-__device__ __forceinline__ double square(double value) { return value * value; }
+constexpr int kRounds = kChunk / (kThreads * kQuad);
 
 __device__ void add_to_own_sum(double sum, double* sums) {
   sum = reduce_block(sum, Sum{});
@@ -21,27 +23,30 @@ __device__ void add_to_own_sum(double sum, double* sums) {
 }
 
 __device__ __forceinline__ double squares_of_chunk(Floats chunk) {
-  constexpr int kRounds = kChunk / (kThreads * kQuad);
   Fetched<kQuad> fetched[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) fetched[round].fetch(chunk, (round * kThreads + threadIdx.x) * kQuad);
-  double sum = 0;
+  float values[kRounds * kQuad];
 #pragma unroll
-  for (const Fetched<kQuad>& quad : fetched) {
-    float values[kQuad];
-    quad.widen_into(values, chunk.type);
-    for (const float value : values) sum += square(value);
+  for (int round = 0; round < kRounds; ++round) {
+    float quad[kQuad];
+    fetched[round].widen_into(quad, chunk.type);
+#pragma unroll
+    for (int lane = 0; lane < kQuad; ++lane) values[round * kQuad + lane] = quad[lane];
   }
-  return sum;
+  return sum_of_squares(values);
 }
 
-// The same elements in the same order, for a chunk that is short or not aligned.
-__device__ __forceinline__ double squares_of_part(Floats chunk, int64_t length) {
-  double sum = 0;
-  for (int at = threadIdx.x * kQuad; at < kChunk; at += kThreads * kQuad) {
-    for (int lane = at; lane < at + kQuad && lane < length; ++lane) sum += square(chunk.get(lane));
+// The same elements in the same order, for a chunk that is short, strided or not aligned. element(at) reads one.
+template <class Element>
+__device__ __forceinline__ double squares_of_part(int64_t length, Element element) {
+  float values[kRounds * kQuad];
+#pragma unroll
+  for (int place = 0; place < kRounds * kQuad; ++place) {
+    const int at = (place / kQuad * kThreads + threadIdx.x) * kQuad + place % kQuad;
+    values[place] = at < length ? element(at) : 0.0F;
   }
-  return sum;
+  return sum_of_squares(values);
 }
 
 __global__ void __launch_bounds__(kThreads) add_flat(const __grid_constant__ Batch<Gradient> batch, double* sums) {
@@ -52,16 +57,23 @@ __global__ void __launch_bounds__(kThreads) add_flat(const __grid_constant__ Bat
     const Floats start = batch.items[item].array + begin;
     const int64_t left = batch.items[item].count - begin;
     const bool aligned = reinterpret_cast<uintptr_t>(start.data) % (kQuad * sizeof(float)) == 0;
-    sum += aligned && left >= kChunk ? squares_of_chunk(start) : squares_of_part(start, left);
+    sum += aligned && left >= kChunk ? squares_of_chunk(start)
+                                     : squares_of_part(left, [&](int at) { return start.get(at); });
   }
   add_to_own_sum(sum, sums);
+}
+
+// Out of line, or its divisions would be unrolled 16 times.
+__device__ __noinline__ float element_of(Floats array, const Layout& layout, int64_t index) {
+  return array.get(layout.offset(index));
 }
 
 __global__ void __launch_bounds__(kThreads)
     add_strided(Gradient gradient, const __grid_constant__ Layout layout, double* sums) {
   double sum = 0;
-  for (int64_t index = blockIdx.x * kThreads + threadIdx.x; index < gradient.count; index += gridDim.x * kThreads) {
-    sum += square(gradient.array.get(layout.offset(index)));
+  for (int64_t begin = int64_t{blockIdx.x} * kChunk; begin < gradient.count; begin += gridDim.x * kChunk) {
+    sum +=
+        squares_of_part(gradient.count - begin, [&](int at) { return element_of(gradient.array, layout, begin + at); });
   }
   add_to_own_sum(sum, sums);
 }

@@ -3,7 +3,7 @@
 #include <cassert>
 
 #include "backend.hpp"
-#include "common/check.cuh"
+#include "common/launch.cuh"
 #include "cuda/batch.cuh"
 #include "cuda/fetched.cuh"
 
@@ -107,9 +107,27 @@ class Stepper {
   Coefficients with_;
 };
 
+// The batches of a step are independent, and one of small tensors is over before it has filled the GPU. So from sm_90
+// on each starts while those before it still run (programmatic dependent launch). Every thread of such a kernel makes
+// one of these. One of them waits at the end, so that a batch is complete only once all before it are.
+struct OverlappedBatch {
+  __device__ __forceinline__ OverlappedBatch() { let_next_kernel_start(); }
+  __device__ __forceinline__ ~OverlappedBatch() {
+    if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) wait_for_earlier_kernels();
+  }
+};
+
+// Before CUDA 12.3, a graph cannot capture an overlapped launch.
+bool can_overlap() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "querying the driver");
+  return std::min(driver, CUDART_VERSION) >= 12030;
+}
+
 template <Rule Chosen>
 __global__ void __launch_bounds__(kThreads, 4)
     step_flat(const __grid_constant__ Settings settings, const __grid_constant__ Batch<Packed> batch) {
+  const OverlappedBatch overlapped;
   if (settings.skipped()) return;
   const int item = batch.find(blockIdx.x);
   const Packed& slot = batch.items[item];
@@ -142,15 +160,17 @@ __global__ void __launch_bounds__(kThreads)
 // A kernel of its own, because every block of a parameter must see the same count.
 template <class Number>
 __global__ void count_step(const __grid_constant__ Settings settings, const __grid_constant__ Batch<Number*> steps) {
+  const OverlappedBatch overlapped;
   Number& count = *steps.items[threadIdx.x];
   assert(can_raise(count) && "a step count must be 0 or more, and in float32 below 16777216");
   if (!settings.skipped()) count += 1;
 }
 
 template <class Number>
-void count_steps(cudaStream_t stream, const Settings& settings, std::span<const Slot> slots) {
+void count_steps(Launcher launcher, const Settings& settings, std::span<const Slot> slots) {
   const auto launch = [&](const Batch<Number*>& batch) {
-    count_step<Number><<<1, batch.size, 0, stream>>>(settings, batch);
+    launcher.overlapped(count_step<Number>, {1, static_cast<unsigned>(batch.size)}, settings, batch);
+    launcher.may_overlap = can_overlap();
   };
   Batcher<Number*, decltype(launch)> batcher(launch);
   for (const Slot& slot : slots) {
@@ -160,16 +180,17 @@ void count_steps(cudaStream_t stream, const Settings& settings, std::span<const 
 }
 
 template <Rule Chosen>
-void launch_steps(cudaStream_t stream, const Settings& settings, std::span<const Slot> slots) {
+void launch_steps(Launcher launcher, const Settings& settings, std::span<const Slot> slots) {
   const auto launch = [&](const Batch<Packed>& batch) {
-    step_flat<Chosen><<<batch.chunks(), kThreads, 0, stream>>>(settings, batch);
+    launcher.overlapped(step_flat<Chosen>, {batch.chunks(), kThreads}, settings, batch);
+    launcher.may_overlap = can_overlap();
   };
   Batcher<Packed, decltype(launch)> batcher(launch);
   for (size_t place = 0; place < slots.size(); ++place) {
     const Slot& slot = slots[place];
     if (slot.layouts) {
       const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(slot.count, kThreads));
-      step_strided<Chosen><<<blocks, kThreads, 0, stream>>>(settings, pack(slot, place), *slot.layouts);
+      step_strided<Chosen><<<blocks, kThreads, 0, launcher.stream>>>(settings, pack(slot, place), *slot.layouts);
     } else if (slot.count > 0) {
       batcher.add(pack(slot, place), slot.count);
     }
@@ -182,9 +203,10 @@ void launch_steps(cudaStream_t stream, const Settings& settings, std::span<const
 void check_counts(const Settings& /*settings*/, std::span<const Slot> /*slots*/) {}
 
 void step_slots(const Context& context, const Settings& settings, std::span<const Slot> slots) {
-  auto* stream = static_cast<cudaStream_t>(context.stream());
-  with_count_type(settings, [&](auto number) { count_steps<decltype(number)>(stream, settings, slots); });
-  with_rule(settings.rule, [&](auto rule) { launch_steps<decltype(rule)::value>(stream, settings, slots); });
+  // Each gets its own copy, so the first count and the first step wait for all that came before them.
+  const Launcher launcher(context);
+  with_count_type(settings, [&](auto number) { count_steps<decltype(number)>(launcher, settings, slots); });
+  with_rule(settings.rule, [&](auto rule) { launch_steps<decltype(rule)::value>(launcher, settings, slots); });
   check(cudaGetLastError(), "launching the optimizer's step");
 }
 

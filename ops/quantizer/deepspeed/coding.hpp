@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/floats.hpp"
+#include "common/lanes.hpp"
 
 namespace opsmith::deepspeed {
 
@@ -24,7 +24,10 @@ struct Params {
   // Adding -0 changes no value, not even a zero's sign.
   float offset = -0.0F;
 
-  OPSMITH_INLINE float decode(float code) const { return fmaf(code, step, offset); }
+  template <class Number>
+  OPSMITH_INLINE Number decode(Number code) const {
+    return fmaf(code, step, offset);
+  }
 };
 
 struct Coding {
@@ -78,30 +81,35 @@ struct Coder {
   OPSMITH_INLINE bool is_finite() const { return scale > 0; }
 
   // The code before it is rounded and clamped.
-  OPSMITH_INLINE float place_of(float value) const { return (value - params.offset) * scale; }
+  template <class Number>
+  OPSMITH_INLINE Number place_of(Number value) const {
+    return (value - params.offset) * scale;
+  }
 
   // For a finite group. Adding 1.5 * 2^23 rounds to an integer, ties to even.
-  OPSMITH_INLINE float code_of(float value, int half_levels) const {
+  template <class Number>
+  OPSMITH_INLINE Number code_of(Number value, int half_levels) const {
     const auto least = static_cast<float>(-half_levels);
     const auto greatest = static_cast<float>(half_levels - 1);
-    const float place = place_of(value);
-    const float raised = place > least ? place : least;
-    return ((raised < greatest ? raised : greatest) + 0x1.8p23F) - 0x1.8p23F;
+    return (smaller(larger(place_of(value), least), greatest) + 0x1.8p23F) - 0x1.8p23F;
   }
 };
 
-OPSMITH_INLINE float to_float16(float value) { return widen(round_to<Float16>(value)); }
-
 // Adds a decoded value to a sum of float16 values. A float is wide enough that rounding twice does no harm.
-OPSMITH_INLINE float add_in_float16(float sum, float decoded) { return to_float16(sum + to_float16(decoded)); }
+template <class Number>
+OPSMITH_INLINE Number add_in_float16(Number sum, Number decoded) {
+  return to_float16(sum + to_float16(decoded));
+}
 
 // LoCo's running mean of what encoding loses.
-OPSMITH_INLINE float next_error(float error, float beta, float value, float decoded) {
+template <class Number>
+OPSMITH_INLINE Number next_error(Number error, float beta, Number value, Number decoded) {
   return beta * error + (1 - beta) * (value - decoded);
 }
 
 // DeepSpeed divides in float16, then adds in float16.
-OPSMITH_INLINE float decode_unsigned(float code, float scale, float minimum) {
+template <class Number>
+OPSMITH_INLINE Number decode_unsigned(Number code, float scale, float minimum) {
   return to_float16(code / scale) + minimum;
 }
 
@@ -122,19 +130,23 @@ class Levels {
 
   OPSMITH_INLINE bool exist() const { return exist_; }
 
-  OPSMITH_INLINE float nearest(float value) const { return level(rintf((value - origin_) * scale_)); }
+  template <class Number>
+  OPSMITH_INLINE Number nearest(Number value) const {
+    return level(rintf((value - origin_) * scale_));
+  }
 
-  OPSMITH_INLINE float drawn(float value, uint32_t random) const {
-    const float place = (value - origin_) * scale_;
-    const float below = floorf(place);
-    const float chance = static_cast<float>(static_cast<int32_t>(random >> 8)) * 0x1p-24F;
-    return level(chance < place - below ? below + 1 : below);
+  template <class Number, class Word>
+  OPSMITH_INLINE Number drawn(Number value, Word random) const {
+    const Number place = (value - origin_) * scale_;
+    const Number below = floorf(place);
+    const Number chance = to_float(as_signed(random >> 8)) * 0x1p-24F;
+    return level(where(chance < place - below, below + 1.0F, below));
   }
 
  private:
-  OPSMITH_INLINE float level(float code) const {
-    const float raised = code > least_ ? code : least_;
-    return (raised < greatest_ ? raised : greatest_) * step_ + origin_;
+  template <class Number>
+  OPSMITH_INLINE Number level(Number code) const {
+    return smaller(larger(code, least_), greatest_) * step_ + origin_;
   }
 
   bool exist_;

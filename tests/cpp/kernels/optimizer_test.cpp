@@ -80,6 +80,25 @@ TEST_P(Kernels, SquaresAddUp) {
   }
 }
 
+TEST_P(Kernels, LambStretchesItsStepToTheWeightsLength) {
+  BundledOp op("optimizer", GetParam());
+  for (const int64_t length : kLengths) {
+    const Array param = Array::random(Type::kFloat32, {length}, 6), grad = Array::random(Type::kFloat32, {length}, 7);
+    const Array first(Type::kFloat32, {length}), second(Type::kFloat32, {length});
+    const Array sums(Type::kFloat64, {2, 1024}), ratio(Type::kFloat32, {1});
+    // With betas of 0 and no eps, the direction is the gradient's sign, so the ratio is the weights' RMS.
+    Values expected = param.values();
+    const Values grads = grad.values();
+    double squares = 0;
+    for (const double value : expected) squares += value * value;
+    const double rms = std::sqrt(squares / static_cast<double>(length));
+    for (size_t at = 0; at < grads.size(); ++at) expected[at] -= std::copysign(kRate * rms, grads[at]);
+    op.call("lamb", param, grad, first, second, nullptr, sums, ratio, 1, kRate, 0.0, 0.0, 0.0, false, 0.0, true, 1.0,
+            0.0, 10.0);
+    EXPECT_TRUE(is_close(param, expected, 1e-6)) << length;
+  }
+}
+
 // The square's last bit survives only if the product is not rounded before the sum.
 TEST_P(Kernels, OnlyTheVectorCopiesFuse) {
   BundledOp op("optimizer", GetParam());

@@ -76,6 +76,29 @@ def test_a_graph_reads_gradients_factors_skip_and_steps_at_each_replay(op, rule)
     assert flat(call["steps"])[0] == 3
 
 
+def test_overlapping_batches_are_all_complete_for_the_next_kernel(op):
+    """The first batch has a large tensor, so the later ones end long before it."""
+    call = make_call("adamw", [(2**25,)] + [(5,)] * 700, "cuda", steps=[scalar(2, "cuda") for _ in range(701)])
+    expected = copy_of(call)
+    for _ in range(3):
+        for place in range(0, 701, 40):
+            op.step(
+                **{
+                    name: value[place : place + 40] if isinstance(value, list) else value
+                    for name, value in expected.items()
+                }
+            )
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        op.step(**call)
+        op.step(**call)
+    graph.replay()
+    op.step(**call)
+    last = call["params"][0][-1000:].clone()
+    assert torch.equal(last, expected["params"][0][-1000:])
+    assert_same(call, expected)
+
+
 def test_squares_of_more_elements_than_32_bits_count(op):
     grad = torch.ones(2**31 + 1001, dtype=torch.bfloat16, device="cuda")
     grad[2**31 :] = 2

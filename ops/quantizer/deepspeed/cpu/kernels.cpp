@@ -1,4 +1,4 @@
-// Plain loops, which the compiler vectorises. A group longer than one stretch is read twice.
+// Each stage is a loop of vectors over a stretch. A group longer than one stretch is read twice.
 #include "deepspeed/cpu/kernels.hpp"
 
 #include "deepspeed/cpu/stretches.hpp"
@@ -12,45 +12,42 @@ using stretches::kLongest;
 void sum_parts(const Parts& parts, const Coding& coding, int64_t begin, int length, float* values) {
   stretches::for_each(begin, begin + length, parts.groups.length, [&](int64_t first, int count, int64_t group) {
     float* __restrict sums = values + (first - begin);
-    for (int at = 0; at < count; ++at) sums[at] = 0;
+    memset(sums, 0, sizeof(float) * static_cast<size_t>(count));
     float offset = 0;
     for (int part = 0; part < parts.count; ++part) {
       const Params params = coding.read(parts.params, part * parts.groups.count + group);
       stretches::for_each_code(parts.codes + coding.bytes_for(part * parts.groups.values() + first), count, coding.bits,
                                coding.half_levels(),
-                               [=](int at, float code) { sums[at] = fmaf(code, params.step, sums[at]); });
+                               [=](auto at, auto code) { at.store(sums, fmaf(code, params.step, at.load(sums))); });
       offset += params.offset;
     }
     if (!coding.asymmetric) return;
-    for (int at = 0; at < count; ++at) sums[at] += offset;
+    for_each_lane(0, count, [=](auto at) { at.store(sums, at.load(sums) + offset); });
   });
 }
 
 void sum_parts_in_float16(const Parts& parts, const Coding& coding, int64_t begin, int length, float* values) {
-  alignas(64) float decoded[kLongest];
-  for (int at = 0; at < length; ++at) values[at] = 0;
+  memset(values, 0, sizeof(float) * static_cast<size_t>(length));
   for (int part = 0; part < parts.count; ++part) {
     const int64_t start = part * parts.groups.values() + begin;
     stretches::for_each(start, start + length, parts.groups.length, [&](int64_t first, int count, int64_t group) {
       const Params params = coding.read(parts.params, group);
-      float* __restrict to = decoded + (first - start);
-      stretches::for_each_code(parts.codes + coding.bytes_for(first), count, coding.bits, coding.half_levels(),
-                               [=](int at, float code) { to[at] = params.decode(code); });
+      float* __restrict sums = values + (first - start);
+      stretches::for_each_code(
+          parts.codes + coding.bytes_for(first), count, coding.bits, coding.half_levels(),
+          [=](auto at, auto code) { at.store(sums, add_in_float16(at.load(sums), params.decode(code))); });
     });
-    stretches::round_to_float16(decoded, length);
-    for (int at = 0; at < length; ++at) values[at] += decoded[at];
-    stretches::round_to_float16(values, length);
   }
 }
 
 void pack(const Coder coder, int bits, const float* __restrict values, int count, uint8_t* __restrict codes) {
-  const auto code = [&](int at, int half_levels) { return static_cast<int>(coder.code_of(values[at], half_levels)); };
-  if (bits == 8) {
-    for (int at = 0; at < count; ++at) codes[at] = static_cast<uint8_t>(code(at, 128));
-  } else {
-    for (int at = 0; at < count / 2; ++at)
-      codes[at] = static_cast<uint8_t>(code(2 * at, 8) * 16 + (code(2 * at + 1, 8) & 15));
-  }
+  const auto code = [&](auto at, int half_levels) {
+    return as_unsigned(to_integer(coder.code_of(at.load(values), half_levels)));
+  };
+  if (bits == 8) return for_each_lane(0, count, [&](auto at) { at.store(codes, code(at, 128)); });
+  alignas(64) uint32_t unpacked[kLongest];
+  for_each_lane(0, count, [&](auto at) { at.store(unpacked, code(at, 8) & 15U); });
+  pack_nibbles<Nibbles::kHighFirst>(unpacked, count / 2, codes);
 }
 
 class GroupEncoder {
@@ -84,7 +81,7 @@ class GroupEncoder {
     }
     if (!job_.error) return;
     stretches::read(job_.error + to, count, errors_);
-    for (int at = 0; at < count; ++at) values_[at] += errors_[at];
+    for_each_lane(0, count, [&](auto at) { at.store(values_, at.load(values_) + at.load(errors_)); });
     if (job_.in_float16) stretches::round_to_float16(values_, count);
   }
 
@@ -99,9 +96,13 @@ class GroupEncoder {
     const float beta = job_.error_beta;
     const int half_levels = job_.coding.half_levels();
     alignas(64) float decoded[kLongest];
-    for (int at = 0; at < count; ++at) decoded[at] = coder.params.decode(coder.code_of(values_[at], half_levels));
+    for_each_lane(0, count, [&](auto at) {
+      at.store(decoded, coder.params.decode(coder.code_of(at.load(values_), half_levels)));
+    });
     if (job_.in_float16) stretches::round_to_float16(decoded, count);
-    for (int at = 0; at < count; ++at) errors_[at] = next_error(errors_[at], beta, values_[at], decoded[at]);
+    for_each_lane(0, count, [&](auto at) {
+      at.store(errors_, next_error(at.load(errors_), beta, at.load(values_), at.load(decoded)));
+    });
     stretches::write(errors_, count, job_.error + to);
   }
 
@@ -116,29 +117,30 @@ void decode_stretch(const DecodeJob& job, int64_t first, int count, int64_t grou
   if (job.scales != nullptr) {
     const float scale = widen(job.scales[group]);
     const float minimum = widen(job.minima[group]);
-    stretches::for_each_code(codes, count, coding.bits, 0, [=](int at, float code) { values[at] = code; });
-    for (int at = 0; at < count; ++at) values[at] = decode_unsigned(values[at], scale, minimum);
+    stretches::for_each_code(codes, count, coding.bits, 0,
+                             [=](auto at, auto code) { at.store(values, decode_unsigned(code, scale, minimum)); });
     return;
   }
   const Params params = coding.read(job.params, group);
   const auto decode = [&](auto value_of) {
     stretches::for_each_code(codes, count, coding.bits, coding.half_levels(),
-                             [=](int at, float code) { values[at] = value_of(code); });
+                             [=](auto at, auto code) { at.store(values, value_of(code)); });
   };
-  if (coding.asymmetric) return decode([params](float code) { return params.decode(code); });
+  if (coding.asymmetric) return decode([params](auto code) { return params.decode(code); });
   // The same result, and far quicker on a processor that cannot fuse.
-  decode([params](float code) { return code * params.step; });
+  decode([params](auto code) { return code * params.step; });
 }
 
 void round_stretch(const RoundJob& job, const Levels levels, int64_t group, int64_t first, int count,
                    float* __restrict values) {
   if (!job.seed.stochastic()) {
-    for (int at = 0; at < count; ++at) values[at] = levels.nearest(values[at]);
+    for_each_lane(0, count, [&](auto at) { at.store(values, levels.nearest(at.load(values))); });
     return;
   }
   const RandomKey key = job.seed.key().with(static_cast<uint64_t>(group)).around(first);
-  for (int at = 0; at < count; ++at)
-    values[at] = levels.drawn(values[at], key.draw(static_cast<uint32_t>(first) + static_cast<uint32_t>(at)));
+  for_each_lane(0, count, [&](auto at) {
+    at.store(values, levels.drawn(at.load(values), key.draw(static_cast<uint32_t>(first) + at.index())));
+  });
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Loops over a stretch of values, as floats in the first-level cache. For `simd_sources` only.
 #pragma once
 
+#include "common/quant/cpu_lanes.hpp"
 #include "common/tiles.hpp"
 #include "deepspeed/jobs.hpp"
 
@@ -38,38 +39,25 @@ OPSMITH_OUT_OF_LINE inline void write(const float* from, int count, Floats to) {
 }
 
 OPSMITH_OUT_OF_LINE inline void round_to_float16(float* values, int count) {
-  alignas(64) Float16 narrow[kLongest];
-  write(values, count, {narrow, Type::kFloat16});
-  read({narrow, Type::kFloat16}, count, values);
+  for_each_lane(0, count, [=](auto at) { at.store(values, to_float16(at.load(values))); });
 }
-
-// Turns a float's bits into an integer of the same order, with NaNs at the far ends, and back.
-OPSMITH_INLINE int32_t reorder(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
 
 OPSMITH_OUT_OF_LINE inline void widen_range(deepspeed::Range& range, const float* values, int count) {
-  int32_t low = reorder(reinterpret_bits<int32_t>(range.low));
-  int32_t high = reorder(reinterpret_bits<int32_t>(range.high));
-  for (int at = 0; at < count; ++at) {
-    const int32_t key = reorder(reinterpret_bits<int32_t>(values[at]));
-    low = key < low ? key : low;
-    high = key > high ? key : high;
-  }
-  range = {reinterpret_bits<float>(reorder(low)), reinterpret_bits<float>(reorder(high))};
+  using quant::Extremes;
+  const Extremes extremes =
+      with_values<true>({Extremes::key_of<true>(range.low), Extremes::key_of<true>(range.high)}, values, count);
+  range = {extremes.least(), extremes.greatest()};
 }
 
-// Calls body(at, code) for `count` codes. `sign` is the bit that counts negative: 0 for unsigned codes.
+// Calls body(at, code) as for_each_lane does, for `count` codes. `sign` is the bit that counts negative: 0 for unsigned
+// codes.
 template <class Body>
 OPSMITH_INLINE void for_each_code(const uint8_t* __restrict codes, int count, int bits, int sign, Body body) {
-  const auto value = [sign](int code) { return static_cast<float>((code ^ sign) - sign); };
-  if (bits == 8) {
-    for (int at = 0; at < count; ++at) body(at, value(codes[at]));
-  } else {
-    for (int at = 0; at < count / 2; ++at) {
-      const int byte = codes[at];
-      body(2 * at, value(byte >> 4));
-      body(2 * at + 1, value(byte & 15));
-    }
-  }
+  const auto value = [sign](auto code) { return to_float((as_signed(code) ^ sign) - sign); };
+  if (bits == 8) return for_each_lane(0, count, [&](auto at) { body(at, value(at.load(codes))); });
+  alignas(64) uint32_t unpacked[kLongest];
+  unpack_nibbles<Nibbles::kHighFirst>(codes, count / 2, unpacked);
+  for_each_lane(0, count / 2 * 2, [&](auto at) { body(at, value(at.load(unpacked) & 15U)); });
 }
 
 }  // namespace opsmith::OPSMITH_ISA::stretches
