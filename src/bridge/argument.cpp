@@ -87,9 +87,9 @@ class Reader {
     list.value.kind = OPSMITH_LIST;
     list.first_item = items.data();
     list.item_count = items.size();
+    list.is_versioned = reinterpret_cast<PyObject*>(Py_TYPE(list.object)) != state_.state_list_type();
     for (size_t index = 0; index < items.size(); ++index) {
       place_.item = index;
-      if (torch_ != nullptr) torch_->tensors().look_ahead(tuple, index);
       items[index].object = PyTuple_GetItem(tuple, static_cast<Py_ssize_t>(index));
       read_single(items[index]);
     }
@@ -98,8 +98,7 @@ class Reader {
   void read_single(Argument& argument) {
     PyObject* object = argument.object;
     if (torch_ != nullptr && torch_->tensors().is_plain(object)) {
-      const TorchTensors& tensors = torch_->tensors();
-      set_tensor(argument, place_.item ? tensors.view_item(object, scratch_) : tensors.view(object, scratch_));
+      set_tensor(argument, torch_->tensors().view(object, scratch_));
     } else if (object == Py_None || PyLong_Check(object) || PyUnicode_Check(object) || PyFloat_CheckExact(object)) {
       argument.value = scalar_value(object);
     } else if (const runtime::OwnedHandle* handle = unwrap_handle(state_.handle_type(), object)) {

@@ -23,7 +23,7 @@ class WordHash {
 void add_tensor(WordHash& hash, PyObject* object, const TorchTensors& tensors) {
   Scratch scratch(*std::pmr::new_delete_resource());
   try {
-    const OpsmithTensor tensor = tensors.view_item(object, scratch).tensor;
+    const OpsmithTensor tensor = tensors.describe(object, scratch);
     hash.add(static_cast<const char*>(tensor.data) + tensor.byte_offset);
     hash.add(std::bit_cast<uint32_t>(tensor.type));
     hash.add(std::bit_cast<uint64_t>(tensor.device));
@@ -33,6 +33,9 @@ void add_tensor(WordHash& hash, PyObject* object, const TorchTensors& tensors) {
     }
   } catch (const runtime::CallError&) {
     hash.add(nullptr);  // no op can read it
+  } catch (const PythonError&) {
+    take_error_message();
+    hash.add(nullptr);
   }
 }
 

@@ -87,8 +87,7 @@ TorchTensors::TorchTensors(PyObject* torch)
       parameter_type_(attribute(attribute(torch, "nn").get(), "Parameter")),
       increment_version_(attribute(attribute(torch, "_C").get(), "_increment_version")),
       increments_many_(takes_a_sequence(increment_version_)),
-      exchange_(find_exchange_api(tensor_type_.get())),
-      shim_(TorchShim::find(torch)) {
+      exchange_(find_exchange_api(tensor_type_.get())) {
   for (const NamedType& type : kTypes) {
     if (Ref dtype = optional_attribute(torch, type.name)) {
       types_.emplace_back(std::move(dtype), OpsmithType{type.code, type.bits, 1});
@@ -126,27 +125,7 @@ TensorView TorchTensors::view(PyObject* tensor, Scratch& scratch) const {
   }
 }
 
-void TorchTensors::look_ahead(PyObject* tuple, size_t index) const {
-  if (!shim_ || index % TorchShim::kWarmedTogether != 0) return;
-  std::array<PyObject*, TorchShim::kWarmedTogether> plain;
-  size_t count = 0;
-  for (const size_t end = std::min(index + plain.size(), static_cast<size_t>(PyTuple_Size(tuple))); index < end;
-       ++index) {
-    PyObject* item = PyTuple_GetItem(tuple, static_cast<Py_ssize_t>(index));
-    if (is_plain(item)) plain[count++] = item;
-  }
-  shim_->warm({plain.data(), count});
-}
-
-TensorView TorchTensors::view_item(PyObject* tensor, Scratch& scratch) const {
-  TensorView quick{.torch_tensor = tensor};
-  if (!shim_ || !shim_->describe(tensor, quick.tensor, scratch)) return view(tensor, scratch);
-  require_memory(tensor, quick.tensor);
-  return quick;
-}
-
 void TorchTensors::mark_written(std::span<PyObject* const> tensors) const {
-  if (shim_) return shim_->mark_written(tensors);
   if (increments_many_) {
     call(increment_version_, to_tuple(tensors).get());
     return;

@@ -2,7 +2,6 @@
 // which refuses Parameters, and fp8 on old torch.
 #pragma once
 
-#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -11,7 +10,6 @@
 #include "bridge/python.hpp"
 #include "bridge/scratch.hpp"
 #include "bridge/tensor_view.hpp"
-#include "bridge/torch_shim.hpp"
 
 namespace opsmith::bridge {
 
@@ -26,11 +24,8 @@ class TorchTensors {
   // Throws CallError with words that follow the argument's name.
   TensorView view(PyObject* tensor, Scratch& scratch) const;
 
-  // The same for a plain tensor in a list, where the cost of each adds up.
-  TensorView view_item(PyObject* tensor, Scratch& scratch) const;
-
-  // Call it before viewing each item of a tuple, in order.
-  void look_ahead(PyObject* tuple, size_t index) const;
+  // Where a tensor lies, without `view`'s checks, which cost more than this. Throws PythonError or CallError.
+  OpsmithTensor describe(PyObject* tensor, Scratch& scratch) const;
 
   // Raises their versions, so that autograd notices when it has saved one of them.
   void mark_written(std::span<PyObject* const> tensors) const;
@@ -39,7 +34,6 @@ class TorchTensors {
   Ref storage_of(PyObject* tensor) const;
 
  private:
-  OpsmithTensor describe(PyObject* tensor, Scratch& scratch) const;
   OpsmithTensor describe_by_attributes(PyObject* tensor, Scratch& scratch) const;
   OpsmithDevice device_of(PyObject* tensor) const;
   OpsmithType type_of(PyObject* tensor) const;
@@ -51,7 +45,6 @@ class TorchTensors {
   Ref increment_version_;
   bool increments_many_;
   const dlpack::ExchangeApi* exchange_;
-  std::optional<TorchShim> shim_;
   std::vector<std::pair<Ref, OpsmithType>> types_;
 
   Ref plain_dispatch_ = method("__torch_dispatch__");
