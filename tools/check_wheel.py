@@ -11,7 +11,11 @@ from pathlib import Path, PurePosixPath
 ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "compute_90", "sm_100", "sm_120"]
 TOOLKIT = 12080
 MOST_BYTES = 40_000_000
-OPS = sorted(manifest.parent.name for manifest in Path(__file__).parents[1].glob("ops/*/op.json"))
+BACKENDS = sorted(
+    (manifest.parent.name, backend)
+    for manifest in Path(__file__).parents[1].glob("ops/*/op.json")
+    for backend in json.loads(manifest.read_text()).keys() & {"cpu", "cuda"}
+)
 
 
 def faults_of(wheel: Path) -> Iterator[str]:
@@ -23,8 +27,8 @@ def faults_of(wheel: Path) -> Iterator[str]:
         names = [name for name in archive.namelist() if PurePosixPath(name).name == "entry.json"]
         entries = [json.loads(archive.read(name)) for name in names]
     held = sorted((entry["op"], entry["backend"]) for entry in entries)
-    if held != [(op, backend) for op in OPS for backend in ("cpu", "cuda")]:
-        yield f"it needs both back ends of {OPS}, once each, but has {held}"
+    if held != BACKENDS:
+        yield f"it needs {BACKENDS}, once each, but has {held}"
     for entry in entries:
         if entry["backend"] != "cuda":
             continue

@@ -1,4 +1,4 @@
-# The C++ tests and the CPU kernels under AddressSanitizer and UBSan, and the thread pool under ThreadSanitizer.
+# The C++ tests and the CPU kernels under AddressSanitizer and UBSan, and the threads under ThreadSanitizer.
 
 readonly SANITIZE_WORK=$PWD/build/sanitize
 
@@ -21,11 +21,12 @@ run_sanitizers() {
   need_tools
   need_googletest
   export UBSAN_OPTIONS=print_stacktrace=1
-  say "the thread pool under TSan"
-  build_sanitized "$SANITIZE_WORK/thread" thread runtime_test
+  say "the thread pool and the I/O queue under TSan"
+  build_sanitized "$SANITIZE_WORK/thread" thread runtime_test async_io_test
   # One test uses the pool in a forked child, which TSan forbids by default.
   TSAN_OPTIONS=die_after_fork=0:halt_on_error=1 \
     "$SANITIZE_WORK/thread/tests/cpp/runtime/runtime_test" --gtest_filter='ThreadPool*' --gtest_brief=1
+  TSAN_OPTIONS=halt_on_error=1 "$SANITIZE_WORK/thread/tests/cpp/async_io/async_io_test" --gtest_brief=1
 
   say "C++ tests under ASan and UBSan"
   build_sanitized "$SANITIZE_WORK/address" address,undefined all kernels_test

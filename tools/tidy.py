@@ -61,7 +61,7 @@ def windows_flags():
     return [
         "--checks=-" + ",-".join(WINDOWS_EXEMPTIONS),
         *["--", "--target=x86_64-w64-mingw32", "-std=c++20", "-Wall", "-Wextra", "-DNOMINMAX"],
-        *[f"-I{ROOT / folder}" for folder in ("include", "src", "tests/cpp")],
+        *[f"-I{ROOT / folder}" for folder in ("include", "ops", "src", "tests/cpp")],
         *[f"-isystem{folder}" for folder in [*libraries, "/usr/src/googletest/googletest/include", JSON]],
         *[f'-D{macro}=""' for macro in WINDOWS_TEST_PATHS],
     ]
@@ -71,7 +71,9 @@ def all_jobs(build_folder):
     for manifest in [*ROOT.glob("ops/**/op.json*"), *ROOT.glob("tests/ops/*/op.json")]:
         yield from op_jobs(manifest)
     for_windows = windows_flags()
-    for source in sorted([*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp")]):
+    for source in sorted(
+        [*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp"), *ROOT.glob("ops/*/*_windows.cpp")]
+    ):
         is_for_windows = source.stem.removesuffix("_test").endswith("_windows")
         yield [source, *(for_windows if is_for_windows else ["-p", build_folder])]
 

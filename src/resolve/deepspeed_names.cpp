@@ -11,8 +11,10 @@
 namespace opsmith {
 namespace {
 
-constexpr std::array<std::string_view, 5> kOptimizerNames = {"cpu_adam", "fused_adam", "cpu_lion", "fused_lion",
-                                                             "cpu_adagrad"};
+constexpr auto kOptimizerNames =
+    std::to_array<std::string_view>({"cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "cpu_adagrad", "fused_lamb"});
+// The switch of async_io is DS_BUILD_AIO.
+constexpr auto kAsyncIoNames = std::to_array<std::string_view>({"aio", "pin_memory", "utils"});
 
 // It is a suffix for DeepSpeed's version, not a switch.
 constexpr std::string_view kVersionVariable = "DS_BUILD_STRING";
@@ -31,6 +33,7 @@ bool is_on(const std::string& variable, const std::string& value) {
 }  // namespace
 
 std::string own_op_name(const std::string& name) {
+  if (std::find(kAsyncIoNames.begin(), kAsyncIoNames.end(), name) != kAsyncIoNames.end()) return "async_io";
   return std::find(kOptimizerNames.begin(), kOptimizerNames.end(), name) == kOptimizerNames.end() ? name : "optimizer";
 }
 

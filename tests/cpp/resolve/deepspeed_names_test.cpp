@@ -34,9 +34,13 @@ TEST(BuildSwitches, AnyNameOfTheOptimizerAsksForIt) {
   EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "0"}, {"DS_BUILD_FUSED_ADAM", "1"}}).ops, Names{"optimizer"});
 }
 
+TEST(BuildSwitches, AioAsksForAsyncIo) {
+  EXPECT_EQ(select_ops({"async_io", "optimizer"}, {{"DS_BUILD_AIO", "1"}}).ops, Names{"async_io"});
+}
+
 TEST(BuildSwitches, NotesSayWhatIsNotBuilt) {
-  EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "1"}, {"DS_BUILD_UTILS", "1"}}).notes,
-            (Names{"DS_BUILD_UTILS is for utils, which opsmith does not have",
+  EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "1"}, {"DS_BUILD_GDS", "1"}}).notes,
+            (Names{"DS_BUILD_GDS is for gds, which opsmith does not have",
                    "the DS_BUILD_ variables leave out fp_quantizer, quantizer"}));
 }
 

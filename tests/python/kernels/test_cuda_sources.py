@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-OPS = sorted(path.parent.name for path in ROOT.glob("ops/*/op.json"))
+OPS = sorted(path.parent.name for path in ROOT.glob("ops/*/op.json") if "cuda" in json.loads(path.read_text()))
 
 
 def intrinsics(source, folder, architecture):

@@ -1,0 +1,10 @@
+# The op's sources are compiled into the test, so that it can hand the queue files of its own.
+set(op "${PROJECT_SOURCE_DIR}/ops/async_io")
+glob_for_system(system "${op}/system_*.cpp")
+add_executable(async_io_test queue_test.cpp system_test.cpp "${op}/block.cpp" "${op}/queue.cpp" ${system})
+target_include_directories(async_io_test PRIVATE .. "${PROJECT_SOURCE_DIR}/ops")
+target_link_libraries(async_io_test PRIVATE opsmith_os Threads::Threads GTest::gtest_main)
+if(NOT MSVC)
+  target_compile_options(async_io_test PRIVATE -O0)
+endif()
+gtest_discover_tests(async_io_test)
