@@ -1,4 +1,4 @@
-"""One AdamW step, beside torch's fused AdamW and DeepSpeed's CPUAdam or FusedAdam.
+"""One AdamW step, beside torch's fused AdamW and DeepSpeed's CPUAdam or FusedAdam; and one of LAMB.
 
 For AVX2 on a machine with AVX-512, set OPSMITH_CPU=avx2 and ATEN_CPU_CAPABILITY=avx2, and pass --no-deepspeed:
 DeepSpeed builds for the machine's own instruction set.
@@ -14,6 +14,7 @@ import torch
 from timing import Work, wall_ms
 
 import opsmith.optim
+from opsmith.deepspeed.standin_lamb import FusedLamb
 
 SETTINGS = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_NORM = 1.0
@@ -30,12 +31,14 @@ class Case:
     element_bytes: int
     many: bool = False
     mixed: bool = False
+    captured: bool = False
 
 
 CASES = {
     "fp32": Case("One fp32 tensor", torch.float32, 28),
     "bf16": Case("One bf16 tensor, bf16 moments", torch.bfloat16, 14),
     "many": Case("Many fp32 tensors", torch.float32, 28, many=True),
+    "captured": Case("Many fp32 tensors, in a CUDA graph", torch.float32, 28, many=True, captured=True),
     "mixed": Case("bf16 gradient, clip, fp32 master, bf16 weight", torch.bfloat16, 30, mixed=True),
 }
 
@@ -84,6 +87,36 @@ def agrees(ours: list[torch.Tensor], theirs: list[torch.Tensor], start: torch.Te
     return error < (1e-4 if start.dtype == torch.float32 else 0.1)
 
 
+def captured(step: Work) -> Work:
+    # The first step makes the state.
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    # A graph does not keep the optimizer's state alive.
+    return lambda _owner=step: graph.replay()
+
+
+def time_beside_ceiling(steps: list[Work], noise: torch.Tensor, repeats: int) -> tuple[list[float], float]:
+    """Each step's ms, and the ceiling's GB/s. It takes its turn with the rest, and moves 8 bytes an element."""
+    spare = noise.clone()
+    ceiling = (lambda: spare.copy_(noise)) if noise.is_cuda else (lambda: spare.add_(1.0))
+    # On a GPU steps are queued, as in training, so that the wait for the last does not count for much.
+    calls = 4 if noise.is_cuda else 1
+    works = [lambda work=work: [work() for _ in range(calls)] for work in (*steps, ceiling)]
+    *step_ms, ceiling_ms = (ms / calls for ms in wall_ms(*works, repeats=repeats))
+    return step_ms, 2 * noise.nbytes / ceiling_ms / 1e6
+
+
+def time_lamb(noise: torch.Tensor, arguments: argparse.Namespace) -> None:
+    """Its two passes move 40 bytes an element. torch has no LAMB."""
+    count = 2**arguments.log2_size
+    optimizer = FusedLamb(make_params(noise[None, -count:], noise[None, :count]), **SETTINGS)
+    (ms,), limit = time_beside_ceiling([optimizer.step], noise, arguments.repeats)
+    rate = count * 40 / ms / 1e6
+    print(f"\nLAMB, one fp32 tensor of {count}: {ms:.4g} ms, {rate:.0f} GB/s, {rate / limit:.0%} of the ceiling")
+
+
 def compare(case: Case, peers: dict[str, Maker], noise: torch.Tensor, arguments: argparse.Namespace) -> bool:
     """Prints a row, and says whether opsmith's weights came out as torch's."""
     shape = (arguments.tensors, SMALL) if case.many else (1, 2**arguments.log2_size)
@@ -97,17 +130,14 @@ def compare(case: Case, peers: dict[str, Maker], noise: torch.Tensor, arguments:
         steps = {name: make(params[name]).step for name, make in peers.items()}
         options = {"state_dtype": case.dtype}
     steps["opsmith"] = opsmith.optim.AdamW(params["opsmith"], **SETTINGS, **options).step
+    if case.captured:
+        # DeepSpeed counts its steps on the host, so a graph would repeat one step's bias correction.
+        steps["torch"] = torch.optim.AdamW(params["torch"], **SETTINGS, fused=True, capturable=True).step
+        steps |= {name: captured(steps[name]) for name in ("torch", "opsmith")}
 
-    # The ceiling takes its turn with the rest, and moves 8 bytes an element.
-    spare = noise.clone()
-    ceiling = (lambda: spare.copy_(noise)) if noise.is_cuda else (lambda: spare.add_(1.0))
-    # On a GPU steps are queued, as in training, so that the wait for the last does not count for much.
-    calls = 4 if noise.is_cuda else 1
-    works = [lambda work=work: [work() for _ in range(calls)] for work in (*steps.values(), ceiling)]
-    *step_ms, ceiling_ms = (ms / calls for ms in wall_ms(*works, repeats=arguments.repeats))
-
-    *peer_ms, our_ms = step_ms
-    rate, limit = start.numel() * case.element_bytes / our_ms / 1e6, 2 * noise.nbytes / ceiling_ms / 1e6
+    (*peer_ms, our_ms), limit = time_beside_ceiling(list(steps.values()), noise, arguments.repeats)
+    rate = start.numel() * case.element_bytes / our_ms / 1e6
+    step_ms = [*peer_ms, our_ms]
     cells = [f"{case.title}, {shape[0]} x {shape[1]}", *(f"{ms:.4g}" for ms in step_ms), f"{min(peer_ms) / our_ms:.2f}"]
     print("| " + " | ".join([*cells, f"{rate:.0f}", f"{limit:.0f}", f"{rate / limit:.0%}"]) + " |", flush=True)
     return agrees(params["opsmith"], params["torch"], start)
@@ -125,12 +155,15 @@ def describe(device: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "lamb"], help="by default, all that the device has")
     parser.add_argument("--no-deepspeed", action="store_true")
     parser.add_argument("--log2-size", type=int, default=27, help="a large tensor has 2 to this power elements")
     parser.add_argument("--tensors", type=int, default=2000, help=f"how many small tensors, of {SMALL} elements")
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
+    cases = arguments.cases or [name for name in [*CASES, "lamb"] if name != "captured" or arguments.device == "cuda"]
+    if "captured" in cases and arguments.device != "cuda":
+        parser.error("the case captured needs --device cuda")
     peers = find_peers(arguments.device, not arguments.no_deepspeed)
 
     torch.manual_seed(0)
@@ -140,7 +173,10 @@ def main() -> None:
     times = [f"{name}, ms" for name in (*peers, "opsmith")]
     columns = ["Case", *times, "Faster peer over opsmith", "opsmith, GB/s", "Ceiling, GB/s", "Share"]
     print(f"{describe(arguments.device)}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
-    if wrong := [name for name in arguments.cases if not compare(CASES[name], peers, noise, arguments)]:
+    wrong = [name for name in cases if name in CASES and not compare(CASES[name], peers, noise, arguments)]
+    if "lamb" in cases:
+        time_lamb(noise, arguments)
+    if wrong:
         raise SystemExit(f"opsmith's weights differ from torch's in: {', '.join(wrong)}")
 
 

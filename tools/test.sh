@@ -1,6 +1,6 @@
 # The tests that run on this machine's own processor and system.
 
-readonly OP_TESTS=(tests/python/{kernels,inference,optim,quant,evoformer})
+readonly OP_TESTS=(tests/python/{aio,kernels,inference,optim,quant,evoformer})
 
 # Usage: need_environment FOLDER PYTHON LOCK   It holds $WHEEL, or else the one that need_wheel made.
 need_environment() {

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 import zero_rank
-from running import python
+from running import ONE_RANK, python
 
 
 def test_a_run_that_changes_its_op_twice_matches_an_unbroken_one(no_compiler, tmp_path):
-    ours = no_compiler("cpu") | {"WORLD_SIZE": "1", "LOCAL_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}
+    ours = no_compiler("cpu") | ONE_RANK
     theirs = os.environ | ours | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
     script = Path(__file__).with_name("resuming_rank.py")
     python(script, tmp_path, "theirs", "0", "2", env=theirs)

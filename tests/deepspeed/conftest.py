@@ -27,15 +27,17 @@ def device(request):
 @pytest.fixture
 def no_compiler(tmp_path):
     """Gives, for a device, an environment in which our ops are already built and nothing more can be."""
-    # Some versions of DeepSpeed run df while they are imported.
+    # Some versions of DeepSpeed run df while they are imported, and ds_io runs dd.
     (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "df").symlink_to(shutil.which("df"))
+    for program in ("dd", "df"):
+        (tmp_path / "bin" / program).symlink_to(shutil.which(program))
 
     def environment(device):
         for place in {"cpu", device}:
             param = torch.ones(8, device=place, requires_grad=True)
             param.grad = torch.ones_like(param)
             opsmith.optim.AdamW([param]).step()
+        opsmith.load("async_io").prepare("cpu")
         unset = ("CXX", "CC", "CUDAHOSTCXX", "CUDA_HOME", "CUDA_PATH")
         return {name: value for name, value in os.environ.items() if name not in unset} | {
             "PATH": str(tmp_path / "bin"),

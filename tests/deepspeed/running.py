@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+ONE_RANK = {"WORLD_SIZE": "1", "LOCAL_SIZE": "1", "CROSS_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "CROSS_RANK": "0"}
+
 
 def python(*arguments, executable=sys.executable, **options):
     done = subprocess.run([executable, *arguments], capture_output=True, text=True, timeout=600, **options)

@@ -8,8 +8,8 @@ import pytest
 from running import python
 
 # DeepSpeed's name for each op of ours.
-OURS = dict.fromkeys(["cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "cpu_adagrad"], "optimizer") | {
-    name: name for name in ("evoformer_attn", "fp_quantizer", "quantizer")
+OURS = dict.fromkeys(["cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "fused_lamb", "cpu_adagrad"], "optimizer") | {
+    name: name for name in ("evoformer_attn", "fp_quantizer", "quantizer", "async_io")
 }
 COLUMNS = {"ready": ("YES", "OKAY"), "buildable": ("NO", "OKAY"), "unavailable": ("NO", "NO")}
 DS_REPORT = "import opsmith; opsmith.deepspeed.enable(); from deepspeed.env_report import op_report; op_report()"
@@ -20,7 +20,7 @@ def check_against_our_report(ds_report, environment):
     report = json.loads(python("-m", "opsmith", "report", "--json", env=environment))
     rows = {(row["name"], row["backend"]): row for row in report["ops"]}
     device = environment["DS_ACCELERATOR"]
-    ours = {name: rows[op, "cpu" if name.startswith("cpu_") else device] for name, op in OURS.items()}
+    ours = {name: rows[op, "cpu" if name.startswith(("cpu_", "async_")) else device] for name, op in OURS.items()}
     table = re.findall(r"^(\w+) \.+ \S*\[(YES|NO)\]\S* \.+ \S*\[(OKAY|NO)\]", ds_report, re.MULTILINE)
     theirs = {name: (installed, compatible) for name, installed, compatible in table if name in OURS}
     assert theirs == {name: COLUMNS[row["status"]] for name, row in ours.items()}
@@ -41,6 +41,16 @@ def test_its_report_says_why_an_op_is_unavailable(no_compiler):
     ours = check_against_our_report(report, environment)
     assert (ours["cpu_adam"]["status"], ours["fused_adam"]["status"]) == ("ready", "unavailable")
     assert f"fused_adam: {ours['fused_adam']['reason']}\n  fix: {ours['fused_adam']['fix']}" in report
+
+
+def test_no_probe_shows_what_a_compiler_says(no_compiler, tmp_path):
+    compiler = tmp_path / "bin" / "cc"
+    compiler.write_text(f"#!/bin/sh\necho NOISE; echo NOISE >&2; : >{tmp_path / 'probed'}; exit 1\n")
+    compiler.chmod(0o755)
+    environment = no_compiler("cpu") | {"DS_ACCELERATOR": "cuda", "CC": str(compiler), "CUDA_HOME": str(tmp_path)}
+    report = python("-c", f"import os; os.dup2(1, 2); {DS_REPORT}", env=environment)
+    assert (tmp_path / "probed").exists() and re.search(r"^gds \.+ .*\[NO\]", report, re.MULTILINE)
+    assert not re.search("NOISE|libaio|cufile|test\\.c", report)
 
 
 def test_importing_deepspeed_waits_for_no_report():

@@ -169,5 +169,5 @@ def test_a_destroyed_optimizer_is_refused():
 
 
 def test_a_function_that_we_lack_is_named():
-    with pytest.raises(AttributeError, match="cpu_adam has no function zenflow_adam_create"):
-        cpu_adam().zenflow_adam_create(0)
+    with pytest.raises(AttributeError, match="cpu_adam has no function adam_undo_all"):
+        cpu_adam().adam_undo_all(0)

@@ -29,6 +29,24 @@ def check_optimizers(device):
         torch.testing.assert_close(param.detach().cpu(), torch.tensor([-0.25, 0.25]))
 
 
+def check_lamb(device):
+    from deepspeed.ops.lamb import FusedLamb
+
+    torch.manual_seed(0)
+    param = torch.randn(300, device=device, requires_grad=True)
+    optimizer, half = FusedLamb([param], lr=0.1, weight_decay=0.2), param.detach().half()
+    p, m, v = param.detach().double(), 0, 0
+    for step in range(1, 6):
+        # As DeepSpeed's fp16 engine calls it.
+        grad = (8 * torch.randn_like(param)).half()
+        optimizer.step(grads=[[grad]], output_params=[[half]], scale=8.0)
+        m, v = 0.9 * m + 0.1 * grad.double() / 8, 0.999 * v + 0.001 * (grad.double() / 8) ** 2
+        u = m / (v.sqrt() + 1e-8) + 0.2 * p
+        p = p - 0.1 * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * p.norm() / u.norm() * u
+    torch.testing.assert_close(param.detach().double(), p, rtol=0, atol=2e-6)
+    assert torch.equal(half, param.half())
+
+
 def check_fp_quantize(device):
     from deepspeed.ops.fp_quantizer import FP_Quantize
 
@@ -61,7 +79,12 @@ def check_builders():
 
     assert op_builder.QuantizerBuilder().load().quantize is deepspeed_quantizer.quantize
     assert get_accelerator().create_op_builder("FPQuantizerBuilder").load().quantize is deepspeed_fp_quantizer.quantize
-    assert "opsmith" not in get_accelerator().get_op_builder("AsyncIOBuilder").__module__
+    assert (
+        "opsmith"
+        not in get_accelerator()
+        .get_op_builder("ShareMemCommBuilder" if get_accelerator()._name == "cpu" else "GDSBuilder")
+        .__module__
+    )
     if sys.argv[1] == "after":
         assert TakenEarly().load() is op_builder.CPUAdamBuilder().load()
 
@@ -70,6 +93,7 @@ if __name__ == "__main__":
     from deepspeed import env_report, get_accelerator
 
     check_optimizers(get_accelerator().device_name())
+    check_lamb(get_accelerator().device_name())
     if importlib.util.find_spec("deepspeed.ops.fp_quantizer"):  # from 0.14.1
         check_fp_quantize(get_accelerator().device_name())
     check_builders()

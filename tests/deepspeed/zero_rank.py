@@ -33,7 +33,7 @@ def reference():
     return [param.detach() for param in model.parameters()]
 
 
-def make_engine(stage, offload):
+def make_engine(stage, offload, zero_settings=(), **settings):
     import deepspeed
     from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 
@@ -44,9 +44,10 @@ def make_engine(stage, offload):
     zero |= {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
     if offload:
         zero["offload_optimizer"] = {"device": "cpu"}
+    zero.update(zero_settings)
     rows = BATCH // torch.distributed.get_world_size()
     config = {"train_micro_batch_size_per_gpu": rows, "gradient_clipping": 0, "zero_optimization": zero}
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config | settings)[0]
 
 
 def train(engine, until=STEPS):

@@ -6,12 +6,14 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from opsmith.deepspeed import probes, standin
 from opsmith.deepspeed.op_module import OpModule
 from opsmith.deepspeed.status import LazyBool, Status, status_of
+
+_module_of = functools.cache(OpModule)
 
 
 class Builder:
@@ -31,14 +33,14 @@ class Builder:
         return f"deepspeed.ops.{self.FOLDER}.{self.NAME}_op"
 
     def _status(self) -> Status:
-        on_cpu = self.NAME.startswith("cpu_")
+        on_cpu = self.NAME.startswith("cpu_") or self.OP == "async_io"
         return status_of(self.OP, "cpu" if on_cpu else _accelerator()._name)
 
     def is_installed(self) -> bool:
         return self._status().status == "ready"
 
     def is_compatible(self, verbose: bool = False) -> bool:
-        if not self.deepspeed_is_imported:
+        if not self.deepspeed_is_imported and not standin.is_imported():
             return True
         status, reason, fix = self._status()
         if verbose and status == "unavailable":
@@ -46,7 +48,7 @@ class Builder:
         return status != "unavailable"
 
     def load(self, verbose: bool = False) -> Any:
-        return _loaded_ops().setdefault(self.NAME, OpModule(self.NAME))
+        return _module_of(self.NAME)
 
     jit_load = load
 
@@ -67,8 +69,24 @@ class FusedLionBuilder(Builder):
     NAME, FOLDER = "fused_lion", "lion"
 
 
+class FusedLambBuilder(Builder):
+    NAME, FOLDER = "fused_lamb", "lamb"
+
+
 class CPUAdagradBuilder(Builder):
     NAME, FOLDER = "cpu_adagrad", "adagrad"
+
+
+class AsyncIOBuilder(Builder):
+    NAME, FOLDER, OP = "async_io", "aio", "async_io"
+
+
+class PinMemoryBuilder(Builder):
+    NAME, FOLDER, OP = "pin_memory", "pin_memory", "async_io"
+
+
+class UtilsBuilder(Builder):
+    NAME, FOLDER, OP = "utils", "utils", "async_io"
 
 
 class QuantizerBuilder(Builder):
@@ -120,23 +138,12 @@ def _builders_for(accelerator: Any) -> dict[str, type[Builder]]:
     if accelerator._name not in ("cpu", "cuda"):
         return {}
     builders: list[type[Builder]] = [CPUAdamBuilder, CPULionBuilder, CPUAdagradBuilder]
+    builders += [AsyncIOBuilder, PinMemoryBuilder, UtilsBuilder]
     # DeepSpeed calls AMD's GPUs cuda too.
     if accelerator._name == "cpu" or not torch.version.hip:
-        builders += [FusedAdamBuilder, FusedLionBuilder, QuantizerBuilder, FPQuantizerBuilder]
+        builders += [FusedAdamBuilder, FusedLambBuilder, FusedLionBuilder, QuantizerBuilder, FPQuantizerBuilder]
         builders += [EvoformerAttnBuilder]
     return {builder.__name__: builder for builder in builders}
-
-
-def _no_toolkit_means_no(is_compatible: Callable[..., bool]) -> Callable[..., bool]:
-    """Most versions probe every op during their import, which then fails on a GPU machine without nvcc."""
-
-    def probe(*arguments: Any, **options: Any) -> bool:
-        try:
-            return is_compatible(*arguments, **options)
-        except Exception:
-            return False
-
-    return probe
 
 
 def take_over_accelerator(module: ModuleType) -> None:
@@ -154,7 +161,7 @@ def take_over_accelerator(module: ModuleType) -> None:
         if ours := _builders_for(self).get(class_name):
             return ours()
         if (theirs := create_theirs(self, class_name)) is not None:
-            theirs.is_compatible = _no_toolkit_means_no(theirs.is_compatible)
+            probes.tame(theirs)
         return theirs
 
     accelerator.get_op_builder, accelerator.create_op_builder = get_op_builder, create_op_builder
@@ -193,10 +200,14 @@ def take_over(deepspeed: ModuleType) -> None:
         for module in filter(None, (info, sys.modules.get("deepspeed.env_report"))):
             vars(module)["accelerator_name"] = accelerator._name
     for builder in builders.values():
-        # Whoever holds one of DeepSpeed's own builders gets our module from here.
-        loaded_ops[builder.NAME] = OpModule(builder.NAME)
         all_ops[builder.NAME] = ours = builder()
-        installed[builder.NAME], compatible[builder.NAME] = LazyBool(ours.is_installed), LazyBool(ours.is_compatible)
+        compatible[builder.NAME] = LazyBool(ours.is_compatible)
+        # DeepSpeed's gds links to the symbols of its own pin_memory, so its own builder must still compile that.
+        if builder is not PinMemoryBuilder:
+            # Whoever holds one of DeepSpeed's own builders gets our module from here.
+            loaded_ops[builder.NAME], installed[builder.NAME] = ours.load(), LazyBool(ours.is_installed)
+    if gds := all_ops.get("gds"):
+        probes.tame(gds)
     _rebind(builders)
 
     # On the CPU, init_distributed compiles this shortcut for all-reduce if it is called compatible. Else gloo serves.

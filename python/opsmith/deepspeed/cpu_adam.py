@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from opsmith.deepspeed.stepping import Step, pieces, shaped_like
+from opsmith.deepspeed.zenflow import ZenFlow
 
 
-class CpuAdam:
+class CpuAdam(ZenFlow):
     """An object, as it must remember each optimizer's kind of decay.
 
     Every update starts with the same 12 arguments: id, step, lr, beta1, beta2, eps, weight_decay, bias_correction,
@@ -15,6 +16,7 @@ class CpuAdam:
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._rules: dict[int, str] = {}
 
     def create_adam(
@@ -35,13 +37,16 @@ class CpuAdam:
         self._rules.pop(optimizer_id, None)
         return 0
 
+    def _rule_of(self, optimizer_id: int) -> str:
+        if optimizer_id not in self._rules:
+            raise ValueError(f"no Adam optimizer has the id {optimizer_id}\n  fix: call create_adam with it first")
+        return self._rules[optimizer_id]
+
     def _parse(self, arguments: tuple[Any, ...], extra: int) -> tuple[Step, list[list[Tensor]]]:
         if len(arguments) != 12 + extra:
             raise TypeError(f"this function of cpu_adam takes {12 + extra} arguments, but got {len(arguments)}")
         optimizer_id, number, lr, beta1, beta2, eps, weight_decay, bias_correction = arguments[:8]
-        if optimizer_id not in self._rules:
-            raise ValueError(f"no Adam optimizer has the id {optimizer_id}\n  fix: call create_adam with it first")
-        step = Step(self._rules[optimizer_id], lr, weight_decay, number, beta1, beta2, eps, bias_correction)
+        step = Step(self._rule_of(optimizer_id), lr, weight_decay, number, beta1, beta2, eps, bias_correction)
         return step, [[tensor] for tensor in arguments[8:12]]
 
     def adam_update(self, *arguments: Any) -> int:

@@ -20,7 +20,8 @@ VERSION = "0.19.6+opsmith"
 def _needs_deepspeed(what: str) -> str:
     return (
         f"{what} needs the real DeepSpeed package, but `deepspeed` here is opsmith's stand-in, which has only "
-        "init_inference for GPT-2, Llama, Mistral and Qwen models, ops.adam, ops.fp_quantizer and ops.deepspeed4science"
+        "init_inference for GPT-2, Llama, Mistral and Qwen models, ops.adam, ops.lamb, ops.aio, ops.fp_quantizer and "
+        "ops.deepspeed4science"
         "\n  fix: pip install deepspeed"
     )
 
@@ -63,6 +64,10 @@ _MODULES: dict[str, Callable[[], dict[str, Any]]] = {
     "deepspeed.ops.adam.cpu_adam": lambda: _ours("standin_adam", "DeepSpeedCPUAdam"),
     "deepspeed.ops.adam.fused_adam": lambda: _ours("standin_adam", "FusedAdam"),
     "deepspeed.ops.fp_quantizer": lambda: _ours("standin_quantizer", "FP_Quantize"),
+    "deepspeed.ops.lamb": lambda: _ours("standin_lamb", "FusedLamb"),
+    "deepspeed.ops.lamb.fused_lamb": lambda: _ours("standin_lamb", "FusedLamb"),
+    "deepspeed.ops.aio": lambda: _ours("builders", "AsyncIOBuilder"),
+    "deepspeed.ops.op_builder": lambda: _ours("builders", "AsyncIOBuilder", "PinMemoryBuilder", "UtilsBuilder"),
     "deepspeed.runtime": dict,
     "deepspeed.runtime.engine": lambda: ENGINE,
     "deepspeed.ops.deepspeed4science": lambda: _ours("evoformer_attn", "DS4Sci_EvoformerAttention"),
@@ -79,7 +84,6 @@ _MODULES: dict[str, Callable[[], dict[str, Any]]] = {
         "get_fp32_state_dict_from_zero_checkpoint", "get_model_state_file", "get_optim_files"
     ),
     # MMEngine registers these at its import.
-    "deepspeed.ops.lamb": lambda: _placeholders("FusedLamb"),
     "deepspeed.runtime.fp16": dict,
     "deepspeed.runtime.fp16.onebit": lambda: _placeholders("OnebitAdam", "OnebitLamb", "ZeroOneAdam"),
 }
@@ -91,7 +95,9 @@ _REFUSED = {
     "env_report inference launcher module_inject moe pipe profiling DeepSpeedConfig InferenceEngine PipelineEngine "
     "PipelineModule",
     "deepspeed.comm": "init_distributed",
-    "deepspeed.ops": "adagrad lion op_builder transformer",
+    "deepspeed.ops": "adagrad lion transformer",
+    "deepspeed.ops.op_builder": "CPUAdagradBuilder CPUAdamBuilder CPULionBuilder FusedAdamBuilder FusedLambBuilder "
+    "FusedLionBuilder GDSBuilder",
     "deepspeed.runtime": "base_optimizer config lr_schedules pipe utils zero",
     "deepspeed.runtime.activation_checkpointing.checkpointing": "checkpoint configure",
     "deepspeed.utils": "groups logger logging safe_get_full_fp32_param safe_get_full_grad set_z3_leaf_modules",

@@ -8,7 +8,7 @@ from opsmith.deepspeed import standin
 
 _FILES = {
     "METADATA": f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {standin.VERSION}\n"
-    "Summary: opsmith's stand-in for DeepSpeed: init_inference, ops.adam and ops.fp_quantizer, without ZeRO\n",
+    "Summary: opsmith's stand-in for DeepSpeed: init_inference and some of its ops, without ZeRO\n",
     "top_level.txt": "deepspeed\n",
 }
 

@@ -158,7 +158,7 @@ def test_bad_config(deepspeed, model, config, message):
         ("import deepspeed.runtime.zero", ImportError),
         ("from deepspeed.ops.op_builder import CPUAdamBuilder", ImportError),
         ("deepspeed.DeepSpeedEngine(model=None)", NotImplementedError),
-        ("deepspeed.ops.lamb.FusedLamb([])", NotImplementedError),
+        ("deepspeed.runtime.fp16.onebit.OnebitLamb([])", NotImplementedError),
     ],
 )
 def test_the_rest_needs_the_real_package(deepspeed, code, error):
@@ -189,6 +189,32 @@ def test_adam_without_bias_correction(deepspeed, name):
     weight.grad = torch.ones(3)
     getattr(deepspeed.ops.adam, name)([weight], 0.5, False).step()
     torch.testing.assert_close(weight.detach(), torch.full((3,), -0.5 * 0.1 / 0.001**0.5))
+
+
+def test_lamb(deepspeed, device):
+    weight = torch.tensor([3.0, -4.0], device=device, requires_grad=True)
+    optimizer = deepspeed.ops.lamb.FusedLamb([weight], lr=0.1, eps=0, betas=(0.5, 0.75), bias_correction=False)
+    weight.grad = torch.tensor([2.0, 7.0], device=device)
+    optimizer.step()
+    # The first direction is the gradient's sign, and LAMB stretches it to the length of the weight.
+    assert optimizer.get_lamb_coeffs() == pytest.approx([5 / 2**0.5])
+    torch.testing.assert_close(weight.detach().cpu(), torch.tensor([3.0, -4.0]) - 0.1 * 5 / 2**0.5)
+
+    optimizer.param_groups[0]["max_grad_norm"] = 1
+    with pytest.raises(ValueError, match="pass grad_norms"):
+        optimizer.step()
+    output = torch.zeros(2, dtype=torch.float16, device=device)
+    optimizer.step(grads=[output + 16], output_params=[[output]], scale=2, grad_norms=[[8.0]])
+    assert optimizer.state[weight]["step"] == 2 and torch.equal(output, weight.half())
+    torch.testing.assert_close(optimizer.state[weight]["exp_avg"].cpu(), torch.tensor([1.5, 2.75]))
+
+
+def test_async_io(deepspeed, tmp_path):
+    from deepspeed.ops.op_builder import AsyncIOBuilder
+
+    assert AsyncIOBuilder is deepspeed.ops.aio.AsyncIOBuilder and AsyncIOBuilder().is_compatible()
+    assert AsyncIOBuilder().load().aio_handle().sync_pwrite(torch.arange(3, dtype=torch.uint8), tmp_path / "file") == 1
+    assert (tmp_path / "file").read_bytes() == bytes([0, 1, 2])
 
 
 @pytest.mark.parametrize(("bits", "error"), [(12, 2**-7), (8, 2**-4), (6, 2**-3), (4, 2**-2)])
