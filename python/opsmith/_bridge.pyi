@@ -9,9 +9,6 @@ VERSION: str
 class Handle:
     """What an op keeps between calls. It keeps the arguments of the call that made it alive."""
 
-class StateList(list[Any]):
-    """Tensors that autograd never saves, such as an optimizer's moments. Writing them does not raise their versions."""
-
 def open_op(name_or_folder: bytes, progress: Callable[[str], object], /) -> OpCapsule:
     """Reads the op's manifest. `progress` is called with each line about a later build."""
 

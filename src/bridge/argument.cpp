@@ -87,7 +87,6 @@ class Reader {
     list.value.kind = OPSMITH_LIST;
     list.first_item = items.data();
     list.item_count = items.size();
-    list.is_versioned = reinterpret_cast<PyObject*>(Py_TYPE(list.object)) != state_.state_list_type();
     for (size_t index = 0; index < items.size(); ++index) {
       place_.item = index;
       items[index].object = PyTuple_GetItem(tuple, static_cast<Py_ssize_t>(index));

@@ -24,7 +24,6 @@ struct Argument {
   PyObject* written_by_handle = nullptr;  // a tuple of torch tensors, or null
   Argument* first_item = nullptr;
   size_t item_count = 0;
-  bool is_versioned = true;  // false for a list of ModuleState::state_list_type
 
   std::span<Argument> items() const { return {first_item, item_count}; }
 };

@@ -75,9 +75,7 @@ class Binder {
       wrong_type(parameter.name + " must be a list or a tuple, but is " + type_name(list.object));
     }
     const std::span items = scratch_.allocate<OpsmithValue>(list.item_count);
-    const size_t written_before = written_count_;
     for (size_t index = 0; index < items.size(); ++index) items[index] = value(parameter, list.items()[index], index);
-    if (!list.is_versioned) written_count_ = written_before;
     return {.kind = OPSMITH_LIST, .count = static_cast<int64_t>(items.size()), .as = {.items = items.data()}};
   }
 

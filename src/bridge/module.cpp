@@ -102,7 +102,6 @@ int execute(PyObject* module) {
     const auto state = std::make_shared<ModuleState>();
     state_of(module) = new SharedState(state);
     if (PyModule_AddObjectRef(module, "Handle", state->handle_type()) != 0) return -1;
-    if (PyModule_AddObjectRef(module, "StateList", state->state_list_type()) != 0) return -1;
     return PyModule_AddStringConstant(module, "VERSION", OPSMITH_VERSION);
   } catch (const std::exception&) {
     set_python_error({});

@@ -11,8 +11,6 @@ ModuleState::ModuleState()
     : modules_(Ref::share(PyImport_GetModuleDict())),
       torch_name_(interned("torch")),
       handle_type_(make_handle_type()),
-      state_list_type_(Ref::take(
-          PyObject_CallFunction(reinterpret_cast<PyObject*>(&PyType_Type), "s(O){}", "StateList", &PyList_Type))),
       pool_(usable_cores()) {}
 
 Torch* ModuleState::torch() {

@@ -20,14 +20,11 @@ class ModuleState {
   runtime::Threads threads();
 
   PyObject* handle_type() const { return handle_type_.get(); }
-  // A subclass of list, for tensors that autograd never saves. Their versions are not raised when they are written.
-  PyObject* state_list_type() const { return state_list_type_.get(); }
 
  private:
   Ref modules_;
   Ref torch_name_;
   Ref handle_type_;
-  Ref state_list_type_;
   std::unique_ptr<Torch> torch_;
   runtime::ThreadPool pool_;
 };

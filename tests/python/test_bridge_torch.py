@@ -85,12 +85,6 @@ def test_only_written_tensors_get_a_new_version(op):
     assert (read._version, written._version, listed._version) == (0, 1, 1)
 
 
-def test_an_optimizers_state_is_written_with_no_new_version(op):
-    state = torch.ones(2)
-    op.fill_each(opsmith._bridge.StateList([state]), [3])
-    assert (state.tolist(), state._version) == ([3, 3], 0)
-
-
 def test_a_negated_view_is_resolved_for_reading(op):
     out = torch.zeros(2)
     op.scale(negated_view(), out, 1)

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from opsmith._bridge import StateList
 from opsmith.optim import shards
 from opsmith.optim.checkpoints import MASTER, State
 from opsmith.optim.hyperparameters import MomentKeys, name_parameter
@@ -78,7 +77,7 @@ class Call:
         if with_masters and _absences(masters) != self.lacks_master:
             return None
         keys = {**self.keys._asdict(), "steps": "step"}
-        lists: Lists = {name: StateList(map(itemgetter(key), states)) if key else [] for name, key in keys.items()}
+        lists = {name: list(map(itemgetter(key), states)) if key else [] for name, key in keys.items()}
         return {"params": self.params, "grads": grads, "masters": masters, **lists}
 
 

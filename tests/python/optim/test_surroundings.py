@@ -63,6 +63,17 @@ def test_a_negative_step_count_is_refused(kind):
     assert torch.equal(param, before)
 
 
+def test_autograd_notices_that_a_step_changed_a_moment():
+    param = nn.Parameter(torch.ones(3))
+    param.grad = torch.ones(3)
+    optimizer = AdamW([param])
+    optimizer.step()
+    loss = (torch.ones(3, requires_grad=True) * optimizer.state[param]["exp_avg"]).sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.gpu
 def test_a_negative_step_count_on_a_gpu_fails_the_kernel():
     """In a process of its own, since a failed assertion ends the CUDA context."""
