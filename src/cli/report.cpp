@@ -2,6 +2,7 @@
 
 #include "base/text.hpp"
 #include "build/provide.hpp"
+#include "check/script.hpp"
 #include "cli/check.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
@@ -51,7 +52,8 @@ bool check(const Folders& folders, const Manifest& op, const Survey& survey, con
                   "\n  fix: opsmith cache clean; if it still fails, send in opsmith report --markdown");
     }
     state.status = Status::kReady;
-    state.reason = "passed its check";
+    state.reason =
+        std::filesystem::exists(op.folder / check::kScriptName) ? "passed its check" : "loads; it has no check";
     return true;
   } catch (const Error& error) {
     state.set_unavailable(error.what());

@@ -125,6 +125,8 @@ def test_a_trial_is_remembered_until_a_header_that_it_read_changes(op, tmp_path)
 def test_check_builds_and_runs_the_op(op):
     cpu = row(report(op, "--check"), "cpu")
     assert (cpu["status"], cpu["reason"]) == ("ready", "passed its check")
+    (op / "check.json").unlink()
+    assert row(report(op, "--check"), "cpu")["reason"] == "loads; it has no check"
 
 
 def test_check_catches_an_op_that_builds_but_is_wrong(op):
@@ -138,7 +140,9 @@ def test_check_catches_an_op_that_builds_but_is_wrong(op):
 @pytest.mark.gpu
 def test_check_runs_every_bundled_op_on_the_gpu(monkeypatch):
     monkeypatch.undo()
-    assert {(op["status"], op["reason"]) for op in report("--check")["ops"]} == {("ready", "passed its check")}
+    for op in report("--check")["ops"]:
+        reason = "loads; it has no check" if op["name"] == "async_io" else "passed its check"
+        assert (op["status"], op["reason"]) == ("ready", reason)
 
 
 def test_it_works_when_python_is_broken(op, tmp_path):
