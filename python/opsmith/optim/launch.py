@@ -44,7 +44,6 @@ class Launch:
         """Returns the gradients' norm, if there is a limit and a gradient."""
         if not self._arguments:
             return None
-        step = load_op().step
         pairs = list(zip(self._roster.calls, self._arguments, strict=True))
         # The first call checks its own arguments, so the largest goes first and is spared a dry run.
         first = 0 if self._roster.order_matters else max(range(len(pairs)), key=lambda i: len(pairs[i][0].params))
@@ -54,10 +53,10 @@ class Launch:
         for call, arguments in pairs:
             arguments["grad_factor"] = on_device(scaling.grad_factor, call.device)
             arguments["skip"] = on_device(scaling.skip, call.device)
-        for _, arguments in pairs[1:]:
-            step(**arguments, dry_run=True)
-        for _, arguments in pairs:
-            step(**arguments, dry_run=False)
+        for call, arguments in pairs[1:]:
+            _step(call, arguments, dry_run=True)
+        for call, arguments in pairs:
+            _step(call, arguments, dry_run=False)
             self.has_written = True
         for call, lists in zip(self._roster.calls, self._gathered, strict=True):
             if call.sharding:
@@ -73,11 +72,24 @@ class Launch:
                     for name, value in arguments.items()
                 }
                 try:
-                    load_op().step(**alone, dry_run=True)
+                    _step(call, alone, dry_run=True)
                 except REFUSALS as error:
                     name = name_parameter(optimizer.param_groups[call.group_index], call.group_index, index)
                     return type(error)(f"cannot step {name}: {_in_users_terms(str(error), call)}")
         return None
+
+
+def _step(call: Call, arguments: dict[str, Any], *, dry_run: bool) -> None:
+    """The op needs aligned elements, so a parameter that is mapped from a file at an odd byte is stepped on a copy."""
+    if not call.has_unaligned:
+        load_op().step(**arguments, dry_run=dry_run)
+        return
+    params = arguments["params"]
+    stepped = [each.clone() if each.data_ptr() % each.element_size() else each for each in params]
+    load_op().step(**arguments | {"params": stepped}, dry_run=dry_run)
+    for param, values in zip(params, stepped, strict=True):
+        if values is not param and not dry_run:
+            param.copy_(values)
 
 
 def _local_lists(lists: Lists) -> Lists:

@@ -62,6 +62,7 @@ class Call:
     params: list[torch.Tensor] = field(default_factory=list)
     addresses: list[int] = field(default_factory=list)
     lacks_master: list[bool] = field(default_factory=list)
+    has_unaligned: bool = False
 
     def seed(self, base: int) -> int:
         """Ranks that hold copies of one shard get the same seed, so the copies stay equal."""
@@ -159,5 +160,6 @@ class Roster:
             call.indices.append(index)
             call.params.append(param)
             call.addresses.append(address)
+            call.has_unaligned |= address % part.element_size() != 0
             call.lacks_master.append(not self._storage.has_master(param))
         self.calls += [calls[place] for place in sorted(calls, key=itemgetter(0))]

@@ -63,6 +63,21 @@ def test_a_negative_step_count_is_refused(kind):
     assert torch.equal(param, before)
 
 
+@both
+def test_a_parameter_at_an_odd_byte_as_in_a_mapped_file(kind):
+    def trained(kind):
+        mapped = torch.frombuffer(bytearray(401), dtype=torch.float32, offset=1)
+        params = [nn.Parameter(mapped), nn.Parameter(torch.zeros(100))]
+        optimizer = kind(params, lr=0.1)
+        for step in range(3):
+            for param in params:
+                param.grad = torch.linspace(-1, 2, 100) + step
+            optimizer.step()
+        return mapped, params[1]
+
+    torch.testing.assert_close(trained(kind), trained(torch.optim.AdamW))
+
+
 def test_autograd_notices_that_a_step_changed_a_moment():
     param = nn.Parameter(torch.ones(3))
     param.grad = torch.ones(3)
