@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "common/host_device.hpp"
+#include "common/mingw_fma.hpp"
 #include "opsmith/tensor.hpp"
 
 namespace opsmith {

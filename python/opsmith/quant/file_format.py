@@ -141,7 +141,9 @@ def read(
     """`make` is given a quantized tensor's `ATTRIBUTES` by name, and raises if they do not fit together."""
     safetensors = _import_safetensors()
     source = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib refuses a name like "~old")
-    # safetensors misreports a folder or a file that may not be read.
+    # safetensors misreports a folder or a file that may not be read, and Windows calls a folder forbidden.
+    if source.is_dir():
+        raise IsADirectoryError(f"{str(source)!r} is a folder\n  fix: give the name of a file")
     source.open("rb").close()
     try:
         with safetensors.safe_open(str(source), framework="pt") as file:
