@@ -1,6 +1,15 @@
 # Builds for Windows with MinGW, and runs the C++ tests and Windows Python under Wine.
 
 readonly WINE_WORK=$PWD/build/wine
+# The Python tests reach Python, and with it the package, by this link.
+readonly WINE_PYTHON="$WINE_WORK/Zoë's Python (x64)" WINE_SITE=$WINE_WORK/python/Lib/site-packages
+# The part of the Python tests that CI has time for. `./dev wine-python PATH ...` runs any.
+readonly WINE_QUICK_TESTS=(
+  tests/python/optim/test_checkpoints.py
+  tests/python/quant/{test_quant_files.py,test_deepspeed_int.py::test_quantize_and_dequantize}
+  tests/python/inference/test_init_inference.py
+  tests/python/dropin/test_switch.py::test_on_and_off_change_one_file_and_may_be_repeated
+)
 
 need_wine() {
   { command -v wine && command -v $MINGW; } >/dev/null && [[ -d $GOOGLETEST ]] && return
@@ -13,6 +22,12 @@ need_windows_python() {
   conda_install "$WINE_WORK/python" --platform win-64 python=3.11
   # Made on Linux, it has both Lib and lib, which are one name to Windows.
   rm -rf "$WINE_WORK/python/lib"
+}
+
+need_windows_packages() {
+  uv_install --python "$TOOLS/python" --python-platform x86_64-pc-windows-msvc --python-version 3.11 --only-binary :all: \
+    --target "$WINE_SITE" --requirements $LOCKS/newest.txt "$(grep ^uv== $LOCKS/tools.txt)"
+  $MINGW -shared -static tests/windows/bcryptprimitives.cpp -o "$WINE_WORK/python/bcryptprimitives.dll"
 }
 
 configure_for_windows() {
@@ -38,24 +53,59 @@ test_under_wine() {
   done
   wine "$WINE_WORK/python/python.exe" -X utf8 -B tests/windows/check_package.py build/wine/build </dev/null 2>&1 | cat ||
     failed+=(check_package.py)
+  pytest_under_wine "${WINE_QUICK_TESTS[@]}" || failed+=(pytest)
   ((${#failed[@]} == 0)) || die "these failed under Wine: ${failed[*]}"
 }
 
-run_wine() {
+# Lays the package out as pip would. `cmake --install` cannot, since it runs the program to build the ops.
+install_for_windows() {
+  local package=$WINE_SITE/opsmith
+  ln -sfn python "$WINE_PYTHON"
+  rm -rf "$package"
+  mkdir -p "$package"
+  (cd python && find opsmith -name '*.py' -exec cp --parents --target-directory "$WINE_SITE" {} +)
+  cp -r include ops "$WINE_WORK"/build/opsmith/{bin,_bridge.pyd} "$package"
+  cp -r "$WINE_WORK/cache" "$package/prebuilt"
+}
+
+# Usage: pytest_under_wine ARGUMENT ...   Intel's OpenMP aborts under Wine unless it leaves the threads' affinity alone.
+# NumPy needs functions that Wine's C runtime lacks, so Microsoft's is used, which conda puts beside Python.
+pytest_under_wine() {
+  WINEDLLOVERRIDES="$WINEDLLOVERRIDES;ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b" \
+    KMP_AFFINITY=disabled OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= PYTHONIOENCODING=utf-8 \
+    WINEPATH="Z:$WINE_SITE/bin;Z:$WINE_PYTHON" \
+    wine "Z:$WINE_PYTHON/python.exe" -m pytest -q -p no:cacheprovider --basetemp "Z:$WINE_WORK/tmp é" "$@" </dev/null 2>&1 | cat
+}
+
+# Usage: build_for_windows TARGET ...   Sets WINE_LIBRARIES to the bundled ops' libraries.
+build_for_windows() {
   need_tools
   need_wine
   need_windows_python
+  need_windows_packages
   need_wheel
   say "building for Windows"
   configure_for_windows
-  "$TOOLS/cmake" --build "$WINE_WORK/build" --target all kernels_test -- --quiet
+  "$TOOLS/cmake" --build "$WINE_WORK/build" --target "$@" -- --quiet
   # Wine has no compiler, so the Linux program builds what the tests load.
-  local libraries
-  CXX=$MINGW cpu_libraries "$WINE_WORK/build/opsmith/prebuilt" windows-x86_64 tests/ops/exerciser
-  libraries=$(CXX=$MINGW cpu_libraries "$WINE_WORK/cache" windows-x86_64)
+  WINE_LIBRARIES=$(CXX=$MINGW cpu_libraries "$WINE_WORK/cache" windows-x86_64)
+  install_for_windows
+}
+
+run_wine_python() {
+  build_for_windows opsmith_cli opsmith_bridge
+  (
+    start_wine
+    pytest_under_wine "$@"
+  )
+}
+
+run_wine() {
+  build_for_windows all kernels_test
+  CXX=$MINGW cpu_libraries "$WINE_WORK/build/opsmith/prebuilt" windows-x86_64 tests/ops/exerciser >/dev/null
   say "tests under Wine"
   (
     start_wine
-    KERNELS_BEST_ISA=$(best_native_isa) KERNELS_LIBRARIES=$libraries test_under_wine
+    KERNELS_BEST_ISA=$(best_native_isa) KERNELS_LIBRARIES=$WINE_LIBRARIES test_under_wine
   )
 }

@@ -31,7 +31,7 @@ class InstalledPackage(unittest.TestCase):
 
     def python(self, *arguments, **variables):
         variables = {**os.environ, "OPSMITH_CACHE": str(self.root / "cäche"), "PYTHONIOENCODING": "utf-8", **variables}
-        command = [sys.executable, "-B", *arguments]
+        command = [sys.executable, "-B", "-S", *arguments]
         return subprocess.run(command, cwd=self.root, env=variables, capture_output=True, encoding="utf-8")
 
     def output_of(self, *arguments, **variables):

@@ -1,6 +1,7 @@
 """Throw-away virtual environments, in which the drop-in can be switched."""
 
 import json
+import shutil
 import subprocess
 import sys
 import venv
@@ -8,16 +9,27 @@ from pathlib import Path
 
 import opsmith
 
+ON_WINDOWS = sys.platform == "win32"
 FILE = "opsmith_deepspeed.pth"
 HAS_HOOK = "import sys; print(any(type(finder).__module__.startswith('opsmith.') for finder in sys.meta_path))"
 
 
 def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, **options)
 
 
 def program(*arguments, **options):
     return run(sys.executable, "-m", "opsmith", *arguments, **options)
+
+
+def link(name, target):
+    """Windows lets few accounts make links, so there it is a copy."""
+    if not ON_WINDOWS:
+        name.symlink_to(target)
+    elif target.is_dir():
+        shutil.copytree(target, name)
+    else:
+        shutil.copy(target, name)
 
 
 def link_opsmith_into(folder):
@@ -25,7 +37,7 @@ def link_opsmith_into(folder):
     parts = {part.name: part for place in opsmith.__path__ for part in Path(place).iterdir()}
     for name, part in parts.items():
         if name != "__pycache__":
-            (folder / "opsmith" / name).symlink_to(part)
+            link(folder / "opsmith" / name, part)
 
 
 def write_metadata(site, name, version):
@@ -37,9 +49,9 @@ def write_metadata(site, name, version):
 
 class Environment:
     def __init__(self, folder, **options):
-        venv.create(folder, symlinks=True, **options)
-        self.python = str(folder / "bin" / "python")
-        (self.site,) = folder.glob("lib/*/site-packages")
+        venv.create(folder, symlinks=not ON_WINDOWS, **options)
+        self.python = str(folder / ("Scripts/python.exe" if ON_WINDOWS else "bin/python"))
+        (self.site,) = folder.glob("Lib/site-packages" if ON_WINDOWS else "lib/*/site-packages")
         self.file = self.site / FILE
 
     def switch(self, command, **options):

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from environments import Environment, run
+from environments import Environment, link, run
 
 import opsmith
 
@@ -30,7 +30,7 @@ def wheels(tmp_path_factory):
     package = Path(opsmith.__file__).parent
     sources = [*package.glob("*.py"), *package.glob("deepspeed/*.py")]
     for version in ("1", "2"):
-        make_wheel(folder, "opsmith", version, {str(p.relative_to(package.parent)): p.read_text() for p in sources})
+        make_wheel(folder, "opsmith", version, {str(p.relative_to(package.parent)): p.read_bytes() for p in sources})
     make_wheel(folder, "deepspeed", "0.18.0", {"deepspeed/__init__.py": "__version__ = '0.18.0'"})
     make_wheel(folder, "trains", "1", {}, requires="Requires-Dist: deepspeed\n")
     return folder
@@ -57,7 +57,7 @@ def installer(request, wheels, pip_package, tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("PYTHON", "UV_"))]:
         monkeypatch.delenv(name)
     environment = Environment(tmp_path / "environment")
-    (environment.site / "pip").symlink_to(pip_package)
+    link(environment.site / "pip", pip_package)
     installer = Installer(request.param, environment, wheels)
     installer.install("opsmith==1")
     assert environment.switch("enable").returncode == 0

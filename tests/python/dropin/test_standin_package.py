@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from environments import run, write_metadata
+from environments import link, run, write_metadata
 
 import opsmith
 
@@ -61,7 +61,7 @@ def test_what_openfold_asks_in_each_forward_pass():
 @pytest.fixture
 def old_setuptools(tmp_path, pip_package):
     """A folder with a `pkg_resources`, which setuptools no longer has. pip keeps a copy."""
-    (tmp_path / "pip").symlink_to(pip_package)
+    link(tmp_path / "pip", pip_package)
     (tmp_path / "pkg_resources.py").write_text(
         "import warnings\nwarnings.simplefilter('ignore')\nfrom pip._vendor.pkg_resources import *"
     )

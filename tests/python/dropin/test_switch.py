@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from environments import FILE, HAS_HOOK, Environment, link_opsmith_into, program, run, write_metadata
+from environments import FILE, HAS_HOOK, ON_WINDOWS, Environment, link_opsmith_into, program, run, write_metadata
 
 import opsmith
 
@@ -146,6 +146,7 @@ def obey_permissions():
     ctypes.CDLL(None).prctl(capbset_drop, dac_override, 0, 0, 0)
 
 
+@pytest.mark.skipif(ON_WINDOWS, reason="a folder's mode forbids nothing there")
 @pytest.mark.parametrize("command", ["enable", "disable"])
 def test_a_read_only_folder_is_named(environment, command):
     if command == "disable":
@@ -162,7 +163,12 @@ def test_a_read_only_folder_is_named(environment, command):
     ("arguments", "status", "words"),
     [
         (["--python", "./missing"], 1, "there is no program ./missing\n  fix: "),
-        (["--python", "true"], 1, "does not answer as Python"),
+        pytest.param(
+            ["--python", "true"],
+            1,
+            "does not answer as Python",
+            marks=pytest.mark.skipif(ON_WINDOWS, reason="there is no such program"),
+        ),
         (["--python", ""], 2, "--python needs a value"),
         (["now"], 2, '"now" is not an option'),
     ],

@@ -1,5 +1,6 @@
 """One of two CPU ranks. Its arguments are a folder that they share, and its rank."""
 
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -124,8 +125,9 @@ def check_flat_shards_refuse_a_limit():
 
 def main():
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
-    store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
+    os.chdir(folder)  # on Windows, torch cannot open a store whose path is not ASCII
+    store = dist.FileStore("store", 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=200))
     mesh = init_device_mesh("cpu", (2,))
     check_training(mesh, folder / "checkpoint")
     check_copies_and_parts(mesh)

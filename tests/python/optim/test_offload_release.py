@@ -149,7 +149,8 @@ def test_distributed_data_parallel(tmp_path, monkeypatch, release, as_view):
     model, twin = tied_model("cpu", torch.float32), tied_model("cpu", torch.float32)
     optimizer = OffloadAdamW(model.parameters(), lr=0.01, release_gradients=release)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    monkeypatch.chdir(tmp_path)  # on Windows, torch cannot open a store whose path is not ASCII
+    torch.distributed.init_process_group("gloo", store=torch.distributed.FileStore("ranks", 1), rank=0, world_size=1)
     try:
         parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_view)
         # As a second rank would, this changes the gradients after they were released.
