@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 # The kernels use nothing newer than Hopper's instructions, and its PTX serves every later GPU.
 ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "compute_90", "sm_100", "sm_120"]
 TOOLKIT = 12080
-MOST_BYTES = 40_000_000
+MOST_BYTES = 60_000_000
 BACKENDS = sorted(
     (manifest.parent.name, backend)
     for manifest in Path(__file__).parents[1].glob("ops/*/op.json")

@@ -39,12 +39,13 @@ Toolchain choose(const Situation& situation) {
 }
 
 // Every program exists, and nvcc takes any but gcc 15.
-Settings settings(const Situation& situation) {
+Settings settings(const Situation& situation, const std::filesystem::path& run_folder = {}) {
   const Lookups lookups{
       [](const std::string& name) { return path_from_utf8(name.find(' ') == std::string::npos ? name : ""); },
       std::equal_to<std::filesystem::path>(),
       [](const std::filesystem::path& host) { return host == "/bin/gcc-15" ? "too new" : ""; }};
-  return settings_for(situation, choose(situation), {"/view", "/view/bin/nvcc", "/view/link", true}, lookups);
+  return settings_for(situation, choose(situation), {"/view", "/view/bin/nvcc", "/view/link", true, run_folder},
+                      lookups);
 }
 
 bool tells(const std::vector<std::string>& notes, const std::string& words) {
@@ -167,6 +168,16 @@ TEST(ExecVariables, JobsFitTheFreeMemory) {
   EXPECT_EQ(settings(situation).variables.at("MAX_JOBS"), "2");
   situation.machine.system.memory_free = 1;
   EXPECT_EQ(settings(situation).variables.at("MAX_JOBS"), "1");
+}
+
+TEST(ExecVariables, GiveAWheelNoRunPath) {
+  Situation situation = machine({cuda(13000)}, {gcc(12)});
+  EXPECT_EQ(settings(situation, "/lib").variables.at("LD_RUN_PATH"), "/lib");
+  situation.makes_wheel = true;
+  situation.inherited["LDFLAGS"] = "-s";
+  const Variables set = settings(situation, "/lib").variables;
+  EXPECT_FALSE(set.contains("LD_RUN_PATH"));
+  EXPECT_EQ(set.at("LDFLAGS"), "-s -Xlinker -rpath-link=/lib");
 }
 
 TEST(ExecVariables, ATorchWithoutCudaIsNotAskedForIt) {

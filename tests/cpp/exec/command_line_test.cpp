@@ -12,6 +12,17 @@ Command fill(const Command& command, const char* system = "linux") {
                            parse_architectures("compute_75 8.6 9.0a+PTX"), on(system));
 }
 
+TEST(ExecCommand, ShowsWhetherItMakesAWheel) {
+  for (const Command& command : {Command{"/env/bin/pip3", "wheel", "."},
+                                 {"python", "-m", "build"},
+                                 Command{"uv", "build"},
+                                 {"python", "setup.py", "bdist_wheel"}}) {
+    EXPECT_TRUE(makes_wheel(command)) << command[1];
+  }
+  EXPECT_FALSE(makes_wheel({"pip", "install", "wheel"}));
+  EXPECT_FALSE(makes_wheel({"cmake", "--build", "build"}));
+}
+
 TEST(Placeholders, SpellArchitecturesForEachTool) {
   EXPECT_EQ(
       fill({"@TORCH_ARCHS@", "-DA=@CMAKE_ARCHS@", "@BAZEL_ARCHS@", "@PLAIN_ARCHS@"}),
