@@ -16,7 +16,7 @@ using Strings = std::vector<std::string>;
 
 struct PathOption {
   std::string_view name;
-  FlagPaths::Paths FlagPaths::*list;
+  FlagPaths::Paths FlagPaths::* list;
 };
 
 // The value follows in the same word, after "=" or not, or in the next word.

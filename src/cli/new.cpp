@@ -38,8 +38,7 @@ constexpr size_t kLongestName = 64;
 std::string name_after(const fs::path& folder) {
   constexpr std::string_view kAllowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
   std::string words = to_utf8(folder.filename());
-  std::ranges::replace_if(
-      words, [&](char letter) { return kAllowed.find(letter) == std::string_view::npos; }, ' ');
+  std::ranges::replace_if(words, [&](char letter) { return kAllowed.find(letter) == std::string_view::npos; }, ' ');
   const std::string name = join(split(words, " "), "_").substr(0, kLongestName);
   return name.empty() ? "op" : name;
 }

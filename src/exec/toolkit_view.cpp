@@ -93,9 +93,8 @@ Links links_for(const Toolkit& toolkit, const std::vector<fs::path>& site_folder
   }
   link_tree(links, target);
   if (toolkit.kind == "conda") {
-    link_each(links, "include", root / "include", [](const std::string& name) {
-      return starts_with_any(name, {"cudnn", "cutensor", "nccl"});
-    });
+    link_each(links, "include", root / "include",
+              [](const std::string& name) { return starts_with_any(name, {"cudnn", "cutensor", "nccl"}); });
     for (const auto& [name, file] : toolkit.libraries) link_library(links, file);
   } else {
     link_tree(links, root);
