@@ -111,7 +111,10 @@ void link_for_linux(const Blueprint& blueprint, const Toolchain& toolchain, Plan
   plan.dependencies = linkage.dependencies;
   append(link, {"-Xlinker", "--version-script=" + to_utf8(exports), "-o", to_utf8(plan.library)});
   if (blueprint.backend == Backend::kCuda) append(link, {to_utf8(toolchain.toolkit.static_runtime), "-ldl", "-lrt"});
-  if (toolchain.compiler.has_static_runtime) append(link, {"-static-libstdc++", "-static-libgcc"});
+  if (toolchain.compiler.has_static_runtime) {
+    // libstdc++ allocates a pool for exceptions when it is loaded, which only __gnu_cxx::__freeres frees.
+    append(link, {"-Wl,-fini=_ZN9__gnu_cxx9__freeresEv", "-static-libstdc++", "-static-libgcc"});
+  }
 }
 
 // Nothing in the DLL depends on the time or on the scratch folder's name.
