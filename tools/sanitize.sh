@@ -30,8 +30,8 @@ run_sanitizers() {
 
   say "C++ tests under ASan and UBSan"
   build_sanitized "$SANITIZE_WORK/address" address,undefined all kernels_test
-  # That test links a program without the sanitizers to the library.
-  "$TOOLS/ctest" --test-dir "$SANITIZE_WORK/address" --parallel "$(nproc)" --output-on-failure --no-tests=error \
+  # One test needs a crash to end as a signal. The excluded one links a program without the sanitizers to the library.
+  ASAN_OPTIONS=handle_segv=0 "$TOOLS/ctest" --test-dir "$SANITIZE_WORK/address" --parallel "$(nproc)" --output-on-failure --no-tests=error \
     --exclude-regex InstalledPackage
   local libraries
   libraries=$(sanitized_kernels)

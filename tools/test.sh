@@ -56,7 +56,7 @@ test_as_drop_in() {
   rm -rf build/dropin
   need_environment build/dropin python3 xtts
   # It also requires what its data pipeline and its trainer need. xtts.in has what its model imports.
-  uv_install --python build/dropin/bin/python --no-deps openfold3==0.5.1
+  uv_install --python build/dropin/bin/python --no-deps openfold3==0.5.0
   run_pytest build/dropin tests/xtts
   run_pytest build/dropin tests/openfold
   need_environment build/dropin python3 deepspeed

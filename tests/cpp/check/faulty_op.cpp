@@ -23,7 +23,7 @@ void copy(const Context& context, const Tensor& x, const Tensor& out, const char
   std::memcpy(bytes_of(context, out), bytes_of(context, x), count * size_of(x.type()));
   if (fault == "nan") *reinterpret_cast<float*>(bytes_of(context, out)) = NAN;
   if (fault == "crash") *static_cast<volatile char*>(other_side(nullptr)) = 0;
-  if (fault == "exit") std::exit(0);
+  if (fault == "exit") std::_Exit(0);
   if (fault == "hang") std::this_thread::sleep_for(std::chrono::hours(1));
   if (fault == "refuse") opsmith::reject("first line\n  fix: second \x1b[1m line");
 #ifdef OPSMITH_BACKEND_CUDA

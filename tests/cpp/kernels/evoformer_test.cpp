@@ -6,7 +6,7 @@ namespace opsmith::kernels {
 namespace {
 
 constexpr int64_t kMsaRows = 2;
-constexpr int64_t kHeads = 2;
+constexpr int64_t kAttentionHeads = 2;
 
 // The inputs, or their gradients.
 struct Five {
@@ -17,7 +17,7 @@ struct Five {
 void attend(const Five& x, const Values& d_out, size_t size, size_t row, size_t head, size_t query, Values& out,
             Five& d) {
   const size_t length = x.mask.size() / kMsaRows;
-  const auto start_of = [&](size_t position) { return ((row * length + position) * kHeads + head) * size; };
+  const auto start_of = [&](size_t position) { return ((row * length + position) * kAttentionHeads + head) * size; };
   const size_t mine = start_of(query);
   const size_t pairs = (head * length + query) * length;
   const double scale = 1 / std::sqrt(size);
@@ -45,8 +45,9 @@ void attend(const Five& x, const Values& d_out, size_t size, size_t row, size_t 
 }
 
 void check_attention(BundledOp& op, Type type, int64_t length, int64_t size) {
-  const std::vector<int64_t> shapes[] = {
-      {1, kMsaRows, length, kHeads, size}, {1, kMsaRows, 1, 1, length}, {1, 1, kHeads, length, length}};
+  const std::vector<int64_t> shapes[] = {{1, kMsaRows, length, kAttentionHeads, size},
+                                         {1, kMsaRows, 1, 1, length},
+                                         {1, 1, kAttentionHeads, length, length}};
   const auto& [of_heads, of_mask, of_pair] = shapes;
   const Array q = Array::random(type, of_heads, 1);
   const Array k = Array::random(type, of_heads, 2);
@@ -62,13 +63,13 @@ void check_attention(BundledOp& op, Type type, int64_t length, int64_t size) {
   const Values incoming = d_out.values();
   Values expected_out = out.values();
   Five d{dq.values(), dk.values(), dv.values(), d_mask.values(), d_pair.values()};
-  for (int64_t index = 0; index < kMsaRows * kHeads * length; ++index)
-    attend(inputs, incoming, size, index % kMsaRows, index / kMsaRows % kHeads, index / kMsaRows / kHeads, expected_out,
-           d);
+  for (int64_t index = 0; index < kMsaRows * kAttentionHeads * length; ++index)
+    attend(inputs, incoming, size, index % kMsaRows, index / kMsaRows % kAttentionHeads,
+           index / kMsaRows / kAttentionHeads, expected_out, d);
 
   const List biases{argument(mask), argument(pair)};
   const List d_biases{argument(d_mask), argument(d_pair)};
-  const Array statistics(Type::kFloat32, {1, kMsaRows, kHeads, length, 2});
+  const Array statistics(Type::kFloat32, {1, kMsaRows, kAttentionHeads, length, 2});
   op.call("forward", q, k, v, biases, out, statistics,
           Array(Type::kUint8, {op.call("forward_workspace", q, k, v, biases).as.integer}));
   op.call("backward", d_out, q, k, v, biases, out, statistics, dq, dk, dv, d_biases,

@@ -11,6 +11,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from opsmith.deepspeed import inference, standin
+from opsmith.inference import versions
 
 
 def is_deepspeed(name):
@@ -91,6 +92,7 @@ def test_int8_gives_int8_weights_in_a_float16_model(taken_over, model, dtype):
     assert (found.float().cpu() - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.skipif(versions.TRANSFORMERS < (4, 46), reason="the kernels need a newer transformers for Llama")
 def test_kernel_injection_into_a_llama(taken_over):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes)).eval()

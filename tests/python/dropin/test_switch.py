@@ -200,8 +200,8 @@ def built(*names, **switches):
 
 
 def test_switches_choose_the_ops_of_a_bare_build():
-    ops, notes = built(DS_BUILD_CPU_ADAM="1", DS_BUILD_UTILS="1")
-    assert ops == ["optimizer"] and "note: DS_BUILD_UTILS" in notes
+    ops, notes = built(DS_BUILD_CPU_ADAM="1", DS_BUILD_SPARSE_ATTN="1")
+    assert ops == ["optimizer"] and "note: DS_BUILD_SPARSE_ATTN" in notes
     assert built(DS_BUILD_OPS="0")[0] == []
     wrong = program("build", env=os.environ | {"DS_BUILD_OPS": "yes"})
     assert wrong.returncode == 1 and 'DS_BUILD_OPS is "yes"' in wrong.stderr

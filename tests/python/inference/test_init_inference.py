@@ -85,10 +85,11 @@ def test_a_model_of_no_known_family_is_refused_and_left_unchanged():
     assert model[0].weight.dtype == torch.float32
 
 
-def test_every_stack_in_a_container_is_accelerated(device):
+@also_for("Llama")
+def test_every_stack_in_a_container_is_accelerated(device, family):
     pair = accelerate(
         torch.nn.ModuleList(
-            [tiny_model(device), tiny_model(device, seed=1, n_embd=32), tiny_model(device, family="Llama")]
+            [tiny_model(device), tiny_model(device, seed=1, n_embd=32), tiny_model(device, family=family)]
         )
     )
     ids = tokens(2, 8, device)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from .families import exists
 from .helpers import (
     accelerate,
     assert_as_accurate_as_stock,
@@ -21,6 +22,8 @@ TEXT = "The lighthouse keeper climbed the stairs at dusk, lit the lamp, and watc
 
 @pytest.fixture(scope="module", params=[GPT2, LLAMA])
 def name(request):
+    if request.param == LLAMA and not exists("Llama"):
+        pytest.skip("the kernels need a newer transformers for Llama")
     return request.param
 
 
