@@ -50,7 +50,7 @@ Linear into_stream(const Linear& linear, const char* name, const Norm& input) {
 }
 
 Heads heads_of(const Linear& output, int64_t heads, int64_t key_heads) {
-  require(heads >= 1 && heads <= kMostStepTokens && output.columns % heads == 0, "cannot split ", output.columns,
+  require(heads >= 1 && heads <= kMaxStepTokens && output.columns % heads == 0, "cannot split ", output.columns,
           " values into ", heads, " heads");
   require(key_heads >= 1 && heads % key_heads == 0, "cannot share ", key_heads, " key heads among ", heads, " heads");
   return {heads, key_heads, output.columns / heads};

@@ -11,7 +11,7 @@ namespace opsmith::inference {
 
 // Kernels count within an axis in 32 bits, and form offsets in 64.
 inline constexpr int64_t kLargestAxis = int64_t{1} << 30;
-inline constexpr int64_t kMostStepTokens = 65535;
+inline constexpr int64_t kMaxStepTokens = 65535;
 
 // A description that points into tensors, and so belongs to their device.
 template <class Value>

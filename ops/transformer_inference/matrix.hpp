@@ -57,9 +57,9 @@ struct Linear {
 // Matrices that take one input and are stored alike. Their outputs follow one another, unless they are `gated`: then
 // there are two of one shape, and the first one's activated output multiplies the second's.
 struct Matrices {
-  static constexpr int kMost = 3;
+  static constexpr int kMaxParts = 3;
 
-  Linear parts[kMost];
+  Linear parts[kMaxParts];
   int32_t count = 1;
   bool gated = false;
 

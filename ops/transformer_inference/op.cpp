@@ -36,7 +36,7 @@ Mask mask_of(const Tensor& mask, const Stack& stack, const Step& step) {
 }
 
 int64_t workspace_size(const Context& context, const StackHandle& handle, int64_t tokens) {
-  require(tokens >= 0 && tokens <= kMostStepTokens, "a step takes at most ", kMostStepTokens, " tokens, but got ",
+  require(tokens >= 0 && tokens <= kMaxStepTokens, "a step takes at most ", kMaxStepTokens, " tokens, but got ",
           tokens);
   const Stack& stack = handle.on(context);
   return WorkspaceLayout(stack, tokens).backend + backend_workspace(stack, tokens);

@@ -8,7 +8,7 @@ namespace opsmith::inference {
 namespace {
 
 // The cuts depend on the sizes alone, so that the number of threads cannot change a result.
-constexpr int64_t kMostSpans = 192;
+constexpr int64_t kMaxSpans = 192;
 constexpr int64_t kFewestKeys = 64;
 
 // A group is one token's query heads that share a key head. Each group's keys are cut into as many spans.
@@ -18,9 +18,9 @@ class Spans {
       : job_(job),
         history_(history),
         most_keys_(job.end_of_visible(history, job.queries - 1) - job.first_visible(history, job.queries - 1)),
-        cuts_(std::max<int64_t>(std::min(kMostSpans / groups(), most_keys_ / kFewestKeys), 1)),
+        cuts_(std::max<int64_t>(std::min(kMaxSpans / groups(), most_keys_ / kFewestKeys), 1)),
         means_(scratch),
-        softmaxes_(reinterpret_cast<Softmax*>(scratch + kMostSpans * group_width())) {}
+        softmaxes_(reinterpret_cast<Softmax*>(scratch + kMaxSpans * group_width())) {}
 
   int64_t groups() const { return job_.sequences * job_.heads.keys * job_.queries; }
   int64_t group_width() const { return job_.heads.group() * job_.heads.size; }
@@ -80,7 +80,7 @@ class Spans {
 }  // namespace
 
 int64_t attention_scratch(const Heads& heads) {
-  return kMostSpans * heads.group() * (heads.size + int64_t{sizeof(Softmax) / sizeof(float)});
+  return kMaxSpans * heads.group() * (heads.size + int64_t{sizeof(Softmax) / sizeof(float)});
 }
 
 void attend(const Context& context, const Attention& job, const History& history, float* scratch) {

@@ -133,7 +133,7 @@ void launch_attention(const Launcher& launcher, const Attention& job, const Atte
     const auto kernel = plan.lanes_per_key == 0 ? attend_any<Element>
                         : plan.together == 1    ? attend<Element, 1>
                         : plan.together == 2    ? attend<Element, 2>
-                                                : attend<Element, kMostTogether>;
+                                                : attend<Element, kMaxTogether>;
     launcher.overlapped(kernel, {dim3(plan.splits, plan.teams(job.heads), tokens), kThreads}, job, state, plan,
                         upcoming);
   });

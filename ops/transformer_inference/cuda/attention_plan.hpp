@@ -13,10 +13,10 @@ inline constexpr int kAttentionThreads = 256;
 inline constexpr int kLaneElements = 8;
 inline constexpr int kFewestLanes = 8;
 inline constexpr int kWidestHead = 32 * kLaneElements;
-inline constexpr int kMostTogether = 4;
+inline constexpr int kMaxTogether = 4;
 // The most blocks that a split attention uses in all, and for one head of one token.
-inline constexpr int64_t kMostSplitBlocks = 512;
-inline constexpr int64_t kMostSplits = 32;
+inline constexpr int64_t kMaxSplitBlocks = 512;
+inline constexpr int64_t kMaxSplits = 32;
 
 // How many keys, and as many values, a lane holds at once. Several heads' sums leave room for half as many.
 OPSMITH_INLINE constexpr int keys_held(int64_t element_size, int together) {
@@ -30,7 +30,7 @@ OPSMITH_INLINE constexpr int record_floats(int64_t head_size) { return static_ca
 struct AttentionPlan {
   Type cache_type = Type::kFloat32;
   int lanes_per_key = 0;  // 0 for the kernel that takes any head size
-  int together = 1;       // query heads that one block takes: 1, 2 or kMostTogether
+  int together = 1;       // query heads that one block takes: 1, 2 or kMaxTogether
   int splits = 1;
 
   // A team is the query heads that one block takes.
@@ -44,8 +44,8 @@ struct AttentionPlan {
 
 // The most floats that the records of a split attention take, for `tokens` tokens and `blocks` blocks.
 inline int64_t split_record_floats(const Heads& heads, int64_t tokens, int64_t blocks) {
-  const int64_t together = std::min<int64_t>(heads.group(), kMostTogether);
-  return std::min(tokens * heads.queries * kMostSplits, blocks * together) * record_floats(heads.size);
+  const int64_t together = std::min<int64_t>(heads.group(), kMaxTogether);
+  return std::min(tokens * heads.queries * kMaxSplits, blocks * together) * record_floats(heads.size);
 }
 
 // For queries that see up to `visible` keys, and a GPU that runs `blocks` blocks at once. Of the `team_sizes` that cost
@@ -66,9 +66,9 @@ inline AttentionPlan plan_attention(Floats cache, const Heads& heads, int64_t to
     const int64_t teams = tokens * plan.teams(heads);
     // Powers of two keep the number of graphs small.
     const auto wanted = static_cast<int64_t>(rounds <= kOverhead ? 1 : std::bit_ceil(static_cast<uint64_t>(rounds)));
-    const int64_t splits = std::max<int64_t>(1, std::min({wanted, blocks / teams, kMostSplits}));
+    const int64_t splits = std::max<int64_t>(1, std::min({wanted, blocks / teams, kMaxSplits}));
     plan.splits = static_cast<int>(splits);
-    const int64_t round_cost = together == kMostTogether ? 3 : 2;
+    const int64_t round_cost = together == kMaxTogether ? 3 : 2;
     const int64_t cost =
         ceil_div(teams, blocks) * (ceil_div(rounds, splits) * round_cost + 2 * kOverhead) + (splits > 1 ? 2 : 0);
     if (cost < least_cost) best = plan;

@@ -14,13 +14,13 @@ constexpr int64_t kHistoryFloats = 32;
 static_assert(sizeof(History) <= kHistoryFloats * sizeof(float));
 
 // A matrix of up to this many weights fits the registers of a large GPU, all at once.
-constexpr int64_t kMostHeldWeights = 5'000'000;
-constexpr int64_t kMostHeldTokens = 16;
+constexpr int64_t kMaxHeldWeights = 5'000'000;
+constexpr int64_t kMaxHeldTokens = 16;
 
 void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
   const Product first = job.part(0);
-  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= kMostHeldWeights &&
-                        job.tokens <= kMostHeldTokens;
+  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= kMaxHeldWeights &&
+                        job.tokens <= kMaxHeldTokens;
   if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, job))
     return launch_streamed_product(launcher, job, room);
   for (int index = 0; index < job.matrices.count; ++index) {
@@ -38,7 +38,7 @@ struct OwnLayout {
   OwnLayout(const Stack& stack, int64_t tokens)
       : inputs(kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4),
         records(inputs + streamed_product_floats(tokens, stack.width())),
-        end(records + split_record_floats(stack.heads(), tokens, kMostSplitBlocks)) {}
+        end(records + split_record_floats(stack.heads(), tokens, kMaxSplitBlocks)) {}
 
   int64_t arrivals = kHistoryFloats;
   int64_t inputs;
@@ -98,12 +98,12 @@ class CudaStepper : public Stepper {
   }
 
  private:
-  static constexpr size_t kMostGraphs = 16;
+  static constexpr size_t kMaxGraphs = 16;
 
   void run_blocks(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start) {
     const AttentionPlan plan =
         plan_attention(step.history.cache, stack.heads(), step.tokens(), most_visible(stack, step),
-                       std::min<int64_t>(2 * launcher.multiprocessors, kMostSplitBlocks), {1, kMostTogether, 2});
+                       std::min<int64_t>(2 * launcher.multiprocessors, kMaxSplitBlocks), {1, kMaxTogether, 2});
     const AttentionState state = attention_state(stack, step);
     start.history_copy = state.history;
     start.fills[0] = {state.arrivals, step.tokens() * stack.heads().queries, 0};
@@ -134,7 +134,7 @@ class CudaStepper : public Stepper {
       KernelChain chain;
       launcher.graph = &chain;
       launch_blocks(launcher, stack, step, plan);
-      if (graphs_.size() == kMostGraphs) graphs_.erase(graphs_.begin());
+      if (graphs_.size() == kMaxGraphs) graphs_.erase(graphs_.begin());
       graphs_.push_back({step.workspace, step.sequences, step.x.type, rotary, plan, chain.instantiate()});
     }
     return graphs_.back().executable.get();

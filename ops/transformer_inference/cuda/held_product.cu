@@ -20,11 +20,11 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTileRows = 8;
 constexpr int kSlice = 128;
-constexpr int kSpan = kWarps * kSlice;           // the columns that a block covers with one slice a warp
-constexpr int kLoads = 4;                        // of 16 bytes a lane, for one slice of one tile
-constexpr int kProducts = 2 * kLoads;            // tensor core instructions for the same
-constexpr int kMostSpans = 4;                    // held at once
-constexpr int kWidestNorm = kMostSpans * kSpan;  // its weights also fit the shared memory that every GPU has
+constexpr int kSpan = kWarps * kSlice;          // the columns that a block covers with one slice a warp
+constexpr int kLoads = 4;                       // of 16 bytes a lane, for one slice of one tile
+constexpr int kProducts = 2 * kLoads;           // tensor core instructions for the same
+constexpr int kMaxSpans = 4;                    // held at once
+constexpr int kWidestNorm = kMaxSpans * kSpan;  // its weights also fit the shared memory that every GPU has
 
 // Which inputs a lane holds: `Tokens` quads of each of its warp's slices, all of one token.
 template <int Tokens>
@@ -250,14 +250,14 @@ void launch_tokens(const Launcher& launcher, const Product& job) {
   if (job.norm.weight) {
     if (spans == 1) return launch_shape<Weight, Tokens, 4, 1, Kind::kNormed>(launcher, job);
     if (spans == 2) return launch_shape<Weight, Tokens, 2, 2, Kind::kNormed>(launcher, job);
-    return launch_shape<Weight, Tokens, 1, kMostSpans, Kind::kNormed>(launcher, job);
+    return launch_shape<Weight, Tokens, 1, kMaxSpans, Kind::kNormed>(launcher, job);
   }
   const bool few_rows = job.linear.rows <= int64_t{kTileRows} * launcher.multiprocessors;
   if (spans == 1 && few_rows) return launch_shape<Weight, Tokens, 1, 1, Kind::kPlain>(launcher, job);
   if (spans == 1) return launch_shape<Weight, Tokens, 4, 1, Kind::kPlain>(launcher, job);
   if (spans == 2) return launch_shape<Weight, Tokens, 2, 2, Kind::kPlain>(launcher, job);
-  if (spans <= kMostSpans) return launch_shape<Weight, Tokens, 1, kMostSpans, Kind::kPlain>(launcher, job);
-  launch_shape<Weight, Tokens, 1, kMostSpans, Kind::kLong>(launcher, job);
+  if (spans <= kMaxSpans) return launch_shape<Weight, Tokens, 1, kMaxSpans, Kind::kPlain>(launcher, job);
+  launch_shape<Weight, Tokens, 1, kMaxSpans, Kind::kLong>(launcher, job);
 }
 
 template <class Weight>

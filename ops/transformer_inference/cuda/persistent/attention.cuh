@@ -48,7 +48,7 @@ __device__ __forceinline__ void run_attention(const Program& program, const Team
   const KeyShare share(job, program.history, team, plan.splits, 0, Thread::fresh_index());
   with_element(plan.cache_type, [&](auto element) {
     if (plan.together == 1) return scan_keys<decltype(element), 1>(program, job, share, room);
-    scan_keys<decltype(element), kMostTogether>(program, job, share, room);
+    scan_keys<decltype(element), kMaxTogether>(program, job, share, room);
   });
 
   const auto out_of = [&](int head) { return job.out + (share.first_head + head) * size; };

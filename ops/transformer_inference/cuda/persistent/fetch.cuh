@@ -35,12 +35,12 @@ __device__ __forceinline__ void prefetch_range(const void* from, int bytes) {
 
 // The keys and values that the block's attention starts with.
 __device__ __forceinline__ void prefetch_past(const Program& program, const Team& team, int layer) {
-  constexpr int64_t kMostBytes = 48 * 1024;
+  constexpr int64_t kMaxBytes = 48 * 1024;
   const AttentionPlan& plan = program.plan;
   const Attention job = program.attention(layer);
   const KeyShare share(job, program.history, team, plan.splits, 0, 0);
   const int64_t key_bytes = job.heads.size * size_of(plan.cache_type);
-  const auto bytes = static_cast<int>(min((share.end - share.begin) * key_bytes, kMostBytes));
+  const auto bytes = static_cast<int>(min((share.end - share.begin) * key_bytes, kMaxBytes));
   for (int half = 0; half < 2; ++half)
     prefetch_range(share.cached(job, program.history, half).as<char>() + share.end * key_bytes - bytes, bytes);
 }

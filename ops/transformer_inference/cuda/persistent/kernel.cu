@@ -28,11 +28,11 @@ int64_t bytes_beside_stages(const Program& program) {
 
 // Loads in flight hold up the values that blocks wait for, so there are as few as keep up with the products.
 int stages_in_flight(const Program& program) {
-  constexpr int kMostStagesOfSmallLayer = 14;
+  constexpr int kMaxStagesOfSmallLayer = 14;
   int layer_stages = 0;
   for (const PhaseShape& shape : program.shapes)
     layer_stages += shape.bands_of(shape.block_outputs) * shape.band_stages;
-  if (layer_stages <= kMostStagesOfSmallLayer) return 1;
+  if (layer_stages <= kMaxStagesOfSmallLayer) return 1;
   return program.coding == Coding::kFloats ? 3 : 2;
 }
 

@@ -96,9 +96,9 @@ struct Layer {
 };
 
 struct Program {
-  static constexpr int kMostLayers = 16;
+  static constexpr int kMaxLayers = 16;
 
-  Layer layers[kMostLayers];
+  Layer layers[kMaxLayers];
   int layer_count;
   int first_layer;
   PhaseShape shapes[kPhases];

@@ -11,7 +11,7 @@ namespace opsmith::inference::persistent {
 namespace {
 
 // No Hopper GPU has more multiprocessors.
-constexpr int kMostBlocks = 144;
+constexpr int kMaxBlocks = 144;
 
 std::array<Matrices, kPhases> matrices_of(const Block& block) {
   return {block.attention.qkv, Matrices::only(block.attention.output), block.mlp.up, Matrices::only(block.mlp.down)};
@@ -123,7 +123,7 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
   program.head_epsilons[1] = first.attention.scoring.key_norm.epsilon;
   program.history = step.history;
   program.plan = plan_attention(step.history.cache, stack.heads(), 1, most_visible(stack, step),
-                                launcher.multiprocessors, {1, kMostTogether});
+                                launcher.multiprocessors, {1, kMaxTogether});
   program.shares = program.plan.teams(stack.heads()) * program.plan.splits;
   program.turns = turns_of(stack, step);
   program.workspace = step.workspace;
@@ -137,7 +137,7 @@ Program program_of(const Launcher& launcher, const Stack& stack, const Step& ste
 int64_t workspace_floats(const Stack& stack) {
   const auto is_suited = [&](const Block& block) { return suits(block, stack.blocks.front()); };
   if (!std::all_of(stack.blocks.begin(), stack.blocks.end(), is_suited)) return 0;
-  const int64_t floats = stack.layers() * (passed_floats(stack) + split_record_floats(stack.heads(), 1, kMostBlocks));
+  const int64_t floats = stack.layers() * (passed_floats(stack) + split_record_floats(stack.heads(), 1, kMaxBlocks));
   // Places are 32-bit.
   return floats < int64_t{1} << 29 ? floats : 0;
 }
@@ -157,9 +157,9 @@ bool try_step(const Launcher& launcher, const Stack& stack, const Step& step, St
   start.fills[0] = {reinterpret_cast<uint32_t*>(exchange), stack.layers() * program.records.stride, kBlank};
   start.fills[1] = {reinterpret_cast<uint32_t*>(residual_of(stack, step, 1)), stack.layers() * stack.width(), kBlank};
   launch_step_start(launcher, start);
-  for (int first = 0; first < stack.layers(); first += Program::kMostLayers) {
+  for (int first = 0; first < stack.layers(); first += Program::kMaxLayers) {
     program.first_layer = first;
-    program.layer_count = std::min(Program::kMostLayers, static_cast<int>(stack.layers()) - first);
+    program.layer_count = std::min(Program::kMaxLayers, static_cast<int>(stack.layers()) - first);
     std::transform(stack.blocks.begin() + first, stack.blocks.begin() + first + program.layer_count, program.layers,
                    layer_of);
     if (!launch(launcher, program)) return false;

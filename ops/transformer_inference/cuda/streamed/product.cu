@@ -185,13 +185,13 @@ Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
   Tiling tiling{};
   tiling.is_laid_out = is_laid_out;
   tiling.line_tokens.shift = job.may_round_inputs && job.tokens > kTileLines ? 1 : 0;
-  while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMostLines) ++tiling.lines.shift;
+  while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMaxLines) ++tiling.lines.shift;
   while (blocks_of(job, tiling) < blocks_wanted(launcher, job.matrices) &&
          2 << (tiling.ways.shift + tiling.splits.shift) <= slices) {
     const bool can_share = items_of_block(tiling).shift > 0;
     const bool has_more_ways =
         can_share && tiling.ways.value() < kWarps && 4 * tiling.ways.value() << tiling.lines.shift <= chunk_room;
-    const bool has_more_splits = can_share && launcher.architecture >= 90 && tiling.splits.value() < kMostSplits;
+    const bool has_more_splits = can_share && launcher.architecture >= 90 && tiling.splits.value() < kMaxSplits;
     // Ways need no cluster, but only splits share out the inputs too.
     const bool has_few_inputs = tiling.ways.value() << tiling.tokens().shift <= 2;
     if (has_more_ways && (has_few_inputs || !has_more_splits)) {
@@ -223,7 +223,7 @@ bool suits_streamed_product(const Launcher& launcher, const Projection& job) {
 int64_t streamed_product_floats(int64_t tokens, int64_t columns) {
   using namespace streamed;
   const auto together =
-      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(tokens, kMostLines))));
+      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(tokens, kMaxLines))));
   return ceil_div(tokens, together) * together * ceil_div<int64_t>(columns, kSliceColumns) *
          int64_t{sizeof(LineSlice) / sizeof(float)};
 }

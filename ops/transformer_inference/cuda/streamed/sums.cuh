@@ -6,15 +6,15 @@
 
 namespace opsmith::inference::streamed {
 
-inline constexpr int kMostSplits = 8;
+inline constexpr int kMaxSplits = 8;
 
 // For each tile of lines, the instruction's results for a tile's even and odd pairs of rows.
 using Sums = float4[kLineTiles][2];
 
 // An item is a token's sums for four rows of a tile.
 struct alignas(16) Gathered {
-  float biases[kWarps * 16];                               // for each row of the block
-  float squares[kMostSplits][kThreads / kSliceOctets][2];  // by block, half warp and token of its line
+  float biases[kWarps * 16];                              // for each row of the block
+  float squares[kMaxSplits][kThreads / kSliceOctets][2];  // by block, half warp and token of its line
 
   // They follow: by block and way, then this block's items.
   __device__ __forceinline__ float4* items() { return reinterpret_cast<float4*>(this + 1); }

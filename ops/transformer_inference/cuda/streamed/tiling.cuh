@@ -12,7 +12,7 @@ inline constexpr int kThreads = kWarps * kWarpSize;
 // A line is two rows of the instruction's A operand: one token's leading bits and remainders, or two rounded tokens.
 inline constexpr int kTileLines = 8;
 inline constexpr int kLineTiles = 2;
-inline constexpr int kMostLines = kLineTiles * kTileLines;
+inline constexpr int kMaxLines = kLineTiles * kTileLines;
 
 // A warp's tile is 16 weight rows. A gated one has 8 rows of the gate and the same rows of the other matrix.
 OPSMITH_INLINE int tile_outputs(const Matrices& matrices) { return matrices.gated ? 8 : 16; }
