@@ -6,6 +6,7 @@
 #include "backend.hpp"
 #include "cuda/kernels.cuh"
 #include "cuda/persistent/step.cuh"
+#include "cuda/projection.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -13,31 +14,20 @@ namespace {
 constexpr int64_t kHistoryFloats = 32;
 static_assert(sizeof(History) <= kHistoryFloats * sizeof(float));
 
-// A matrix of up to this many weights fits the registers of a large GPU, all at once.
-constexpr int64_t kMaxHeldWeights = 5'000'000;
-constexpr int64_t kMaxHeldTokens = 16;
-
-void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
-  const Product first = job.part(0);
-  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= kMaxHeldWeights &&
-                        job.tokens <= kMaxHeldTokens;
-  if (!(is_small && suits_held_product(launcher, first)) && suits_streamed_product(launcher, job))
-    return launch_streamed_product(launcher, job, room);
-  for (int index = 0; index < job.matrices.count; ++index) {
-    const Product part = job.part(index);
-    if (part.linear.column_major) {
-      launch_column_product(launcher, part);
-    } else {
-      (suits_held_product(launcher, part) ? launch_held_product : launch_plain_product)(launcher, part);
-    }
+int64_t projection_floats(const Stack& stack, int64_t tokens) {
+  int64_t most = 0;
+  for (const auto& [attention, mlp] : stack.blocks) {
+    for (const Matrices& matrices : {attention.qkv, Matrices::only(attention.output), mlp.up, Matrices::only(mlp.down)})
+      most = std::max(most, projection_workspace(matrices, tokens));
   }
+  return most;
 }
 
 // Offsets from WorkspaceLayout::backend, in floats. The history comes first.
 struct OwnLayout {
   OwnLayout(const Stack& stack, int64_t tokens)
       : inputs(kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4),
-        records(inputs + streamed_product_floats(tokens, stack.width())),
+        records(inputs + projection_floats(stack, tokens)),
         end(records + split_record_floats(stack.heads(), tokens, kMaxSplitBlocks)) {}
 
   int64_t arrivals = kHistoryFloats;

@@ -8,23 +8,6 @@
 
 namespace opsmith::inference {
 
-inline bool has_tensor_cores_for(const Launcher& launcher, const Linear& linear) {
-  return linear.coded() || linear.weight.type == Type::kFloat16 ||
-         (linear.weight.type == Type::kBfloat16 && launcher.architecture >= 80);
-}
-
-// Whether each of these can do the job. launch_plain_product can do any with row-major weights, and
-// launch_column_product any other.
-bool suits_held_product(const Launcher& launcher, const Product& job);
-bool suits_streamed_product(const Launcher& launcher, const Projection& job);
-void launch_held_product(const Launcher& launcher, const Product& job);
-void launch_plain_product(const Launcher& launcher, const Product& job);
-void launch_column_product(const Launcher& launcher, const Product& job);
-
-// A job with a norm needs a `room` of streamed_product_floats.
-void launch_streamed_product(Launcher launcher, Projection job, float* room);
-int64_t streamed_product_floats(int64_t tokens, int64_t columns);
-
 // The part of a step's workspace that attention uses. Its history is read from device memory, so that one graph
 // serves every position, cache and mask.
 struct AttentionState {

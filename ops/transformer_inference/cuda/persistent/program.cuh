@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/key_scan.cuh"
-#include "cuda/slices.cuh"
+#include "cuda/weight_codec.cuh"
 
 namespace opsmith::inference::persistent {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/cluster.cuh"
-#include "cuda/streamed/tiling.cuh"
+#include "cuda/gemv/streamed/tiling.cuh"
 
 namespace opsmith::inference::streamed {
 

@@ -6,10 +6,10 @@
 namespace opsmith::inference {
 
 // Each value is fetched as early as it may be, so that its latency is hidden.
-class ProductOutput {
+class GemvEpilogue {
  public:
   // Reads constants only. A row at or past the matrix's end means that the thread owns nothing.
-  __device__ __forceinline__ ProductOutput(const Product& job, int64_t row)
+  __device__ __forceinline__ GemvEpilogue(const Product& job, int64_t row)
       : row_(row), bias_(row < job.linear.rows && job.linear.bias ? job.linear.bias.get(row) : 0.0F) {}
 
   __device__ __forceinline__ void select_token(const Product& job, int64_t token) {

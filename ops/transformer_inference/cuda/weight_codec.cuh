@@ -7,7 +7,7 @@
 
 #include "common/packets.cuh"
 #include "common/warp.cuh"
-#include "cuda/tensor_cores.cuh"
+#include "cuda/split_operands.cuh"
 #include "matrix.hpp"
 
 namespace opsmith::inference {

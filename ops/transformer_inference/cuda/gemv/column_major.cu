@@ -16,8 +16,8 @@
 #include "common/cluster.cuh"
 #include "common/packets.cuh"
 #include "common/warp.cuh"
-#include "cuda/kernels.cuh"
-#include "cuda/product_output.cuh"
+#include "cuda/gemv/epilogue.cuh"
+#include "cuda/gemv/gemv.cuh"
 #include "cuda/row_moments.cuh"
 
 namespace opsmith::inference {
@@ -89,7 +89,7 @@ __device__ __forceinline__ void stage_inputs(const Product& job, int64_t first_t
 
 template <class Element, int Tokens>
 __global__ void __launch_bounds__(kThreads, Tokens < 8 ? 2 : 1)
-    column_product(const __grid_constant__ Product job, const Tiling tiling) {
+    column_major_gemv(const __grid_constant__ Product job, const Tiling tiling) {
   constexpr int kRows = ChunkWeights<Element>::kRows;
   constexpr int kBlockRows = kGroupLanes * kRows;
   __shared__ __align__(16) float inputs[Tokens][kChunk];
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, Tokens < 8 ? 2 : 1)
   ChunkWeights<Element> weights;
   weights.load(job.linear, own_row, begin, end, tiling.aligned);
   const bool adds_up = lane < kBlockRows && warp < Tokens;
-  ProductOutput output(job, adds_up && split == 0 ? first_row + lane : job.linear.rows);
+  GemvEpilogue output(job, adds_up && split == 0 ? first_row + lane : job.linear.rows);
   // A block's shared memory may be written only once it has started.
   synchronize_cluster(tiling.splits);
   wait_for_earlier_kernels();
@@ -180,7 +180,7 @@ void launch_shape(const Launcher& launcher, const Product& job) {
     const Product some = job.for_tokens(first, kMaxTokens);
     const dim3 blocks(static_cast<unsigned>(row_blocks * splits),
                       static_cast<unsigned>(ceil_div<int64_t>(some.tokens, Tokens)));
-    launcher.overlapped(column_product<Element, Tokens>, {blocks, kThreads, 0, static_cast<unsigned>(splits)}, some,
+    launcher.overlapped(column_major_gemv<Element, Tokens>, {blocks, kThreads, 0, static_cast<unsigned>(splits)}, some,
                         tiling);
   }
 }
@@ -195,7 +195,7 @@ void launch_typed(const Launcher& launcher, const Product& job) {
 
 }  // namespace
 
-void launch_column_product(const Launcher& launcher, const Product& job) {
+void launch_column_major_gemv(const Launcher& launcher, const Product& job) {
   with_element(job.linear.weight.type, [&](auto element) { launch_typed<decltype(element)>(launcher, job); });
 }
 

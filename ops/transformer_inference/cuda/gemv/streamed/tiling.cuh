@@ -1,7 +1,7 @@
 // How a streamed product is shared out.
 #pragma once
 
-#include "cuda/slices.cuh"
+#include "cuda/weight_codec.cuh"
 #include "jobs.hpp"
 
 namespace opsmith::inference::streamed {

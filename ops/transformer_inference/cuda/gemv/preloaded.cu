@@ -8,10 +8,10 @@
 
 #include "common/packets.cuh"
 #include "common/warp.cuh"
-#include "cuda/kernels.cuh"
-#include "cuda/product_output.cuh"
+#include "cuda/gemv/epilogue.cuh"
+#include "cuda/gemv/gemv.cuh"
 #include "cuda/row_moments.cuh"
-#include "cuda/tensor_cores.cuh"
+#include "cuda/split_operands.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -142,7 +142,7 @@ enum class Kind {
 // Holds `Tiles` tiles by `Spans` spans of weights at once, for up to `Tokens` tokens. Two blocks fit a
 // multiprocessor: one that computes, and the next kernel's, which loads.
 template <class Weight, int Tokens, int Tiles, int Spans, Kind Does>
-__global__ void __launch_bounds__(kThreads, 2) held_product(const __grid_constant__ Product job, int block_rows) {
+__global__ void __launch_bounds__(kThreads, 2) preloaded_gemv(const __grid_constant__ Product job, int block_rows) {
   extern __shared__ __align__(16) float affine[];  // the norm's weights, then its biases, each padded with zeros
   __shared__ float partial[kWarps][Tokens][Tiles * kTileRows + 1];  // padded against bank conflicts
   __shared__ __align__(16) float2 moment_parts[Tokens][kWarps];
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, 2) held_product(const __grid_constan
       store_quad<true>({affine}, Spans * kSpan + column, 4, bias);
     }
   }
-  ProductOutput output(job, layout.lane < rows && layout.warp < Tokens ? first_row + layout.lane : job.linear.rows);
+  GemvEpilogue output(job, layout.lane < rows && layout.warp < Tokens ? first_row + layout.lane : job.linear.rows);
   const float* row = job.x + int64_t{min(first_token + layout.token, static_cast<int>(job.tokens) - 1)} * columns;
   wait_for_earlier_kernels();
 
@@ -241,7 +241,7 @@ void launch_shape(const Launcher& launcher, const Product& job) {
   const int64_t block_rows = kTileRows * std::min<int64_t>(tiles, Tiles);
   const Grid grid{static_cast<unsigned>(ceil_div(job.linear.rows, block_rows) * ceil_div<int64_t>(job.tokens, Tokens)),
                   kThreads, Does == Kind::kNormed ? 2 * Spans * kSpan * sizeof(float) : 0};
-  launcher.overlapped(held_product<Weight, Tokens, Tiles, Spans, Does>, grid, job, static_cast<int>(block_rows));
+  launcher.overlapped(preloaded_gemv<Weight, Tokens, Tiles, Spans, Does>, grid, job, static_cast<int>(block_rows));
 }
 
 template <class Weight, int Tokens>
@@ -269,14 +269,14 @@ void launch_typed(const Launcher& launcher, const Product& job) {
 
 }  // namespace
 
-bool suits_held_product(const Launcher& launcher, const Product& job) {
+bool suits_preloaded_gemv(const Launcher& launcher, const Product& job) {
   const Linear& linear = job.linear;
   return !linear.coded() && !linear.column_major && has_tensor_cores_for(launcher, linear) && linear.columns % 8 == 0 &&
          linear.weight.aligned_to(8) && is_aligned(job.x, 16) && (!job.norm.weight || job.norm.centres()) &&
          job.norm.width <= kWidestNorm && job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
 }
 
-void launch_held_product(const Launcher& launcher, const Product& job) {
+void launch_preloaded_gemv(const Launcher& launcher, const Product& job) {
   if (job.linear.weight.type == Type::kFloat16) return launch_typed<Float16>(launcher, job);
   launch_typed<Bfloat16>(launcher, job);
 }

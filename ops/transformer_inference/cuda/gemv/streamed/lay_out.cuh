@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "cuda/gemv/streamed/inputs.cuh"
 #include "cuda/row_moments.cuh"
-#include "cuda/streamed/inputs.cuh"
 
 namespace opsmith::inference::streamed {
 

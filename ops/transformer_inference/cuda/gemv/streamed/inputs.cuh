@@ -1,7 +1,7 @@
 // A streamed product's inputs, from memory into shared memory.
 #pragma once
 
-#include "cuda/streamed/tiling.cuh"
+#include "cuda/gemv/streamed/tiling.cuh"
 
 namespace opsmith::inference::streamed {
 

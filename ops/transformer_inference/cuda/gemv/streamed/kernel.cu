@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/kernels.cuh"
-#include "cuda/streamed/lay_out.cuh"
-#include "cuda/streamed/sums.cuh"
+#include "cuda/gemv/gemv.cuh"
+#include "cuda/gemv/streamed/lay_out.cuh"
+#include "cuda/gemv/streamed/sums.cuh"
 
 namespace opsmith::inference {
 namespace streamed {
@@ -213,14 +213,14 @@ Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
 }  // namespace
 }  // namespace streamed
 
-bool suits_streamed_product(const Launcher& launcher, const Projection& job) {
+bool suits_streamed_gemv(const Launcher& launcher, const Projection& job) {
   const Matrices& matrices = job.matrices;
   return has_tensor_cores_for(launcher, matrices.parts[0]) &&
          std::all_of(matrices.parts, matrices.parts + matrices.count, has_whole_pieces) && is_aligned(job.x, 16) &&
          is_aligned(job.norm.weight.data, 16) && is_aligned(job.norm.bias.data, 16);
 }
 
-int64_t streamed_product_floats(int64_t tokens, int64_t columns) {
+int64_t streamed_gemv_floats(int64_t tokens, int64_t columns) {
   using namespace streamed;
   const auto together =
       static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(tokens, kMaxLines))));
@@ -228,7 +228,7 @@ int64_t streamed_product_floats(int64_t tokens, int64_t columns) {
          int64_t{sizeof(LineSlice) / sizeof(float)};
 }
 
-void launch_streamed_product(Launcher launcher, Projection job, float* room) {
+void launch_streamed_gemv(Launcher launcher, Projection job, float* room) {
   using namespace streamed;
   const bool is_laid_out = job.norm.centres() || (job.norm.weight && job.tokens > kTileLines);
   const Tiling tiling = tile(launcher, job, is_laid_out);

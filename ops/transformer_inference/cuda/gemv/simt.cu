@@ -4,8 +4,8 @@
 // the kernel that makes the input has finished.
 #include "common/packets.cuh"
 #include "common/warp.cuh"
-#include "cuda/kernels.cuh"
-#include "cuda/product_output.cuh"
+#include "cuda/gemv/epilogue.cuh"
+#include "cuda/gemv/gemv.cuh"
 #include "cuda/row_moments.cuh"
 
 namespace opsmith::inference {
@@ -57,7 +57,7 @@ struct Columns {
 
 // Holds `Rows` rows by `Spans` spans of weights at once, and takes `Tokens` tokens at a time.
 template <int Tokens, int Rows, int Spans, bool Aligned>
-__global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_constant__ Product job) {
+__global__ void __launch_bounds__(kThreads, 2) simt_gemv(const __grid_constant__ Product job) {
   __shared__ float partial[kWarps][Tokens][Rows];
   let_next_kernel_start();
 
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_consta
     if (job.norm.centres()) prefetch_to_l2((job.norm.bias + threadIdx.x * 4).data);
   }
   load_weights(0);
-  ProductOutput output(job, lane < Rows && warp < Tokens ? first_row + lane : job.linear.rows);
+  GemvEpilogue output(job, lane < Rows && warp < Tokens ? first_row + lane : job.linear.rows);
   wait_for_earlier_kernels();
 
   for (int64_t first_token = 0; first_token < job.tokens; first_token += Tokens) {
@@ -135,13 +135,13 @@ __global__ void __launch_bounds__(kThreads, 2) plain_product(const __grid_consta
 
 template <int Tokens, int Rows, int Spans, bool Aligned = true>
 void launch_shape(const Launcher& launcher, const Product& job) {
-  launcher.overlapped(plain_product<Tokens, Rows, Spans, Aligned>,
+  launcher.overlapped(simt_gemv<Tokens, Rows, Spans, Aligned>,
                       {static_cast<unsigned>(ceil_div<int64_t>(job.linear.rows, Rows)), kThreads}, job);
 }
 
 }  // namespace
 
-void launch_plain_product(const Launcher& launcher, const Product& job) {
+void launch_simt_gemv(const Launcher& launcher, const Product& job) {
   const bool aligned = !job.linear.coded() && job.linear.columns % 4 == 0 && job.linear.weight.aligned_to(4) &&
                        is_aligned(job.x, 16) && job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4);
   if (!aligned) return launch_shape<4, 4, 1, false>(launcher, job);
