@@ -28,7 +28,7 @@ include(cmake/static_runtime.cmake)
 set(OPSMITH_PACKAGE_DIR "${PROJECT_BINARY_DIR}/opsmith")
 file(CONFIGURE OUTPUT "${OPSMITH_PACKAGE_DIR}/checkout.txt" CONTENT "@PROJECT_SOURCE_DIR@" @ONLY)
 
-foreach(part base os probe resolve build explain exec wheel runtime check host cli)
+foreach(part base os probe resolve build explain exec wheel runtime model engine check host cli)
   add_subdirectory(src/${part})
 endforeach()
 if(NOT MSVC)

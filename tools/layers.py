@@ -19,8 +19,10 @@ BELOW = {
     "exec": ["build"],
     "check": ["build", "runtime"],
     "wheel": ["check"],
-    "host": ["build", "runtime"],
-    "bridge": ["build", "explain", "runtime"],
+    "model": ["os"],
+    "engine": ["model", "runtime"],
+    "host": ["build", "engine"],
+    "bridge": ["build", "engine", "explain"],
     "cli": ["exec", "explain", "wheel"],
 }
 # These must work where torch is not installed.

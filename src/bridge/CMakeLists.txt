@@ -26,7 +26,7 @@ else()
   set_target_properties(opsmith_bridge PROPERTIES SUFFIX .abi3.so)
 endif()
 target_compile_definitions(opsmith_bridge PRIVATE Py_LIMITED_API=0x030A0000 OPSMITH_VERSION="${PROJECT_VERSION}")
-target_link_libraries(opsmith_bridge PRIVATE opsmith_build opsmith_explain opsmith_runtime opsmith_static_runtime)
+target_link_libraries(opsmith_bridge PRIVATE opsmith_build opsmith_engine opsmith_explain opsmith_static_runtime)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Python ends daemon threads with pthread_exit. That unwinds with the system's libgcc, which a private copy aborts on.
   target_link_libraries(opsmith_bridge PRIVATE gcc_s)

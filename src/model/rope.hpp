@@ -1,0 +1,2 @@
+// RoPE's frequencies.
+#pragma once
