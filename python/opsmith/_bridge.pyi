@@ -34,3 +34,6 @@ def fingerprint(objects: tuple[object, ...], /) -> int:
 
     For a plain tensor it covers the address, type, device, shape and strides.
     """
+
+def families() -> str:
+    """A JSON list with an object for each model family: the names and kinds of its parts."""

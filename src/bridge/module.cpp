@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/text.hpp"
+#include "bridge/families.hpp"
 #include "bridge/fingerprint.hpp"
 #include "bridge/loaded_op.hpp"
 #include "bridge/module_state.hpp"
@@ -124,6 +125,7 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"function", guarded<function>, METH_VARARGS, nullptr},
       {"signature", guarded<signature>, METH_VARARGS, nullptr},
       {"fingerprint", guarded<fingerprint_of>, METH_VARARGS, nullptr},
+      {"families", guarded<families_as_json>, METH_NOARGS, nullptr},
       {},
   });
   static auto slots = std::to_array<PyModuleDef_Slot>({{Py_mod_exec, reinterpret_cast<void*>(execute)}, {}});

@@ -1,0 +1,80 @@
+#include "model/family.hpp"
+
+namespace opsmith::model {
+
+const std::vector<Family>& families() {
+  static const std::vector<Family> rows = {
+      {.model_type = "gpt2",
+       .class_prefix = "GPT2",
+       .generator = "LMHeadModel",
+       .base = "transformer",
+       .token_table = "wte",
+       .position_table = "wpe",
+       .blocks = "h",
+       .final_norm = "ln_f",
+       .attention_norm = "ln_1",
+       .attention = "attn",
+       .mlp_norm = "ln_2",
+       .qkv = {"c_attn"},
+       .output = "c_proj",
+       .up = {"c_fc"},
+       .down = "c_proj",
+       .norm = NormKind::kLayer,
+       .transposed = true,
+       .qkv_bias = {.otherwise = true},
+       .output_bias = {.otherwise = true},
+       .mlp_bias = {.otherwise = true},
+       .scales_by_head_size = {"scale_attn_weights", true},
+       .scales_by_layer = {"scale_attn_by_inverse_layer_idx"},
+       .renamed = {{"hidden_size", "n_embd"},
+                   {"intermediate_size", "n_inner"},
+                   {"num_hidden_layers", "n_layer"},
+                   {"num_attention_heads", "n_head"},
+                   {"max_position_embeddings", "n_positions"},
+                   {"hidden_act", "activation_function"},
+                   {"rms_norm_eps", "layer_norm_epsilon"}},
+       .defaults = R"({"vocab_size": 50257, "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
+                       "max_position_embeddings": 1024, "hidden_act": "gelu_new", "rms_norm_eps": 1e-5,
+                       "tie_word_embeddings": true, "eos_token_id": 50256})"},
+
+      {.model_type = "llama",
+       .class_prefix = "Llama",
+       .qkv_bias = {"attention_bias"},
+       .output_bias = {"attention_bias"},
+       .mlp_bias = {"mlp_bias"},
+       .defaults = R"({"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+                       "num_attention_heads": 32, "max_position_embeddings": 2048, "hidden_act": "silu",
+                       "rms_norm_eps": 1e-6, "rope_theta": 1e4, "eos_token_id": 2})"},
+
+      {.model_type = "mistral",
+       .class_prefix = "Mistral",
+       .windows = Windows::kAll,
+       .defaults = R"({"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+                       "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072,
+                       "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 4096,
+                       "eos_token_id": 2})"},
+
+      {.model_type = "qwen2",
+       .class_prefix = "Qwen2",
+       .windows = Windows::kByLayer,
+       .qkv_bias = {.otherwise = true},
+       .defaults = R"({"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+                       "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 32768,
+                       "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4, "use_sliding_window": false,
+                       "sliding_window": 4096, "max_window_layers": 28})"},
+
+      {.model_type = "qwen3",
+       .class_prefix = "Qwen3",
+       .head_norms = {"q_norm", "k_norm"},
+       .windows = Windows::kByLayer,
+       .qkv_bias = {"attention_bias"},
+       .output_bias = {"attention_bias"},
+       .defaults = R"({"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+                       "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128,
+                       "max_position_embeddings": 32768, "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4,
+                       "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 28})"},
+  };
+  return rows;
+}
+
+}  // namespace opsmith::model
