@@ -29,3 +29,9 @@ if(WIN32)
 endif()
 
 gtest_discover_tests(runtime_test)
+
+# These use the real driver, if there is one, so they stay out of the fake one's process and folder.
+add_executable(memory_test memory_test.cpp)
+target_link_libraries(memory_test PRIVATE opsmith_runtime GTest::gtest_main)
+set_target_properties(memory_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY memory)
+gtest_discover_tests(memory_test)
