@@ -137,6 +137,8 @@ struct Floats {
 
   // Whether `count` elements can be moved as one vector.
   bool aligned_to(int64_t count) const { return is_aligned(data, count * size_of(type)); }
+
+  bool operator==(const Floats&) const = default;
 };
 
 inline void require_floats(const Tensor& tensor) {

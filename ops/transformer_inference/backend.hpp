@@ -25,8 +25,12 @@ class Stepper {
 
 std::unique_ptr<Stepper> make_stepper();
 
-// The floats that a step needs from WorkspaceLayout::backend on.
-int64_t backend_workspace(const Stack& stack, int64_t tokens);
+// The floats that a step needs from WorkspaceLayout::backend on, if `rows` of its tokens go through the head. It grows
+// with both.
+int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows);
+
+// Rejects a step whose tokens, rows or tables are out of range, if they lie where the host can read them.
+void check_indices(const Stack& stack, const Step& step, int64_t pages, int64_t previous_tokens);
 
 void run(const Context& context, const Projection& job);
 void run(const Context& context, const Normalization& job);

@@ -50,7 +50,7 @@ Linear into_stream(const Linear& linear, const char* name, const Norm& input) {
 }
 
 Heads heads_of(const Linear& output, int64_t heads, int64_t key_heads) {
-  require(heads >= 1 && heads <= kMaxStepTokens && output.columns % heads == 0, "cannot split ", output.columns,
+  require(heads >= 1 && heads <= kMaxHeads && output.columns % heads == 0, "cannot split ", output.columns,
           " values into ", heads, " heads");
   require(key_heads >= 1 && heads % key_heads == 0, "cannot share ", key_heads, " key heads among ", heads, " heads");
   return {heads, key_heads, output.columns / heads};
@@ -148,7 +148,8 @@ Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& att
   require(attentions.size() >= 1 && attentions.size() == mlps.size(),
           "a stack needs one or more attention layers and as many MLP layers, but got ", attentions.size(), " and ",
           mlps.size());
-  Stack stack{{}, final_norm.on(context)};
+  Stack stack;
+  stack.final_norm = final_norm.on(context);
   for (int64_t layer = 0; layer < attentions.size(); ++layer) {
     const auto& [attention, mlp] =
         stack.blocks.emplace_back(Block{attentions[layer].on(context), mlps[layer].on(context)});
@@ -156,6 +157,26 @@ Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& att
             " must have the final norm's width, ", stack.width());
     require(attention.heads == stack.heads(), "block ", layer, " must have the heads of block 0");
   }
+  return new StackHandle(context, std::move(stack));
+}
+
+Handle* language_model(const Context& context, const StackHandle& blocks, const List<Part<Linear>>& tables,
+                       const List<Part<Norm>>& head_norm, const Part<Linear>& head) {
+  require(tables.size() == 1 || tables.size() == 2, "tables must hold one matrix or two, but holds ", tables.size());
+  require(head_norm.size() <= 1, "head_norm must hold no norm or one, but holds ", head_norm.size());
+  Stack stack = blocks.on(context);
+  const auto of_width = [&](const Linear& linear, const char* name) {
+    require(linear.columns == stack.width(), name, " must have the stack's width, ", stack.width(), ", but has ",
+            linear.columns, " columns");
+    return linear;
+  };
+  stack.token_table = of_width(tables[0].on(context), "tables[0]");
+  stack.position_table = tables.size() == 2 ? of_width(tables[1].on(context), "tables[1]") : Linear{};
+  require(!stack.token_table.bias && !stack.position_table.bias, "tables must have no biases");
+  stack.head_norm = head_norm.size() == 1 ? head_norm[0].on(context) : Norm{};
+  require(head_norm.size() == 0 || stack.head_norm.width == stack.width(), "head_norm must have the stack's width, ",
+          stack.width());
+  stack.head = of_width(head.on(context), "head");
   return new StackHandle(context, std::move(stack));
 }
 

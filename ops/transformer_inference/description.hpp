@@ -11,7 +11,8 @@ namespace opsmith::inference {
 
 // Kernels count within an axis in 32 bits, and form offsets in 64.
 inline constexpr int64_t kLargestAxis = int64_t{1} << 30;
-inline constexpr int64_t kMaxStepTokens = 65535;
+inline constexpr int64_t kMaxHeads = 65535;
+inline constexpr int64_t kMaxStepTokens = int64_t{1} << 24;
 
 // A description that points into tensors, and so belongs to their device.
 template <class Value>
@@ -53,5 +54,7 @@ Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<L
                const char* activation);
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
                    const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm);
+Handle* language_model(const Context& context, const StackHandle& blocks, const List<Part<Linear>>& tables,
+                       const List<Part<Norm>>& head_norm, const Part<Linear>& head);
 
 }  // namespace opsmith::inference

@@ -52,6 +52,11 @@ struct Linear {
     const uint32_t next = bit % 8 + bits_of(coding) > 8 ? bytes[1] : 0U;
     return value_of(coding, (bytes[0] | next << 8) >> bit % 8) * scales[row * groups() + column / kGroupColumns];
   }
+
+  // One weight, however it is stored.
+  OPSMITH_INLINE float at(int64_t row, int64_t column) const {
+    return coded() ? decoded(row, column) : weight.get(column_major ? column * rows + row : row * columns + column);
+  }
 };
 
 // Matrices that take one input and are stored alike. Their outputs follow one another, unless they are `gated`: then

@@ -17,63 +17,160 @@ int64_t widest_mlp(const Stack& stack) {
   return widest;
 }
 
+int32_t batch_of(const Step& step, const Block& block) {
+  return step.batch_count > 1 && block.attention.scoring.window > 0 ? 1 : 0;
+}
+
+// Appends the jobs of one step.
+class JobList {
+ public:
+  JobList(const Stack& stack, const Step& step, const StepTypes& types)
+      : stack_(stack), step_(step), types_(types), layout_(stack, step.tokens()) {
+    constexpr size_t kJobsOfBlock = 5;
+    jobs_.reserve(kJobsOfBlock * (stack.blocks.size() + 2));
+  }
+
+  std::vector<Job> make() && {
+    add_inputs();
+    const int64_t count = step_.tokens() * stack_.width();
+    for (int64_t layer = 0; layer < stack_.layers(); ++layer) {
+      if (step_.block_inputs && !keeps_inputs())
+        jobs_.emplace_back(Conversion{residual(layer), step_.block_inputs + layer * count, count});
+      add_attention(layer);
+      add_mlp(layer);
+    }
+    add_outputs();
+    if (step_.block_inputs && keeps_inputs())
+      jobs_.emplace_back(Conversion{residual(0), step_.block_inputs, stack_.layers() * count});
+    return std::move(jobs_);
+  }
+
+ private:
+  static constexpr Activation kPlain = Activation::kIdentity;
+
+  bool keeps_inputs() const { return step_.tokens() <= kMaxTokensKept; }
+  float* at(int64_t offset) const { return step_.workspace + offset; }
+  // The input of block `layer`, from token `first` on.
+  float* residual(int64_t layer, int64_t first = 0) const {
+    return at(((keeps_inputs() ? layer * step_.tokens() : 0) + first) * stack_.width());
+  }
+
+  // Calls body(first, count). The slices are of nearly one size, so that one kernel suits them all.
+  template <class Body>
+  static void for_slices(int64_t tokens, Body body) {
+    const int64_t size = ceil_div(tokens, ceil_div(tokens, kMaxProjectionTokens));
+    for (int64_t first = 0; first < tokens; first += size) body(first, std::min(size, tokens - first));
+  }
+
+  Type input_type(const Linear& linear) const {
+    return types_.input_of(linear, std::min(step_.tokens(), kMaxProjectionTokens));
+  }
+
+  void add(Projection job) {
+    job.may_round_inputs = is_as_precise(job.matrices.parts[0], step_.type);
+    jobs_.emplace_back(job);
+  }
+
+  void add_inputs() {
+    Embedding embedding = step_.embedding;
+    if (embedding.ids != nullptr) {
+      embedding.token_table = stack_.token_table;
+      embedding.position_table = stack_.position_table;
+    }
+    embedding.width = stack_.width();
+    embedding.out = residual(0);
+    jobs_.emplace_back(embedding);
+    if (step_.rope.frequencies == nullptr) return;
+    RopeTable rope = step_.rope;
+    rope.tokens = step_.tokens();
+    rope.size = stack_.heads().size;
+    rope.out = at(layout_.rope);
+    jobs_.emplace_back(rope);
+  }
+
+  void add_attention(int64_t layer) {
+    const Block& block = stack_.blocks[static_cast<size_t>(layer)];
+    const AttentionLayer& attention = block.attention;
+    const Heads& heads = attention.heads;
+    float* qkv = at(layout_.qkv);
+    const Floats attended{at(layout_.attended), input_type(attention.output)};
+    for_slices(step_.tokens(), [&](int64_t first, int64_t count) {
+      add({attention.qkv,
+           attention.norm,
+           {residual(layer, first)},
+           count,
+           kPlain,
+           nullptr,
+           {qkv + first * heads.qkv_width()}});
+    });
+    const int32_t batch = batch_of(step_, block);
+    const float* rope = step_.rope.frequencies == nullptr ? nullptr : at(layout_.rope);
+    jobs_.emplace_back(
+        Attention{qkv, attended, rope, batch, cache_layers_[batch]++, step_.tokens(), heads, attention.scoring});
+    for_slices(step_.tokens(), [&](int64_t first, int64_t count) {
+      add({Matrices::only(attention.output),
+           {},
+           attended + first * heads.width(),
+           count,
+           kPlain,
+           residual(layer, first),
+           {residual(layer + 1, first)}});
+    });
+  }
+
+  void add_mlp(int64_t layer) {
+    const MlpLayer& mlp = stack_.blocks[static_cast<size_t>(layer)].mlp;
+    // The product before must be able to write that type too.
+    const Type type = input_type(mlp.down);
+    const Floats inner{at(layout_.inner), input_type(mlp.up.parts[0]) == type ? type : Type::kFloat32};
+    for_slices(step_.tokens(), [&](int64_t first, int64_t count) {
+      float* stream = residual(layer + 1, first);
+      add({mlp.up, mlp.norm, {stream}, count, mlp.activation, nullptr, inner});
+      add({Matrices::only(mlp.down), {}, inner, count, kPlain, stream, {stream}});
+    });
+  }
+
+  void add_outputs() {
+    float* last = residual(stack_.layers());
+    if (step_.hidden) jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.tokens(), step_.hidden});
+    if (step_.row_count == 0) return;
+    const Floats normed{at(layout_.attended)};
+    jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.row_count, normed, step_.rows});
+    for_slices(step_.row_count, [&](int64_t first, int64_t count) {
+      add({Matrices::only(stack_.head), stack_.head_norm, normed + first * stack_.width(), count, kPlain, nullptr,
+           step_.logits + first * stack_.head.rows});
+    });
+    if (step_.sampling) jobs_.emplace_back(*step_.sampling);
+  }
+
+  const Stack& stack_;
+  const Step& step_;
+  const StepTypes& types_;
+  WorkspaceLayout layout_;
+  int32_t cache_layers_[Step::kMaxBatches] = {};
+  std::vector<Job> jobs_;
+};
+
 }  // namespace
 
 WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
-    : turns(padded((stack.layers() + 1) * tokens * stack.width())),
-      qkv(turns + padded(tokens * stack.heads().size)),
+    : rope(padded(std::max((stack.layers() + 1) * std::min(tokens, kMaxTokensKept), tokens) * stack.width())),
+      qkv(rope + padded(tokens * stack.heads().size)),
       attended(qkv + padded(tokens * stack.heads().qkv_width())),
-      inner(attended + padded(tokens * stack.heads().width())),
-      backend(inner + padded(tokens * widest_mlp(stack))) {}
+      inner(attended + padded(tokens * std::max(stack.heads().width(), stack.width()))),
+      backend(inner + padded(std::min(tokens, kMaxProjectionTokens) * widest_mlp(stack))) {}
 
-int64_t most_visible(const Stack& stack, const Step& step) {
-  const int64_t keys = step.history.past + step.queries;
-  int64_t most = 0;
+std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types) {
+  return JobList(stack, step, types).make();
+}
+
+int64_t max_visible(const Stack& stack, const Step& step) {
+  int32_t most = 0;
   for (const Block& block : stack.blocks) {
-    const int64_t window = step.history.mask.causal() ? block.attention.scoring.window : 0;
-    most = std::max(most, window > 0 ? std::min(window, keys) : keys);
+    const Batch& batch = step.batches[batch_of(step, block)];
+    most = std::max(most, batch.max_length - batch.first_visible(batch.max_length - 1, block.attention.scoring.window));
   }
   return most;
-}
-
-float* turns_of(const Stack& stack, const Step& step) {
-  return step.rotary.positions == nullptr ? nullptr : step.workspace + WorkspaceLayout(stack, step.tokens()).turns;
-}
-
-float* residual_of(const Stack& stack, const Step& step, int64_t layer) {
-  return step.workspace + layer * step.tokens() * stack.width();
-}
-
-std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step) {
-  const int64_t tokens = step.tokens();
-  const WorkspaceLayout layout(stack, tokens);
-  const float* turns = turns_of(stack, step);
-  float* qkv = step.workspace + layout.qkv;
-  float* attended = step.workspace + layout.attended;
-  float* inner = step.workspace + layout.inner;
-
-  constexpr Activation kPlain = Activation::kIdentity;
-  std::vector<BlockJob> jobs;
-  for (int64_t layer = 0; layer < stack.layers(); ++layer) {
-    const auto& [attention, mlp] = stack.blocks[static_cast<size_t>(layer)];
-    float* before = residual_of(stack, step, layer);
-    float* after = residual_of(stack, step, layer + 1);
-    jobs.emplace_back(Projection{attention.qkv, attention.norm, before, tokens, kPlain, nullptr, {qkv}});
-    jobs.emplace_back(
-        Attention{qkv, attended, turns, layer, step.sequences, step.queries, attention.heads, attention.scoring});
-    jobs.emplace_back(Projection{Matrices::only(attention.output), {}, attended, tokens, kPlain, before, {after}});
-    jobs.emplace_back(Projection{mlp.up, mlp.norm, after, tokens, mlp.activation, nullptr, {inner}});
-    jobs.emplace_back(Projection{Matrices::only(mlp.down), {}, inner, tokens, kPlain, after, {after}});
-  }
-  for (BlockJob& job : jobs) {
-    if (auto* projection = std::get_if<Projection>(&job))
-      projection->may_round_inputs = is_as_precise(projection->matrices.parts[0], step.x.type);
-  }
-  return jobs;
-}
-
-Normalization final_job(const Stack& stack, const Step& step) {
-  return {stack.final_norm, residual_of(stack, step, stack.layers()), {}, step.tokens(), step.out};
 }
 
 }  // namespace opsmith::inference

@@ -1,8 +1,9 @@
-// The block stack, and one step through it as a list of jobs. Both back ends run the same list, which CUDA's
-// persistent kernel restates as its phases.
+// A model, and one step through it as a list of jobs. That list is the only definition of the forward pass: each back
+// end runs it, and a fused kernel is derived from it.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -10,56 +11,77 @@
 
 namespace opsmith::inference {
 
-// Every block has the same width and heads, and there is at least one.
+// Every block has the same width and heads, and there is at least one. Only a language model has tables and a head.
 struct Stack {
   std::vector<Block> blocks;
   Norm final_norm;
+  Linear token_table;
+  Linear position_table;
+  Norm head_norm;
+  Linear head;
 
   int64_t layers() const { return static_cast<int64_t>(blocks.size()); }
   int64_t width() const { return final_norm.width; }
   const Heads& heads() const { return blocks.front().attention.heads; }
 };
 
-// Offsets into a step's workspace, in floats. It starts with each block's input, then the last one's output.
+// A step of up to this many tokens gives each block's input a buffer of its own, so that kernels may overlap. A larger
+// one updates one buffer in place.
+inline constexpr int64_t kMaxTokensKept = 64;
+// A larger step goes through its projections in slices, which bounds the MLP's buffer and the back end's.
+inline constexpr int64_t kMaxProjectionTokens = 8192;
+
+// Offsets into a step's workspace, in floats. The residual stream comes first.
 struct WorkspaceLayout {
   WorkspaceLayout(const Stack& stack, int64_t tokens);
 
-  int64_t turns;
+  int64_t rope;
   int64_t qkv;
-  int64_t attended;
+  int64_t attended;  // and in the end the head's input
   int64_t inner;
   int64_t backend;  // for the back end's own use, to the end
 };
 
 struct Step {
-  Floats x;  // [sequences, queries, width], as is out
-  Floats out;
-  Floats block_inputs;  // optional; [layers, sequences, queries, width]
-  int64_t sequences = 0;
-  int64_t queries = 0;
-  History history;
-  Rotary rotary;
+  // With two batches, the layers that have a window take the second. They differ only in cache, length and mask.
+  static constexpr int kMaxBatches = 2;
+
+  Type type = Type::kFloat32;  // the model's, which says how far a product's inputs may be rounded
+  Embedding embedding;         // jobs_of fills in the tables and the outputs of these two
+  RopeTable rope;
+  Batch batches[kMaxBatches];
+  int32_t batch_count = 1;
+  Floats block_inputs;  // optional; [layers, tokens, width]
+
+  // Either every token's hidden state, [tokens, width], or the logits of the listed ones, [row_count, vocabulary].
+  Floats hidden;
+  const int32_t* rows = nullptr;
+  int64_t row_count = 0;
+  Floats logits;
+  std::optional<Sampling> sampling;
+
   float* workspace = nullptr;
 
-  int64_t tokens() const { return sequences * queries; }
+  int64_t tokens() const { return embedding.tokens; }
 };
 
-using BlockJob = std::variant<Projection, Attention>;
+// How attention's output and the MLP's inner values are stored. A back end may ask for the 16-bit type that the next
+// product would round them to anyway. It is asked for each block, with the number of tokens of that product.
+struct StepTypes {
+  virtual Type input_of(const Linear& /*linear*/, int64_t /*tokens*/) const { return Type::kFloat32; }
 
-// Takes the first residual in the workspace to the last. The jobs depend only on the step's sizes, its workspace,
-// the type of x and whether it is rotary.
-std::vector<BlockJob> block_jobs(const Stack& stack, const Step& step);
+  StepTypes() = default;
+  StepTypes(const StepTypes&) = delete;
+  StepTypes& operator=(const StepTypes&) = delete;
+  virtual ~StepTypes() = default;
+};
 
-// Takes the last residual to the step's output.
-Normalization final_job(const Stack& stack, const Step& step);
+using Job = std::variant<Embedding, RopeTable, Projection, Attention, Normalization, Conversion, Sampling>;
+
+// In order: the embedding, RoPE's table if any, five jobs a block (more in slices), and what makes the outputs.
+std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types = {});
 
 // The most keys that a query of the step sees in any layer.
-int64_t most_visible(const Stack& stack, const Step& step);
-
-// Where the back end puts the step's turns before the jobs run. Null without rotary positions.
-float* turns_of(const Stack& stack, const Step& step);
-
-// The input of block `layer`. The residuals lie one after another.
-float* residual_of(const Stack& stack, const Step& step, int64_t layer);
+int64_t max_visible(const Stack& stack, const Step& step);
 
 }  // namespace opsmith::inference

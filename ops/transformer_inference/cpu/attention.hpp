@@ -8,32 +8,32 @@
 namespace opsmith::OPSMITH_ISA {
 
 using inference::Attention;
-using inference::History;
+using inference::Batch;
 
-inline void alter_head(float* head, const inference::Norm& norm, const float* turns, int64_t size) {
+inline void alter_head(float* head, const inference::Norm& norm, const float* rope, int64_t size) {
   if (norm.weight) normalize({norm, head, {}, 1, {head}}, 0);
   const int64_t half = size / 2;
-  for (int64_t pair = 0; turns != nullptr && pair < half; ++pair) {
+  for (int64_t pair = 0; rope != nullptr && pair < half; ++pair) {
     const float first = head[pair];
     const float second = head[half + pair];
-    head[pair] = first * turns[pair] - second * turns[half + pair];
-    head[half + pair] = second * turns[pair] + first * turns[half + pair];
+    head[pair] = first * rope[pair] - second * rope[half + pair];
+    head[half + pair] = second * rope[pair] + first * rope[half + pair];
   }
 }
 
-inline void append(const Attention& job, const History& history, int64_t sequence, int64_t key_head) {
+inline void append(const Attention& job, const Batch& batch, int32_t token) {
   const int64_t size = job.heads.size;
-  for (int64_t query = 0; query < job.queries; ++query) {
-    const float* turns = job.turns == nullptr ? nullptr : job.turns + (sequence * job.queries + query) * size;
-    for (int64_t head = key_head * job.heads.group(); head < (key_head + 1) * job.heads.group(); ++head)
-      alter_head(job.query_of(sequence, query, head), job.scoring.query_norm, turns, size);
-    float* key = job.key_of(sequence, query, key_head);
-    alter_head(key, job.scoring.key_norm, turns, size);
-    for (int half = 0; half < 2; ++half) {
-      const int64_t place =
-          job.cache_offset(history.capacity, half, sequence, key_head) + (history.past + query) * size;
-      convert({key + half * job.heads.key_width()}, history.cache + place, size);
-    }
+  const int32_t sequence = batch.sequence_of(token);
+  const int32_t position = batch.past(sequence) + token - batch.first_token(sequence);
+  const float* rope = job.rope == nullptr ? nullptr : job.rope + token * size;
+  for (int64_t head = 0; head < job.heads.queries; ++head)
+    alter_head(job.query_of(token, head), job.scoring.query_norm, rope, size);
+  for (int64_t key_head = 0; key_head < job.heads.keys; ++key_head) {
+    float* key = job.key_of(token, key_head);
+    alter_head(key, job.scoring.key_norm, rope, size);
+    const Floats slot = batch.cache.data + batch.key_offset(job.layer, sequence, key_head, position);
+    convert({key}, slot, size);
+    convert({key + job.heads.key_width()}, slot + batch.cache.value_offset, size);
   }
 }
 
@@ -44,9 +44,10 @@ inline constexpr int64_t kHeadsAtOnce = 8;
 // Neighbouring query heads, and what they have made of a chunk.
 template <class Element>
 struct Chunk {
-  int64_t size;  // of a head
+  int64_t size;    // of a head
+  int64_t stride;  // from one key to the next
   int64_t count;
-  bool is_last;  // of all that the cache holds
+  bool is_last;  // of its page or its span
   const Element* keys;
   const Element* values;
   const float* queries;
@@ -60,7 +61,7 @@ struct Chunk {
 template <class Element>
 OPSMITH_INLINE void fetch_next(const Chunk<Element>& chunk, int64_t half, int64_t turn, int64_t column, int64_t count) {
   const int64_t row = kChunk + (turn & 2) * (kChunk / 4) + half * (kChunk / 4) + (turn >> 2);
-  if (!chunk.is_last) prefetch_all(((turn & 1) == 0 ? chunk.keys : chunk.values) + row * chunk.size + column, count);
+  if (!chunk.is_last) prefetch_all(((turn & 1) == 0 ? chunk.keys : chunk.values) + row * chunk.stride + column, count);
 }
 
 // Dot products with four keys. Beyond the chunk's end, its last key stands in.
@@ -71,7 +72,7 @@ OPSMITH_INLINE void score(Chunk<Element>& chunk, int64_t head, int64_t key) {
   const Element* keys[4];
   Vector sums[Heads][4];
   for (int k = 0; k < 4; ++k) {
-    keys[k] = chunk.keys + smaller(key + k, chunk.count - 1) * size;
+    keys[k] = chunk.keys + smaller(key + k, chunk.count - 1) * chunk.stride;
     for (int h = 0; h < Heads; ++h) sums[h][k] = splat(0);
   }
   int64_t index = 0;
@@ -126,7 +127,7 @@ OPSMITH_INLINE void blend_columns(const Chunk<Element>& chunk, int64_t head, int
   for (int64_t key = 0; key < chunk.count; ++key) {
     fetch_next(chunk, 1, key, column, int64_t{Vectors} * kLanes);
     for (int v = 0; v < Vectors; ++v) {
-      const Vector part = load(chunk.values + key * size + column + v * kLanes);
+      const Vector part = load(chunk.values + key * chunk.stride + column + v * kLanes);
       for (int h = 0; h < Heads; ++h) sums[h][v] = multiply_add(splat(chunk.weights[head + h][key]), part, sums[h][v]);
     }
   }
@@ -147,37 +148,35 @@ void blend(const Chunk<Element>& chunk, int64_t head) {
       float& out = chunk.out[h * chunk.size + column];
       out *= chunk.kept[h];
       for (int64_t key = 0; key < chunk.count; ++key)
-        out += chunk.weights[h][key] * widen(chunk.values[key * chunk.size + column]);
+        out += chunk.weights[h][key] * widen(chunk.values[key * chunk.stride + column]);
     }
   }
 }
 
 // `heads` of the span's group, from number `member` on.
 template <class Element>
-void attend_heads(const Attention& job, const History& history, const inference::Span& span, int64_t member,
+void attend_heads(const Attention& job, const Batch& batch, const inference::Span& span, int64_t member,
                   int64_t heads) {
   const int64_t size = job.heads.size;
   const int64_t first_head = span.key_head * job.heads.group() + member;
-  const Element* keys =
-      history.cache.as<Element>() + job.cache_offset(history.capacity, 0, span.sequence, span.key_head);
-  const Element* values =
-      history.cache.as<Element>() + job.cache_offset(history.capacity, 1, span.sequence, span.key_head);
   Chunk<Element> chunk{};
   chunk.size = size;
-  chunk.queries = job.query_of(span.sequence, span.query, first_head);
+  chunk.stride = batch.cache.slot_stride;
+  chunk.queries = job.query_of(span.token, first_head);
   chunk.out = span.out + member * size;
   inference::Softmax softmaxes[kHeadsAtOnce];
   memset(chunk.out, 0, static_cast<size_t>(heads * size) * sizeof(float));
-  for (int64_t key = span.begin; key < smaller(span.begin + kChunk, span.end); ++key) {
-    prefetch_all(keys + key * size, size);
-    prefetch_all(values + key * size, size);
-  }
 
-  for (int64_t first = span.begin; first < span.end; first += kChunk) {
-    chunk.count = smaller(kChunk, span.end - first);
-    chunk.is_last = first + kChunk >= history.past + job.queries;
-    chunk.keys = keys + first * size;
-    chunk.values = values + first * size;
+  for (int32_t first = span.begin; first < span.end; first += static_cast<int32_t>(chunk.count)) {
+    const int64_t adjacent = smaller(batch.cache.rest_of_page(first), span.end - first);
+    chunk.count = smaller(kChunk, adjacent);
+    chunk.is_last = adjacent <= kChunk;
+    chunk.keys = batch.cache.data.as<Element>() + batch.key_offset(job.layer, span.sequence, span.key_head, first);
+    chunk.values = chunk.keys + batch.cache.value_offset;
+    for (int64_t key = 0; (first == span.begin || batch.cache.slot_of(first) == 0) && key < chunk.count; ++key) {
+      prefetch_all(chunk.keys + key * chunk.stride, size);
+      prefetch_all(chunk.values + key * chunk.stride, size);
+    }
     for (int64_t key = 0; key < chunk.count; key += 4) {
       for (int64_t turn = key; turn < key + 4; ++turn) fetch_next(chunk, 0, turn, 0, size);
       for (int64_t head = 0; head + 2 <= heads; head += 2) score<2>(chunk, head, key);
@@ -185,11 +184,12 @@ void attend_heads(const Attention& job, const History& history, const inference:
     }
     for (int64_t head = 0; head < heads; ++head) {
       float* scores = chunk.weights[head];
-      const int64_t mask_row = history.mask.row(span.sequence, first_head + head, span.query);
+      const int64_t mask_row =
+          batch.mask.row(span.sequence, first_head + head, span.token - batch.first_token(span.sequence));
       for (int64_t key = 0; key < chunk.count; key += kLanes)
         store(scores + key, times(load(scores + key), splat(job.scoring.scale)));
-      for (int64_t key = 0; history.mask.data != nullptr && key < chunk.count; ++key)
-        scores[key] += history.mask.bias(mask_row, first + key);
+      for (int64_t key = 0; batch.mask.data != nullptr && key < chunk.count; ++key)
+        scores[key] += batch.mask.bias(mask_row, first + key);
       chunk.kept[head] = weigh(scores, chunk.count, softmaxes[head]);
     }
     for (int64_t head = 0; head + 2 <= heads; head += 2) blend<2>(chunk, head);
@@ -203,11 +203,11 @@ void attend_heads(const Attention& job, const History& history, const inference:
   }
 }
 
-inline void attend(const Attention& job, const History& history, const inference::Span& span) {
+inline void attend(const Attention& job, const Batch& batch, const inference::Span& span) {
   const int64_t group = job.heads.group();
-  with_element(history.cache.type, [&](auto element) {
+  with_element(batch.cache.data.type, [&](auto element) {
     for (int64_t member = 0; member < group; member += kHeadsAtOnce)
-      attend_heads<decltype(element)>(job, history, span, member, smaller(kHeadsAtOnce, group - member));
+      attend_heads<decltype(element)>(job, batch, span, member, smaller(kHeadsAtOnce, group - member));
   });
 }
 

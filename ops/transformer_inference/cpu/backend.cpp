@@ -9,14 +9,6 @@
 namespace opsmith::inference {
 namespace {
 
-void fill_turns(const Stack& stack, const Step& step) {
-  float* turns = turns_of(stack, step);
-  const int64_t size = stack.heads().size;
-  for (int64_t token = 0; turns != nullptr && token < step.tokens(); ++token) {
-    for (int64_t pair = 0; pair < size / 2; ++pair) step.rotary.fill(turns, size, token, pair);
-  }
-}
-
 // Outputs [begin, end) of each token. A gate's rows and those that it multiplies stay on one thread.
 void project(const CpuKernels& kernels, const Projection& job, int64_t begin, int64_t end) {
   int64_t first = 0;
@@ -35,24 +27,41 @@ void for_rows(const Context& context, int64_t rows, const Projection& job, Body 
                        [&](int64_t begin, int64_t end) { body(begin * kTileRows, std::min(end * kTileRows, rows)); });
 }
 
+// Runs the jobs of one step.
+struct StepJobs {
+  const Context& context;
+  const Step& step;
+  float* scratch;
+
+  void operator()(const Embedding& job) const {
+    for_each(context, job.tokens, job.width, [&](int64_t token) {
+      const int64_t row = job.row_of(token);
+      for (int64_t column = 0; column < job.width; ++column)
+        job.out[token * job.width + column] = job.value(token, row, column);
+    });
+  }
+
+  void operator()(const RopeTable& job) const {
+    constexpr int64_t kSineCost = 16;
+    for_each(context, job.tokens, job.size * kSineCost, [&](int64_t token) {
+      for (int64_t pair = 0; pair < job.size / 2; ++pair) job.fill(token, pair);
+    });
+  }
+
+  void operator()(const Attention& job) const { attend(context, job, step.batches[job.batch], scratch); }
+
+  void operator()(const Conversion& job) const {
+    kernels_for(context).convert({const_cast<float*>(job.from)}, job.to, job.count);
+  }
+
+  void operator()(const auto& job) const { run(context, job); }
+};
+
 class CpuStepper : public Stepper {
  public:
   StepPath run(const Context& context, const Stack& stack, const Step& step) override {
-    const CpuKernels& kernels = kernels_for(context);
-    const int64_t count = step.tokens() * stack.width();
-    const Floats residuals{residual_of(stack, step, 0)};
-    kernels.convert(step.x, residuals, count);
-    fill_turns(stack, step);
-    float* scratch = step.workspace + WorkspaceLayout(stack, step.tokens()).backend;
-    for (const BlockJob& job : block_jobs(stack, step)) {
-      if (const auto* product = std::get_if<Projection>(&job)) {
-        inference::run(context, *product);
-      } else {
-        attend(context, std::get<Attention>(job), step.history, scratch);
-      }
-    }
-    inference::run(context, final_job(stack, step));
-    if (step.block_inputs) kernels.convert(residuals, step.block_inputs, stack.layers() * count);
+    const StepJobs runner{context, step, step.workspace + WorkspaceLayout(stack, step.tokens()).backend};
+    for (const Job& job : jobs_of(stack, step)) std::visit(runner, job);
     return StepPath::kCpu;
   }
 };
@@ -61,7 +70,9 @@ class CpuStepper : public Stepper {
 
 std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CpuStepper>(); }
 
-int64_t backend_workspace(const Stack& stack, int64_t /*tokens*/) { return attention_scratch(stack.heads()); }
+int64_t backend_workspace(const Stack& stack, int64_t /*tokens*/, int64_t /*rows*/) {
+  return attention_scratch(stack.heads());
+}
 
 void run(const Context& context, const Projection& job) {
   const CpuKernels& kernels = kernels_for(context);
@@ -72,9 +83,9 @@ void run(const Context& context, const Projection& job) {
   std::vector<CacheLine> inputs;
   if (job.norm.weight) {
     inputs.resize(static_cast<size_t>(ceil_div<int64_t>(job.tokens * job.matrices.columns(), 16)));
-    plain.x = inputs.front().values;
+    plain.x = {inputs.data()};
     // Without a delta, the residual is only read.
-    run(context, Normalization{job.norm, const_cast<float*>(job.x), {}, job.tokens, {inputs.data()}});
+    run(context, Normalization{job.norm, job.x.as<float>(), {}, job.tokens, {inputs.data()}});
   }
   const Linear* parts = job.matrices.parts;
   if (std::none_of(parts, parts + job.matrices.count, [](const Linear& part) { return part.column_major; }))

@@ -36,11 +36,11 @@ struct Softmax {
 
 // The keys [begin, end) of one key head, as one token's group of query heads sees them.
 struct Span {
-  int64_t sequence = 0;
-  int64_t query = 0;
+  int32_t sequence = 0;
+  int32_t token = 0;
   int64_t key_head = 0;
-  int64_t begin = 0;
-  int64_t end = 0;
+  int32_t begin = 0;
+  int32_t end = 0;
   float* out = nullptr;          // [group, head size]: the values' weighted means
   Softmax* softmaxes = nullptr;  // optional; [group]
 };
@@ -52,9 +52,9 @@ struct CpuKernels {
   // epilogue. With one split, the first pass does it all.
   void (*multiply_split)(const PartialProduct& job, int64_t split, int64_t begin, int64_t end);
   void (*reduce_splits)(const PartialProduct& job, int64_t begin, int64_t end);
-  // Norms and turns the new queries and keys of one key head of one sequence, and stores its keys and values.
-  void (*append)(const Attention& job, const History& history, int64_t sequence, int64_t key_head);
-  void (*attend)(const Attention& job, const History& history, const Span& span);
+  // Norms a new token's queries and keys and applies RoPE to them, and stores its keys and values.
+  void (*append)(const Attention& job, const Batch& batch, int32_t token);
+  void (*attend)(const Attention& job, const Batch& batch, const Span& span);
   // Row `token`.
   void (*normalize)(const Normalization& job, int64_t token);
   void (*convert)(Floats from, Floats to, int64_t count);

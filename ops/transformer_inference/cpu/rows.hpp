@@ -35,7 +35,7 @@ inline constexpr int64_t kPiece = 256;
 
 inline void normalize(const inference::Normalization& job, int64_t token) {
   const int64_t width = job.norm.width;
-  float* row = job.residual + token * width;
+  float* row = job.row_for(token);
   float first[kPiece];
   float second[kPiece];
   for (int64_t start = 0; job.delta && start < width; start += kPiece) {

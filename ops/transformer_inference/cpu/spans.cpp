@@ -14,15 +14,15 @@ constexpr int64_t kFewestKeys = 64;
 // A group is one token's query heads that share a key head. Each group's keys are cut into as many spans.
 class Spans {
  public:
-  Spans(const Attention& job, const History& history, float* scratch)
+  Spans(const Attention& job, const Batch& batch, float* scratch)
       : job_(job),
-        history_(history),
-        most_keys_(job.end_of_visible(history, job.queries - 1) - job.first_visible(history, job.queries - 1)),
+        batch_(batch),
+        most_keys_(batch.max_length - batch.first_visible(batch.max_length - 1, job.scoring.window)),
         cuts_(std::max<int64_t>(std::min(kMaxSpans / groups(), most_keys_ / kFewestKeys), 1)),
         means_(scratch),
         softmaxes_(reinterpret_cast<Softmax*>(scratch + kMaxSpans * group_width())) {}
 
-  int64_t groups() const { return job_.sequences * job_.heads.keys * job_.queries; }
+  int64_t groups() const { return job_.tokens * job_.heads.keys; }
   int64_t group_width() const { return job_.heads.group() * job_.heads.size; }
   int64_t per_group() const { return cuts_; }
   int64_t cost() const { return 2 * ceil_div(most_keys_, cuts_) * group_width(); }
@@ -31,8 +31,8 @@ class Spans {
     Span span = whole(index / cuts_);
     if (cuts_ == 1) return span;
     const int64_t keys = span.end - span.begin;
-    span.end = span.begin + keys * (index % cuts_ + 1) / cuts_;
-    span.begin += keys * (index % cuts_) / cuts_;
+    span.end = span.begin + static_cast<int32_t>(keys * (index % cuts_ + 1) / cuts_);
+    span.begin += static_cast<int32_t>(keys * (index % cuts_) / cuts_);
     span.out = means_ + index * group_width();
     span.softmaxes = softmaxes_ + index * job_.heads.group();
     return span;
@@ -60,17 +60,19 @@ class Spans {
   }
 
  private:
-  // Neighbouring groups read the same keys.
   Span whole(int64_t group) const {
-    const int64_t query = group % job_.queries;
-    const int64_t key_head = group / job_.queries % job_.heads.keys;
-    const int64_t sequence = group / job_.queries / job_.heads.keys;
-    float* out = job_.out + (sequence * job_.queries + query) * job_.heads.width() + key_head * group_width();
-    return {sequence, query, key_head, job_.first_visible(history_, query), job_.end_of_visible(history_, query), out};
+    const auto token = static_cast<int32_t>(group % job_.tokens);
+    const int64_t key_head = group / job_.tokens;
+    const int32_t sequence = batch_.sequence_of(token);
+    const int32_t position = batch_.past(sequence) + token - batch_.first_token(sequence);
+    float* out = job_.out.as<float>() + token * job_.heads.width() + key_head * group_width();
+    return {
+        sequence, token, key_head, batch_.first_visible(position, job_.scoring.window), batch_.end_of_visible(position),
+        out};
   }
 
   const Attention& job_;
-  const History& history_;
+  const Batch& batch_;
   int64_t most_keys_;
   int64_t cuts_;
   float* means_;
@@ -83,14 +85,13 @@ int64_t attention_scratch(const Heads& heads) {
   return kMaxSpans * heads.group() * (heads.size + int64_t{sizeof(Softmax) / sizeof(float)});
 }
 
-void attend(const Context& context, const Attention& job, const History& history, float* scratch) {
+void attend(const Context& context, const Attention& job, const Batch& batch, float* scratch) {
   const CpuKernels& kernels = kernels_for(context);
-  const Spans spans(job, history, scratch);
-  const int64_t key_heads = job.heads.keys;
-  for_each(context, job.sequences * key_heads, job.queries * job.heads.qkv_width() / key_heads,
-           [&](int64_t index) { kernels.append(job, history, index / key_heads, index % key_heads); });
+  const Spans spans(job, batch, scratch);
+  for_each(context, job.tokens, job.heads.qkv_width(),
+           [&](int64_t token) { kernels.append(job, batch, static_cast<int32_t>(token)); });
   for_each(context, spans.groups() * spans.per_group(), spans.cost(),
-           [&](int64_t index) { kernels.attend(job, history, spans.at(index)); });
+           [&](int64_t index) { kernels.attend(job, batch, spans.at(index)); });
   if (spans.per_group() > 1)
     for_each(context, spans.groups(), spans.per_group() * spans.group_width(),
              [&](int64_t group) { spans.join(group); });

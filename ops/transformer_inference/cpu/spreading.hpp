@@ -27,7 +27,7 @@ void for_each(const Context& context, int64_t count, int64_t cost, Body body) {
 void multiply_column_major(const Context& context, const Product& job);
 
 // `scratch` holds attention_scratch(job.heads) floats.
-void attend(const Context& context, const Attention& job, const History& history, float* scratch);
+void attend(const Context& context, const Attention& job, const Batch& batch, float* scratch);
 int64_t attention_scratch(const Heads& heads);
 
 }  // namespace opsmith::inference

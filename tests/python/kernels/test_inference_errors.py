@@ -172,7 +172,7 @@ def test_rotary_step(backend, ones):
         ({"positions": positions.int()}, "positions must be int64"),
         ({"positions": positions[:1]}, "axis 0 of positions must have size 2"),
         ({"positions": positions[:1].expand(2, 3)}, "positions must be contiguous"),
-        ({"frequencies": ones(8)}, "axis 0 of frequencies must have size 4"),
+        ({"frequencies": ones(8)}, "last axis of frequencies must have size 4"),
         ({"frequencies": ones(4).half()}, "frequencies must be float32"),
         ({"cache": ones(2, 2, 2, 4, 3, 8)}, "axis 3 of cache must have size 2"),
         ({"mask": ones(2, 2, 3, 3)}, "axis 1 of mask must have size 4"),
