@@ -73,7 +73,8 @@ int64_t checked_max_length(const Request& request, int64_t prompt_length, const 
   if (pages(least) <= intake.page_limit) return intake.page_limit * page_size + 1;
   refuse("the prompt's " + to_string(prompt_length) + " tokens and " + to_string(least - prompt_length) +
          " new ones need " + to_string(pages(least) * intake.page_bytes) + " bytes of KV cache, but its limit is " +
-         to_string(intake.page_limit * intake.page_bytes) + "; shorten the prompt, lower max_tokens or raise the limit");
+         to_string(intake.page_limit * intake.page_bytes) +
+         "; shorten the prompt, lower max_tokens or raise the limit");
 }
 
 // A root stands for all that the keys and values depend on besides the tokens. Odd ones are common to requests, and

@@ -1,6 +1,6 @@
 #include "engine/request.hpp"
 
-#include <cmath>
+#include <limits>
 #include <sstream>
 
 #include "runtime/call_error.hpp"
@@ -19,12 +19,13 @@ void require_setting(bool holds, const char* name, const std::string& range, Num
 }  // namespace
 
 void check(const SamplingParams& params) {
-  require_setting(std::isfinite(params.temperature) && params.temperature >= 0, "temperature", "finite and at least 0",
-                  params.temperature);
+  using Float = std::numeric_limits<float>;
+  require_setting(params.temperature >= 0 && params.temperature <= Float::max(), "temperature",
+                  "at least 0 and finite in float32", params.temperature);
   require_setting(params.top_p > 0 && params.top_p <= 1, "top_p", "above 0 and at most 1", params.top_p);
   require_setting(params.min_p >= 0 && params.min_p <= 1, "min_p", "from 0 to 1", params.min_p);
-  require_setting(std::isfinite(params.repetition_penalty) && params.repetition_penalty > 0, "repetition_penalty",
-                  "finite and above 0", params.repetition_penalty);
+  require_setting(params.repetition_penalty >= Float::min() && params.repetition_penalty <= Float::max(),
+                  "repetition_penalty", "above 0 and finite in float32", params.repetition_penalty);
   require_setting(params.top_k >= -1, "top_k", "at least 1, or 0 for all tokens", params.top_k);
   require_setting(params.n >= 1 && params.n <= kMaxSamples, "n", "from 1 to " + std::to_string(kMaxSamples), params.n);
   require_setting(params.min_tokens >= 0, "min_tokens", "at least 0", params.min_tokens);

@@ -16,7 +16,7 @@ inline constexpr int64_t kMaxSamples = 16384;
 inline constexpr int64_t kMaxLogprobs = 20;
 
 struct SamplingParams {
-  double temperature = 1;  // 0 picks the best token
+  double temperature = 1;  // below 1e-5 picks the best token
   double top_p = 1;        // above 0
   double min_p = 0;
   double repetition_penalty = 1;  // on the prompt's tokens and the new ones

@@ -43,10 +43,10 @@ struct Sequence {
   int32_t pending_row = 0;  // of the last of them, in its step
   int64_t computed = 0;
   std::vector<PageId> pages{};
-  int64_t released_pages = 0;   // the first so many have left the sliding window, and their entries are 0
-  int64_t published_pages = 0;  // the first so many have been published
-  PrefixId prefix = 0;          // which names those
-  std::optional<int64_t> cached_tokens{};         // found when it first ran
+  int64_t released_pages = 0;              // the first so many have left the sliding window, and their entries are 0
+  int64_t published_pages = 0;             // the first so many have been published
+  PrefixId prefix = 0;                     // which names those
+  std::optional<int64_t> cached_tokens{};  // found when it first ran
   std::vector<std::shared_ptr<Sequence>> held{};  // the other samples, until this one has computed the prompt
 
   int64_t known() const { return prompt_length + std::ssize(generated); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <limits>
 #include <span>
 
 namespace opsmith::engine {
@@ -153,13 +154,15 @@ void StepInputs::write_frequencies(std::byte* buffer) const {
 }
 
 void StepInputs::write_sampling(std::byte* buffer) const {
+  // vLLM's rule. Noise is there to repeat transformers, which has none.
+  const double greedy_below = reads_noise_ ? std::numeric_limits<float>::min() : 1e-5;
   auto* setting = settings.in<double>(buffer);
   auto* stream = streams.in<int64_t>(buffer);
   for (const Chunk& chunk : step_.chunks) {
     if (!chunk.samples) continue;
     const Sequence& sequence = *chunk.sequence;
     const SamplingParams& params = sequence.request->params;
-    *setting++ = params.temperature;
+    *setting++ = params.temperature < greedy_below ? 0 : params.temperature;
     *setting++ = params.top_k > 0 && params.top_k < model_.vocabulary ? static_cast<double>(params.top_k) : 0;
     *setting++ = params.top_p;
     *setting++ = params.min_p;

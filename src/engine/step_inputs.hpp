@@ -11,7 +11,7 @@
 
 namespace opsmith::engine {
 
-// An array in a buffer: a vector, or with `columns` a matrix. One of no rows stands for None.
+// An array in a buffer: a vector, or with `columns` a matrix. An optional one is absent if it has no rows.
 struct Region {
   int64_t offset = 0;  // in bytes
   Type type = Type::kInt32;

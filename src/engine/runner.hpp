@@ -1,0 +1,94 @@
+// Runs steps on the device. Each is one upload, one call of the op's `forward`, which samples too, and one download.
+//
+// Two may be queued at once, in alternate slots. The later reads the earlier's tokens where they lie, on the device:
+//
+//   host     launch 1 | launch 2 | wait for 1 ... | launch 3 | wait for 2 ...
+//   device            | step 1 .................. | step 2 ..................
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "engine/kv_cache.hpp"
+#include "engine/model.hpp"
+#include "engine/options.hpp"
+#include "engine/scheduler.hpp"
+#include "engine/step_inputs.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/op_library.hpp"
+#include "runtime/stream.hpp"
+
+namespace opsmith::engine {
+
+// What a step sampled. It can be read after `wait`, until the next step but one is launched.
+class Picks {
+ public:
+  void wait() const { done_.wait(); }
+
+  int64_t path() const { return path_; }
+  int32_t token(int64_t row) const { return picks_.in<int32_t>(host_)[row]; }
+  // False if the scores held NaN or infinity, or allowed no token.
+  bool is_valid(int64_t row) const { return picks_.in<int32_t>(host_)[picks_.columns + row] == 0; }
+  // The pick, then the `count` best.
+  std::vector<Logprob> logprobs(int64_t row, int64_t count) const;
+
+ private:
+  friend class Runner;
+
+  Region picks_, top_tokens_, top_logprobs_;
+  int64_t bytes_ = 0;
+  std::byte* device_ = nullptr;
+  std::byte* host_ = nullptr;
+  int64_t path_ = 0;
+  runtime::Event done_;
+};
+
+class Runner {
+ public:
+  Runner(const Model& model, runtime::Allocator& allocator, runtime::Stream& stream, const EngineOptions& options);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  ~Runner();
+
+  // Queues the step. `previous` is the one step that has not been waited for, if there is one. If this throws,
+  // `previous` is unharmed, and only the cache's slots for this step's tokens may have been written.
+  Picks launch(const Step& step, const KvCache& cache, const Picks* previous, const float* noise,
+               runtime::Resources resources);
+
+ private:
+  struct Block {
+    runtime::Buffer memory;
+    int64_t bytes = 0;
+  };
+  struct Slot {
+    Block host_inputs, host_picks, device_picks;
+  };
+
+  void reserve(Block& block, int64_t bytes, bool on_host);
+  void reserve_activations(const Step& step, const runtime::Resources& resources);
+  Picks place_picks(int64_t rows, const StepInputs& inputs, Slot& slot);
+  int64_t forward(const Step& step, const StepInputs& inputs, const KvCache& cache, const Picks* previous,
+                  const float* noise, const Picks& picks, const runtime::Resources& resources) const;
+
+  TensorArgument tensor(const std::byte* buffer, const Region& region) const;
+  TensorArgument optional_tensor(const std::byte* buffer, const Region& region) const;
+  template <class... Arguments>
+  runtime::Result call(const runtime::Function& function, const runtime::Resources& resources,
+                       const Arguments&... arguments) const;
+
+  const Model& model_;
+  runtime::Allocator& allocator_;
+  runtime::Stream& stream_;
+  const EngineOptions& options_;
+  const runtime::Function &batch_, &inputs_, &sampling_, &forward_, &workspace_size_, &scratch_size_;
+
+  std::array<Slot, 2> slots_;
+  Block device_inputs_;
+  Block activations_;  // which holds the next three
+  Region workspace_, logits_, scratch_;
+  int64_t token_capacity_ = 0;
+  runtime::Event last_;
+};
+
+}  // namespace opsmith::engine
