@@ -2,15 +2,15 @@
 #pragma once
 
 #include "common/simd.hpp"
-#include "matrix.hpp"
+#include "cpu/kernels.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 
 using inference::Coding;
+using inference::kRun;
 
-// Weights are read in runs of this many, which fill whole bytes. Decoding reads nothing outside its run, and gives
-// values in units of unit_of(coding). Work that neighbouring vectors share is done once if their loop is unrolled.
-inline constexpr int kRun = 32;
+// Decoding reads nothing outside its run, and gives values in units of unit_of(coding). Work that neighbouring vectors
+// share is done once if their loop is unrolled.
 
 OPSMITH_INLINE int32_t word_at(const uint8_t* bytes) {
   int32_t word;

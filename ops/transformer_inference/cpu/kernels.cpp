@@ -1,16 +1,19 @@
 // One source for all the kernels, since each source is compiled once for every instruction set.
 #include "cpu/kernels.hpp"
 
-#include "cpu/attention.hpp"
-#include "cpu/column_products.hpp"
-#include "cpu/products.hpp"
+#include "cpu/decode_attention.hpp"
+#include "cpu/flash_attention.hpp"
+#include "cpu/gemm.hpp"
+#include "cpu/gemv.hpp"
+#include "cpu/kv_append.hpp"
 #include "cpu/rows.hpp"
+#include "cpu/split_k.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 
 const inference::CpuKernels& inference_kernels() {
-  static constexpr inference::CpuKernels kKernels{multiply, multiply_split, reduce_splits, append,
-                                                  attend,   normalize,      convert};
+  static constexpr inference::CpuKernels kKernels{
+      gemv, multiply_split, reduce_splits, gemm_kernels, append, decode_attention, flash_attention, normalize, convert};
   return kKernels;
 }
 

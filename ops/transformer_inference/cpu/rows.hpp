@@ -4,11 +4,27 @@
 #include "common/simd.hpp"
 #include "jobs.hpp"
 
+// A tile stays in registers only if its loops are unrolled.
+#ifdef __GNUC__
+#define OPSMITH_UNROLL_TILE _Pragma("GCC unroll 16")
+#else
+#define OPSMITH_UNROLL_TILE
+#endif
+
+// For other inner loops. The baseline gains nothing from it, and would take far longer to compile.
+#if defined(__GNUC__) && !defined(OPSMITH_SIMD_BASELINE)
+#define OPSMITH_UNROLL _Pragma("GCC unroll 8")
+#else
+#define OPSMITH_UNROLL
+#endif
+
 namespace opsmith::OPSMITH_ISA {
 
 inline constexpr int64_t kCacheLine = 64;
 
 OPSMITH_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+OPSMITH_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+OPSMITH_INLINE int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
 template <class Element>
 OPSMITH_INLINE void prefetch_all(const Element* from, int64_t count) {

@@ -7,7 +7,7 @@
 #include <bit>
 #include <memory>
 
-#include "cpu/spreading.hpp"
+#include "cpu/parallel.hpp"
 
 namespace opsmith::inference {
 namespace {
@@ -30,7 +30,9 @@ int64_t splits_for(const Product& product) {
                                        std::bit_ceil(static_cast<uint64_t>(ceil_div(columns, kMaxColumns)))));
 }
 
-void multiply_few(const Context& context, const Product& product) {
+}  // namespace
+
+void multiply_split_k(const Context& context, const Product& product) {
   const CpuKernels& kernels = kernels_for(context);
   const int64_t rows = product.linear.rows;
   const int64_t pieces = ceil_div(rows, kPieceRows);
@@ -56,13 +58,6 @@ void multiply_few(const Context& context, const Product& product) {
                        [&](int64_t begin, int64_t end) {
                          kernels.reduce_splits(job, begin * kPieceRows, std::min(end * kPieceRows, rows));
                        });
-}
-
-}  // namespace
-
-void multiply_column_major(const Context& context, const Product& job) {
-  for (int64_t first = 0; first < job.tokens; first += kMaxPartialTokens)
-    multiply_few(context, job.for_tokens(first, kMaxPartialTokens));
 }
 
 }  // namespace opsmith::inference

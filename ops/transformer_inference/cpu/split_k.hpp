@@ -4,7 +4,7 @@
 // output's terms depends on the split alone, so neither blocks nor threads can change a result.
 #pragma once
 
-#include "cpu/column_panels.hpp"
+#include "cpu/split_k_panels.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 
@@ -16,8 +16,8 @@ using inference::PartialProduct;
 inline constexpr int64_t kBlockSums = 12288;
 
 inline void finish_all(const Product& job, int64_t token, int64_t first, int64_t count, float* sums) {
-  for (int64_t row = 0; row < count; row += kStripTiles)
-    finish(job, token, first + row, smaller(kStripTiles, count - row), sums + row);
+  for (int64_t row = 0; row < count; row += kPiece)
+    epilogue(job, token, first + row, smaller(kPiece, count - row), sums + row);
 }
 
 template <class Element>
@@ -61,7 +61,7 @@ inline void multiply_split(const PartialProduct& job, int64_t split, int64_t beg
 
 // The partial sums lie in other cores' caches, so they are all asked for before the first is needed, and only read.
 inline void reduce_splits(const PartialProduct& job, int64_t begin, int64_t end) {
-  constexpr int64_t kGathered = 8 * kStripTiles;
+  constexpr int64_t kGathered = kPiece;
   for (int64_t token = 0; token < job.product.tokens; ++token) {
     for (int64_t split = 0; split < job.splits; ++split) prefetch_all(job.sums_of(split, token) + begin, end - begin);
   }

@@ -7,14 +7,8 @@
 //     columns ->  | 0 1 2 ...   | 0 1 2 ...   | 0 1 2 ...   | 0 1 2 ...   |    the panel that takes each
 #pragma once
 
-#include "cpu/products.hpp"
-
-// A tile stays in registers only if its loops are unrolled.
-#ifdef __GNUC__
-#define OPSMITH_UNROLL_TILE _Pragma("GCC unroll 8")
-#else
-#define OPSMITH_UNROLL_TILE
-#endif
+#include "cpu/epilogue.hpp"
+#include "cpu/kernels.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 

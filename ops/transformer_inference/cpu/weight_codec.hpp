@@ -1,6 +1,8 @@
 // Gives a run of weights as vectors of floats, however they are stored. For kernels.cpp only.
 #pragma once
 
+#include <type_traits>
+
 #include "common/tiles.hpp"
 #include "cpu/decoding.hpp"
 
@@ -51,5 +53,14 @@ class FloatRun {
   float values_[kRun];
   const Element* run_;
 };
+
+// Calls body(std::type_identity<CodedRun<coding>>{}).
+template <class Body>
+OPSMITH_INLINE auto with_coded_run(Coding coding, Body body) {
+  if (coding == Coding::kInt8) return body(std::type_identity<CodedRun<Coding::kInt8>>{});
+  if (coding == Coding::kInt4) return body(std::type_identity<CodedRun<Coding::kInt4>>{});
+  if (coding == Coding::kFp8) return body(std::type_identity<CodedRun<Coding::kFp8>>{});
+  return body(std::type_identity<CodedRun<Coding::kFp6>>{});
+}
 
 }  // namespace opsmith::OPSMITH_ISA

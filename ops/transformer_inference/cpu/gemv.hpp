@@ -1,23 +1,15 @@
-// GEMV and small GEMM for row-major weights, on one thread. For kernels.cpp only.
+// GEMV for row-major weights and a few tokens, on one thread. For kernels.cpp only.
+//
+// Each output is a dot product along the lanes. Weights are decoded in registers and nothing is packed.
 #pragma once
 
-#include "common/simd_math.hpp"
+#include "cpu/epilogue.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/rows.hpp"
-#include "cpu/runs.hpp"
-
-// The baseline gains nothing from it, and would take far longer to compile.
-#if defined(__GNUC__) && !defined(OPSMITH_SIMD_BASELINE)
-#define OPSMITH_UNROLL _Pragma("GCC unroll 8")
-#else
-#define OPSMITH_UNROLL
-#endif
+#include "cpu/weight_codec.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 
 using inference::kTileRows;
-using inference::Linear;
-using inference::Product;
 
 // A few rows times a few tokens, with all the sums in registers.
 struct Tile {
@@ -87,18 +79,15 @@ void multiply_tokens(Tile& tile, int64_t tokens) {
 }
 
 inline auto tile_multiplier(const Linear& linear) {
-  if (linear.coding == Coding::kInt8) return &multiply_tokens<CodedRun<Coding::kInt8>>;
-  if (linear.coding == Coding::kInt4) return &multiply_tokens<CodedRun<Coding::kInt4>>;
-  if (linear.coding == Coding::kFp8) return &multiply_tokens<CodedRun<Coding::kFp8>>;
-  if (linear.coding == Coding::kFp6) return &multiply_tokens<CodedRun<Coding::kFp6>>;
+  if (linear.coded())
+    return with_coded_run(linear.coding, [](auto run) { return &multiply_tokens<typename decltype(run)::type>; });
   return with_element(linear.weight.type, [](auto element) { return &multiply_tokens<FloatRun<decltype(element)>>; });
 }
 
 // The columns after a row's last whole run.
 inline void add_last_columns(const Linear& linear, int64_t row, const float* x, int64_t tokens, float* sums) {
   for (int64_t column = linear.columns / kRun * kRun; column < linear.columns; ++column) {
-    const float weight =
-        linear.coded() ? linear.decoded(row, column) : linear.weight.get(row * linear.columns + column);
+    const float weight = linear.at(row, column);
     for (int64_t token = 0; token < tokens; ++token)
       sums[token * kTileRows] += weight * x[token * linear.columns + column];
   }
@@ -106,29 +95,7 @@ inline void add_last_columns(const Linear& linear, int64_t row, const float* x, 
 
 // Sums are gathered for this many tiles and tokens, and then finished together.
 inline constexpr int64_t kStripTiles = 32;
-inline constexpr int64_t kStripTokens = 36;
-
-// Makes the outputs of `count` rows from their sums, of which there are at most kStripTiles, in whole vectors.
-inline void finish(const Product& job, int64_t token, int64_t row, int64_t count, float* sums) {
-  if (job.linear.bias) {
-    float biases[kStripTiles];
-    convert(job.linear.bias + row, {biases}, count);
-    for (int64_t index = 0; index < count; ++index) sums[index] += biases[index];
-  }
-  if (const inference::Logistic gate = logistic_of(job.activation); gate.linear != 0) {
-    for (int64_t index = 0; index < count; index += kLanes) {
-      const Vector x = load(sums + index);
-      const Vector slope = multiply_add(times(x, splat(-gate.cubic)), x, splat(-gate.linear));
-      store(sums + index, divide(x, add(splat(1), exponential(times(x, slope)))));
-    }
-  } else if (job.activation != inference::Activation::kIdentity) {
-    for (int64_t index = 0; index < count; ++index) sums[index] = activate(job.activation, sums[index]);
-  }
-  const int64_t place = token * job.out_stride + row;
-  for (int64_t index = 0; job.factor != nullptr && index < count; ++index) sums[index] *= job.factor[place + index];
-  for (int64_t index = 0; job.residual != nullptr && index < count; ++index) sums[index] += job.residual[place + index];
-  convert({sums}, job.out + place, count);
-}
+inline constexpr int64_t kStripTokens = 12;
 
 // Each tile has a row from each of four streams, which lie `spacing` rows apart.
 struct Strip {
@@ -164,12 +131,12 @@ inline void multiply_strip(const Product& job, const Strip& strip) {
     if (row >= strip.end) continue;
     float of_stream[kStripTiles] = {};
     for (int64_t index = 0; index < strip.tiles; ++index) of_stream[index] = sums[index][place];
-    finish(job, strip.token + place / kTileRows, row, smaller(strip.tiles, strip.end - row), of_stream);
+    epilogue(job, strip.token + place / kTileRows, row, smaller(strip.tiles, strip.end - row), of_stream);
   }
 }
 
 // Memory is read as four long streams, one through each quarter of the range.
-inline void multiply(const Product& job, int64_t begin, int64_t end) {
+inline void gemv(const Product& job, int64_t begin, int64_t end) {
   const int64_t spacing = ceil_div<int64_t>(end - begin, kTileRows);
   for (int64_t done = 0; done < spacing; done += kStripTiles) {
     for (int64_t token = 0; token < job.tokens; token += kStripTokens) {

@@ -1,4 +1,7 @@
-// Attention on one thread. For kernels.cpp only.
+// Attention for one new token, on one thread. For kernels.cpp only.
+//
+// Memory is the limit, so keys and values are read where they lie, once for the query heads that share them (GQA), and
+// the next chunk of them is prefetched meanwhile. The softmax is online, a chunk at a time.
 #pragma once
 
 #include "common/simd_math.hpp"
@@ -10,46 +13,35 @@ namespace opsmith::OPSMITH_ISA {
 using inference::Attention;
 using inference::Batch;
 
-inline void alter_head(float* head, const inference::Norm& norm, const float* rope, int64_t size) {
-  if (norm.weight) normalize({norm, head, {}, 1, {head}}, 0);
-  const int64_t half = size / 2;
-  for (int64_t pair = 0; rope != nullptr && pair < half; ++pair) {
-    const float first = head[pair];
-    const float second = head[half + pair];
-    head[pair] = first * rope[pair] - second * rope[half + pair];
-    head[half + pair] = second * rope[pair] + first * rope[half + pair];
-  }
-}
-
-inline void append(const Attention& job, const Batch& batch, int32_t token) {
-  const int64_t size = job.heads.size;
-  const int32_t sequence = batch.sequence_of(token);
-  const int32_t position = batch.past(sequence) + token - batch.first_token(sequence);
-  const float* rope = job.rope == nullptr ? nullptr : job.rope + token * size;
-  for (int64_t head = 0; head < job.heads.queries; ++head)
-    alter_head(job.query_of(token, head), job.scoring.query_norm, rope, size);
-  for (int64_t key_head = 0; key_head < job.heads.keys; ++key_head) {
-    float* key = job.key_of(token, key_head);
-    alter_head(key, job.scoring.key_norm, rope, size);
-    const Floats slot = batch.cache.data + batch.key_offset(job.layer, sequence, key_head, position);
-    convert({key}, slot, size);
-    convert({key + job.heads.key_width()}, slot + batch.cache.value_offset, size);
-  }
-}
-
 // Keys are taken a chunk at a time, by up to this many heads of their group, so that memory gives each only once.
 inline constexpr int64_t kChunk = 64;
 inline constexpr int64_t kHeadsAtOnce = 8;
 
+// Where a chunk's keys lie. They may be in several pages.
+template <class Element>
+struct KeyRows {
+  int64_t count;
+  const Element* rows[kChunk];
+
+  void find(const Attention& job, const Batch& batch, const inference::Span& span, int32_t first) {
+    count = smaller(kChunk, span.end - first);
+    for (int32_t key = 0; key < count;) {
+      const Element* row =
+          batch.cache.data.as<Element>() + batch.key_offset(job.layer, span.sequence, span.key_head, first + key);
+      const int64_t end = smaller(int64_t{key} + batch.cache.rest_of_page(first + key), count);
+      for (; key < end; ++key, row += batch.cache.slot_stride) rows[key] = row;
+    }
+  }
+};
+
 // Neighbouring query heads, and what they have made of a chunk.
 template <class Element>
 struct Chunk {
-  int64_t size;    // of a head
-  int64_t stride;  // from one key to the next
+  int64_t size;  // of a head
+  int64_t value_offset;
   int64_t count;
-  bool is_last;  // of its page or its span
-  const Element* keys;
-  const Element* values;
+  const Element* const* keys;
+  const KeyRows<Element>* next;
   const float* queries;
   float* out;
   float kept[kHeadsAtOnce];  // what the earlier chunks' share of `out` is multiplied by
@@ -60,8 +52,8 @@ struct Chunk {
 // streams, since memory serves one alone at two thirds of the speed.
 template <class Element>
 OPSMITH_INLINE void fetch_next(const Chunk<Element>& chunk, int64_t half, int64_t turn, int64_t column, int64_t count) {
-  const int64_t row = kChunk + (turn & 2) * (kChunk / 4) + half * (kChunk / 4) + (turn >> 2);
-  if (!chunk.is_last) prefetch_all(((turn & 1) == 0 ? chunk.keys : chunk.values) + row * chunk.stride + column, count);
+  const int64_t row = (turn & 2) * (kChunk / 4) + half * (kChunk / 4) + (turn >> 2);
+  if (row < chunk.next->count) prefetch_all(chunk.next->rows[row] + (turn & 1) * chunk.value_offset + column, count);
 }
 
 // Dot products with four keys. Beyond the chunk's end, its last key stands in.
@@ -72,7 +64,7 @@ OPSMITH_INLINE void score(Chunk<Element>& chunk, int64_t head, int64_t key) {
   const Element* keys[4];
   Vector sums[Heads][4];
   for (int k = 0; k < 4; ++k) {
-    keys[k] = chunk.keys + smaller(key + k, chunk.count - 1) * chunk.stride;
+    keys[k] = chunk.keys[smaller(key + k, chunk.count - 1)];
     for (int h = 0; h < Heads; ++h) sums[h][k] = splat(0);
   }
   int64_t index = 0;
@@ -127,7 +119,7 @@ OPSMITH_INLINE void blend_columns(const Chunk<Element>& chunk, int64_t head, int
   for (int64_t key = 0; key < chunk.count; ++key) {
     fetch_next(chunk, 1, key, column, int64_t{Vectors} * kLanes);
     for (int v = 0; v < Vectors; ++v) {
-      const Vector part = load(chunk.values + key * chunk.stride + column + v * kLanes);
+      const Vector part = load(chunk.keys[key] + chunk.value_offset + column + v * kLanes);
       for (int h = 0; h < Heads; ++h) sums[h][v] = multiply_add(splat(chunk.weights[head + h][key]), part, sums[h][v]);
     }
   }
@@ -148,7 +140,7 @@ void blend(const Chunk<Element>& chunk, int64_t head) {
       float& out = chunk.out[h * chunk.size + column];
       out *= chunk.kept[h];
       for (int64_t key = 0; key < chunk.count; ++key)
-        out += chunk.weights[h][key] * widen(chunk.values[key * chunk.stride + column]);
+        out += chunk.weights[h][key] * widen(chunk.keys[key][chunk.value_offset + column]);
     }
   }
 }
@@ -161,22 +153,23 @@ void attend_heads(const Attention& job, const Batch& batch, const inference::Spa
   const int64_t first_head = span.key_head * job.heads.group() + member;
   Chunk<Element> chunk{};
   chunk.size = size;
-  chunk.stride = batch.cache.slot_stride;
+  chunk.value_offset = batch.cache.value_offset;
   chunk.queries = job.query_of(span.token, first_head);
   chunk.out = span.out + member * size;
   inference::Softmax softmaxes[kHeadsAtOnce];
   memset(chunk.out, 0, static_cast<size_t>(heads * size) * sizeof(float));
 
-  for (int32_t first = span.begin; first < span.end; first += static_cast<int32_t>(chunk.count)) {
-    const int64_t adjacent = smaller(batch.cache.rest_of_page(first), span.end - first);
-    chunk.count = smaller(kChunk, adjacent);
-    chunk.is_last = adjacent <= kChunk;
-    chunk.keys = batch.cache.data.as<Element>() + batch.key_offset(job.layer, span.sequence, span.key_head, first);
-    chunk.values = chunk.keys + batch.cache.value_offset;
-    for (int64_t key = 0; (first == span.begin || batch.cache.slot_of(first) == 0) && key < chunk.count; ++key) {
-      prefetch_all(chunk.keys + key * chunk.stride, size);
-      prefetch_all(chunk.values + key * chunk.stride, size);
-    }
+  KeyRows<Element> found[2];
+  found[0].find(job, batch, span, span.begin);
+  for (int64_t key = 0; key < found[0].count; ++key) {
+    prefetch_all(found[0].rows[key], size);
+    prefetch_all(found[0].rows[key] + chunk.value_offset, size);
+  }
+  for (int32_t first = span.begin, now = 0; first < span.end; first += kChunk, now = 1 - now) {
+    found[1 - now].find(job, batch, span, first + int32_t{kChunk});
+    chunk.count = found[now].count;
+    chunk.keys = found[now].rows;
+    chunk.next = &found[1 - now];
     for (int64_t key = 0; key < chunk.count; key += 4) {
       for (int64_t turn = key; turn < key + 4; ++turn) fetch_next(chunk, 0, turn, 0, size);
       for (int64_t head = 0; head + 2 <= heads; head += 2) score<2>(chunk, head, key);
@@ -203,7 +196,7 @@ void attend_heads(const Attention& job, const Batch& batch, const inference::Spa
   }
 }
 
-inline void attend(const Attention& job, const Batch& batch, const inference::Span& span) {
+inline void decode_attention(const Attention& job, const Batch& batch, const inference::Span& span) {
   const int64_t group = job.heads.group();
   with_element(batch.cache.data.type, [&](auto element) {
     for (int64_t member = 0; member < group; member += kHeadsAtOnce)

@@ -1,0 +1,136 @@
+// Chooses a matrix kernel for a projection, and shares its outputs among threads.
+#include <algorithm>
+#include <span>
+
+#include "backend.hpp"
+#include "cpu/parallel.hpp"
+
+namespace opsmith::inference {
+namespace {
+
+// Longer inputs are taken in passes, which bounds the scratch memory.
+constexpr int64_t kPassTokens = 512;
+
+// Calls body(product, begin, end) for each matrix's rows among the job's outputs [begin, end). A gate's rows and those
+// that it multiplies thus stay on one thread.
+template <class Body>
+void for_parts(const Projection& job, int64_t begin, int64_t end, Body body) {
+  int64_t first = 0;
+  for (int index = 0; index < job.matrices.count; ++index) {
+    const int64_t rows = job.matrices.parts[index].rows;
+    if (begin < first + rows && end > first)
+      body(job.part(index), std::max<int64_t>(begin - first, 0), std::min(end - first, rows));
+    if (!job.matrices.gated) first += rows;
+  }
+}
+
+// Shares out `rows` rows of the job's row-major weights, in whole tiles.
+template <class Body>
+void for_rows(const Context& context, int64_t rows, const Projection& job, Body body) {
+  context.parallel_for(ceil_div<int64_t>(rows, kTileRows), grain_for(kTileRows * job.matrices.columns() * job.tokens),
+                       [&](int64_t begin, int64_t end) { body(begin * kTileRows, std::min(end * kTileRows, rows)); });
+}
+
+bool has_column_major(const Matrices& matrices) {
+  return std::ranges::any_of(std::span(matrices.parts, static_cast<size_t>(matrices.count)), &Linear::column_major);
+}
+
+void run_gemv(const Context& context, const Projection& job) {
+  const auto gemv = kernels_for(context).gemv;
+  if (!has_column_major(job.matrices)) {
+    return for_rows(context, job.matrices.outputs(), job,
+                    [&](int64_t begin, int64_t end) { for_parts(job, begin, end, gemv); });
+  }
+  for (int index = 0; index < job.matrices.count; ++index) {
+    const Product part = job.part(index);
+    if (part.linear.column_major) {
+      multiply_split_k(context, part);
+    } else {
+      for_rows(context, part.linear.rows, job, [&](int64_t begin, int64_t end) { gemv(part, begin, end); });
+    }
+  }
+}
+
+// Where part `index` of `count` items starts, if they are cut evenly at multiples of `unit`.
+int64_t cut_at(int64_t index, int64_t parts, int64_t count, int64_t unit) {
+  return std::min(ceil_div(count, unit) * index / parts * unit, count);
+}
+
+PackedInputs pack_inputs(const Context& context, const GemmKernels& gemm, const Projection& job, Buffer& memory) {
+  const int64_t columns = job.matrices.columns();
+  const int64_t chunks = ceil_div(columns, kChunkWords * gemm.word_columns);
+  const int64_t chunk_columns = ceil_div(columns, chunks * kRun) * kRun;
+  const int64_t groups = ceil_div(job.tokens, gemm.group_tokens);
+  const int64_t group_words = chunk_columns / gemm.word_columns * gemm.group_tokens;
+  const PackedInputs inputs{
+      memory.reserve(chunks * groups * group_words), job.tokens, columns, groups, chunk_columns, group_words};
+  for_each(context, groups * chunks, 4 * group_words,
+           [&](int64_t index) { gemm.pack_inputs(job.x.as<float>(), inputs, index / chunks, index % chunks); });
+  return inputs;
+}
+
+void run_gemm(const Context& context, const GemmKernels& gemm, const Projection& job, Scratch& scratch) {
+  const PackedInputs inputs = pack_inputs(context, gemm, job, scratch.shared);
+  const int64_t rows = job.matrices.outputs();
+  // Column-major weights are cut at whole cache lines.
+  const int64_t unit =
+      has_column_major(job.matrices) ? kPackedRows / 2 / gemm.strip_rows * gemm.strip_rows : gemm.strip_rows;
+  const int64_t units = ceil_div(rows, unit);
+  const int64_t token_blocks = ceil_div(inputs.groups, gemm.max_groups);
+  // Blocks are as large as the cache allows, and as many as give every thread the same number.
+  const int64_t threads = threads_for(context, rows * inputs.columns * inputs.groups);
+  const int64_t rounds = ceil_div(ceil_div(units, kGemmRows / unit) * token_blocks, threads);
+  const int64_t row_blocks = std::min(ceil_div(rounds * threads, token_blocks), units);
+  const int64_t padded_rows = ceil_div(units, row_blocks) * unit + gemm.group_tokens;
+  const int64_t sums = padded_rows * std::min(inputs.groups, gemm.max_groups) * gemm.group_tokens;
+  const PerThread memory(scratch.per_thread, threads, kPackedRows * kChunkWords + sums);
+
+  run_tasks(context, row_blocks * token_blocks, threads, [&](int64_t index, int64_t thread) {
+    const int64_t group = cut_at(index % token_blocks, token_blocks, inputs.groups, 2);
+    const int64_t groups = cut_at(index % token_blocks + 1, token_blocks, inputs.groups, 2) - group;
+    for_parts(job, cut_at(index / token_blocks, row_blocks, rows, unit),
+              cut_at(index / token_blocks + 1, row_blocks, rows, unit),
+              [&](const Product& part, int64_t begin, int64_t end) {
+                gemm.multiply(part, inputs, {begin, end - begin, group, groups, memory.of(thread)});
+              });
+  });
+}
+
+void run_pass(const Context& context, Projection job, Scratch& scratch) {
+  if (job.norm.weight) {
+    float* normed = scratch.normed.reserve(job.tokens * job.matrices.columns());
+    run(context, Normalization{job.norm, job.x.as<float>(), {}, job.tokens, {normed}});
+    job.x = {normed};
+  }
+  const Linear& first = job.matrices.parts[0];
+  const bool takes_bfloat16 = job.may_round_inputs && (first.coded() || first.weight.type == Type::kBfloat16);
+  const GemmKernels& gemm = kernels_for(context).gemm(takes_bfloat16);
+  if (job.tokens >= (has_column_major(job.matrices) ? kMaxPartialTokens + 1 : gemm.min_tokens)) {
+    run_gemm(context, gemm, job, scratch);
+  } else {
+    run_gemv(context, job);
+  }
+}
+
+}  // namespace
+
+void project(const Context& context, const Projection& job, Scratch& scratch) {
+  const int64_t passes = ceil_div(job.tokens, kPassTokens);
+  constexpr int64_t kWholeGroups = 32;
+  for (int64_t index = 0; index < passes; ++index) {
+    const int64_t first = cut_at(index, passes, job.tokens, kWholeGroups);
+    Projection pass = job;
+    pass.tokens = cut_at(index + 1, passes, job.tokens, kWholeGroups) - first;
+    pass.x = job.x + first * job.matrices.columns();
+    pass.out = job.out + first * job.matrices.outputs();
+    if (job.residual != nullptr) pass.residual += first * job.matrices.outputs();
+    run_pass(context, pass, scratch);
+  }
+}
+
+void run(const Context& context, const Projection& job) {
+  Scratch scratch;
+  project(context, job, scratch);
+}
+
+}  // namespace opsmith::inference
