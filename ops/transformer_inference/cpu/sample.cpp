@@ -1,121 +1,202 @@
-// Sampling, one thread a sequence.
+// Sampling, one thread a row. A thread has a slot of the scratch: a row of scores, and as much room for selection. A
+// pass over the scores skips the chunks whose largest is too low to matter.
 #include <algorithm>
-#include <cmath>
+#include <array>
 #include <functional>
 #include <new>
 #include <numeric>
 #include <span>
 
 #include "backend.hpp"
+#include "cpu/sample_loops.hpp"
 
 namespace opsmith::inference {
 namespace {
 
-void fill_scores(const Sampling& job, int64_t sequence, float* scores) {
-  const int64_t row = sequence * job.vocabulary;
-  with_element(job.logits.type, [&](auto element) {
-    const auto* logits = job.logits.as<decltype(element)>() + row;
-    for (int64_t token = 0; token < job.vocabulary; ++token)
-      scores[token] = job.score(widen(logits[token]), job.seen[row + token] != 0);
-  });
-  if (!job.forbid_stop) return;
-  for (const int64_t token : std::span(job.stop_tokens, static_cast<size_t>(job.stop_count))) {
-    if (token >= 0 && token < job.vocabulary) scores[token] = -INFINITY;
-  }
-}
+constexpr int64_t kMaxSlots = 16;
 
-// What top-k and then top-p keep.
-struct Cutoff {
-  float top_k_lowest = -INFINITY;
-  float lowest = -INFINITY;
-  int64_t dropped_ties = 0;  // of the tokens with the lowest score
+struct Best {
+  float value = -INFINITY;
+  int32_t token = 0;
 };
 
-// `candidates` holds all the scores, and is reordered.
-Cutoff find_cutoff(const Sampling& job, float best, std::span<float> candidates) {
-  float top_k_lowest = -INFINITY;
-  auto end = candidates.end();
-  if (job.top_k < job.vocabulary) {
-    const auto last = candidates.begin() + (job.top_k - 1);
-    std::nth_element(candidates.begin(), last, end, std::greater<>());
-    top_k_lowest = *last;
-    end = std::partition(last, end, [&](float score) { return score == top_k_lowest; });
+// As torch.argmax: the first NaN, or else the first of the largest.
+Best find_best(const SamplingLoops& loops, Floats values, int32_t count) {
+  Best best;
+  for (int32_t first = 0; first < count && !std::isnan(best.value); first += kChunkTokens) {
+    const float largest = loops.largest(values + first, std::min(kChunkTokens, count - first));
+    if (!(largest <= best.value)) best = {largest, first};
   }
-  if (job.tail_mass == 0) return {top_k_lowest, top_k_lowest};
-
-  // Rounded where torch's softmax and cumsum round, so that a cut which falls exactly on a token goes the same way.
-  std::sort(candidates.begin(), end);
-  double total = 0;
-  for (auto score = candidates.begin(); score != end; ++score) total += std::exp(*score - best);
-  const float unit = 1.0F / static_cast<float>(total);
-  auto kept = candidates.begin();
-  for (double cumulative = 0; kept + 1 != end; ++kept) {
-    cumulative += std::exp(*kept - best) * unit;
-    if (static_cast<float>(cumulative) > job.tail_mass) break;
-  }
-  return {top_k_lowest, *kept, kept - std::lower_bound(candidates.begin(), kept, *kept)};
+  const auto is_best = [&](float value) { return std::isnan(value) || value == best.value; };
+  while (!is_best(values.get(best.token))) ++best.token;
+  return best;
 }
 
-// Gives minus infinity to the tied tokens that come first in the sort. `room` has as many floats as `scores`.
-void drop_ties(const Sampling& job, const Cutoff& cutoff, std::span<float> scores, float* room) {
-  const std::span order(new (room) int32_t[scores.size()], scores.size());
-  std::iota(order.begin(), order.end(), 0);
-  const auto score_of = [&](int32_t token) -> float& { return scores[static_cast<size_t>(token)]; };
-  if (!job.stable_sort) {
-    // torch.sort calls std::sort on the whole row. The same comparisons leave ties in the same order.
-    std::replace_if(scores.begin(), scores.end(), [&](float score) { return score < cutoff.top_k_lowest; }, -INFINITY);
-    std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return score_of(a) < score_of(b); });
-  }
-  int64_t left = cutoff.dropped_ties;
-  for (const int32_t token : order) {
-    if (score_of(token) == cutoff.lowest && left-- > 0) score_of(token) = -INFINITY;
-  }
-}
+// The `Row` of sample_token.
+class ScoredRow {
+ public:
+  ScoredRow(const SamplingLoops& loops, const Sampling& job, int64_t row, float* slot)
+      : loops_(loops),
+        job_(job),
+        row_(row),
+        count_(static_cast<int32_t>(job.vocabulary)),
+        logits_(job.logits + row * job.vocabulary),
+        scores_(slot),
+        room_(slot + job.vocabulary) {}
 
-int64_t draw_token(std::span<const float> scores, const float* noise, float best, float lowest) {
-  size_t choice = 0;
-  float highest = -1;
-  for (size_t token = 0; token < scores.size(); ++token) {
-    if (scores[token] < lowest) continue;
-    const float draw = Sampling::draw(scores[token] - best, noise[token]);
-    if (draw > highest) {
-      highest = draw;
-      choice = token;
+  // Scores the logits, unless only their best is wanted and they are the scores.
+  Best score(const Rules& rules, bool marked, bool best_only) {
+    if (best_only && !marked && rules.temperature.value == 1) return find_best(loops_, logits_, count_);
+    loops_.divide(logits_, rules.temperature, scores_, count_);
+    if (marked) apply_marks(rules);
+    const Best best = find_best(loops_, {scores_}, count_);
+    best_ = best.value;
+    return best;
+  }
+
+  float score_of(int32_t token) const { return scores_[token]; }
+
+  // Gathers the scores above the kth largest so far, which rises whenever 2k have been gathered.
+  float kth_score(int64_t k, float lowest) {
+    float* end = room_;
+    const auto keep_k = [&] {
+      std::nth_element(room_, room_ + k - 1, end, std::greater<>());
+      lowest = room_[k - 1];
+      end = room_ + k;
+    };
+    for_each_chunk(lowest, [&](const ScoreChunk& chunk) {
+      end = std::copy_if(chunk.scores, chunk.scores + chunk.count, end, [&](float score) { return score > lowest; });
+      if (end - room_ >= 2 * k) keep_k();
+    });
+    if (end - room_ >= k) keep_k();
+    return lowest;
+  }
+
+  Tally tally(float score) const {
+    Tally tally;
+    for_each_chunk(score, [&](const ScoreChunk& chunk) { loops_.tally(chunk, best_, score, tally); });
+    return tally;
+  }
+
+  Mass mass_from(float lowest) const {
+    const Tally found = tally(lowest);
+    return found.mass_above + static_cast<Mass>(found.ties) * std::exp(lowest - best_);
+  }
+
+  int32_t draw(float lowest) const {
+    const Noise noise = Noise::of(job_, row_);
+    Best drawn{-1};
+    std::array<float, kChunkTokens> weights{};
+    for_each_chunk(lowest, [&](const ScoreChunk& chunk) {
+      if (!loops_.may_win(chunk, best_, lowest, noise, drawn.value, weights.data())) return;
+      for (int32_t token = chunk.first; token < chunk.first + chunk.count; ++token) {
+        const float weight = weights[static_cast<size_t>(token - chunk.first)];
+        if (noise.given == nullptr && weight < drawn.value * noise.uniform(token)) continue;
+        if (const float draw = weight / noise.at(token); draw > drawn.value) drawn = {draw, token};
+      }
+    });
+    return drawn.token;
+  }
+
+  void keep_ties(float score, int32_t ties, int32_t kept, float filtered) {
+    const std::span order(new (room_) int32_t[static_cast<size_t>(count_)], static_cast<size_t>(count_));
+    std::iota(order.begin(), order.end(), 0);
+    if (!job_.stable_sort) {
+      // torch.sort calls std::sort on the whole row. The same comparisons leave ties in the same order.
+      std::replace_if(scores_, scores_ + count_, [&](float own) { return own < filtered; }, -INFINITY);
+      std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return scores_[a] < scores_[b]; });
+    }
+    int32_t left = ties - kept;
+    for (const int32_t token : order) {
+      if (scores_[token] == score && left-- > 0) scores_[token] = -INFINITY;
     }
   }
-  return static_cast<int64_t>(choice);
+
+  // Fills `top` with the best tokens, the lowest first among equals.
+  void find_top(std::span<Best> top) const {
+    size_t found = 0;
+    float lowest = -INFINITY;
+    for_each_chunk(lowest, [&](const ScoreChunk& chunk) {
+      for (int32_t token = chunk.first; token < chunk.first + chunk.count; ++token) {
+        if (found == top.size() && scores_[token] <= lowest) continue;
+        size_t place = found < top.size() ? found++ : found - 1;
+        for (; place > 0 && top[place - 1].value < scores_[token]; --place) top[place] = top[place - 1];
+        top[place] = {scores_[token], token};
+        if (found == top.size()) lowest = top.back().value;
+      }
+    });
+  }
+
+ private:
+  // A score is made from its logit, so that a repeated mark changes nothing.
+  void apply_marks(const Rules& rules) {
+    const auto apply = [&](int32_t token, Mark mark) {
+      scores_[token] = mark == Mark::kForbid ? -INFINITY : rules.score(logits_.get(token), true);
+    };
+    if (job_.is_generation()) {
+      const uint8_t* seen = job_.generation.seen + row_ * count_;
+      for (int32_t token = 0; token < count_; ++token) {
+        if (seen[token] != 0) apply(token, Mark::kPenalize);
+      }
+    }
+    job_.for_each_mark(row_, 0, 1, apply);
+  }
+
+  // Visits the chunks with a score from `lowest` up. The visits may raise it.
+  template <class Visit>
+  void for_each_chunk(const float& lowest, Visit visit) const {
+    for (int32_t first = 0; first < count_; first += kChunkTokens) {
+      const ScoreChunk chunk{scores_ + first, first, std::min(kChunkTokens, count_ - first)};
+      if (lowest <= -FLT_MAX || loops_.largest({scores_ + first}, chunk.count) >= lowest) visit(chunk);
+    }
+  }
+
+  const SamplingLoops& loops_;
+  const Sampling& job_;
+  int64_t row_;
+  int32_t count_;
+  Floats logits_;
+  float* scores_;
+  float* room_;
+  float best_ = 0;
+};
+
+void pick_token(const Sampling& job, int64_t row, ScoredRow& scores) {
+  if (job.is_generation() && job.generation.status[row] != kRunning) return job.record(row, 0, false, false);
+  const Rules rules = Rules::of(job, row);
+  const Best best = scores.score(rules, job.has_marks(row), rules.greedy);
+  const bool valid = is_distribution(best.value);
+  job.record(row, valid && !rules.greedy ? sample_token(scores, rules, best.value) : best.token, !valid, !rules.greedy);
 }
 
-void sample_one(const Sampling& job, int64_t sequence) {
-  job.tokens[sequence] = job.pad_token;
-  if (job.status[sequence] != kRunning) return;
-  float* scores = job.scratch + sequence * 2 * job.vocabulary;
-  float* end = scores + job.vocabulary;
-  fill_scores(job, sequence, scores);
-  int64_t choice = std::max_element(scores, end) - scores;
-  if (job.noise == nullptr) return job.record(sequence, choice);
-
-  const float best = scores[choice];
-  if (!Sampling::can_draw(best)) {
-    job.status[sequence] = kInvalidScores;
-    return;
-  }
-  const Cutoff cutoff = find_cutoff(job, best, {end, std::copy(scores, end, end)});
-  const float* noise = job.noise + sequence * job.vocabulary;
-  choice = draw_token({scores, end}, noise, best, cutoff.lowest);
-  // Which of a tie are dropped matters only if one of them wins, which is rare.
-  if (scores[choice] == cutoff.lowest && cutoff.dropped_ties > 0) {
-    drop_ties(job, cutoff, {scores, end}, end);
-    choice = draw_token({scores, end}, noise, best, cutoff.lowest);
-  }
-  job.record(sequence, choice);
+void report_logprobs(const Sampling& job, int64_t row, ScoredRow& logits) {
+  const float best = logits.score(Rules::raw(), false, false).value;
+  if (!is_distribution(best)) return job.record_no_logprobs(row);
+  const auto log_total = static_cast<float>(std::log(logits.mass_from(-FLT_MAX)));
+  std::array<Best, 1 + kMaxLogprobs> entries;
+  const int32_t pick = job.requests.picks[row];
+  entries[0] = {logits.score_of(pick), pick};
+  const std::span reported(entries.data(), static_cast<size_t>(1 + job.requests.top_count));
+  if (reported.size() > 1) logits.find_top(reported.subspan(1));
+  int64_t column = 0;
+  for (const Best& entry : reported) job.record_logprob(row, column++, entry.token, entry.value - best - log_total);
+  const Tally tally = logits.tally(entries[0].value);
+  job.requests.picks[2 * job.rows + row] = tally.above + tally.ties;
 }
 
 }  // namespace
 
+int64_t sampling_scratch_floats(int64_t rows, int64_t vocabulary) { return std::min(rows, kMaxSlots) * 2 * vocabulary; }
+
 void run(const Context& context, const Sampling& job) {
-  context.parallel_for(job.sequences, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t sequence = begin; sequence < end; ++sequence) sample_one(job, sequence);
+  const SamplingLoops& loops = OPSMITH_FOR_ISA(context.isa(), sampling_loops)();
+  const int64_t slots = std::min({job.rows, kMaxSlots, int64_t{std::max(context.threads(), 1)}});
+  context.parallel_for(slots, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin * job.rows / slots; row < end * job.rows / slots; ++row) {
+      ScoredRow scores(loops, job, row, job.scratch + begin * 2 * job.vocabulary);
+      pick_token(job, row, scores);
+      if (job.requests.top_tokens != nullptr) report_logprobs(job, row, scores);
+    }
   });
 }
 

@@ -1,249 +1,112 @@
-// Sampling, one block a sequence, with no sort. Top-k and top-p both keep a score if what lies strictly above it weighs
-// less than a budget, so each comes down to finding the lowest score that is kept. Top-p may keep only some of the
-// tokens with that score, which is looked into only if one of them wins the draw.
-#include "common/warp.cuh"
+// Sampling with no sort, in two kernels:
+//
+//   summarize  all SMs read the logits once, and store each chunk's best score, weight and best draw in the scratch
+//   finish     a block a row picks the token. Without min-p, top-k and top-p it reads only the summaries
+//
+// Logprobs take the same two again, on the raw logits. A vocabulary of up to 8,192 tokens needs only `finish`, which
+// then makes the summaries itself, in shared memory.
+#include <algorithm>
+
+#include "common/launch.cuh"
 #include "cuda/kernels.cuh"
+#include "cuda/sample_row.cuh"
 
 namespace opsmith::inference {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kSummaryWarps = 8;
+constexpr int kFinishWarps = 32;
 
-// Unsigned integers that compare as the floats do. Both zeros give the same one.
-__device__ __forceinline__ uint32_t to_ordered(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+OPSMITH_INLINE bool is_small(int64_t vocabulary) { return chunks_of(vocabulary) <= kFinishWarps; }
+
+__device__ __forceinline__ ChunkSummary* summaries_of(const Sampling& job, int64_t row) {
+  return reinterpret_cast<ChunkSummary*>(job.scratch) + row * chunks_of(job.vocabulary);
 }
 
-__device__ __forceinline__ float from_ordered(uint32_t key) {
-  return __uint_as_float(key >> 31 != 0 ? key & 0x7fffffffU : ~key);
+template <Pass Kind>
+__global__ void __launch_bounds__(kSummaryWarps* kWarpSize) summarize(const __grid_constant__ Sampling job) {
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  const unsigned row_blocks = ceil_div(chunks_of(job.vocabulary), kSummaryWarps);
+  const int64_t row = blockIdx.x / row_blocks;
+  summarize_chunks<Kind, kSummaryWarps * kWarpSize>(job, row, blockIdx.x % row_blocks * kSummaryWarps,
+                                                    summaries_of(job, row));
 }
 
-// The largest value that the block is shown, and its token: the first, among equals.
-struct Best {
-  float value = -INFINITY;
-  uint32_t token = 0;
-
-  __device__ __forceinline__ void see(float candidate, uint32_t at) {
-    if (candidate > value) *this = {candidate, at};
-  }
-
-  // The better of two is the larger number.
-  __device__ __forceinline__ unsigned long long packed() const {
-    return static_cast<unsigned long long>(to_ordered(value)) << 32 | ~token;
-  }
-  __device__ __forceinline__ static Best unpacked(unsigned long long packed) {
-    return {from_ordered(static_cast<uint32_t>(packed >> 32)), ~static_cast<uint32_t>(packed)};
-  }
-
-  __device__ Best of_block() const { return unpacked(reduce_block(packed(), Max{})); }
-};
-
-// The largest key for which `enough(key)` holds, given that it holds for all below and for 0.
-template <class Enough>
-__device__ uint32_t bisect(int bits, Enough enough) {
-  uint32_t key = 0;
-  for (int bit = 31; bit >= 32 - bits; --bit) {
-    if (enough(key | 1U << bit)) key |= 1U << bit;
-  }
-  return key;
+__device__ __forceinline__ void pick_token(const Sampling& job, int64_t row, const Rules& rules,
+                                           SummarizedRow& scores) {
+  const Best best = scores.best();
+  const bool valid = is_distribution(best.value());
+  const int32_t token = valid && !rules.greedy ? sample_token(scores, rules, best.value()) : best.token();
+  if (threadIdx.x == 0) job.record(row, token, !valid, !rules.greedy);
 }
 
-// The lowest of `scores` that has less than `budget` of weight strictly above it. The budget is above 0.
-template <class Weight>
-__device__ float lowest_kept(const float* scores, int count, float budget, Weight weight) {
-  constexpr int kFewEnoughForPairs = 256;
-  if (count <= kFewEnoughForPairs) {
-    __shared__ float2 entries[kFewEnoughForPairs];
-    const float own = threadIdx.x < count ? scores[threadIdx.x] : INFINITY;
-    if (threadIdx.x < count) entries[threadIdx.x] = {own, weight(own)};
-    __syncthreads();
-    float above = 0;
-    for (int other = 0; threadIdx.x < count && other < count; ++other)
-      above += entries[other].x > own ? entries[other].y : 0.0F;
-    return -reduce_block(above < budget ? -own : -INFINITY, Max{}, -INFINITY);
+__device__ __forceinline__ void report_logprobs(const Sampling& job, int64_t row, const SummarizedRow& logits) {
+  const float best = logits.best().value();
+  if (!is_distribution(best)) {
+    if (threadIdx.x == 0) job.record_no_logprobs(row);
+    return;
   }
-  const uint32_t key = bisect(32, [&](uint32_t candidate) {
-    float from_here_up = 0;
-#pragma unroll 8
-    for (int index = threadIdx.x; index < count; index += kThreads) {
-      const float score = scores[index];
-      from_here_up += to_ordered(score) >= candidate ? weight(score) : 0.0F;
-    }
-    return reduce_block(from_here_up, Sum{}) >= budget;
-  });
-  return from_ordered(max(key, to_ordered(-INFINITY)));
-}
-
-// Copies the scores from `floor` up into `kept`, in an order that is always the same, and returns how many there are.
-__device__ int keep_from(uint32_t floor, const float* scores, int count, float* kept) {
-  __shared__ int of_warp[kWarpSize];
-  int own = 0;
-#pragma unroll 8
-  for (int token = threadIdx.x; token < count; token += kThreads) own += to_ordered(scores[token]) >= floor;
-  const int lane = threadIdx.x % kWarpSize;
-  int through_own = own;
-  for (int offset = 1; offset < kWarpSize; offset *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, through_own, offset);
-    if (lane >= offset) through_own += earlier;
-  }
-  if (lane == kWarpSize - 1) of_warp[threadIdx.x / kWarpSize] = through_own;
-  __syncthreads();
-  int next = through_own - own + reduce_lanes(lane < threadIdx.x / kWarpSize ? of_warp[lane] : 0, Sum{});
-#pragma unroll 8
-  for (int token = threadIdx.x; own > 0 && token < count; token += kThreads) {
-    const float score = scores[token];
-    if (to_ordered(score) >= floor) kept[next++] = score;
-  }
-  __syncthreads();
-  return reduce_lanes(of_warp[lane], Sum{});
-}
-
-// What top-k and then top-p keep.
-struct Cutoff {
-  float lowest;
-  float budget = INFINITY;  // top-p's, in units of the best token's probability
-};
-
-__device__ Cutoff find_cutoff(const Sampling& job, const float* scores, float* scratch, float thread_best, float best) {
-  int count = static_cast<int>(job.vocabulary);
-  float lowest = -INFINITY;
-  if (job.top_k < job.vocabulary) {
-    // If k threads each hold a score above some floor, the top k are all above it. Few others are.
-    constexpr int kFloorBits = 20;
-    const uint32_t floor = bisect(
-        kFloorBits, [&](uint32_t key) { return __syncthreads_count(to_ordered(thread_best) >= key) >= job.top_k; });
-    count = keep_from(floor, scores, count, scratch);
-    scores = scratch;
-    lowest = lowest_kept(scores, count, job.top_k, [](float) { return 1.0F; });
-  }
-  if (job.tail_mass == 0.0F) return {lowest};
-  const auto weight = [=](float score) { return score >= lowest ? expf(score - best) : 0.0F; };
-  float total = 0;
-#pragma unroll 8
-  for (int index = threadIdx.x; index < count; index += kThreads) total += weight(scores[index]);
-  total = reduce_block(total, Sum{});
-  // Not fused, so that 0.7 of ten equal scores is seven.
-  const float budget = fmaxf(total - __fmul_rn(job.tail_mass, total), FLT_MIN);
-  return {fmaxf(lowest, lowest_kept(scores, count, budget, weight)), budget};
-}
-
-// A thread takes every kThreads-th token, and none if its best score is below the cutoff.
-__device__ uint32_t draw_token(const float* scores, const float* noise, uint32_t vocabulary, float thread_best,
-                               float best, const Cutoff& cutoff) {
-  const uint32_t end = thread_best >= cutoff.lowest ? vocabulary : 0;
-  const auto draw = [&](uint32_t first_tie) {
-    Best drawn;
-#pragma unroll 8
-    for (uint32_t token = threadIdx.x; token < end; token += kThreads) {
-      const float score = scores[token];
-      if (score > cutoff.lowest || (score == cutoff.lowest && token >= first_tie))
-        drawn.see(Sampling::draw(score - best, noise[token]), token);
-    }
-    return drawn.of_block().token;
+  const float log_total = logf(logits.mass_from(-FLT_MAX));
+  const auto report = [&](int column, Best entry) {
+    if (threadIdx.x == 0) job.record_logprob(row, column, entry.token(), entry.value() - best - log_total);
   };
-  // A stable ascending sort puts a tie's later tokens above its earlier ones.
-  const auto is_dropped = [&](uint32_t tie) {
-    float above = 0;
-#pragma unroll 8
-    for (uint32_t token = threadIdx.x; token < end; token += kThreads) {
-      const float score = scores[token];
-      if (score > cutoff.lowest || (score == cutoff.lowest && token > tie)) above += expf(score - best);
-    }
-    return reduce_block(above, Sum{}) >= cutoff.budget;
-  };
-  const uint32_t winner = draw(0);
-  if (cutoff.budget == INFINITY || scores[winner] != cutoff.lowest || !is_dropped(winner)) return winner;
-  return draw(1 + bisect(32, [&](uint32_t token) { return token < vocabulary && is_dropped(token); }));
-}
+  const int32_t pick = job.requests.picks[row];
+  const float picked = logits.score_of(pick);
+  report(0, Best::of(picked, pick));
+  const Tally tally = logits.tally(picked);
+  if (threadIdx.x == 0) job.requests.picks[2 * job.rows + row] = tally.above + tally.ties;
 
-// Stores the scores of the tokens `stride` apart from `start` on, and returns the best.
-__device__ __forceinline__ Best score_tokens(const Sampling& job, int64_t sequence, int start, int stride) {
-  const int vocabulary = static_cast<int>(job.vocabulary);
-  const int64_t row = sequence * vocabulary;
-  Best own;
-  with_element(job.logits.type, [&](auto element) {
-    const auto* logits = job.logits.as<decltype(element)>() + row;
-    constexpr int kTogether = 8;
-    for (int first = start; first < vocabulary; first += kTogether * stride) {
-      float logit[kTogether];
-      bool repeated[kTogether];
-#pragma unroll
-      for (int index = 0; index < kTogether; ++index) {
-        const int token = min(first + index * stride, vocabulary - 1);
-        logit[index] = widen(logits[token]);
-        repeated[index] = job.seen[row + token] != 0;
-      }
-#pragma unroll
-      for (int index = 0; index < kTogether; ++index) {
-        const int token = first + index * stride;
-        if (token >= vocabulary) break;
-        const float score = job.forbid_stop && job.stops(token) ? -INFINITY : job.score(logit[index], repeated[index]);
-        job.scratch[2 * row + token] = score;
-        own.see(score, token);
-      }
-    }
-  });
-  return own;
-}
-
-// A large vocabulary is scored beforehand, by many blocks.
-OPSMITH_INLINE bool is_large(const Sampling& job) { return job.vocabulary > 16 * kThreads; }
-constexpr int kScoringWarps = 16;
-
-// Each of the sampling block's threads finds the best of its tokens after the scores: their values, then the tokens.
-__device__ __forceinline__ float* thread_bests(const Sampling& job, int64_t sequence) {
-  return job.scratch + (2 * sequence + 1) * job.vocabulary;
-}
-
-// A block does the scoring of one warp of the sampling block.
-__global__ void __launch_bounds__(kScoringWarps* kWarpSize) score(const __grid_constant__ Sampling job) {
-  __shared__ unsigned long long of_warps[kScoringWarps][kWarpSize];
-  const int warp = threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  const int thread = blockIdx.y * kWarpSize + lane;
-  of_warps[warp][lane] = score_tokens(job, blockIdx.x, warp * kThreads + thread, kScoringWarps * kThreads).packed();
-  __syncthreads();
-  if (warp > 0) return;
-  unsigned long long packed = 0;
-  for (const auto& of_warp : of_warps) packed = max(packed, of_warp[lane]);
-  const Best best = Best::unpacked(packed);
-  thread_bests(job, blockIdx.x)[thread] = best.value;
-  thread_bests(job, blockIdx.x)[kThreads + thread] = __uint_as_float(best.token);
-}
-
-__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Sampling job) {
-  const int64_t sequence = blockIdx.x;
-  const int vocabulary = static_cast<int>(job.vocabulary);
-  const int64_t row = sequence * vocabulary;
-  if (threadIdx.x == 0) job.tokens[sequence] = job.pad_token;
-  if (job.status[sequence] != kRunning) return;
-
-  float* scores = job.scratch + 2 * row;
-  const float* bests = thread_bests(job, sequence) + threadIdx.x;
-  const Best own = is_large(job) ? Best{bests[0], __float_as_uint(bests[kThreads])}
-                                 : score_tokens(job, sequence, threadIdx.x, kThreads);
-  Best choice = own.of_block();
-
-  if (job.noise != nullptr) {
-    const float best = choice.value;
-    if (!Sampling::can_draw(best)) {
-      if (threadIdx.x == 0) job.status[sequence] = kInvalidScores;
-      return;
-    }
-    const Cutoff cutoff = find_cutoff(job, scores, scores + vocabulary, own.value, best);
-    choice.token = draw_token(scores, job.noise + row, vocabulary, own.value, best, cutoff);
+  const int count = static_cast<int>(job.requests.top_count);
+  const float lowest = count > 1 ? logits.floor_of_best(count, -INFINITY) : best;
+  Best entry = logits.best();
+  for (int column = 1; column <= count; ++column) {
+    if (column > 1) entry = logits.next_after(entry, lowest);
+    report(column, entry);
   }
-  if (threadIdx.x == 0) job.record(sequence, choice.token);
+}
+
+template <Pass Kind>
+__global__ void __launch_bounds__(kFinishWarps* kWarpSize) finish(const __grid_constant__ Sampling job) {
+  __shared__ ChunkSummary own_summaries[kFinishWarps];
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  const int64_t row = blockIdx.x;
+  const bool alone = is_small(job.vocabulary);
+  const RowPlan plan = alone ? summarize_chunks<Kind, kFinishWarps * kWarpSize>(job, row, 0, own_summaries)
+                             : RowPlan::of(job, row, Kind);
+  __syncthreads();
+  SummarizedRow scores(job, row, plan, alone ? own_summaries : summaries_of(job, row));
+  if constexpr (Kind == Pass::kSampling) {
+    pick_token(job, row, plan.rules, scores);
+  } else {
+    report_logprobs(job, row, scores);
+  }
+}
+
+// The kernels read nothing before they wait, so each may overlap whatever comes before it.
+template <Pass Kind>
+void launch_pass(const Launcher& launcher, const Sampling& job) {
+  const int chunks = chunks_of(job.vocabulary);
+  if (!is_small(job.vocabulary)) {
+    const auto blocks = static_cast<unsigned>(job.rows * ceil_div(chunks, kSummaryWarps));
+    launcher.overlapped(summarize<Kind>, {blocks, kSummaryWarps * kWarpSize}, job);
+  }
+  const auto threads = static_cast<unsigned>(std::min(chunks, kFinishWarps) * kWarpSize);
+  launcher.overlapped(finish<Kind>, {static_cast<unsigned>(job.rows), threads}, job);
 }
 
 }  // namespace
 
+int64_t sampling_scratch_floats(int64_t rows, int64_t vocabulary) {
+  constexpr int64_t kSummaryFloats = sizeof(ChunkSummary) / sizeof(float);
+  return is_small(vocabulary) ? 0 : rows * chunks_of(vocabulary) * kSummaryFloats;
+}
+
 void launch_sampling(const Launcher& launcher, const Sampling& job) {
-  if (is_large(job))
-    launcher.launch(score,
-                    {dim3(static_cast<unsigned>(job.sequences), kThreads / kWarpSize), kScoringWarps * kWarpSize}, job);
-  launcher.launch(sample, {static_cast<unsigned>(job.sequences), kThreads}, job);
+  if (job.rows == 0) return;
+  launch_pass<Pass::kSampling>(launcher, job);
+  if (job.requests.top_tokens != nullptr) launch_pass<Pass::kLogprobs>(launcher, job);
 }
 
 }  // namespace opsmith::inference
