@@ -1,146 +1,172 @@
-// Puts jobs on the caller's stream. A step of one query is replayed as a graph, unless the persistent kernel takes it.
+// Puts a step's jobs on the caller's stream, in three parts:
+//
+//   the start    one kernel: the embedding, RoPE's table, and a copy of the batches in the workspace
+//   the blocks   a kernel or a few for each job. Decodes alone replay a graph, and on Hopper one token is one kernel
+//   the end      the final norm, the head and sampling. They are in no graph, so their tensors may move freely
 #include <algorithm>
 #include <mutex>
-#include <vector>
+#include <span>
 
 #include "backend.hpp"
+#include "cuda/attention/attention.cuh"
+#include "cuda/graph_cache.cuh"
 #include "cuda/kernels.cuh"
-#include "cuda/persistent/step.cuh"
 #include "cuda/projection.cuh"
+#include "cuda/sm90/step.cuh"
 
 namespace opsmith::inference {
 namespace {
 
-constexpr int64_t kHistoryFloats = 32;
-static_assert(sizeof(History) <= kHistoryFloats * sizeof(float));
-
-int64_t projection_floats(const Stack& stack, int64_t tokens) {
-  int64_t most = 0;
-  for (const auto& [attention, mlp] : stack.blocks) {
-    for (const Matrices& matrices : {attention.qkv, Matrices::only(attention.output), mlp.up, Matrices::only(mlp.down)})
-      most = std::max(most, projection_workspace(matrices, tokens));
-  }
-  return most;
-}
-
-// Offsets from WorkspaceLayout::backend, in floats. The history comes first.
+// Offsets from WorkspaceLayout::backend, in floats. The batches come first.
 struct OwnLayout {
-  OwnLayout(const Stack& stack, int64_t tokens)
-      : inputs(kHistoryFloats + ceil_div<int64_t>(tokens * stack.heads().queries, 4) * 4),
-        records(inputs + projection_floats(stack, tokens)),
-        end(records + split_record_floats(stack.heads(), tokens, kMaxSplitBlocks)) {}
+  static constexpr int64_t kArrivals = 128;
+  static constexpr int64_t kRecords = kArrivals + kMaxSplitBlocks;
+  static_assert(Step::kMaxBatches * sizeof(Batch) <= kArrivals * sizeof(float));
 
-  int64_t arrivals = kHistoryFloats;
-  int64_t inputs;
-  int64_t records;
-  int64_t end;
+  // The projections' room, which reaches to the end.
+  static int64_t room(const Stack& stack) {
+    return kRecords + split_record_floats(stack.heads(), kMaxSplitBlocks, kMaxMmaTeam);
+  }
 };
 
-float* own_workspace(const Stack& stack, const Step& step) {
-  return step.workspace + WorkspaceLayout(stack, step.tokens()).backend;
+template <class... Kinds>
+bool is_one_of(const Job& job) {
+  return (std::holds_alternative<Kinds>(job) || ...);
 }
 
-AttentionState attention_state(const Stack& stack, const Step& step) {
-  float* start = own_workspace(stack, step);
-  const OwnLayout layout(stack, step.tokens());
-  return {reinterpret_cast<History*>(start), reinterpret_cast<uint32_t*>(start + layout.arrivals),
-          start + layout.records};
-}
+// Launches one step's jobs with the general kernels.
+class JobLauncher : public StepTypes {
+ public:
+  JobLauncher(const Launcher& launcher, const Stack& stack, const Step& step)
+      : launcher_(launcher),
+        step_(step),
+        plan_(plan_attention(stack, step, launcher.architecture, launcher.multiprocessors)),
+        own_(step.workspace + WorkspaceLayout(stack, step.tokens()).backend),
+        room_(own_ + OwnLayout::room(stack)) {}
 
-void launch_blocks(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
-  const AttentionState state = attention_state(stack, step);
-  float* inputs = own_workspace(stack, step) + OwnLayout(stack, step.tokens()).inputs;
-  for (const BlockJob& job : block_jobs(stack, step)) {
-    if (const auto* projection = std::get_if<Projection>(&job)) {
-      launch_projection(launcher, *projection, inputs);
-    } else {
-      const auto& attention = std::get<Attention>(job);
-      const Matrices& up = stack.blocks[static_cast<size_t>(attention.layer)].mlp.up;
-      launch_attention(launcher, attention, plan, state, Upcoming(launcher, up, attention.heads, step));
-    }
-    // The first kernel waits for everything before it, so the others find weights, history and past keys settled.
-    launcher.may_overlap = true;
+  const AttentionPlan& plan() const { return plan_; }
+  AttentionState state() const {
+    return {reinterpret_cast<Batch*>(own_), reinterpret_cast<uint32_t*>(own_ + OwnLayout::kArrivals),
+            own_ + OwnLayout::kRecords};
   }
+
+  Type input_of(const Linear& linear, int64_t tokens) const override {
+    return plan_.is_vectorised ? narrow_type(launcher_, linear, tokens, step_.type) : Type::kFloat32;
+  }
+
+  void launch_all(Launcher launcher, std::span<const Job> jobs) const {
+    for (; !jobs.empty(); jobs = jobs.subspan(1)) {
+      std::visit([&](const auto& job) { launch(launcher, job, jobs.subspan(1)); }, jobs.front());
+      // PDL: the first kernel waits for everything before it, so the others find weights, batches and past keys
+      // settled.
+      launcher.may_overlap = true;
+    }
+  }
+
+ private:
+  using Later = std::span<const Job>;
+
+  void launch(const Launcher& launcher, const Embedding& job, Later) const { launch_step_start(launcher, {job}); }
+  void launch(const Launcher& launcher, const RopeTable& job, Later) const { launch_step_start(launcher, {{}, job}); }
+  void launch(const Launcher& launcher, const Projection& job, Later) const { launch_projection(launcher, job, room_); }
+  void launch(const Launcher& launcher, const Normalization& job, Later) const { launch_normalization(launcher, job); }
+  void launch(const Launcher& launcher, const Conversion& job, Later) const { launch_conversion(launcher, job); }
+  void launch(const Launcher& launcher, const Sampling& job, Later) const { launch_sampling(launcher, job); }
+
+  void launch(const Launcher& launcher, const Attention& job, Later later) const {
+    const Projection* up = later.size() > 1 ? std::get_if<Projection>(&later[1]) : nullptr;
+    launch_attention(launcher, job, step_.batches[job.batch], plan_, state(),
+                     up == nullptr ? WeightPrefetch() : WeightPrefetch(launcher, up->matrices, job.heads, step_));
+  }
+
+  const Launcher& launcher_;
+  const Step& step_;
+  AttentionPlan plan_;
+  float* own_;
+  float* room_;
+};
+
+// Moves the jobs that the start kernel does from the front of `jobs` into it.
+StepStart take_start(std::span<const Job>& jobs, const Step& step, const AttentionState& state) {
+  StepStart start;
+  const auto take = [&]<class Kind>(Kind& into) {
+    if (!is_one_of<Kind>(jobs.front())) return;
+    into = std::get<Kind>(jobs.front());
+    jobs = jobs.subspan(1);
+  };
+  take(start.embedding);
+  take(start.rope);
+  std::ranges::copy(step.batches, start.batches);
+  start.batches_copy = state.batches;
+  start.fills[0] = {state.arrivals, kMaxSplitBlocks, 0};
+  return start;
 }
 
-bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream, &status), "querying the stream");
-  return status != cudaStreamCaptureStatusNone;
-}
+// All that the launches of a decoding step's blocks depend on, beside the stack.
+struct GraphKey {
+  const float* workspace;
+  size_t jobs;
+  Type type;
+  bool has_rope;
+  int32_t batch_count;
+  AttentionPlan plan;
+
+  bool operator==(const GraphKey&) const = default;
+};
 
 class CudaStepper : public Stepper {
  public:
   StepPath run(const Context& context, const Stack& stack, const Step& step) override {
     const Launcher launcher(context);
-    const int64_t count = step.tokens() * stack.width();
-    float* residuals = residual_of(stack, step, 0);
-    const StepStart start{step.x,        residuals,          count,       step.rotary, turns_of(stack, step),
-                          step.tokens(), stack.heads().size, step.history};
+    const JobLauncher general(launcher, stack, step);
+    const std::vector<Job> list = jobs_of(stack, step, general);
+    std::span<const Job> jobs = list;
+    const StepStart start = take_start(jobs, step, general.state());
+    const std::span<const Job> blocks(jobs.begin(), std::ranges::find_if_not(jobs, is_one_of<Projection, Attention>));
+    const auto launch_blocks = [&](const Launcher& into) { general.launch_all(into, blocks); };
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.
     const std::lock_guard lock(mutex_);
-    const bool is_persistent = persistent::try_step(launcher, stack, step, start);
-    if (!is_persistent) run_blocks(launcher, stack, step, start);
-    launch_normalization(launcher, final_job(stack, step));
-    if (step.block_inputs) launch_conversion(launcher, residuals, step.block_inputs, stack.layers() * count);
+    const bool is_persistent = persistent_.try_run(launcher, stack, step, start, blocks, general.state().records);
+    if (!is_persistent) {
+      launch_step_start(launcher, start);
+      // A step with prompts seldom comes again in the same shape.
+      if (general.plan().decodes < step.tokens()) {
+        general.launch_all(launcher, jobs);
+        return StepPath::kGeneral;
+      }
+      const bool has_rope = start.rope.out != nullptr;
+      graphs_.run(launcher, {step.workspace, blocks.size(), step.type, has_rope, step.batch_count, general.plan()},
+                  launch_blocks);
+    }
+    general.launch_all(launcher, jobs.subspan(blocks.size()));
     return is_persistent ? StepPath::kPersistent : StepPath::kGeneral;
   }
 
  private:
-  static constexpr size_t kMaxGraphs = 16;
-
-  void run_blocks(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start) {
-    const AttentionPlan plan =
-        plan_attention(step.history.cache, stack.heads(), step.tokens(), most_visible(stack, step),
-                       std::min<int64_t>(2 * launcher.multiprocessors, kMaxSplitBlocks), {1, kMaxTogether, 2});
-    const AttentionState state = attention_state(stack, step);
-    start.history_copy = state.history;
-    start.fills[0] = {state.arrivals, step.tokens() * stack.heads().queries, 0};
-    launch_step_start(launcher, start);
-    // A step of several tokens seldom comes again in the same shape.
-    if (step.queries > 1 || is_capturing(launcher.stream)) return launch_blocks(launcher, stack, step, plan);
-    check(cudaGraphLaunch(graph_for(launcher, stack, step, plan), launcher.stream), "replaying a step");
-  }
-
-  struct Graph {
-    const float* workspace;
-    int64_t sequences;
-    Type type;
-    bool rotary;
-    AttentionPlan plan;
-    ExecutableGraph executable;
-  };
-
-  cudaGraphExec_t graph_for(Launcher launcher, const Stack& stack, const Step& step, const AttentionPlan& plan) {
-    const bool rotary = step.rotary.positions != nullptr;
-    const auto found = std::find_if(graphs_.begin(), graphs_.end(), [&](const Graph& graph) {
-      return graph.workspace == step.workspace && graph.sequences == step.sequences && graph.type == step.x.type &&
-             graph.rotary == rotary && graph.plan == plan;
-    });
-    if (found != graphs_.end()) {
-      std::rotate(found, found + 1, graphs_.end());
-    } else {
-      KernelChain chain;
-      launcher.graph = &chain;
-      launch_blocks(launcher, stack, step, plan);
-      if (graphs_.size() == kMaxGraphs) graphs_.erase(graphs_.begin());
-      graphs_.push_back({step.workspace, step.sequences, step.x.type, rotary, plan, chain.instantiate()});
-    }
-    return graphs_.back().executable.get();
-  }
-
   std::mutex mutex_;
-  std::vector<Graph> graphs_;  // the most recently used last
+  GraphCache<GraphKey> graphs_;
+  sm90::PersistentStep persistent_;
 };
 
 }  // namespace
 
 std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CudaStepper>(); }
 
-int64_t backend_workspace(const Stack& stack, int64_t tokens) {
-  return std::max(OwnLayout(stack, tokens).end, persistent::workspace_floats(stack));
+int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
+  const auto room_for = [](const Matrices& matrices, int64_t count) {
+    return projection_workspace(matrices, std::min(count, kMaxProjectionTokens));
+  };
+  int64_t room = rows > 0 ? room_for(Matrices::only(stack.head), rows) : 0;
+  for (const auto& [attention, mlp] : stack.blocks) {
+    room = std::max({room, room_for(attention.qkv, tokens), room_for(Matrices::only(attention.output), tokens),
+                     room_for(mlp.up, tokens), room_for(Matrices::only(mlp.down), tokens)});
+  }
+  return std::max(OwnLayout::room(stack) + room, OwnLayout::kRecords + sm90::PersistentStep::exchange_floats(stack));
 }
+
+// They lie in device memory, and reading them would wait for the stream.
+void check_indices(const Stack& /*stack*/, const Step& /*step*/, int64_t /*pages*/, int64_t /*previous_tokens*/) {}
 
 void run(const Context& context, const Projection& job) { launch_projection(Launcher(context), job, nullptr); }
 void run(const Context& context, const Normalization& job) { launch_normalization(Launcher(context), job); }

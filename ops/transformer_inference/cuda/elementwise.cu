@@ -1,10 +1,9 @@
-// The kernels around the blocks: conversions and the stand-alone norm.
+// The kernels around the blocks: the embedding and RoPE's table, conversions, and the stand-alone norm.
 #include <algorithm>
 
 #include "common/packets.cuh"
 #include "common/warp.cuh"
 #include "cuda/kernels.cuh"
-#include "cuda/persistent/exchange.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -23,26 +22,45 @@ __device__ __forceinline__ void for_each_item(int64_t items, Body body) {
     body(item);
 }
 
+// A block takes kThreads columns of a token at a time.
+__device__ __forceinline__ void embed(const Embedding& job) {
+  const auto pieces = static_cast<unsigned>(ceil_div<int64_t>(job.width, kThreads));
+  for (int64_t piece = blockIdx.x; piece < job.tokens * pieces; piece += gridDim.x) {
+    const int64_t token = piece / pieces;
+    const int64_t column = piece % pieces * kThreads + threadIdx.x;
+    if (column >= job.width) continue;
+    const float value = job.value(token, job.row_of(token), column);
+    constexpr int kUsualNan = 0x7fc00000;
+    job.out[token * job.width + column] = isnan(value) ? __int_as_float(kUsualNan) : value;
+  }
+}
+
 __global__ void start_step(const __grid_constant__ StepStart job) {
-  for_each_item(job.count, [&](int64_t index) { job.residual[index] = unlike_blank(job.x.get(index)); });
   for (const StepStart::Fill& fill : job.fills)
     for_each_item(fill.count, [&](int64_t index) { fill.words[index] = fill.value; });
-  const int64_t pairs = job.head_size / 2;
-  for_each_item(job.turns == nullptr ? 0 : job.tokens * pairs,
-                [&](int64_t index) { job.rotary.fill(job.turns, job.head_size, index / pairs, index % pairs); });
-  if (job.history_copy != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *job.history_copy = job.history;
+  if (job.batches_copy != nullptr && blockIdx.x == 0 && threadIdx.x < Step::kMaxBatches)
+    job.batches_copy[threadIdx.x] = job.batches[threadIdx.x];
+  embed(job.embedding);
+  // From the last block on, since a small step leaves those idle.
+  const int64_t pairs = job.rope.size / 2;
+  for (int64_t item = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x; item < job.rope.tokens * pairs;
+       item += int64_t{gridDim.x} * kThreads) {
+    job.rope.fill(item / pairs, item % pairs);
+  }
 }
 
-__global__ void convert(const float* from, Floats to, int64_t count) {
-  for_each_item(count, [&](int64_t index) { to.set(index, from[index]); });
+__global__ void convert(const Conversion job) {
+  for_each_item(job.count, [&](int64_t index) { job.to.set(index, job.from[index]); });
 }
 
-// A thread reads back only what it wrote itself.
+// LayerNorm or RMSNorm, a block a row. A thread reads back only what it wrote itself.
 template <bool Aligned>
 __global__ void normalize(Normalization job) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
   const int width = static_cast<int>(job.norm.width);
   const int64_t start = int64_t{blockIdx.x} * width;
-  const Floats row{job.residual + start};
+  const Floats row{job.row_for(blockIdx.x)};
   const auto for_each_quad = [&](auto body) {
     for (int column = threadIdx.x * 4; column < width; column += kThreads * 4) {
       body(load_quad<Aligned>(row, column, width - column), column, width - column);
@@ -79,17 +97,19 @@ __global__ void normalize(Normalization job) {
 
 void launch_step_start(const Launcher& launcher, const StepStart& job) {
   constexpr int64_t kWordsEach = 8;
-  launcher.launch(start_step, grid_for(launcher, std::max(job.count, job.fills[0].count / kWordsEach)), job);
+  const int64_t items = std::max(job.embedding.tokens * job.embedding.width + job.rope.tokens * job.rope.size,
+                                 job.fills[0].count / kWordsEach);
+  launcher.launch(start_step, grid_for(launcher, items), job);
 }
 
-void launch_conversion(const Launcher& launcher, const float* from, Floats to, int64_t count) {
-  launcher.launch(convert, grid_for(launcher, count), from, to, count);
+void launch_conversion(const Launcher& launcher, const Conversion& job) {
+  launcher.launch(convert, grid_for(launcher, job.count), job);
 }
 
 void launch_normalization(const Launcher& launcher, const Normalization& job) {
   const bool aligned = job.norm.width % 4 == 0 && is_aligned(job.residual, 16) && job.delta.aligned_to(4) &&
                        job.norm.weight.aligned_to(4) && job.norm.bias.aligned_to(4) && job.out.aligned_to(4);
-  launcher.launch(aligned ? normalize<true> : normalize<false>, {static_cast<unsigned>(job.tokens), kThreads}, job);
+  launcher.overlapped(aligned ? normalize<true> : normalize<false>, {static_cast<unsigned>(job.tokens), kThreads}, job);
 }
 
 }  // namespace opsmith::inference

@@ -1,10 +1,10 @@
-// A ring of weights in shared memory. One thread keeps it full through the copy engine. That thread never waits for a
+// A ring of weights in shared memory. One thread keeps it full with TMA bulk copies. That thread never waits for a
 // result, so memory stays busy while the others do.
 #pragma once
 
-#include "cuda/persistent/program.cuh"
+#include "cuda/sm90/program.cuh"
 
-namespace opsmith::inference::persistent {
+namespace opsmith::inference::sm90 {
 
 // Coded weights are followed by all the scales of their band: one copy is quicker than one for each row.
 struct alignas(64) Stage {
@@ -91,4 +91,4 @@ class RingCursor {
   uint32_t lap_ = 0;
 };
 
-}  // namespace opsmith::inference::persistent
+}  // namespace opsmith::inference::sm90

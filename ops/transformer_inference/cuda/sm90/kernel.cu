@@ -1,18 +1,24 @@
-#include "cuda/persistent/kernel.cuh"
+// A block on each multiprocessor owns a band of rows of every matrix, and some blocks a split of attention too. Its
+// warps are specialised:
+//
+//   1 producer       weights -> a ring in shared memory, by TMA              fetch.cuh, ring.cuh
+//   8 consumers      await the input, GEMV on tensor cores; attention        inputs.cuh, multiply.cuh, attention.cuh
+//   3 for epilogues  sum, bias, activation, residual; publish the outputs    finish.cuh, exchange.cuh
+#include "cuda/sm90/kernel.cuh"
 
-#include "cuda/persistent/attention.cuh"
-#include "cuda/persistent/fetch.cuh"
-#include "cuda/persistent/finish.cuh"
-#include "cuda/persistent/multiply.cuh"
+#include "cuda/sm90/attention.cuh"
+#include "cuda/sm90/fetch.cuh"
+#include "cuda/sm90/finish.cuh"
+#include "cuda/sm90/multiply.cuh"
 
-namespace opsmith::inference::persistent {
+namespace opsmith::inference::sm90 {
 namespace {
 
-// Shared memory holds a copy of the program, the block's team, the stages, two turns of a Scratch's floats, and then
-// its inputs or attention's room.
-constexpr int kProgramBytes = 4096 + 128;
+// Shared memory holds the BlockState, the stages, two copies of a Scratch's floats, and then its inputs or attention's
+// room.
+constexpr int kStateBytes = ceil_div<int>(sizeof(BlockState), 128) * 128;
 
-OPSMITH_INLINE int turn_floats(const Program& program) {
+OPSMITH_INLINE int scratch_floats(const Program& program) {
   return (5 + program.sum_rows + kHeldStages * kBandRows) * kWarps;
 }
 
@@ -22,7 +28,7 @@ int64_t bytes_beside_stages(const Program& program) {
   int slices = 0;
   for (const PhaseShape& shape : program.shapes) slices = std::max(slices, ceil_div(shape.slices, kGroup) * kGroup);
   const int attention = attention_floats(program.plan, static_cast<int>(program.heads.size));
-  return static_cast<int64_t>(kProgramBytes + 2 * turn_floats(program) * sizeof(float) +
+  return static_cast<int64_t>(kStateBytes + 2 * scratch_floats(program) * sizeof(float) +
                               std::max(slices * sizeof(TokenSlice), attention * sizeof(float)));
 }
 
@@ -39,23 +45,21 @@ int stages_in_flight(const Program& program) {
 #if __CUDA_ARCH__ == 900 || !defined(__CUDA_ARCH__)
 
 struct SharedMemory {
-  Program* program;
-  Team* team;
+  BlockState* state;
   char* stages;
 
   __device__ __forceinline__ SharedMemory() {
     extern __shared__ __align__(128) char bytes[];
-    program = reinterpret_cast<Program*>(bytes);
-    team = reinterpret_cast<Team*>(program + 1);
-    stages = bytes + kProgramBytes;
+    state = reinterpret_cast<BlockState*>(bytes);
+    stages = bytes + kStateBytes;
   }
 
-  __device__ __forceinline__ float* turn(const Program& own, int index) const {
-    return reinterpret_cast<float*>(stages + own.stages * own.stage_bytes) + index * turn_floats(own);
+  __device__ __forceinline__ float* scratch_copy(const Program& own, int index) const {
+    return reinterpret_cast<float*>(stages + own.stages * own.stage_bytes) + index * scratch_floats(own);
   }
-  __device__ __forceinline__ float* room(const Program& own) const { return turn(own, 2); }
+  __device__ __forceinline__ float* room(const Program& own) const { return scratch_copy(own, 2); }
   __device__ __forceinline__ Scratch scratch(const Program& own, int phase) const {
-    float* floats = turn(own, phase % 2);
+    float* floats = scratch_copy(own, phase % 2);
     return {reinterpret_cast<TokenSlice*>(room(own)), reinterpret_cast<WarpMoments*>(floats), floats + 4 * kWarps,
             floats + 5 * kWarps};
   }
@@ -64,7 +68,23 @@ struct SharedMemory {
 // From the copy of the program, or its many constants would be kept in registers through the products too.
 __device__ __forceinline__ void attend(int layer) {
   const SharedMemory shared;
-  run_attention(*shared.program, *shared.team, layer, shared.room(*shared.program));
+  run_attention(*shared.state, layer, shared.room(shared.state->program));
+}
+
+// By all but the producer's warp. Ends with a barrier for them.
+__device__ __forceinline__ void set_state(BlockState& state, const Program& program, const Thread& thread) {
+  constexpr int kCallers = kThreads + kFinishingThreads;
+  if (thread.warp < kWarps) {
+    // Constant memory is quick only where a warp's lanes all read the same place.
+    for (int index = thread.warp; index < sizeof(Program) / 8; index += kWarps)
+      reinterpret_cast<uint64_t*>(&state.program)[index] = reinterpret_cast<const uint64_t*>(&program)[index];
+  } else if (const int index = threadIdx.x - kThreads; index < Step::kMaxBatches) {
+    state.batches[index] = program.batches[index];
+    state.positions[index] = state.batches[index].length(0) - 1;
+  } else if (index == kWarpSize) {
+    state.team = program.own_team();
+  }
+  asm volatile("bar.sync 4, %0;" ::"n"(kCallers) : "memory");
 }
 
 // Runs the products from one layer's attention to the next.
@@ -91,22 +111,22 @@ __global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_cons
   if (threadIdx.x == 0) ring.initialize();
   __syncthreads();
   if (thread.warp == kBlockThreads / kWarpSize - 1) return fetch_all(program, ring);
+  set_state(*shared.state, program, thread);
   if (thread.warp >= kWarps) {
 #pragma unroll 1
-    for (unsigned index = 0; index < program.layer_count * kPhases; ++index)
-      finish_rows(program, index / kPhases, index % kPhases, threadIdx.x - kThreads,
-                  shared.scratch(program, index % kPhases));
+    for (unsigned index = 0; index < program.layer_count * kPhases; ++index) {
+      const int layer = index / kPhases;
+      const int phase = index % kPhases;
+      if (phase == kQkv && blockIdx.x < program.attending_blocks)
+        prefetch_keys(*shared.state, layer, threadIdx.x - kThreads);
+      finish_rows(program, layer, phase, threadIdx.x - kThreads, shared.scratch(program, phase));
+    }
     return;
   }
-  // Constant memory is quick only where a warp's lanes all read the same place.
-  for (int index = thread.warp; index < sizeof(Program) / 8; index += kWarps)
-    reinterpret_cast<uint64_t*>(shared.program)[index] = reinterpret_cast<const uint64_t*>(&program)[index];
-  if (threadIdx.x == 0) *shared.team = program.own_team();
-  synchronize_attention_threads();
   for (int layer = 0; layer <= program.layer_count; ++layer) {
     with_storage(program.coding, program.weight_type,
                  [&](auto stored) { multiply_up_to<decltype(stored)>(program, layer, ring); });
-    if (layer < program.layer_count && blockIdx.x < program.shares) attend(layer);
+    if (layer < program.layer_count && blockIdx.x < program.attending_blocks) attend(layer);
   }
 }
 
@@ -135,4 +155,4 @@ bool launch(const Launcher& launcher, const Program& program) {
                            program);
 }
 
-}  // namespace opsmith::inference::persistent
+}  // namespace opsmith::inference::sm90

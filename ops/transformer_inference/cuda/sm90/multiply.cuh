@@ -2,10 +2,10 @@
 // here costs several cycles of a step's critical path, so there are few branches.
 #pragma once
 
-#include "cuda/persistent/inputs.cuh"
-#include "cuda/persistent/ring.cuh"
+#include "cuda/sm90/inputs.cuh"
+#include "cuda/sm90/ring.cuh"
 
-namespace opsmith::inference::persistent {
+namespace opsmith::inference::sm90 {
 
 // The stages that a warp takes into registers at a time. The first are there before the input is.
 inline constexpr int kHeldStages = 4;
@@ -121,4 +121,4 @@ __device__ __forceinline__ void multiply_rows(const Thread& thread, const PhaseS
   }
 }
 
-}  // namespace opsmith::inference::persistent
+}  // namespace opsmith::inference::sm90

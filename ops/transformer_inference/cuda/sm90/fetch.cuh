@@ -1,9 +1,9 @@
-// The thread that fills the ring, and brings what else the block will need into the L2 cache.
+// The producer: one thread fills the ring with TMA bulk copies, and prefetches norms and biases into the L2 cache.
 #pragma once
 
-#include "cuda/persistent/ring.cuh"
+#include "cuda/sm90/ring.cuh"
 
-namespace opsmith::inference::persistent {
+namespace opsmith::inference::sm90 {
 
 // True for one lane. Under it the compiler issues a copy directly; otherwise it loops over lanes, at 100 cycles a copy.
 __device__ __forceinline__ bool is_elected() {
@@ -31,18 +31,6 @@ __device__ __forceinline__ void expect_bytes(const Stage& stage, int bytes) {
 // Both ends are multiples of 16.
 __device__ __forceinline__ void prefetch_range(const void* from, int bytes) {
   if (from != nullptr && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
-// The keys and values that the block's attention starts with.
-__device__ __forceinline__ void prefetch_past(const Program& program, const Team& team, int layer) {
-  constexpr int64_t kMaxBytes = 48 * 1024;
-  const AttentionPlan& plan = program.plan;
-  const Attention job = program.attention(layer);
-  const KeyShare share(job, program.history, team, plan.splits, 0, 0);
-  const int64_t key_bytes = job.heads.size * size_of(plan.cache_type);
-  const auto bytes = static_cast<int>(min((share.end - share.begin) * key_bytes, kMaxBytes));
-  for (int half = 0; half < 2; ++half)
-    prefetch_range(share.cached(job, program.history, half).as<char>() + share.end * key_bytes - bytes, bytes);
 }
 
 __device__ __forceinline__ void fetch_phase(const Program& program, int layer, int phase, RingCursor& ring) {
@@ -79,15 +67,11 @@ __device__ __forceinline__ void fetch_phase(const Program& program, int layer, i
 }
 
 __device__ __forceinline__ void fetch_all(const Program& program, RingCursor ring) {
-  const Team team = program.own_team();
   if (!is_elected()) return;
   for (int layer = 0; layer < program.layer_count; ++layer) {
 #pragma unroll 1
-    for (int phase = 0; phase < kPhases; ++phase) {
-      fetch_phase(program, layer, phase, ring);
-      if (phase == kQkv && blockIdx.x < program.shares) prefetch_past(program, team, layer);
-    }
+    for (int phase = 0; phase < kPhases; ++phase) fetch_phase(program, layer, phase, ring);
   }
 }
 
-}  // namespace opsmith::inference::persistent
+}  // namespace opsmith::inference::sm90

@@ -2,11 +2,11 @@
 // and waits for those alone.
 #pragma once
 
-#include "cuda/persistent/exchange.cuh"
-#include "cuda/persistent/program.cuh"
 #include "cuda/row_moments.cuh"
+#include "cuda/sm90/exchange.cuh"
+#include "cuda/sm90/program.cuh"
 
-namespace opsmith::inference::persistent {
+namespace opsmith::inference::sm90 {
 
 // The one-instruction reductions are not even declared before sm_80, and in Microsoft mode the front end looks a name
 // up although its template is never instantiated.
@@ -72,7 +72,7 @@ __device__ __forceinline__ Moments join_moments(const WarpMoments part, const No
   return {mean, norm.scale(squares < 0.0F ? 0.0F : squares)};
 }
 
-// A phase's shared memory. Phases take turns with two of each but `inputs`, as a warp may be one phase ahead.
+// A phase's shared memory. Phases alternate between two of each but `inputs`, as a warp may be one phase ahead.
 struct Scratch {
   TokenSlice* inputs;
   WarpMoments* moments;  // one for each warp, for a LayerNorm
@@ -133,7 +133,7 @@ __device__ __forceinline__ float receive_slices(const Thread& thread, const floa
     const float sum = reduce_lanes(over_lane([&](const Quad& quad) { return shifted(quad).sum(); }), Sum{});
     const float spread = reduce_lanes(over_lane([&](const Quad& quad) { return square(shifted(quad)); }), Sum{});
     scratch.moments[thread.warp] = {pivot, count, sum, spread};
-    synchronize_attention_threads();
+    synchronize(kThreads);
     const Moments moments = join_moments(scratch.moments[thread.lane % kWarps], norm);
 #pragma unroll
     for (int index = 0; index < Count; ++index) moments.normalize(quads[index], weights[index], biases[index]);
@@ -160,4 +160,4 @@ __device__ __forceinline__ void receive(const Thread& thread, const float* x, in
   __syncwarp();
 }
 
-}  // namespace opsmith::inference::persistent
+}  // namespace opsmith::inference::sm90

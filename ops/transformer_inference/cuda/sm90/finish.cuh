@@ -1,12 +1,12 @@
-// The end of each product. Warps of their own add up the others' parts and publish the outputs, so they can make ready
-// while the others multiply.
+// The epilogue of each product. Warps of their own add up the others' parts and publish the outputs, so they can make
+// ready while the others multiply.
 #pragma once
 
-#include "cuda/persistent/inputs.cuh"
+#include "cuda/sm90/inputs.cuh"
 
-namespace opsmith::inference::persistent {
+namespace opsmith::inference::sm90 {
 
-// Phases take turns with two barriers, as they do with the scratch.
+// Phases alternate between two barriers, as they do with the scratch.
 __device__ __forceinline__ void hand_over_sums(int phase) {
   asm volatile("bar.arrive %0, %1;" ::"r"(2 + phase % 2), "n"(kThreads + kFinishingThreads) : "memory");
 }
@@ -48,4 +48,4 @@ __device__ __forceinline__ void finish_rows(const Program& program, int layer, i
   __syncwarp();
 }
 
-}  // namespace opsmith::inference::persistent
+}  // namespace opsmith::inference::sm90

@@ -1,13 +1,14 @@
-// What the persistent kernel is told. It all travels as arguments, which hold 4 KB, so layers share their shapes.
+// What the persistent kernel is told. It travels as arguments, which hold 4 KB, so layers share their shapes. It stays
+// the same from one token to the next: the batches, which do not, lie in device memory.
 #pragma once
 
-#include "cuda/key_scan.cuh"
+#include "cuda/attention/split_kv.cuh"
 #include "cuda/weight_codec.cuh"
 
-namespace opsmith::inference::persistent {
+namespace opsmith::inference::sm90 {
 
 // A block has warps that multiply and attend, then those that finish each product, then one that fetches weights.
-inline constexpr int kWarps = kAttentionWarps;
+inline constexpr int kWarps = kDecodeThreads / kWarpSize;
 inline constexpr int kThreads = kWarps * kWarpSize;
 inline constexpr int kFinishingThreads = 3 * kWarpSize;
 inline constexpr int kBlockThreads = kThreads + kFinishingThreads + kWarpSize;
@@ -93,6 +94,8 @@ struct Layer {
   void* head_norms[2];
   float scale;
   int window;
+  int batch;
+  int cache_layer;
 };
 
 struct Program {
@@ -111,10 +114,10 @@ struct Program {
 
   Heads heads;
   float head_epsilons[2];
-  History history;
-  AttentionPlan plan;
-  int shares;  // of attention, in all
-  const float* turns;
+  DecodePlan plan;
+  int attending_blocks;
+  const Batch* batches;
+  const float* rope;
 
   float* workspace;
   Place records;
@@ -148,10 +151,10 @@ struct Program {
       return Norm{{own.head_norms[which], small_type}, {}, heads.size, head_epsilons[which]};
     };
     return {at(shapes[kQkv].output, layer),
-            at(shapes[kOutput].input, layer),
-            turns,
-            first_layer + layer,
-            1,
+            {at(shapes[kOutput].input, layer)},
+            rope,
+            own.batch,
+            own.cache_layer,
             1,
             heads,
             {head_norm(0), head_norm(1), own.scale, own.window}};
@@ -160,4 +163,17 @@ struct Program {
 
 static_assert(sizeof(Program) <= 4096);
 
-}  // namespace opsmith::inference::persistent
+// What a block keeps at the start of its shared memory.
+struct BlockState {
+  Program program;
+  Batch batches[Step::kMaxBatches];
+  int positions[Step::kMaxBatches];  // of the token
+  Team team;
+
+  __device__ __forceinline__ KeySplit own_split(const Attention& job, unsigned thread) const {
+    const QueryPlace place{0, 0, 0, positions[job.batch], false};
+    return {job, batches[job.batch], team, program.plan.splits, place, thread, kThreads};
+  }
+};
+
+}  // namespace opsmith::inference::sm90

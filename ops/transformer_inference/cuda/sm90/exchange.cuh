@@ -1,20 +1,21 @@
-// How the blocks of a running kernel pass values to one another. A place is blank before the step, and is written once.
-// So a value is its own signal: a reader waits until it is there, and needs no barrier or fence.
+// How the blocks of a running kernel pass values to one another. Activation buffers are filled with a NaN sentinel
+// before the step and are written once. A consumer spins until the sentinel is overwritten, so it needs no barrier or
+// fence.
 #pragma once
 
 #include "common/packets.cuh"
 
-namespace opsmith::inference {
+namespace opsmith::inference::sm90 {
 
-// One of the NaNs.
-inline constexpr uint32_t kBlank = 0xffffffffU;
+// One of the NaNs. The embedding gives only the usual one.
+inline constexpr uint32_t kSentinel = 0xffffffffU;
 
-__device__ __forceinline__ float unlike_blank(float value) {
-  return __uint_as_float(min(__float_as_uint(value), kBlank - 1));
+__device__ __forceinline__ float unlike_sentinel(float value) {
+  return __uint_as_float(min(__float_as_uint(value), kSentinel - 1));
 }
 
 __device__ __forceinline__ void publish(float* to, float value) {
-  asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(unlike_blank(value)) : "memory");
+  asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(unlike_sentinel(value)) : "memory");
 }
 
 // Waits for the quads at these offsets.
@@ -34,13 +35,7 @@ __device__ __forceinline__ void await(const float* from, const int (&offsets)[Co
 #pragma unroll
     for (int index = 0; index < 4 * Count; ++index)
       highest = max(highest, __float_as_uint(quads[index / 4].at[index % 4]));
-  } while (highest == kBlank);
+  } while (highest == kSentinel);
 }
 
-__device__ __forceinline__ Quad await(const float* from) {
-  Quad quad[1];
-  await(from, {0}, quad);
-  return quad[0];
-}
-
-}  // namespace opsmith::inference
+}  // namespace opsmith::inference::sm90

@@ -7,9 +7,10 @@
 
 namespace opsmith::inference {
 
-class Upcoming {
+class WeightPrefetch {
  public:
-  Upcoming(const Launcher& launcher, const Matrices& up, const Heads& heads, const Step& step) {
+  WeightPrefetch() = default;
+  WeightPrefetch(const Launcher& launcher, const Matrices& up, const Heads& heads, const Step& step) {
     const int64_t room = launcher.attribute(cudaDevAttrL2CacheSize) / 3;
     // Smaller matrices wait in their product's registers anyway.
     if (up.count * up.parts[0].rows * up.parts[0].row_bytes() <= room) return;
@@ -18,10 +19,11 @@ class Upcoming {
       weights_[part] = up.parts[part].weight.as<char>();
     }
     pieces_ = static_cast<int>(room / up.count / kPieceBytes);
-    most_keys_ = static_cast<int>(room / (2 * step.sequences * heads.key_width() * size_of(step.history.cache.type)));
+    most_keys_ =
+        static_cast<int>(room / (2 * step.tokens() * heads.key_width() * size_of(step.batches[0].cache.data.type)));
   }
 
-  // Every thread of the grid calls it, with the number of keys in the cache. More keys would push the weights out
+  // Every thread of the grid calls it, with the longest sequence's length. More keys would push the weights out
   // again.
   __device__ __forceinline__ void fetch([[maybe_unused]] int64_t keys) const {
 #if __CUDA_ARCH__ >= 900

@@ -1,0 +1,43 @@
+// Runs an Attention job on the kernels that its plan names.
+#pragma once
+
+#include "common/launch.cuh"
+#include "cuda/attention/plan.hpp"
+#include "cuda/attention/weight_prefetch.cuh"
+
+namespace opsmith::inference {
+
+// The part of a step's workspace that attention uses. The batches are read from device memory, so that one graph serves
+// every length, page table, cache and mask.
+struct AttentionState {
+  Batch* batches;
+  uint32_t* arrivals;  // kMaxSplitBlocks counters, zero between kernels
+  float* records;      // split_record_floats
+};
+
+// For the step's first `tokens` tokens.
+void launch_decode_attention(const Launcher& launcher, const Attention& job, int64_t tokens, const DecodePlan& plan,
+                             const AttentionState& state, const WeightPrefetch& prefetch);
+// These two are for the tokens after the decodes.
+void launch_kv_append(const Launcher& launcher, const Attention& job, const Batch& batch);
+void launch_flash_attention(const Launcher& launcher, const Attention& job, const Batch& batch, Type operand_type);
+// For all tokens. The job's output is float32.
+void launch_unaligned_attention(const Launcher& launcher, const Attention& job, const AttentionState& state);
+
+// `batch` is the job's. It is used only for prompts, which no graph holds.
+inline void launch_attention(Launcher launcher, const Attention& job, const Batch& batch, const AttentionPlan& plan,
+                             const AttentionState& state, const WeightPrefetch& prefetch) {
+  if (!plan.is_vectorised) return launch_unaligned_attention(launcher, job, state);
+  if (plan.decodes == job.tokens)
+    return launch_decode_attention(launcher, job, job.tokens, plan.decode, state, prefetch);
+  launch_kv_append(launcher, job, batch);
+  if (plan.flash_sequences == 0) {
+    // The decode kernel loads cached keys before it waits, and here some have only just been stored.
+    launcher.may_overlap = false;
+    return launch_decode_attention(launcher, job, job.tokens, plan.decode, state, prefetch);
+  }
+  if (plan.decodes > 0) launch_decode_attention(launcher, job, plan.decodes, plan.decode, state, {});
+  launch_flash_attention(launcher, job, batch, plan.flash_type);
+}
+
+}  // namespace opsmith::inference
