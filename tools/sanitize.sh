@@ -21,11 +21,12 @@ run_sanitizers() {
   need_tools
   need_googletest
   export UBSAN_OPTIONS=print_stacktrace=1
-  say "the thread pool and the I/O queue under TSan"
-  build_sanitized "$SANITIZE_WORK/thread" thread runtime_test async_io_test
+  say "the thread pool, the engine and the I/O queue under TSan"
+  build_sanitized "$SANITIZE_WORK/thread" thread runtime_test engine_test async_io_test
   # One test uses the pool in a forked child, which TSan forbids by default.
   TSAN_OPTIONS=die_after_fork=0:halt_on_error=1 \
     "$SANITIZE_WORK/thread/tests/cpp/runtime/runtime_test" --gtest_filter='ThreadPool*' --gtest_brief=1
+  TSAN_OPTIONS=halt_on_error=1 "$SANITIZE_WORK/thread/tests/cpp/engine/engine_test" --gtest_filter='*Threads*' --gtest_brief=1
   TSAN_OPTIONS=halt_on_error=1 "$SANITIZE_WORK/thread/tests/cpp/async_io/async_io_test" --gtest_brief=1
 
   say "C++ tests under ASan and UBSan"

@@ -30,6 +30,8 @@ class BundledOp {
  public:
   BundledOp(const std::string& name, int32_t isa);
 
+  const std::shared_ptr<const runtime::OpLibrary>& library() const { return library_; }
+
   // A handle that it returns lasts as long as this object.
   template <class... Arguments>
   OpsmithValue call(const char* function, const Arguments&... arguments) {
