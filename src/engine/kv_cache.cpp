@@ -53,12 +53,12 @@ bool KvCache::resize(int64_t pages) {
   return false;
 }
 
-TensorArgument KvCache::tensor() const {
+TensorView KvCache::tensor() const {
   const int64_t head = page_size_ * model_.head_size;
   const int64_t half = model_.key_heads * head;
-  return {stream_.device(),
-          data_,
+  return {data_,
           model_.type,
+          6,
           {model_.layers, 2, pages_, model_.key_heads, page_size_, model_.head_size},
           {2 * half, half, model_.layers * 2 * half, head, model_.head_size, 1}};
 }

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "engine/model.hpp"
+#include "engine/op_call.hpp"
 #include "engine/options.hpp"
-#include "engine/tensor_argument.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/stream.hpp"
 
@@ -23,7 +23,7 @@ class KvCache {
   const std::string& failure() const { return failure_; }
 
   // In the op's order of axes.
-  TensorArgument tensor() const;
+  TensorView tensor() const;
 
   int64_t pages() const { return pages_; }
   int64_t page_bytes() const { return page_bytes_; }

@@ -12,6 +12,7 @@
 
 #include "engine/kv_cache.hpp"
 #include "engine/model.hpp"
+#include "engine/op_call.hpp"
 #include "engine/options.hpp"
 #include "engine/scheduler.hpp"
 #include "engine/step_inputs.hpp"
@@ -46,7 +47,8 @@ class Picks {
 
 class Runner {
  public:
-  Runner(const Model& model, runtime::Allocator& allocator, runtime::Stream& stream, const EngineOptions& options);
+  Runner(const Model& model, runtime::Allocator& allocator, runtime::Stream& stream, const EngineOptions& options)
+      : model_(model), allocator_(allocator), stream_(stream), options_(options) {}
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
   ~Runner();
@@ -54,7 +56,7 @@ class Runner {
   // Queues the step. `previous` is the one step that has not been waited for, if there is one. If this throws,
   // `previous` is unharmed, and only the cache's slots for this step's tokens may have been written.
   Picks launch(const Step& step, const KvCache& cache, const Picks* previous, const float* noise,
-               runtime::Resources resources);
+               const runtime::Resources& resources);
 
  private:
   struct Block {
@@ -66,26 +68,19 @@ class Runner {
   };
 
   void reserve(Block& block, int64_t bytes, bool on_host);
-  void reserve_activations(const Step& step, const runtime::Resources& resources);
+  void reserve_activations(const OpCaller& op, const Step& step);
   Picks place_picks(int64_t rows, const StepInputs& inputs, Slot& slot);
-  int64_t forward(const Step& step, const StepInputs& inputs, const KvCache& cache, const Picks* previous,
-                  const float* noise, const Picks& picks, const runtime::Resources& resources) const;
-
-  TensorArgument tensor(const std::byte* buffer, const Region& region) const;
-  TensorArgument optional_tensor(const std::byte* buffer, const Region& region) const;
-  template <class... Arguments>
-  runtime::Result call(const runtime::Function& function, const runtime::Resources& resources,
-                       const Arguments&... arguments) const;
+  int64_t forward(const OpCaller& op, const Step& step, const StepInputs& inputs, const KvCache& cache,
+                  const Picks* previous, const float* noise, const Picks& picks) const;
 
   const Model& model_;
   runtime::Allocator& allocator_;
   runtime::Stream& stream_;
   const EngineOptions& options_;
-  const runtime::Function &batch_, &inputs_, &sampling_, &forward_, &workspace_size_, &scratch_size_;
 
   std::array<Slot, 2> slots_;
   Block device_inputs_;
-  Block activations_;  // which holds the next three
+  runtime::Buffer activations_;  // which holds the next three. CUDA graphs are found by the workspace's address
   Region workspace_, logits_, scratch_;
   int64_t token_capacity_ = 0;
   runtime::Event last_;

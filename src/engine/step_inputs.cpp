@@ -2,15 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <limits>
 #include <span>
 
 namespace opsmith::engine {
 namespace {
-
-// The page table's width is a power of two from here on, so it seldom changes.
-constexpr uint64_t kMinTableWidth = 64;
 
 using TokenList = std::span<const int32_t>;
 
@@ -54,7 +50,7 @@ Region BufferLayout::add(Type type, int64_t rows, int64_t columns) {
 
 StepInputs::StepInputs(const Step& step, const Model& model, bool reads_noise)
     : step_(step), model_(model), reads_noise_(reads_noise) {
-  uint64_t table_width = kMinTableWidth;
+  int64_t table_width = 0;
   int64_t mark_count = 0;
   bool embeds = false;
   bool scales_rope = false;
@@ -63,7 +59,7 @@ StepInputs::StepInputs(const Step& step, const Model& model, bool reads_noise)
     const int64_t end = chunk.start + chunk.count;
     max_queries = std::max(max_queries, chunk.count);
     max_length = std::max(max_length, end);
-    table_width = std::max<uint64_t>(table_width, sequence.pages.size());
+    table_width = std::max<int64_t>(table_width, std::ssize(sequence.pages));
     embeds |= sequence.token(chunk.start) == kEmbeddedToken;
     scales_rope |= model.rope && rope_length(sequence, end - 1) >= model.rope->steady_below();
     if (!chunk.samples) continue;
@@ -81,13 +77,12 @@ StepInputs::StepInputs(const Step& step, const Model& model, bool reads_noise)
   rows = layout.add(Type::kInt32, step.rows);
   settings = layout.add(Type::kFloat64, step.rows, 5);
   streams = layout.add(Type::kInt64, step.rows, 2);
-  mark_starts = layout.add(Type::kInt32, 2 * step.rows + 1);
-  if (mark_count == 0) mark_starts.rows = 0;
+  mark_starts = layout.add(Type::kInt32, mark_count > 0 ? 2 * step.rows + 1 : 0);
   if (model.rope) {
     frequencies = scales_rope ? layout.add(Type::kFloat32, step.tokens, model.head_size / 2)
                               : layout.add(Type::kFloat32, model.head_size / 2);
   }
-  page_table = layout.add(Type::kInt32, sequences, static_cast<int64_t>(std::bit_ceil(table_width)));
+  page_table = layout.add(Type::kInt32, sequences, table_width);
   marks = layout.add(Type::kInt32, mark_count);
   embeddings = layout.add(Type::kFloat32, embeds ? step.tokens : 0, model.width);
   bytes_ = layout.bytes();

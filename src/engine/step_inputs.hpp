@@ -37,8 +37,7 @@ class BufferLayout {
   int64_t bytes_ = 0;
 };
 
-// The regions are the op's arguments of the same names. Steps that decode the same number of sequences put them at the
-// same offsets, and so can replay one CUDA graph.
+// The regions are the op's arguments of the same names.
 class StepInputs {
  public:
   // With `reads_noise`, a row's stream is its row of noise.
