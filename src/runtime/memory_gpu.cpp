@@ -63,22 +63,17 @@ class GpuArena final : public Arena {
 
   std::byte* grow(size_t bytes, Stream& /*stream*/) override {
     check_reserved(bytes, most_);
-    if (bytes <= size_) return start_;
-    // Mapping is slow, so a sixteenth more keeps it off most steps.
-    const size_t roomy = round_up_to(std::clamp(size_ + size_ / 16, bytes, most_), granule_) - size_;
-    const size_t needed = round_up_to(bytes, granule_) - size_;
-    if (!extend(roomy) && (roomy == needed || !extend(needed))) throw_gpu_is_full(*gpu_, needed);
+    if (bytes > size_) extend(round_up_to(bytes, granule_) - size_);
     return start_;
   }
 
  private:
-  // False if the GPU is full.
-  bool extend(size_t bytes) {
+  void extend(size_t bytes) {
     chunks_.reserve(chunks_.size() + 1);
     const MemoryProperties properties{.location = {.device = gpu_->device()}};
     uint64_t physical = 0;
     const int created = gpu_->attempt("cuMemCreate", &physical, bytes, &properties, kNoFlags);
-    if (created == Gpu::kOutOfMemory) return false;
+    if (created == Gpu::kOutOfMemory) throw_gpu_is_full(*gpu_, bytes);
     gpu_->check(created, "cuMemCreate");
 
     std::byte* end = start_ + size_;
@@ -92,7 +87,6 @@ class GpuArena final : public Arena {
     gpu_->check(opened, "cuMemSetAccess");
     chunks_.push_back(bytes);
     size_ += bytes;
-    return true;
   }
 
   std::shared_ptr<const Gpu> gpu_;
