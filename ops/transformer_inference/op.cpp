@@ -95,10 +95,9 @@ OPSMITH_OP(
         "pasts, Tensor?[] masks, Tensor! workspace, Tensor! out, Tensor!? block_inputs) -> int"),
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
-    function<op::sampling_scratch_size>("sampling_scratch_size",
-                                        "(int rows, int vocabulary, bool float32_logits) -> int"),
+    function<op::sampling_scratch_size>("sampling_scratch_size", "(int rows, int vocabulary) -> int"),
     function<op::make_sampling>("sampling", op::kSamplingSignature),
-    function<op::sample_logits>("sample_logits", "(Handle sampling, Tensor! logits)"),
+    function<op::sample_logits>("sample_logits", "(Handle sampling, Tensor logits)"),
     function<op::make_sampler<false>>("sampler", op::kSamplerSignature),
     function<op::make_sampler<true>>("stable_sampler", op::kSamplerSignature),
     function<op::sample>("sample", "(Handle sampler, Tensor logits, Tensor? noise, bool forbid_stop, Tensor! tokens)"))

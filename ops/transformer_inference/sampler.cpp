@@ -61,7 +61,7 @@ bool overlap(const int32_t* one, int64_t one_count, const int32_t* other, int64_
 
 }  // namespace
 
-int64_t sampling_scratch_size(const Context& /*context*/, int64_t rows, int64_t vocabulary, bool /*float32_logits*/) {
+int64_t sampling_scratch_size(const Context& /*context*/, int64_t rows, int64_t vocabulary) {
   require(rows >= 0 && rows <= kLargestAxis, "rows must be from 0 to ", kLargestAxis, ", but is ", rows);
   require(vocabulary >= 1 && vocabulary <= kLargestAxis, "vocabulary must be from 1 to ", kLargestAxis, ", but is ",
           vocabulary);

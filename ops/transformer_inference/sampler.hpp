@@ -9,7 +9,7 @@ inline constexpr const char* kSamplingSignature =
     "(Tensor settings, Tensor streams, Tensor? noise, Tensor? mark_starts, Tensor? marks, Tensor? previous, "
     "bool stable_sort, Tensor! scratch, Tensor! picks, Tensor!? top_tokens, Tensor!? top_logprobs) -> Handle";
 
-int64_t sampling_scratch_size(const Context& context, int64_t rows, int64_t vocabulary, bool float32_logits);
+int64_t sampling_scratch_size(const Context& context, int64_t rows, int64_t vocabulary);
 
 Handle* make_sampling(const Context& context, const Tensor& settings, const Tensor& streams, const Tensor& noise,
                       const Tensor& mark_starts, const Tensor& marks, const Tensor& previous, bool stable_sort,

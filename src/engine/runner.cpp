@@ -87,8 +87,7 @@ void Runner::reserve_activations(const OpCaller& op, const Step& step) {
   logits_ = {};
 
   const runtime::Result workspace = op.call("forward_workspace_size", model_.handle.get(), tokens, rows);
-  const runtime::Result scratch =
-      op.call("sampling_scratch_size", rows, model_.vocabulary, options_.logits_type == Type::kFloat32);
+  const runtime::Result scratch = op.call("sampling_scratch_size", rows, model_.vocabulary);
   BufferLayout layout(runtime::kBufferAlignment);
   workspace_ = layout.add(Type::kFloat32, std::get<int64_t>(workspace));
   const Region logits = layout.add(options_.logits_type, rows, model_.vocabulary);

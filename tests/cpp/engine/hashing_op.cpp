@@ -116,7 +116,7 @@ constexpr OpsmithFunction kFunctions[] = {
      "Tensor!? k) -> Handle",
      keep},
     {"forward_workspace_size", "(Handle model, int tokens, int rows) -> int", size<1>},
-    {"sampling_scratch_size", "(int rows, int vocabulary, bool float32) -> int", size<0>},
+    {"sampling_scratch_size", "(int rows, int vocabulary) -> int", size<0>},
     {"forward", "(Handle a, Handle b, Handle c, Tensor! d, Tensor e, Tensor! f, Handle[] g, Tensor! h) -> int",
      forward},
 };

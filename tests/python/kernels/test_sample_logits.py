@@ -45,7 +45,7 @@ def arguments(backend, shape, settings, *, streams=None, noise=None, marks=None,
         "marks": lists and tensor([token for tokens in lists for token in tokens], torch.int32),
         "previous": tensor(previous, torch.int32),
         "stable_sort": True,
-        "scratch": poisoned((backend.op.sampling_scratch_size(rows, vocabulary, True),), torch.float32),
+        "scratch": poisoned((backend.op.sampling_scratch_size(rows, vocabulary),), torch.float32),
         "picks": poisoned((3, rows), torch.int32),
         "top_tokens": None if logprobs is None else poisoned((rows, 1 + logprobs), torch.int32),
         "top_logprobs": None if logprobs is None else poisoned((rows, 1 + logprobs), torch.float32),
@@ -229,7 +229,7 @@ def test_no_rows_are_no_work(backend):
 
 
 def test_the_scratch_is_small(backend):
-    assert backend.op.sampling_scratch_size(256, 128_256, True) <= 256 * 128_256 / 8
+    assert backend.op.sampling_scratch_size(256, 128_256) <= 256 * 128_256 / 8
 
 
 def int32(*values):
