@@ -237,8 +237,12 @@ std::string unit_stem(const Plan& plan) {
 std::string label_of(const Unit& unit) { return unit.isa.empty() ? unit.source : unit.source + " for " + unit.isa; }
 
 Strings gencode_arguments(const Toolchain& toolchain) {
+  // sm_90's machine code runs on no other capability, so it may as well have that one's own instructions (wgmma).
+  std::vector<Architecture> codes = toolchain.architectures;
+  std::replace(codes.begin(), codes.end(), Architecture{90}, Architecture{90, 'a'});
+  sort_and_merge(codes);
   Strings arguments;
-  for (const Architecture& code : toolchain.architectures) {
+  for (const Architecture& code : codes) {
     const Architecture source{code.capability, code.suffix, true};
     arguments.push_back("-gencode=arch=" + name_of(source) + ",code=" + name_of(code));
   }

@@ -90,7 +90,7 @@ TEST_F(WindowsPlan, ShowsNvccNoTextOfTheUser) {
   const std::string line = line_of(plan.compiles[0]);
   EXPECT_TRUE(line.starts_with("/C 12/nvcc.exe|-ccbin|/V S/cl.exe|--use-local-env|")) << line;
   EXPECT_NE(line.find("|-Xcompiler=/MT|"), std::string::npos);
-  EXPECT_NE(line.find("|-std=c++20|-O3|--expt-relaxed-constexpr|-gencode=arch=compute_90,code=sm_90|-DN=1|"),
+  EXPECT_NE(line.find("|-std=c++20|-O3|--expt-relaxed-constexpr|-gencode=arch=compute_90a,code=sm_90a|-DN=1|"),
             std::string::npos);
   EXPECT_EQ(line.find_first_of("%&"), std::string::npos);
   EXPECT_EQ(line.find("my op"), std::string::npos);
