@@ -34,4 +34,19 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+// Makes a group of this thread's copies since the last group, even of none.
+__device__ __forceinline__ void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but this thread's last `Pending` groups.
+template <int Pending>
+__device__ __forceinline__ void wait_for_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
 }  // namespace opsmith

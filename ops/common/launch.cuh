@@ -31,6 +31,9 @@ struct Grid {
   unsigned threads;
   unsigned shared_bytes = 0;
   unsigned cluster = 1;  // of blocks along x; more than one needs sm_90
+  // How much of a multiprocessor's cache an overlapped kernel wants as shared memory. Two kernels share a
+  // multiprocessor only if they split it alike.
+  int shared_percent = 50;
 };
 
 // Where kernels go, and what they may assume there.
@@ -103,9 +106,7 @@ struct Launcher {
   void submit(void* kernel, const Grid& grid, void** arguments, bool overlap) const {
     if (grid.shared_bytes > 48 * 1024) allow_all_shared_memory(kernel);
     if (overlap) {
-      // Two kernels share a multiprocessor only if they split its cache and shared memory alike.
-      constexpr int kSharedPercent = 50;
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent),
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, grid.shared_percent),
             "configuring a kernel");
     }
     if (graph != nullptr) {

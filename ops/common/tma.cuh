@@ -19,10 +19,10 @@ struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };
 
-// Describes a tensor of five axes, innermost first, that is read in Tiles over the first two, `tiles` at a time
-// along the third. `strides` are in elements, for all but the innermost axis, and must be whole vectors.
-template <class Tile>
-TensorMap make_tensor_map(const void* data, const int (&sizes)[5], const int64_t (&strides)[4], int tiles = 1) {
+// cuTensorMapEncodeTiled, for 16-bit elements.
+inline TensorMap encode_tensor_map(const void* data, unsigned axes, const cuuint64_t* sizes,
+                                   const cuuint64_t* byte_strides, const cuuint32_t* box, CUtensorMapSwizzle swizzle,
+                                   CUtensorMapL2promotion promotion) {
   static const auto encode = [] {
     void* entry = nullptr;
 #if CUDART_VERSION >= 12050
@@ -32,19 +32,11 @@ TensorMap make_tensor_map(const void* data, const int (&sizes)[5], const int64_t
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(entry);
   }();
-  cuuint64_t wide_sizes[5];
-  cuuint64_t byte_strides[4];
-  for (int axis = 0; axis < 5; ++axis) wide_sizes[axis] = static_cast<cuuint64_t>(sizes[axis]);
-  for (int axis = 0; axis < 4; ++axis) byte_strides[axis] = static_cast<cuuint64_t>(2 * strides[axis]);
-  const cuuint32_t box[5] = {Tile::kPanel, Tile::kRows, static_cast<cuuint32_t>(tiles), 1, 1};
   const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
-  constexpr CUtensorMapSwizzle kSwizzle = Tile::kPanel == 16   ? CU_TENSOR_MAP_SWIZZLE_32B
-                                          : Tile::kPanel == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                               : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap encoded;
-  const CUresult status = encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(data), wide_sizes,
-                                 byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes, const_cast<void*>(data), sizes, byte_strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw OpError(OPSMITH_FAILED, "CUDA failed while describing a tensor for TMA: error ", static_cast<int>(status));
   TensorMap map;
@@ -53,13 +45,29 @@ TensorMap make_tensor_map(const void* data, const int (&sizes)[5], const int64_t
   return map;
 }
 
+// Describes a tensor of five axes, innermost first, that is read in Tiles over the first two, `tiles` at a time
+// along the third. `strides` are in elements, for all but the innermost axis, and must be whole vectors.
+template <class Tile>
+TensorMap make_tensor_map(const void* data, const int (&sizes)[5], const int64_t (&strides)[4], int tiles = 1) {
+  cuuint64_t wide_sizes[5];
+  cuuint64_t byte_strides[4];
+  for (int axis = 0; axis < 5; ++axis) wide_sizes[axis] = static_cast<cuuint64_t>(sizes[axis]);
+  for (int axis = 0; axis < 4; ++axis) byte_strides[axis] = static_cast<cuuint64_t>(2 * strides[axis]);
+  const cuuint32_t box[5] = {Tile::kPanel, Tile::kRows, static_cast<cuuint32_t>(tiles), 1, 1};
+  constexpr CUtensorMapSwizzle kSwizzle = Tile::kPanel == 16   ? CU_TENSOR_MAP_SWIZZLE_32B
+                                          : Tile::kPanel == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                               : CU_TENSOR_MAP_SWIZZLE_128B;
+  return encode_tensor_map(data, 5, wide_sizes, byte_strides, box, kSwizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+}
+
 // An mbarrier in shared memory that counts the bytes of one thread's copies. In each phase that thread calls load() any
-// number of times and then commit(), and readers call wait().
+// number of times and then commit(), and readers call wait(). Without copies, a phase is a number of arrivals.
 class TmaBarrier {
  public:
   // By one thread, and before a barrier that precedes other threads' use.
-  __device__ __forceinline__ void initialise() {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n\tfence.mbarrier_init.release.cluster;" ::"r"(address())
+  __device__ __forceinline__ void initialise(int arrivals = 1) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n\tfence.mbarrier_init.release.cluster;" ::"r"(address()),
+                 "r"(arrivals)
                  : "memory");
   }
 
@@ -84,6 +92,19 @@ class TmaBarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // At the same barrier of the cluster's block number `block`.
+  __device__ __forceinline__ void arrive_in_cluster_block(int block) {
+    asm volatile(
+        "{\n\t.reg .b32 there;\n\tmapa.shared::cluster.u32 there, %0, %1;\n\t"
+        "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(address()),
+        "r"(block)
+        : "memory");
+  }
+
   // Until the phase with this number, counted from zero, is complete.
   __device__ __forceinline__ void wait(int phase) {
     asm volatile(
@@ -93,9 +114,9 @@ class TmaBarrier {
         : "memory");
   }
 
- private:
   __device__ __forceinline__ uint32_t address() { return static_cast<uint32_t>(__cvta_generic_to_shared(&state_)); }
 
+ private:
   uint64_t state_;
 };
 

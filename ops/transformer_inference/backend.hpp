@@ -33,6 +33,11 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows);
 void check_indices(const Stack& stack, const Step& step, int64_t pages, int64_t previous_tokens);
 
 void run(const Context& context, const Projection& job);
+
+// With a workspace, a GPU takes many tokens at full speed too.
+int64_t backend_workspace(const Matrices& matrices, int64_t tokens);
+void run(const Context& context, const Projection& job, float* workspace);
+
 void run(const Context& context, const Normalization& job);
 void run(const Context& context, const Sampling& job);
 

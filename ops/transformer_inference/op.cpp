@@ -21,8 +21,7 @@ void require_apart(const Tensor& written, const Tensor& read) {
           read.name());
 }
 
-void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
-  const Linear& linear = matrix.on(context);
+Projection product_of(const Tensor& x, const Linear& linear, const Tensor& out) {
   require(x.size(-1) == linear.columns && out.size(-1) == linear.rows, "the matrix takes rows of ", linear.columns,
           " to rows of ", linear.rows, ", but x and out have rows of ", x.size(-1), " and ", out.size(-1));
   Projection job;
@@ -33,10 +32,33 @@ void multiply(const Context& context, const Tensor& x, const Part<Linear>& matri
   job.tokens = x.count() / linear.columns;
   require(out.count() == job.tokens * linear.rows, "out must have as many rows as x");
   require(job.tokens <= kLargestAxis, "x has too many rows");
-  if (job.tokens == 0) return;
+  if (job.tokens == 0) return job;
   require_apart(out, x);
   require(are_apart(out, linear.weight.data, linear.rows * linear.row_bytes()), "out must not overlap weight");
-  run(context, job);
+  return job;
+}
+
+void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
+  const Projection job = product_of(x, matrix.on(context), out);
+  if (job.tokens > 0) run(context, job);
+}
+
+int64_t gemm_workspace_size(const Context& context, const Part<Linear>& matrix, int64_t tokens) {
+  require(tokens >= 0 && tokens <= kLargestAxis, "tokens must be from 0 to ", kLargestAxis, ", but is ", tokens);
+  return tokens == 0 ? 0 : backend_workspace(Matrices::only(matrix.on(context)), tokens);
+}
+
+void multiply_many(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out,
+                   const Tensor& workspace) {
+  const Projection job = product_of(x, matrix.on(context), out);
+  const int64_t needed = gemm_workspace_size(context, matrix, job.tokens);
+  const Floats room = floats_of(workspace.has_type(Type::kFloat32));
+  require(workspace.count() >= needed, "workspace must hold ", needed, " floats, but holds ", workspace.count());
+  if (job.tokens == 0) return;
+  require(room.aligned_to(4), "workspace must be aligned to 16 bytes");
+  require_apart(workspace, x);
+  require_apart(workspace, out);
+  run(context, job, room.as<float>());
 }
 
 void add_norm(const Context& context, const Part<Norm>& norm, const Tensor& residual, const Tensor& delta,
@@ -94,6 +116,8 @@ OPSMITH_OP(
         "(Handle stack, Tensor x, Tensor positions, Tensor frequencies, float amplitude, Tensor![] caches, int[] "
         "pasts, Tensor?[] masks, Tensor! workspace, Tensor! out, Tensor!? block_inputs) -> int"),
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
+    function<op::gemm_workspace_size>("gemm_workspace_size", "(Handle matrix, int tokens) -> int"),
+    function<op::multiply_many>("gemm", "(Tensor x, Handle matrix, Tensor! out, Tensor! workspace)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
     function<op::sampling_scratch_size>("sampling_scratch_size", "(int rows, int vocabulary) -> int"),
     function<op::make_sampling>("sampling", op::kSamplingSignature),

@@ -54,6 +54,10 @@ std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CpuStepper>();
 
 int64_t backend_workspace(const Stack& /*stack*/, int64_t /*tokens*/, int64_t /*rows*/) { return 0; }
 
+int64_t backend_workspace(const Matrices& /*matrices*/, int64_t /*tokens*/) { return 0; }
+
+void run(const Context& context, const Projection& job, float* /*workspace*/) { run(context, job); }
+
 void run(const Context& context, const Normalization& job) {
   const CpuKernels& kernels = kernels_for(context);
   for_each(context, job.tokens, job.norm.width, [&](int64_t token) { kernels.normalize(job, token); });

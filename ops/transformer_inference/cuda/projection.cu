@@ -1,5 +1,9 @@
 #include "cuda/projection.cuh"
 
+#include <algorithm>
+
+#include "backend.hpp"
+#include "cuda/gemm/gemm.cuh"
 #include "cuda/gemv/gemv.cuh"
 
 namespace opsmith::inference {
@@ -9,28 +13,70 @@ namespace {
 constexpr int64_t kMaxPreloadedWeights = 5'000'000;
 constexpr int64_t kMaxPreloadedTokens = 16;
 
-}  // namespace
+// Beyond these the GEMM is faster than a GEMV in float32 arithmetic, and than one on tensor cores.
+constexpr int64_t kMaxSimtTokens = 8;
+constexpr int64_t kMaxGemvTokens = 32;
 
-void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
+constexpr int64_t kMaxGateTokens = 128;
+
+bool wants_gemm(const Launcher& launcher, const Linear& linear, int64_t tokens) {
+  const bool is_simt = linear.column_major || !has_tensor_cores_for(launcher, linear);
+  return tokens > (is_simt ? kMaxSimtTokens : kMaxGemvTokens);
+}
+
+void launch_part(const Launcher& launcher, const Product& job) {
+  if (job.linear.column_major) return launch_column_major_gemv(launcher, job);
+  (suits_preloaded_gemv(launcher, job) ? launch_preloaded_gemv : launch_simt_gemv)(launcher, job);
+}
+
+void launch_gemv(const Launcher& launcher, const Projection& job, float* room) {
   const Product first = job.part(0);
   const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= kMaxPreloadedWeights &&
                         job.tokens <= kMaxPreloadedTokens;
   if (!(is_small && suits_preloaded_gemv(launcher, first)) && suits_streamed_gemv(launcher, job))
     return launch_streamed_gemv(launcher, job, room);
-  for (int index = 0; index < job.matrices.count; ++index) {
-    const Product part = job.part(index);
-    if (part.linear.column_major) {
-      launch_column_major_gemv(launcher, part);
-    } else {
-      (suits_preloaded_gemv(launcher, part) ? launch_preloaded_gemv : launch_simt_gemv)(launcher, part);
-    }
+  if (!job.matrices.gated || job.out.type == Type::kFloat32) {
+    for (int index = 0; index < job.matrices.count; ++index) launch_part(launcher, job.part(index));
+    return;
+  }
+  // The gate's float32 outputs do not fit `out`, so they wait in `room`.
+  for (int64_t token = 0; token < job.tokens; token += kMaxGateTokens) {
+    Product gate = first.for_tokens(token, kMaxGateTokens);
+    Product up = job.part(1).for_tokens(token, kMaxGateTokens);
+    gate.out = {room};
+    up.factor = room;
+    launch_part(launcher, gate);
+    launch_part(launcher, up);
   }
 }
 
-int64_t projection_workspace(const Matrices& matrices, int64_t tokens) {
-  return streamed_gemv_floats(tokens, matrices.columns());
+}  // namespace
+
+void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
+  const bool is_narrow = job.x.type != Type::kFloat32;
+  if (room != nullptr && suits_gemm(job) && (is_narrow || wants_gemm(launcher, job.matrices.parts[0], job.tokens)))
+    return launch_gemm(launcher, job, room);
+  require(!is_narrow, "this matrix takes only float32 inputs");
+  launch_gemv(launcher, job, room);
 }
 
-Type narrow_type(const Launcher&, const Linear&, int64_t, Type) { return Type::kFloat32; }
+int64_t projection_workspace(const Matrices& matrices, int64_t tokens) {
+  const int64_t for_gemv = streamed_gemv_floats(tokens, matrices.columns());
+  if (tokens <= kMaxSimtTokens) return for_gemv;
+  const int64_t for_gate = matrices.gated ? kMaxGateTokens * matrices.outputs() : 0;
+  return std::max({for_gemv, for_gate, gemm_workspace(matrices, tokens)});
+}
+
+Type narrow_type(const Launcher& launcher, const Linear& linear, int64_t tokens, Type model_type) {
+  const bool is_narrow =
+      is_as_precise(linear, model_type) && wants_gemm(launcher, linear, tokens) && suits_gemm(Matrices::only(linear));
+  return is_narrow ? model_type : Type::kFloat32;
+}
+
+int64_t backend_workspace(const Matrices& matrices, int64_t tokens) { return projection_workspace(matrices, tokens); }
+
+void run(const Context& context, const Projection& job, float* workspace) {
+  launch_projection(Launcher(context), job, workspace);
+}
 
 }  // namespace opsmith::inference

@@ -1,4 +1,4 @@
-// GEMV and small GEMM for column-major weights, in float32 arithmetic, for any float type, size and alignment.
+// GEMV for column-major weights, in float32 arithmetic, for any float type, size and alignment.
 //
 // Memory holds one column after another. A block owns the outputs of 64 bytes of each column. Four neighbouring threads
 // read those, 16 bytes each, and the block's 64 such groups take every 64th column:

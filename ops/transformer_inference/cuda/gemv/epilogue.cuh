@@ -1,4 +1,4 @@
-// The end of a product: bias, activation, factor and residual, for the one output element that a thread owns.
+// A GEMV's epilogue: bias, activation, factor and residual, for the one output element that a thread owns.
 #pragma once
 
 #include "jobs.hpp"

@@ -1,9 +1,10 @@
-// Products of small 16-bit matrices, which the GPU's registers can hold whole, on tensor cores.
+// GEMV for small 16-bit matrices, on tensor cores. The whole matrix is preloaded into the GPU's registers while the
+// kernel before still runs (programmatic dependent launch, from sm_90 on).
 //
 // A block takes a few tiles of 8 weight rows, and each of its warps takes slices of 128 columns. The weights go
-// straight from memory into the registers of the instruction's B operand, before the kernel that makes the input has
-// finished. The A operand has 16 rows: 8 hold the inputs' leading bits and 8 the remainders, so that inputs keep nearly
-// all of their precision. With fewer than 8 tokens, several rows share a token, each with its own columns.
+// straight from memory into the registers of the instruction's B operand. The A operand has 16 rows: 8 hold the inputs'
+// leading bits and 8 the remainders, so that inputs keep nearly all of their precision. With fewer than 8 tokens,
+// several rows share a token, each with its own columns.
 #include <algorithm>
 
 #include "common/packets.cuh"
@@ -35,9 +36,9 @@ struct InputLayout {
   int warp = threadIdx.x / kWarpSize;
   int lane = threadIdx.x % kWarpSize;
   int token = lane / kLanesPerToken;
-  int turn = lane / 4 % kRowsPerToken;  // quad q feeds instruction q * kRowsPerToken + turn
+  int share = lane / 4 % kRowsPerToken;  // quad q feeds instruction q * kRowsPerToken + share
 
-  int first_column = warp * kSlice + lane % 4 * 8 + columns_before(turn);
+  int first_column = warp * kSlice + lane % 4 * 8 + columns_before(share);
 
   // Where an instruction's four columns lie among the lane's weights, which are 8 of every 32.
   __device__ __forceinline__ static constexpr int columns_before(int product) {
@@ -93,16 +94,16 @@ __device__ __forceinline__ void multiply_slice(float (&sums)[2 * Tiles], const u
     headroom = Headroom::for_magnitude(reduce_lanes(largest, Max{}, 1, 4));
   }
 
-  constexpr int kTurns = InputLayout<Tokens>::kRowsPerToken;
+  constexpr int kShares = InputLayout<Tokens>::kRowsPerToken;
   float4 products[Tiles] = {};
 #pragma unroll
   for (int quad = 0; quad < Tokens; ++quad) {
     const uint4 operand = split<Weight>(inputs[quad], headroom.scale);
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const uint4 a = turn == layout.turn ? operand : uint4{};
-      const int product = quad * kTurns + turn;
-      static_assert(Tokens * kTurns == kProducts);
+    for (int share = 0; share < kShares; ++share) {
+      const uint4 a = share == layout.share ? operand : uint4{};
+      const int product = quad * kShares + share;
+      static_assert(Tokens * kShares == kProducts);
 #pragma unroll
       for (int tile = 0; tile < Tiles; ++tile) {
         const uint4& b = weights[tile][product / 2];
@@ -120,16 +121,16 @@ __device__ __forceinline__ void multiply_slice(float (&sums)[2 * Tiles], const u
 // Adds up the rows of A that belong to the lane's token, and stores one sum for each weight row.
 template <int Tokens, int Count>
 __device__ __forceinline__ void store_sums(const float (&sums)[Count], const InputLayout<Tokens>& layout, float* to) {
-  constexpr int kTurns = InputLayout<Tokens>::kRowsPerToken;
-  constexpr int kTogether = std::min(Count, kTurns);
+  constexpr int kShares = InputLayout<Tokens>::kRowsPerToken;
+  constexpr int kTogether = std::min(Count, kShares);
 #pragma unroll
   for (int first = 0; first < Count; first += kTogether) {
     float some[kTogether];
 #pragma unroll
     for (int index = 0; index < kTogether; ++index) some[index] = sums[first + index];
-    const float sum = sum_one_each(some, 4, 4 * kTurns);
-    const int which = first + layout.turn / (kTurns / kTogether);
-    if (layout.turn % (kTurns / kTogether) == 0) to[which / 2 * kTileRows + layout.lane % 4 * 2 + which % 2] = sum;
+    const float sum = sum_one_each(some, 4, 4 * kShares);
+    const int which = first + layout.share / (kShares / kTogether);
+    if (layout.share % (kShares / kTogether) == 0) to[which / 2 * kTileRows + layout.lane % 4 * 2 + which % 2] = sum;
   }
 }
 

@@ -1,4 +1,4 @@
-// Small-batch products in float32 arithmetic, for any storage, width and alignment.
+// GEMV in float32 arithmetic (SIMT), for any storage, width and alignment.
 //
 // A block takes a few weight rows, and each thread four columns of every 1,024. The first weights are loaded before
 // the kernel that makes the input has finished.

@@ -1,4 +1,4 @@
-// A streamed product's inputs, from memory into shared memory.
+// A streamed GEMV's inputs, from memory into shared memory.
 #pragma once
 
 #include "cuda/gemv/streamed/tiling.cuh"
@@ -60,7 +60,7 @@ __device__ __forceinline__ void bring_chunk(const Projection& job, const Tiling&
   const int octet = threadIdx.x % kSliceOctets;
   const int token = tiling.lines.remainder(threadIdx.x / kSliceOctets) * Tokens;
   const int64_t columns = job.matrices.columns();
-  const float* row = job.x + (part.first_token + token) * columns;
+  const float* row = job.x.as<float>() + (part.first_token + token) * columns;
   const int units = min(tiling.chunk_slices, ceil_div(part.end_column, kSliceColumns) - first_slice)
                     << tiling.lines.shift;
   for (int first = 0; first < units; first += kHalfWarps) {

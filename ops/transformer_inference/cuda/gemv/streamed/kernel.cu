@@ -1,14 +1,14 @@
-// Products of large or quantized matrices for up to a few dozen tokens, on tensor cores.
+// GEMV for large or quantized matrices and a few tokens, on tensor cores.
 //
 // A block lays a chunk of the inputs in shared memory. Each of its warps streams a tile of weight rows past them,
 // straight into registers and two slices ahead. Where rows are too few to fill the GPU, a tile's columns are shared
-// among the block's warps and, from sm_90 on, among the blocks of a cluster.
+// among the block's warps and, from sm_90 on, among the blocks of a cluster (split-K).
 #include <algorithm>
 #include <bit>
 
 #include "cuda/gemv/gemv.cuh"
-#include "cuda/gemv/streamed/lay_out.cuh"
-#include "cuda/gemv/streamed/sums.cuh"
+#include "cuda/gemv/streamed/epilogue.cuh"
+#include "cuda/gemv/streamed/prologue.cuh"
 
 namespace opsmith::inference {
 namespace streamed {
@@ -104,12 +104,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   let_next_kernel_start();
 
   const Part part(job, tiling);
-  const int ways = tiling.ways.value();
-  const int way = tiling.ways.remainder(threadIdx.x / kWarpSize);
-  const TileRows<Stored> rows(job.matrices, part.first_tile + tiling.ways.quotient(threadIdx.x / kWarpSize));
+  const int warp_splits = tiling.warp_splits.value();
+  const int warp_split = tiling.warp_splits.remainder(threadIdx.x / kWarpSize);
+  const TileRows<Stored> rows(job.matrices, part.first_tile + tiling.warp_splits.quotient(threadIdx.x / kWarpSize));
   typename TileRows<Stored>::Slice weights[2];
-  rows.fetch(weights[0], part.first_slice + way, part.end_column);
-  rows.fetch(weights[1], part.first_slice + ways + way, part.end_column);
+  rows.fetch(weights[0], part.first_slice + warp_split, part.end_column);
+  rows.fetch(weights[1], part.first_slice + warp_splits + warp_split, part.end_column);
   for (int column = part.first_slice * kSliceColumns + threadIdx.x * 32; job.norm.weight && column < part.end_column;
        column += kThreads * 32)
     prefetch_to_l2((job.norm.weight + column).data);
@@ -146,16 +146,16 @@ __global__ void __launch_bounds__(kThreads, 2)
       __syncthreads();
     }
     const int end = slices_from(first);
-    for (int slice = way; slice < end;) {
+    for (int slice = warp_split; slice < end;) {
 #pragma unroll
-      for (int turn = 0; turn < 2 && slice < end; ++turn, slice += ways) {
+      for (int buffer = 0; buffer < 2 && slice < end; ++buffer, slice += warp_splits) {
         const LineSlice* inputs = chunk + (slice << tiling.lines.shift);
         if (tiling.lines.value() > kTileLines) {
-          multiply_slice<Stored, kLineTiles>(sums, weights[turn], inputs, tiling.lines);
+          multiply_slice<Stored, kLineTiles>(sums, weights[buffer], inputs, tiling.lines);
         } else {
-          multiply_slice<Stored, 1>(sums, weights[turn], inputs, tiling.lines);
+          multiply_slice<Stored, 1>(sums, weights[buffer], inputs, tiling.lines);
         }
-        rows.fetch(weights[turn], first + slice + 2 * ways, part.end_column);
+        rows.fetch(weights[buffer], first + slice + 2 * warp_splits, part.end_column);
       }
     }
   }
@@ -187,18 +187,18 @@ Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
   tiling.line_tokens.shift = job.may_round_inputs && job.tokens > kTileLines ? 1 : 0;
   while (tiling.tokens().value() < job.tokens && tiling.lines.value() < kMaxLines) ++tiling.lines.shift;
   while (blocks_of(job, tiling) < blocks_wanted(launcher, job.matrices) &&
-         2 << (tiling.ways.shift + tiling.splits.shift) <= slices) {
+         2 << (tiling.warp_splits.shift + tiling.splits.shift) <= slices) {
     const bool can_share = items_of_block(tiling).shift > 0;
-    const bool has_more_ways =
-        can_share && tiling.ways.value() < kWarps && 4 * tiling.ways.value() << tiling.lines.shift <= chunk_room;
+    const bool has_more_warps = can_share && tiling.warp_splits.value() < kWarps &&
+                                4 * tiling.warp_splits.value() << tiling.lines.shift <= chunk_room;
     const bool has_more_splits = can_share && launcher.architecture >= 90 && tiling.splits.value() < kMaxSplits;
-    // Ways need no cluster, but only splits share out the inputs too.
-    const bool has_few_inputs = tiling.ways.value() << tiling.tokens().shift <= 2;
-    if (has_more_ways && (has_few_inputs || !has_more_splits)) {
-      ++tiling.ways.shift;
+    // Warp splits need no cluster, but only blocks share out the inputs too.
+    const bool has_few_inputs = tiling.warp_splits.value() << tiling.tokens().shift <= 2;
+    if (has_more_warps && (has_few_inputs || !has_more_splits)) {
+      ++tiling.warp_splits.shift;
     } else if (has_more_splits) {
       ++tiling.splits.shift;
-    } else if (tiling.ways.value() < kWarps && tiling.lines.shift > 2) {
+    } else if (tiling.warp_splits.value() < kWarps && tiling.lines.shift > 2) {
       --tiling.lines.shift;
     } else {
       break;
@@ -216,7 +216,7 @@ Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
 bool suits_streamed_gemv(const Launcher& launcher, const Projection& job) {
   const Matrices& matrices = job.matrices;
   return has_tensor_cores_for(launcher, matrices.parts[0]) &&
-         std::all_of(matrices.parts, matrices.parts + matrices.count, has_whole_pieces) && is_aligned(job.x, 16) &&
+         std::all_of(matrices.parts, matrices.parts + matrices.count, has_whole_pieces) && job.x.aligned_to(4) &&
          is_aligned(job.norm.weight.data, 16) && is_aligned(job.norm.bias.data, 16);
 }
 
@@ -239,7 +239,7 @@ void launch_streamed_gemv(Launcher launcher, Projection job, float* room) {
   with_storage(job.matrices.parts[0].coding, job.matrices.parts[0].weight.type, [&](auto stored) {
     using Stored = decltype(stored);
     if (tiling.is_laid_out) {
-      launcher.overlapped(lay_out<Stored>, {static_cast<unsigned>(job.tokens), kThreads}, job, tiling, laid_out);
+      launcher.overlapped(prologue<Stored>, {static_cast<unsigned>(job.tokens), kThreads}, job, tiling, laid_out);
       launcher.may_overlap = true;
       job.norm = {};
     }

@@ -1,4 +1,4 @@
-// How a streamed product is shared out.
+// How a streamed GEMV is shared out.
 #pragma once
 
 #include "cuda/weight_codec.cuh"
@@ -29,15 +29,15 @@ struct Count {
 struct Tiling {
   Count lines;        // of a block
   Count line_tokens;  // 2 if the inputs are rounded
-  Count ways;         // warps that share a tile's columns
+  Count warp_splits;  // warps that share a tile's columns
   Count splits;       // blocks that do, as a cluster
   bool is_laid_out;   // by a kernel before; shared memory then holds two chunks
   int token_groups;
   int block_slices;
-  int chunk_slices;  // that shared memory holds at once; a multiple of twice the ways, or all
+  int chunk_slices;  // that shared memory holds at once; a multiple of twice warp_splits, or all
 
   OPSMITH_INLINE Count tokens() const { return {lines.shift + line_tokens.shift}; }
-  OPSMITH_INLINE Count tiles() const { return {3 - ways.shift}; }
+  OPSMITH_INLINE Count tiles() const { return {3 - warp_splits.shift}; }
 };
 
 // A block's part of the product.

@@ -11,14 +11,14 @@ namespace opsmith::inference::streamed {
 // A block takes a token.
 template <class Stored>
 __global__ void __launch_bounds__(kThreads)
-    lay_out(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, LineSlice* laid_out) {
+    prologue(const __grid_constant__ Projection job, const __grid_constant__ Tiling tiling, LineSlice* laid_out) {
   using Operand = typename Stored::Operand;
   __shared__ __align__(16) float2 moment_parts[kWarps];
   let_next_kernel_start();
   const Norm& norm = job.norm;
   const auto columns = static_cast<int>(job.matrices.columns());
   const int slices = ceil_div(columns, kSliceColumns);
-  const float* row = job.x + int64_t{blockIdx.x} * columns;
+  const float* row = job.x.as<float>() + int64_t{blockIdx.x} * columns;
   const int token = tiling.tokens().remainder(blockIdx.x);
   LineSlice* line = laid_out + (int64_t{tiling.tokens().quotient(blockIdx.x)} * slices << tiling.lines.shift) +
                     tiling.line_tokens.quotient(token);

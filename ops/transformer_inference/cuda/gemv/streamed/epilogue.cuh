@@ -1,4 +1,4 @@
-// The end of a streamed product. Each warp sends its sums to the block of the cluster that finishes them.
+// The streamed GEMV's epilogue. Each warp sends its sums to the block of the cluster that finishes them.
 #pragma once
 
 #include "common/cluster.cuh"
@@ -16,7 +16,7 @@ struct alignas(16) Gathered {
   float biases[kWarps * 16];                              // for each row of the block
   float squares[kMaxSplits][kThreads / kSliceOctets][2];  // by block, half warp and token of its line
 
-  // They follow: by block and way, then this block's items.
+  // They follow: by block and warp split, then this block's items.
   __device__ __forceinline__ float4* items() { return reinterpret_cast<float4*>(this + 1); }
 
   OPSMITH_INLINE static int bytes(const Tiling& tiling) {
@@ -41,9 +41,9 @@ __device__ __forceinline__ void send_sums(const Projection& job, const Tiling& t
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   const Count items = items_of_block(tiling);
-  const int sender = part.rank << tiling.ways.shift | tiling.ways.remainder(warp);
+  const int sender = part.rank << tiling.warp_splits.shift | tiling.warp_splits.remainder(warp);
   const auto send = [&](int token, const float4& values) {
-    const int item = (token << tiling.tiles().shift | tiling.ways.quotient(warp)) * 4 + lane % 4;
+    const int item = (token << tiling.tiles().shift | tiling.warp_splits.quotient(warp)) * 4 + lane % 4;
     if (token < part.tokens)
       in_cluster_block(&own, items.quotient(item))->items()[sender << items.shift | items.remainder(item)] = values;
   };
@@ -84,7 +84,7 @@ __device__ __forceinline__ void finish(const Projection& job, const Tiling& tili
 
     Quad sum{};
 #pragma unroll 4
-    for (int sender = 0; sender < tiling.ways.value() << tiling.splits.shift; ++sender)
+    for (int sender = 0; sender < tiling.warp_splits.value() << tiling.splits.shift; ++sender)
       sum.add(reinterpret_bits<Quad>(own.items()[sender << items.shift | place]));
     if (job.norm.weight) {
       float squares = 0;

@@ -1,0 +1,118 @@
+// The start of every GEMM: norms each token's inputs and turns them into the 16-bit numbers that tensor cores take.
+//
+// A block takes a token, and a thread 8 neighbouring columns at a time. float16 inputs are scaled by a power of two for
+// each token, so that none overflows, and the epilogue undoes that.
+#include "cuda/gemm/weights.cuh"
+
+namespace opsmith::inference::gemm {
+namespace {
+
+constexpr int kMaxThreads = 512;
+
+struct Octet {
+  Quad halves[2];
+
+  // Zeros if there are no such floats, or past their end.
+  __device__ __forceinline__ Octet(Floats from, int column, int columns)
+      : halves{load_quad<true>(from, column, from ? columns - column : 0),
+               load_quad<true>(from, column + 4, from ? columns - column : 0)} {}
+
+  __device__ __forceinline__ float& operator[](int index) { return halves[index / 4].at[index % 4]; }
+};
+
+template <class Operand>
+__device__ __forceinline__ void store_octet(const Problem& problem, int column, Octet x, float scale) {
+  const bool coded = problem.job.matrices.parts[0].coded();
+  if (coded) {
+    const Quad first{x[0], x[4], x[1], x[5]};
+    x.halves[1] = {x[2], x[6], x[3], x[7]};
+    x.halves[0] = first;
+  }
+  Operand* row = problem.inputs.as<Operand>() + int64_t{blockIdx.x} * problem.input_pitch;
+  const auto store = [&](int part, const uint4& pairs) {
+    Operand* to = row + int64_t{part} * problem.shape.tokens * problem.input_pitch;
+    if (!coded) {
+      *reinterpret_cast<uint4*>(to + column) = pairs;
+      return;
+    }
+    const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const int place = column / kTileColumns * kTileColumns + place_beside_codes(column % kTileColumns / 8, pair);
+      *reinterpret_cast<uint32_t*>(to + place) = words[pair];
+    }
+  };
+  if (problem.shape.input_parts == 1) {
+    const auto pair = [&](int first) { return pack<Operand>(x[first] * scale, x[first + 1] * scale); };
+    return store(0, {pair(0), pair(2), pair(4), pair(6)});
+  }
+  const uint4 low = split<Operand>(x.halves[0], scale);
+  const uint4 high = split<Operand>(x.halves[1], scale);
+  store(0, {low.x, low.z, high.x, high.z});
+  store(1, {low.y, low.w, high.y, high.w});
+}
+
+__global__ void __launch_bounds__(kMaxThreads) prologue(const __grid_constant__ Problem problem) {
+  let_next_kernel_start();
+  const Norm& norm = problem.job.norm;
+  const auto columns = static_cast<int>(problem.job.matrices.columns());
+  const int own = threadIdx.x * 8;
+  const Floats row = problem.job.x + int64_t{blockIdx.x} * columns;
+  const Octet own_weight(norm.weight, own, columns);
+  const Octet own_bias(norm.bias, own, columns);
+  wait_for_earlier_kernels();
+
+  // The first octet stays in registers. Those of a longer row are read again in each pass.
+  const Octet own_x(row, own, columns);
+  const auto for_each_octet = [&](int end, auto body) {
+#pragma unroll 1
+    for (int column = own; column < end; column += blockDim.x * 8)
+      body(column, column == own ? own_x : Octet(row, column, columns));
+  };
+  float mean = 0;
+  float factor = 1;
+  if (norm.centres()) {
+    for_each_octet(columns, [&](int, Octet x) { mean += x.halves[0].sum() + x.halves[1].sum(); });
+    mean = norm.mean_of(reduce_block(mean, Sum{}));
+  }
+  if (norm.weight) {
+    float squares = 0;
+    for_each_octet(columns, [&](int, Octet x) {
+#pragma unroll
+      for (int index = 0; index < 8; ++index) squares += (x[index] - mean) * (x[index] - mean);
+    });
+    factor = norm.scale(reduce_block(squares, Sum{}));
+  }
+  const auto normed = [&](int column, Octet x) {
+    if (!norm.weight) return x;
+    Octet weight = column == own ? own_weight : Octet(norm.weight, column, columns);
+    Octet bias = column == own ? own_bias : Octet(norm.bias, column, columns);
+#pragma unroll
+    for (int index = 0; index < 8; ++index) x[index] = (x[index] - mean) * factor * weight[index] + bias[index];
+    return x;
+  };
+
+  if (problem.inputs.type == Type::kBfloat16) {
+    return for_each_octet(problem.input_pitch,
+                          [&](int column, Octet x) { store_octet<Bfloat16>(problem, column, normed(column, x), 1); });
+  }
+  float largest = 0;
+  for_each_octet(columns, [&](int column, Octet x) {
+    x = normed(column, x);
+    largest = fmaxf(largest, fmaxf(x.halves[0].largest_magnitude(), x.halves[1].largest_magnitude()));
+  });
+  const Headroom headroom = Headroom::for_magnitude(reduce_block(largest, Max{}));
+  if (threadIdx.x == 0) problem.unscales[blockIdx.x] = headroom.unscale;
+  for_each_octet(problem.input_pitch, [&](int column, Octet x) {
+    store_octet<Float16>(problem, column, normed(column, x), headroom.scale);
+  });
+}
+
+}  // namespace
+
+void launch_prologue(const Launcher& launcher, const Problem& problem) {
+  const int threads = std::min(ceil_div(problem.input_pitch, 8 * kWarpSize) * kWarpSize, kMaxThreads);
+  launcher.overlapped(prologue, {static_cast<unsigned>(problem.shape.tokens), static_cast<unsigned>(threads)}, problem);
+}
+
+}  // namespace opsmith::inference::gemm

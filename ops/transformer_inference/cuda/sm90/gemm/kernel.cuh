@@ -1,0 +1,14 @@
+// Hopper's GEMM. It takes every problem that the portable one takes.
+#pragma once
+
+#include "cuda/gemm/problem.cuh"
+#include "cuda/sm90/gemm/tiling.hpp"
+
+namespace opsmith::inference::gemm::sm90 {
+
+// Whether the running code was compiled for sm_90a. PTX for compute_90 has no wgmma.
+bool is_available(const Launcher& launcher);
+
+void launch(const Launcher& launcher, const Problem& problem, const Plan& plan);
+
+}  // namespace opsmith::inference::gemm::sm90

@@ -1,0 +1,114 @@
+"""`gemm` against float64. The forward pass's tests have its norms, gates and residuals."""
+
+import pytest
+import torch
+from matrices import FORMATS, TYPES, Matrix, assert_product, coded_matrix, only_on_gpu, random_matrix, values_of
+
+KINDS = [*((dtype, layout) for dtype in TYPES for layout in (False, True)), *((name, False) for name in FORMATS)]
+every_kind = pytest.mark.parametrize(("storage", "column_major"), KINDS, ids=str)
+
+
+def gemm(backend, x, matrix, dtype=torch.float32):
+    """NaN shows a write past the output or the workspace, and a read of what was never written."""
+    out = torch.full((len(x) + 1, len(matrix.weight)), torch.nan, dtype=dtype, device=backend.device)
+    size = backend.op.gemm_workspace_size(matrix.handle, len(x))
+    workspace = torch.full((size + 1024,), torch.nan, device=backend.device)
+    backend.op.gemm(x, matrix.handle, out[:-1], workspace[:size])
+    assert out[-1].isnan().all() and workspace[size:].isnan().all()
+    return out[:-1]
+
+
+def check(backend, storage, matrix, tokens):
+    """Into float32, and into 16 bits, where the inputs may be rounded."""
+    x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device)
+    assert_product(gemm(backend, x, matrix), x, matrix.weight, matrix.bias, 1e-5)
+    dtype = torch.bfloat16 if storage == torch.bfloat16 else torch.float16
+    assert_product(gemm(backend, x, matrix, dtype), x, matrix.weight, matrix.bias, 2 * torch.finfo(dtype).eps)
+
+
+@every_kind
+def test_a_small_product(backend, storage, column_major):
+    check(backend, storage, random_matrix(backend, storage, 72, 192, torch.float32, column_major=column_major), 40)
+
+
+@only_on_gpu
+@every_kind
+@pytest.mark.parametrize(("rows", "columns"), [(8, 64), (200, 576), (136, 4160), (3000, 192), (20008, 128)])
+def test_every_tiling_and_its_edges(backend, storage, column_major, rows, columns):
+    matrix = random_matrix(backend, storage, rows, columns, torch.float16, column_major=column_major)
+    for tokens in (33, 64, 65, 129, 257, 700, 2100):
+        check(backend, storage, matrix, tokens)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("storage", [*TYPES, "int8", "int4"], ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (1001, 96), (131, 1056)])
+def test_odd_rows_and_a_short_last_k_tile(backend, storage, rows, columns):
+    check(backend, storage, random_matrix(backend, storage, rows, columns, torch.float32), 150)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("column_major", [False, True])
+@pytest.mark.parametrize(("rows", "columns", "offset"), [(37, 99, 0), (40, 128, 1)])
+def test_what_the_gemm_does_not_take_goes_to_a_gemv(backend, column_major, rows, columns, offset):
+    matrix = random_matrix(backend, torch.float16, rows, columns, None, offset, column_major)
+    check(backend, torch.float16, matrix, 100)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_code_in_every_column(backend, name):
+    values = values_of(name).to(backend.device)
+    numbers = (~values.isnan()).nonzero().flatten()
+    codes = torch.stack([numbers.roll(column) for column in range(320)], 1)
+    matrix = coded_matrix(backend, name, codes, 2.0 ** torch.randint(-20, 20, (len(codes), 3), device=backend.device))
+    assert torch.equal(gemm(backend, torch.eye(320, device=backend.device), matrix).t().double(), matrix.weight)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_weights_and_inputs_far_outside_float16(backend, dtype):
+    sizes = torch.logspace(-15, 15, 48, device=backend.device)[:, None]
+    weight = (torch.randn(48, 512, device=backend.device) * sizes).to(dtype)
+    x = torch.randn(48, 512, device=backend.device) * sizes
+    assert_product(gemm(backend, x, Matrix(backend.op.matrix(weight, None), weight, None)), x, weight, None, 1e-5)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_a_bad_token_or_weight_spoils_only_its_own_outputs(backend, dtype):
+    """NaN lies on both sides of the weights too."""
+    memory = torch.randn(32 + 24 * 200 + 32, device=backend.device).to(dtype)
+    memory[:32] = memory[-32:] = torch.nan
+    weight = memory[32:-32].view(24, 200)
+    weight[0, 7] = torch.inf
+    x = torch.randn(50, 200, device=backend.device)
+    x[0, 0], x[1, 199] = torch.nan, torch.inf
+    out = gemm(backend, x, Matrix(backend.op.matrix(weight, None), weight, None))
+    assert not out[:2].isfinite().any() and not out[:, 0].isfinite().any()
+    assert_product(out[2:, 1:], x[2:], weight[1:], None, 1e-5)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("storage", [torch.bfloat16, "int4"], ids=str)
+def test_split_k_repeats_bit_for_bit(backend, storage):
+    matrix = random_matrix(backend, storage, 512, 4096)
+    x = torch.randn(100, 4096, device=backend.device)
+    for dtype in (torch.float32, torch.bfloat16):
+        first = gemm(backend, x, matrix, dtype)
+        assert all(torch.equal(gemm(backend, x, matrix, dtype), first) for _ in range(10))
+
+
+@only_on_gpu
+def test_a_workspace_that_is_too_small_is_refused(backend):
+    matrix = random_matrix(backend, torch.float16, 64, 64)
+    x = torch.randn(100, 64, device=backend.device)
+    with pytest.raises(ValueError, match="workspace must hold"):
+        backend.op.gemm(x, matrix.handle, torch.empty_like(x), x.new_empty(16))
+
+
+def test_a_workspace_that_overlaps_an_argument_is_refused(backend):
+    matrix = random_matrix(backend, torch.float16, 8, 8)
+    memory = torch.zeros(4096, device=backend.device)
+    with pytest.raises(ValueError, match="workspace must not overlap x"):
+        backend.op.gemm(memory[8:16], matrix.handle, memory.new_empty(8), memory)
