@@ -36,6 +36,8 @@ std::string describe_syntax_error(std::string message) {
 // A pass that builds nothing, and throws for what the parser would accept in silence or take too long over.
 class Checker : public nlohmann::json_sax<Json> {
  public:
+  explicit Checker(size_t max_keys) : max_keys_(max_keys) {}
+
   bool null() override { return true; }
   bool boolean(bool /*value*/) override { return true; }
   bool number_integer(number_integer_t /*value*/) override { return true; }
@@ -52,7 +54,7 @@ class Checker : public nlohmann::json_sax<Json> {
     Level& level = levels_.back();
     level.key = name;
     if (!level.keys.insert(name).second) throw Error("\"" + place() + "\" is given twice\n  fix: merge the two");
-    if (level.keys.size() > kMaxKeys) throw Error("an object has more than " + std::to_string(kMaxKeys) + " keys");
+    if (level.keys.size() > max_keys_) throw Error("an object has more than " + std::to_string(max_keys_) + " keys");
     return true;
   }
 
@@ -85,6 +87,7 @@ class Checker : public nlohmann::json_sax<Json> {
     return join(keys, ".");
   }
 
+  size_t max_keys_;
   std::vector<Level> levels_;
 };
 
@@ -102,9 +105,16 @@ void refuse_zero_bytes(std::string_view text) {
 Json parse_json(std::string_view bytes) {
   const std::string text = decode_text(bytes);
   refuse_zero_bytes(text);
-  Checker checker;
+  Checker checker(kMaxKeys);
   Json::sax_parse(text, &checker, Json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
   return Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+}
+
+nlohmann::json parse_large_json(std::string_view text, size_t max_keys) {
+  refuse_zero_bytes(text);
+  Checker checker(max_keys);
+  Json::sax_parse(text, &checker);
+  return nlohmann::json::parse(text);
 }
 
 }  // namespace opsmith

@@ -10,4 +10,7 @@ namespace opsmith {
 // bad syntax, a key given twice, more than 1,024 keys in an object, and more than 64 levels of nesting.
 nlohmann::ordered_json parse_json(std::string_view bytes);
 
+// For UTF-8 that a program wrote, with many keys. It takes no comments and does not keep the keys' order.
+nlohmann::json parse_large_json(std::string_view text, size_t max_keys);
+
 }  // namespace opsmith

@@ -1,0 +1,44 @@
+// A model's folder, checked: its config, and for each part of the model the tensors that hold it.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "model/config.hpp"
+#include "model/safetensors.hpp"
+
+namespace opsmith::model {
+
+// A matrix or a norm. Its tensors are floats of the shapes that the config gives. Null is for what it lacks.
+struct Part {
+  const StoredTensor* weight = nullptr;
+  const StoredTensor* bias = nullptr;
+};
+
+// As in Family.
+struct BlockParts {
+  Part attention_norm;
+  std::vector<Part> qkv;
+  Part output;
+  std::vector<Part> head_norms;
+  Part mlp_norm;
+  std::vector<Part> up;
+  Part down;
+};
+
+struct Checkpoint {
+  Config config;
+  std::unique_ptr<const StoredTensors> tensors;  // which the parts point to
+  Part token_table;
+  Part position_table;
+  std::vector<BlockParts> blocks;
+  Part final_norm;
+  Part head;  // if tied, it has the token table's weight
+};
+
+// Throws Error, naming the file and the key or tensor, unless the config and the tensors agree and every tensor that
+// could count is used.
+Checkpoint open_checkpoint(const std::filesystem::path& folder);
+
+}  // namespace opsmith::model
