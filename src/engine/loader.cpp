@@ -1,0 +1,208 @@
+#include "engine/loader.hpp"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
+
+#include "base/text.hpp"
+#include "engine/op_call.hpp"
+#include "engine/weights.hpp"
+#include "model/cast.hpp"
+#include "model/checkpoint.hpp"
+#include "runtime/call_error.hpp"
+
+namespace opsmith::engine {
+namespace {
+
+constexpr auto kQuantizations = std::to_array<Quantization>({{"int8", "quantizer", 8},
+                                                             {"int4", "quantizer", 4},
+                                                             {"fp8_e4m3", "fp_quantizer", 8},
+                                                             {"fp6_e3m2", "fp_quantizer", 6}});
+// The head's errors reach the logits undamped, so it is int8 beside any quantization.
+constexpr const Quantization* kHeadQuantization = kQuantizations.data();
+
+// What `dtype` and `weights` come to.
+struct Storage {
+  Type dtype = Type::kFloat32;
+  Type matrices = Type::kFloat32;  // unless they are quantized
+  const Quantization* quantization = nullptr;
+};
+
+// A float32 checkpoint stays float32 on every device: nothing is rounded unless it is asked for.
+Storage storage_for(const LoadOptions& options, const model::Checkpoint& checkpoint) {
+  if (options.dtype && !model::float_type_named(name_of(*options.dtype))) {
+    runtime::refuse(std::string("dtype must be float32, float16 or bfloat16, but is ") + name_of(*options.dtype));
+  }
+  const Type own = checkpoint.config.dtype.value_or(*checkpoint.blocks[0].output.weight->float_type());
+  const Type dtype = options.dtype.value_or(own);
+  if (options.weights.empty()) return {dtype, dtype};
+  for (const Quantization& quantization : kQuantizations) {
+    if (options.weights == quantization.format) return {dtype, dtype, &quantization};
+  }
+
+  const std::optional<Type> narrow = model::float_type_named(options.weights);
+  if (!narrow || narrow == Type::kFloat32) {
+    runtime::refuse("weights must be float16, bfloat16, int8, int4, fp8_e4m3 or fp6_e3m2, but is \"" +
+                    printable(options.weights) + "\"");
+  }
+  if (dtype == Type::kFloat32) return {dtype, *narrow};
+  if (options.dtype && dtype != narrow) {
+    runtime::refuse("weights=\"" + options.weights + "\" does not suit dtype " + name_of(dtype) +
+                    "\n  fix: leave dtype out, or make it float32");
+  }
+  return {*narrow, *narrow};
+}
+
+int64_t max_length_for(const LoadOptions& options, const model::Config& config) {
+  const int64_t length = options.max_model_len.value_or(config.max_length);
+  if (length < 1 || length > config.max_length) {
+    runtime::refuse("max_model_len must be from 1 to the model's limit, " + std::to_string(config.max_length) +
+                    ", but is " + std::to_string(length));
+  }
+  return length;
+}
+
+// The head comes last, when the staging of a whole transposed matrix has been freed.
+std::vector<Weight> weights_of(const model::Checkpoint& checkpoint, const Storage& storage) {
+  std::vector<Weight> weights;
+  const auto add_plain = [&](const model::Part& part) {
+    for (const model::StoredTensor* tensor : {part.weight, part.bias}) {
+      if (tensor != nullptr) weights.push_back({.source = tensor, .type = storage.dtype});
+    }
+  };
+  const auto add_matrix = [&](const model::Part& part, bool is_transposed, const Quantization* quantization) {
+    const Type type = quantization != nullptr ? *part.weight->float_type() : storage.matrices;
+    weights.push_back({part.weight, is_transposed, type, quantization});
+    add_plain({.bias = part.bias});
+  };
+  for (const model::BlockParts& block : checkpoint.blocks) {
+    for (const std::vector<model::Part>& matrices : {block.qkv, {block.output}, block.up, {block.down}}) {
+      for (const model::Part& part : matrices) {
+        add_matrix(part, checkpoint.config.family->transposed, storage.quantization);
+      }
+    }
+    for (const model::Part& part : block.head_norms) add_plain(part);
+    for (const model::Part& part : {block.attention_norm, block.mlp_norm}) add_plain(part);
+  }
+  for (const model::Part& part : {checkpoint.final_norm, checkpoint.position_table}) add_plain(part);
+  if (checkpoint.token_table.weight != checkpoint.head.weight) add_plain(checkpoint.token_table);
+  add_matrix(checkpoint.head, false, storage.quantization != nullptr ? kHeadQuantization : nullptr);
+  return weights;
+}
+
+// The handles go before the memory that they point into.
+struct LoadedParts {
+  std::vector<std::shared_ptr<void>> memory;
+  std::deque<runtime::OwnedHandle> handles;
+};
+
+// Describes the checkpoint to the op, part by part.
+class Describer {
+ public:
+  Describer(const OpCaller& op, const model::Checkpoint& checkpoint, const std::vector<Weight>& weights,
+            std::deque<runtime::OwnedHandle>& handles)
+      : op_(op), checkpoint_(checkpoint), config_(checkpoint.config), handles_(handles) {
+    for (const Weight& weight : weights) weights_[weight.source] = &weight;
+  }
+
+  const runtime::OwnedHandle* language_model() {
+    OpCaller::Handles attentions;
+    OpCaller::Handles mlps;
+    for (const model::BlockParts& block : checkpoint_.blocks) {
+      const model::LayerConfig& layer = config_.layers[attentions.size()];
+      attentions.push_back(make("attention_of", norm(block.attention_norm), each(&Describer::matrix, block.qkv),
+                                matrix(block.output), each(&Describer::norm, block.head_norms), config_.heads,
+                                config_.key_heads, layer.scale, layer.window));
+      mlps.push_back(make("mlp_of", norm(block.mlp_norm), each(&Describer::matrix, block.up), matrix(block.down),
+                          config_.activation.c_str()));
+    }
+    OpCaller::Handles tables = {matrix(checkpoint_.token_table)};
+    if (checkpoint_.position_table.weight != nullptr) tables.push_back(matrix(checkpoint_.position_table));
+    return make("language_model", make("stack", attentions, mlps, norm(checkpoint_.final_norm)), tables,
+                OpCaller::Handles{}, matrix(checkpoint_.head));
+  }
+
+ private:
+  template <class... Arguments>
+  const runtime::OwnedHandle* make(std::string_view function, const Arguments&... arguments) {
+    return &handles_.emplace_back(op_.make(function, arguments...));
+  }
+
+  OpCaller::Handles each(const runtime::OwnedHandle* (Describer::*describe)(const model::Part&),
+                         const std::vector<model::Part>& parts) {
+    OpCaller::Handles handles;
+    for (const model::Part& part : parts) handles.push_back((this->*describe)(part));
+    return handles;
+  }
+
+  std::optional<TensorView> vector(const model::StoredTensor* tensor) const {
+    if (tensor == nullptr) return std::nullopt;
+    const Weight& weight = *weights_.at(tensor);
+    return OpCaller::view(weight.data, weight.type, {weight.columns()});
+  }
+
+  const runtime::OwnedHandle* norm(const model::Part& part) {
+    if (config_.family->norm == model::NormKind::kRms) return make("rms_norm", vector(part.weight), config_.epsilon);
+    return make("layer_norm", vector(part.weight), vector(part.bias), config_.epsilon);
+  }
+
+  const runtime::OwnedHandle* matrix(const model::Part& part) {
+    const Weight& weight = *weights_.at(part.weight);
+    if (weight.quantization != nullptr) {
+      return make("quantized_matrix", weight.quantization->format,
+                  OpCaller::view(weight.data, Type::kUint8, {weight.rows(), weight.row_bytes()}),
+                  OpCaller::view(weight.scales, Type::kFloat32, {weight.rows(), weight.groups()}), weight.columns(),
+                  vector(part.bias));
+    }
+    TensorView floats = OpCaller::view(weight.data, weight.type, {weight.rows(), weight.columns()});
+    if (weight.is_column_major) floats.strides = {1, weight.rows()};
+    return make("matrix", floats, vector(part.bias));
+  }
+
+  OpCaller op_;
+  const model::Checkpoint& checkpoint_;
+  const model::Config& config_;
+  std::deque<runtime::OwnedHandle>& handles_;
+  std::map<const model::StoredTensor*, const Weight*> weights_;
+};
+
+model::Checkpoint checkpoint_in(const std::filesystem::path& folder) try {
+  return model::open_checkpoint(folder);
+} catch (const Error& error) {
+  runtime::refuse(error.what());
+}
+
+}  // namespace
+
+Model load_model(const std::filesystem::path& folder, const LoadOptions& options, const OpProvider& provide,
+                 runtime::Allocator& allocator, const runtime::Resources& resources, const LoadProgress& progress) {
+  const model::Checkpoint checkpoint = checkpoint_in(folder);
+  const model::Config& config = checkpoint.config;
+  const Storage storage = storage_for(options, checkpoint);
+  const int64_t max_length = max_length_for(options, config);
+
+  const std::shared_ptr<const runtime::OpLibrary> op = provide("transformer_inference");
+  std::vector<Weight> weights = weights_of(checkpoint, storage);
+  const auto parts = std::make_shared<LoadedParts>();
+  parts->memory = load_weights(weights, op->device(), provide, allocator, resources, progress);
+  const runtime::OwnedHandle* handle =
+      Describer({*op, resources}, checkpoint, weights, parts->handles).language_model();
+
+  const auto [least, most] = std::ranges::minmax(config.layers, {}, &model::LayerConfig::window);
+  return {.op = op,
+          .handle = std::shared_ptr<const runtime::OwnedHandle>(parts, handle),
+          .layers = std::ssize(config.layers),
+          .key_heads = config.key_heads,
+          .head_size = config.head_size,
+          .width = config.width,
+          .vocabulary = config.vocabulary,
+          .embeddings = config.vocabulary,
+          .type = storage.dtype,
+          .window = least.window == 0 ? 0 : most.window,
+          .max_length = max_length,
+          .eos_tokens = config.eos_tokens,
+          .rope = config.rope};
+}
+
+}  // namespace opsmith::engine
