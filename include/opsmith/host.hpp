@@ -199,6 +199,13 @@ constexpr int32_t kind_of() {
   return std::is_same_v<Result, Handle> ? OPSMITH_HANDLE : OPSMITH_NONE;
 }
 
+using LineReader = std::function<void(const char* line)>;
+
+inline OpsmithSink sink_of(LineReader& reader) {
+  const auto tell = [](const char* line, void* closure) noexcept { (*static_cast<LineReader*>(closure))(line); };
+  return reader ? OpsmithSink{tell, &reader} : OpsmithSink{};
+}
+
 // Calls action(sink for the message), and throws if the status that it returns says so.
 template <class Action>
 void throw_on_failure(Action action) {
@@ -212,12 +219,11 @@ void throw_on_failure(Action action) {
 // One op on one device. Copies share it, and any number of threads may call it at once.
 class Op {
  public:
-  using Progress = std::function<void(const char* line)>;
+  using Progress = detail::LineReader;
 
   // Opens a bundled op or the op in a folder, and builds it if no cache has it. `progress` must not throw.
   explicit Op(const std::string& name_or_folder, Device device = cpu(), Progress progress = {}) {
-    const auto tell = [](const char* line, void* closure) noexcept { (*static_cast<Progress*>(closure))(line); };
-    const OpsmithSink sink = progress ? OpsmithSink{tell, &progress} : OpsmithSink{};
+    const OpsmithSink sink = detail::sink_of(progress);
     const char* name = detail::Packer::c_string(name_or_folder);
     OpsmithOp* raw = nullptr;
     detail::throw_on_failure([&](OpsmithSink error) { return opsmith_open(name, device, sink, &raw, error); });

@@ -1,5 +1,5 @@
 # It has no version suffix, because a wheel cannot hold the links that go with one.
-add_library(opsmith_host SHARED host.cpp)
+add_library(opsmith_host SHARED engine.cpp host.cpp)
 target_link_libraries(opsmith_host PRIVATE opsmith_build opsmith_engine opsmith_static_runtime)
 target_compile_features(opsmith_host INTERFACE cxx_std_17)
 set_target_properties(opsmith_host PROPERTIES OUTPUT_NAME opsmith EXPORT_NAME opsmith)

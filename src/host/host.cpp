@@ -1,10 +1,9 @@
 // libopsmith: the builder and the runtime behind host_abi.h.
 #include <memory>
-#include <new>
 #include <string>
 
 #include "build/provide.hpp"
-#include "opsmith/host_abi.h"
+#include "host/boundary.hpp"
 #include "os/environment.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/isa.hpp"
@@ -21,39 +20,6 @@ struct OpsmithOp {
 
 namespace opsmith {
 namespace {
-
-void send(OpsmithSink sink, const char* text) {
-  if (sink.write != nullptr) sink.write(text, sink.closure);
-}
-
-// No exception may leave the library: the program has another C++ runtime.
-template <class Action>
-int32_t status_of(OpsmithSink sink, Action action) noexcept {
-  try {
-    action();
-    return OPSMITH_OK;
-  } catch (const runtime::CallError& error) {
-    send(sink, error.what());
-    return error.status();
-  } catch (const std::bad_alloc&) {
-    send(sink, "out of host memory");
-    return OPSMITH_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    send(sink, error.what());
-    return OPSMITH_FAILED;
-  }
-}
-
-std::filesystem::path library_for(const char* name_or_folder, OpsmithDevice device, OpsmithSink progress) {
-  const Folders folders = find_folders();
-  Request request;
-  if (device.type == OPSMITH_DEVICE_CUDA) {
-    request.backend = Backend::kCuda;
-    request.device = device.index;
-  }
-  const Observer observer{.progress = [&](const std::string& line) { send(progress, line.c_str()); }};
-  return provide(folders, find_op(folders, name_or_folder), request, observer).library;
-}
 
 void store(runtime::Result returned, OpsmithValue& result) {
   if (result.kind == OPSMITH_NONE) return;
@@ -96,13 +62,27 @@ void call(OpsmithOp& op, const char* name, void* stream, std::span<const Opsmith
 }
 
 }  // namespace
+
+std::shared_ptr<const runtime::OpLibrary> open_library(const char* name_or_folder, OpsmithDevice device,
+                                                       OpsmithSink progress) {
+  const Folders folders = find_folders();
+  Request request;
+  if (device.type == OPSMITH_DEVICE_CUDA) {
+    request.backend = Backend::kCuda;
+    request.device = device.index;
+  }
+  const Observer observer{.progress = [&](const std::string& line) { send(progress, line.c_str()); }};
+  return runtime::OpLibrary::load(provide(folders, find_op(folders, name_or_folder), request, observer).library,
+                                  device);
+}
+
 }  // namespace opsmith
 
 int32_t opsmith_open(const char* name_or_folder, OpsmithDevice device, OpsmithSink progress, OpsmithOp** op,
                      OpsmithSink error) {
   return opsmith::status_of(error, [&] {
     auto opened = std::make_unique<OpsmithOp>();
-    opened->library = runtime::OpLibrary::load(opsmith::library_for(name_or_folder, device, progress), device);
+    opened->library = opsmith::open_library(name_or_folder, device, progress);
     *op = opened.release();
   });
 }

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "../set_variable.hpp"
+#include "fails.hpp"
 
 namespace opsmith::host {
 namespace {
@@ -13,24 +14,6 @@ namespace {
 Op exerciser() {
   set_variable("OPSMITH_CACHE", CACHE);
   return Op(EXERCISER);
-}
-
-template <class Action>
-testing::AssertionResult fails(int32_t status, const std::string& words, Action action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    if (error.status() == status && std::string(error.what()).find(words) != std::string::npos) {
-      return testing::AssertionSuccess();
-    }
-    return testing::AssertionFailure() << "status " << error.status() << ": " << error.what();
-  }
-  return testing::AssertionFailure() << "nothing was thrown";
-}
-
-template <class Action>
-testing::AssertionResult refuses(const std::string& words, Action action) {
-  return fails(OPSMITH_INVALID_ARGUMENT, words, action);
 }
 
 TEST(Host, DescribesTheCallersMemory) {
