@@ -87,12 +87,13 @@ def test_residual_streams_with_outliers_and_offsets(backend, dtype):
 
 
 def test_one_workspace_serves_other_caches_positions_and_batches(backend):
-    """On a GPU these steps replay graphs, and are enough to evict some."""
+    """On a GPU a step that comes again replays a graph, and these are enough to evict some."""
     model = Model(backend, 2, 64, torch.float16)
-    workspace = model.workspace(20)
-    for sequences, past in [(1, 3), (1, 4), (1, 700), (1, 701), *((count, 9) for count in range(2, 21)), (1, 5)]:
-        x = model.random(sequences, 1, model.width, dtype=torch.float32)
-        model.check(x, model.cache(sequences, past, 3), past, workspace=workspace)
+    most = 80 if backend.device == "cuda" else 4
+    workspace = model.workspace(most)
+    for sequences, past in [(1, 3), (1, 700), (2, 3), (2, 700), *((count, 9) for count in range(3, most)), (2, 5)]:
+        for later in range(6 if backend.device == "cuda" else 2):
+            model.check(model.tokens(sequences), model.cache(sequences, past + later, 3), past + later, None, workspace)
 
 
 def test_steps_repeat_bit_for_bit(backend):
