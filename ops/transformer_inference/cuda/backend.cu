@@ -66,8 +66,16 @@ class JobLauncher : public StepTypes {
  private:
   using Later = std::span<const Job>;
 
-  void launch(const Launcher& launcher, const Embedding& job, Later) const { launch_step_start(launcher, {job}); }
-  void launch(const Launcher& launcher, const RopeTable& job, Later) const { launch_step_start(launcher, {{}, job}); }
+  void launch(const Launcher& launcher, const Embedding& job, Later) const {
+    StepStart alone;
+    alone.embedding = job;
+    launch_step_start(launcher, alone);
+  }
+  void launch(const Launcher& launcher, const RopeTable& job, Later) const {
+    StepStart alone;
+    alone.rope = job;
+    launch_step_start(launcher, alone);
+  }
   void launch(const Launcher& launcher, const Projection& job, Later) const { launch_projection(launcher, job, room_); }
   void launch(const Launcher& launcher, const Normalization& job, Later) const { launch_normalization(launcher, job); }
   void launch(const Launcher& launcher, const Conversion& job, Later) const { launch_conversion(launcher, job); }

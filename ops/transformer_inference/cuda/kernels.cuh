@@ -14,9 +14,9 @@ struct StepStart {
     uint32_t value = 0;
   };
 
-  Embedding embedding{};  // any NaN comes out as the usual one, so that kernels may use another as a sentinel
-  RopeTable rope{};
-  Batch batches[Step::kMaxBatches] = {};
+  Embedding embedding;  // any NaN comes out as the usual one, so that kernels may use another as a sentinel
+  RopeTable rope;
+  Batch batches[Step::kMaxBatches];
   Batch* batches_copy = nullptr;
   Fill fills[2] = {};  // the longer first
 };
