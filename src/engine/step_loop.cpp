@@ -9,6 +9,9 @@
 namespace opsmith::engine {
 namespace {
 
+// How often a token budget that was cut for lack of memory is tried in full again.
+constexpr int64_t kTurnsBetweenRetries = 256;
+
 Finish finish_after(int32_t token, const Sequence& sequence, const Model& model) {
   const SamplingParams& params = sequence.request->params;
   const auto is_in = [&](const std::vector<int32_t>& list) { return std::ranges::find(list, token) != list.end(); };
@@ -48,7 +51,7 @@ std::optional<StepLoop::Failure> StepLoop::failure_of(Action action) {
 }
 
 void StepLoop::turn(const runtime::Resources& resources, std::vector<Output>& outputs) {
-  if (scheduler_.running() == 0) token_budget_ = *options_.max_step_tokens;
+  if (scheduler_.running() == 0 || ++turns_ % kTurnsBetweenRetries == 0) token_budget_ = *options_.max_step_tokens;
   Launch next = launch(resources);
   // First, so that a sample's tokens come before its failure.
   if (const std::optional<Launch> earlier = std::exchange(in_flight_, std::nullopt)) collect(*earlier, outputs);

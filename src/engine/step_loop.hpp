@@ -60,8 +60,8 @@ class StepLoop {
   Scheduler scheduler_;
   Runner runner_;  // after the cache, as it waits for the device when it goes
   std::optional<Launch> in_flight_;
-  int64_t
-      token_budget_;  // below max_step_tokens after a step's buffers found no memory, until all sequences have ended
+  int64_t token_budget_;  // below max_step_tokens for a while after a step's buffers found no memory
+  int64_t turns_ = 0;
   std::vector<int64_t> steps_;
   int64_t computed_tokens_ = 0;
 };

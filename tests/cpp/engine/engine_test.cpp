@@ -398,7 +398,9 @@ TEST_P(Engines, AChildForkedDuringAStepStartsAfresh) {
   std::vector<RequestId> ids;
   pid_t child = -1;
   const auto fork_once = [&](int64_t) {
-    if (child == -1 && (child = fork()) == 0) {
+    if (child != -1) return noise;
+    child = fork();
+    if (child == 0) {
       EXPECT_THROW(engine_->next(ids, {}), Error);
       engine_->abort(ids[0]);
       expect_as_alone({greedy({4, 5})});

@@ -87,7 +87,7 @@ struct Simulation {
     scheduler.launched(step);
     collect();
     in_flight = step;
-    picks = sampled;
+    picks = std::move(sampled);
     if (!runs_ahead) collect();
     return step;
   }
