@@ -259,6 +259,17 @@ def test_previous_cannot_be_this_steps_picks(backend):
         backend.op.sampling(*(given | {"previous": given["picks"][0]}).values())
 
 
+def test_each_kind_of_handle_has_its_own_function(backend):
+    logits = torch.zeros(1, 4, device=backend.device)
+    state = torch.zeros(1, dtype=torch.int64, device=backend.device)
+    sampler = backend.op.sampler(logits.bool(), logits.new_zeros(1, 2, 4), state, state[:0], 0, 1.0, 0, 1.0, 1.0)
+    with pytest.raises(ValueError, match="is one from sampler"):
+        backend.op.sample_logits(sampler, logits)
+    sampling = backend.op.sampling(*arguments(backend, (1, 4), [{}]).values())
+    with pytest.raises(ValueError, match="is one from sampling"):
+        backend.op.sample(sampling, logits, None, False, state)
+
+
 @pytest.mark.parametrize("backend", ["baseline"], indirect=True)
 @pytest.mark.parametrize(
     ("message", "settings", "changes"),
