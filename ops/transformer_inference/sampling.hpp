@@ -54,8 +54,8 @@ struct Generation {
   bool operator==(const Generation&) const = default;
 };
 
-// The sizes that a `sampling` handle's arguments are checked against. A job has none: they change from step to step,
-// and equal jobs share a CUDA graph.
+// The sizes that a `sampling` handle's arguments are checked against. They are cleared in a job, so that steps which
+// launch the same kernels compare equal.
 struct SamplingExtents {
   int64_t scratch = 0;
   int64_t noise_rows = 0;
