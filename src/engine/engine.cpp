@@ -18,11 +18,12 @@
 namespace opsmith::engine {
 namespace {
 
-EngineOptions with_defaults(EngineOptions options, OpsmithDevice device) {
+EngineOptions with_defaults(EngineOptions options, const Model& model, OpsmithDevice device) {
   // On the CPU, larger steps would be little faster, and their buffers would be large beside a small model.
   const bool on_cpu = device.type == OPSMITH_DEVICE_CPU;
+  const int64_t cpu_sequences = model.width < 1024 ? 32 : 64;
   options.max_step_tokens = options.max_step_tokens.value_or(on_cpu ? 512 : 4096);
-  options.max_sequences = options.max_sequences.value_or(on_cpu ? 64 : 256);
+  options.max_sequences = options.max_sequences.value_or(on_cpu ? cpu_sequences : 256);
   options.runs_ahead = options.runs_ahead.value_or(!on_cpu);
 
   const auto require_positive = [](const std::string& name, std::optional<int64_t> value) {
@@ -108,7 +109,7 @@ Engine::Engine(Model model, std::shared_ptr<runtime::Allocator> allocator, runti
                EngineOptions options)
     : model_(std::move(model)),
       allocator_(std::move(allocator)),
-      options_(with_defaults(std::move(options), stream.device())) {
+      options_(with_defaults(std::move(options), model_, stream.device())) {
   // To the op, a negative token means one that is pending.
   std::erase_if(model_.eos_tokens, [](int32_t token) { return token < 0; });
   state_ = new State(*this, std::move(stream), 0);
