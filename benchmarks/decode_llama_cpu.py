@@ -3,7 +3,6 @@
 import argparse
 import copy
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -75,9 +74,7 @@ def peer_cells(stock: Any, storage: str, arguments: argparse.Namespace) -> str:
 
     if storage not in llama_bench.TYPES:
         return " |" * len(arguments.llama_bench)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        llama_bench.write_gguf(stock, storage, path)
+    with llama_bench.as_gguf(stock, storage) as path:
         run = (path, arguments.prompt, arguments.tokens, arguments.repeats)
         return "".join(f" {llama_bench.token_ms(program, *run):.3g} |" for program in arguments.llama_bench)
 

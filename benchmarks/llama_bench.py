@@ -1,8 +1,11 @@
 """Times a transformers Llama in llama.cpp. It needs that project's `llama-bench`, and `gguf` from PyPI."""
 
+import contextlib
 import json
 import statistics
 import subprocess
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +29,7 @@ def _write_shape(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
 
-def write_gguf(model: Any, storage: str, path: Path) -> None:
+def _write_gguf(model: Any, storage: str, path: Path) -> None:
     """For timing only: rotary positions keep their defaults. Beside 4-bit blocks the head has 8 bits, as ours has."""
     writer = gguf.GGUFWriter(path, "llama")
     _write_shape(writer, model.config)
@@ -42,9 +45,25 @@ def write_gguf(model: Any, storage: str, path: Path) -> None:
     writer.close()
 
 
+@contextlib.contextmanager
+def as_gguf(model: Any, storage: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        _write_gguf(model, storage, path)
+        yield path
+
+
+def _run(program: str, path: Path, repeats: int, cases: dict[str, object]) -> list[float]:
+    """The median time of each case in ms, on as many threads as torch has."""
+    options = {"-m": path, "-t": torch.get_num_threads(), "-r": repeats, "-ngl": 0, "-o": "json"} | cases
+    command = [program, *(str(word) for option in options.items() for word in option)]
+    results = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return [statistics.median(result["samples_ns"]) / 1e6 for result in results]
+
+
 def token_ms(program: str, path: Path, prompt: int, tokens: int, repeats: int) -> float:
-    """On as many threads as torch has."""
-    options = {"-m": path, "-t": torch.get_num_threads(), "-p": 0, "-d": prompt, "-n": tokens, "-r": repeats, "-ngl": 0}
-    command = [program, "-o", "json", *(str(word) for option in options.items() for word in option)]
-    (result,) = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return float(statistics.median(result["samples_ns"])) / tokens / 1e6
+    return _run(program, path, repeats, {"-p": 0, "-d": prompt, "-n": tokens})[0] / tokens
+
+
+def prefill_ms(program: str, path: Path, lengths: list[int], repeats: int) -> list[float]:
+    return _run(program, path, repeats, {"-p": ",".join(map(str, lengths)), "-n": 0})
