@@ -126,7 +126,7 @@ TEST(ConfigFuzz, AcceptsOnlyWhatIsInRange) {
      "max_position_embeddings": 64, "rms_norm_eps": 0.1, "max_window_layers": 1, "rope_parameters": null,
      "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 16, "beta_fast": 8, "mscale": 1,
                       "mscale_all_dim": 2, "truncate": false, "low_freq_factor": 1, "high_freq_factor": 4}}])");
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a run must repeat
   int accepted = 0;
   for (int round = 0; round < fuzz_rounds(); ++round) {
     const std::string text = mutated(originals[round % originals.size()], random);

@@ -96,7 +96,7 @@ TEST(Safetensors, SaysWhatToDoWithOtherFiles) {
 TEST(SafetensorsFuzz, AcceptsOnlyTensorsThatFillTheFile) {
   const Json original = Json::parse("{" + entry("a", "[2, 3]", "[0, 12]") + "," + entry("b", "[0]", "[12, 12]") + "," +
                                     entry("c", "[2]", "[12, 16]") + R"(, "__metadata__": {"format": "pt"}})");
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a run must repeat
   int accepted = 0;
   for (int round = 0; round < fuzz_rounds(); ++round) {
     const std::string header = mutated(original, random);

@@ -42,13 +42,13 @@ inline std::string mutated(const Json& original, std::mt19937& random) {
     4096, 1073741824, 2147483648, 4294967296, 72057594037927936, 9223372036854775807, 9223372036854775808,
     18446744073709551615, -9223372036854775808, "", "\u0000", "\u001b[2J", "F4", "F64", "gpt2", "qwen3", "mistral",
     "yarn", "dynamic", "longrope", "llama3", "sliding_attention", [], [[]], [0], [1, 2], {}, {"a": 1}])");
-  const auto pick = [&](Json& parent) -> Json& { return *std::next(parent.begin(), random() % parent.size()); };
+  const auto pick = [&](Json& parent) { return std::next(parent.begin(), static_cast<int>(random() % parent.size())); };
   Json value = original;
   for (auto edits = random() % 4; edits > 0; --edits) {
     Json* place = &value;
-    while (place->is_structured() && !place->empty() && random() % 8 != 0) place = &pick(*place);
+    while (place->is_structured() && !place->empty() && random() % 8 != 0) place = &*pick(*place);
     if (place->is_structured() && !place->empty() && random() % 2 == 0) {
-      place->erase(std::next(place->begin(), random() % place->size()));
+      place->erase(pick(*place));
     } else {
       *place = odd_values[random() % odd_values.size()];
     }
