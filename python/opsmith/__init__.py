@@ -3,8 +3,10 @@
 from opsmith.errors import BuildError, FallbackWarning
 
 __all__ = [
+    "LLM",
     "BuildError",
     "FallbackWarning",
+    "SamplingParams",
     "__version__",
     "deepspeed",
     "evoformer_attention",
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from opsmith._bridge import VERSION as __version__
     from opsmith.evoformer import evoformer_attention
     from opsmith.inference import init_inference, restore
+    from opsmith.llm import LLM, SamplingParams
     from opsmith.loader import load
 else:
 
@@ -32,6 +35,10 @@ else:
             from opsmith.loader import load as value
         elif name == "init_inference":
             from opsmith.inference import init_inference as value
+        elif name == "LLM":
+            from opsmith.llm import LLM as value
+        elif name == "SamplingParams":
+            from opsmith.llm import SamplingParams as value
         elif name == "restore":
             from opsmith.inference import restore as value
         elif name == "evoformer_attention":

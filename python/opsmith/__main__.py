@@ -1,4 +1,4 @@
-"""Hands over to the native `opsmith` program, which lies in the package."""
+"""Hands over to the native `opsmith` program, which lies in the package. Only `generate` stays in Python."""
 
 import os
 import signal
@@ -37,6 +37,10 @@ def program_path() -> Path:
 
 
 def main() -> NoReturn:
+    if sys.argv[1:2] == ["generate"]:
+        from opsmith.llm import command
+
+        sys.exit(command.main(sys.argv[2:]))
     program = program_path()
     if not program.is_file():
         sys.exit(f"error: there is no {program}\n  fix: run `pip install .` in opsmith's checkout, which builds it")

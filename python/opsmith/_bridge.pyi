@@ -2,6 +2,8 @@ from collections.abc import Callable
 from typing import Any, NewType, final
 
 OpCapsule = NewType("OpCapsule", object)
+EngineCapsule = NewType("EngineCapsule", object)
+Submission = NewType("Submission", object)
 
 VERSION: str
 
@@ -37,3 +39,38 @@ def fingerprint(objects: tuple[object, ...], /) -> int:
 
 def families() -> str:
     """A JSON list with an object for each model family: the names and kinds of its parts."""
+
+def gpu_capabilities() -> list[int]:
+    """10 * major + minor for each GPU that NVIDIA's driver offers, if there is a driver."""
+
+def check_sampling_params(params: object, /) -> None:
+    """Raises TypeError or ValueError for the settings that the engine would refuse."""
+
+def open_engine(
+    folder: bytes,
+    device: str,
+    options: object,
+    on_build: Callable[[str], object],
+    on_load: Callable[[int, int], object],
+    /,
+) -> EngineCapsule:
+    """Loads a model, without the GIL. `on_load` gets the bytes done and their total."""
+
+def describe_engine(engine: EngineCapsule, /) -> dict[str, Any]:
+    """The model's width, vocabulary, max_length and dtype."""
+
+def engine_stats(engine: EngineCapsule, /) -> dict[str, int]: ...
+def submit_requests(engine: EngineCapsule, requests: tuple[tuple[list[int] | bytes, object], ...], /) -> Submission:
+    """Adds all or none. Each is token ids or float32 embeddings, and its settings. They end when the result does."""
+
+def next_outputs(
+    submission: Submission, /
+) -> list[tuple[int, int, int, str | None, tuple[tuple[int, float, int], ...] | None, int]]:
+    """Runs or awaits at most one step, without the GIL, and raises if one of these requests has failed.
+
+    An output is the prompt's index, the sample's, a token, the finish reason, the logprobs (token, value and rank;
+    the pick first), and how many of the prompt's tokens were in the cache.
+    """
+
+def abort_sample(submission: Submission, prompt: int, sample: int, /) -> None: ...
+def abort_submission(submission: Submission, /) -> None: ...

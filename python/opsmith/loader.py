@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from opsmith.functions import Function
 
 
-def _show_progress(line: str) -> None:
+def show_progress(line: str) -> None:
     if sys.stderr is not None:
         print(f"opsmith: {line}", file=sys.stderr, flush=True)
 
@@ -28,7 +28,7 @@ class Op:
 
     def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
         self._source = os.fspath(name_or_folder)
-        self._load = Load(_bridge.open_op(os.fsencode(self._source), _show_progress))
+        self._load = Load(_bridge.open_op(os.fsencode(self._source), show_progress))
         # A copy must find the same folder after a chdir, and in another process. pathlib is slow to import.
         if not os.path.isabs(self._source) and os.path.isfile(f"{self._source}/op.json"):  # noqa: PTH113, PTH117
             self._source = _bridge.folder(self._load.capsule)

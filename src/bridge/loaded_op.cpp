@@ -86,7 +86,8 @@ const runtime::Function& LoadedOp::function_in(const runtime::OpLibrary& library
 
 std::filesystem::path LoadedOp::provide_library(OpsmithDevice device) const {
   const bool on_gpu = device.type == OPSMITH_DEVICE_CUDA;
-  Request request{.backend = on_gpu ? Backend::kCuda : Backend::kCpu};
+  Request request;
+  request.backend = on_gpu ? Backend::kCuda : Backend::kCpu;
   if (on_gpu) request.device = device.index;
   if (!manifest_.backends.contains(request.backend)) {
     runtime::refuse(name() + " has no " + name_of(request.backend) + " back end; pass it tensors on " +

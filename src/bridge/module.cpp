@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/text.hpp"
+#include "bridge/engine_object.hpp"
 #include "bridge/families.hpp"
 #include "bridge/fingerprint.hpp"
 #include "bridge/loaded_op.hpp"
@@ -98,6 +99,11 @@ PyObject* guarded(PyObject* module, PyObject* arguments) {
   }
 }
 
+template <Ref (*Body)(ModuleState&, PyObject*)>
+Ref with_state(PyObject* module, PyObject* arguments) {
+  return Body(**state_of(module), arguments);
+}
+
 int execute(PyObject* module) {
   try {
     const auto state = std::make_shared<ModuleState>();
@@ -126,6 +132,15 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"signature", guarded<signature>, METH_VARARGS, nullptr},
       {"fingerprint", guarded<fingerprint_of>, METH_VARARGS, nullptr},
       {"families", guarded<families_as_json>, METH_NOARGS, nullptr},
+      {"gpu_capabilities", guarded<gpu_capabilities>, METH_NOARGS, nullptr},
+      {"check_sampling_params", guarded<check_sampling_params>, METH_O, nullptr},
+      {"open_engine", guarded<with_state<open_engine>>, METH_VARARGS, nullptr},
+      {"describe_engine", guarded<describe_engine>, METH_O, nullptr},
+      {"engine_stats", guarded<engine_stats>, METH_O, nullptr},
+      {"submit_requests", guarded<submit_requests>, METH_VARARGS, nullptr},
+      {"next_outputs", guarded<with_state<next_outputs>>, METH_O, nullptr},
+      {"abort_sample", guarded<abort_sample>, METH_VARARGS, nullptr},
+      {"abort_submission", guarded<abort_submission>, METH_O, nullptr},
       {},
   });
   static auto slots = std::to_array<PyModuleDef_Slot>({{Py_mod_exec, reinterpret_cast<void*>(execute)}, {}});

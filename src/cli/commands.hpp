@@ -22,6 +22,7 @@ struct Subcommand {
 Subcommand report_command();
 Subcommand build_command();
 Subcommand cache_command();
+Subcommand generate_command();
 Subcommand wheel_command();
 Subcommand enable_command();
 Subcommand disable_command();

@@ -71,7 +71,7 @@ def test_a_failed_build_quotes_the_compiler(write_op):
 
 def test_a_build_can_be_interrupted_and_tried_again(write_op, monkeypatch):
     signals = [signal.SIGINT]
-    monkeypatch.setattr(loader, "_show_progress", lambda line: signals and signal.raise_signal(signals.pop()))
+    monkeypatch.setattr(loader, "show_progress", lambda line: signals and signal.raise_signal(signals.pop()))
     op = opsmith.load(write_op())
     with pytest.raises(KeyboardInterrupt):
         op.answer()
@@ -81,7 +81,7 @@ def test_a_build_can_be_interrupted_and_tried_again(write_op, monkeypatch):
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers and pipes")
 def test_a_signal_stops_a_compiler_that_never_ends(write_op, tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "silent")
-    monkeypatch.setattr(loader, "_show_progress", lambda line: signal.setitimer(signal.ITIMER_REAL, 0.2))
+    monkeypatch.setattr(loader, "show_progress", lambda line: signal.setitimer(signal.ITIMER_REAL, 0.2))
     op = opsmith.load(write_op(f'#include "{tmp_path / "silent"}"\n'))
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
