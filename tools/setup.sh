@@ -86,7 +86,7 @@ run_lock() {
   for wanted in $LOCKS/*.in; do
     [[ $wanted == */testing.in ]] && continue
     python=3.11 # which the newest packages need
-    [[ $wanted =~ /(oldest|tools)\.in$ ]] && python=3.10
+    [[ $wanted =~ /(llm|oldest|tools)\.in$ ]] && python=3.10
     say "pinning ${wanted##*/}"
     "$TOOLS/uv" pip compile --quiet --universal --python-version $python --no-annotate \
       --custom-compile-command "./dev lock" --output-file "${wanted%.in}.txt" "$wanted" "$@"

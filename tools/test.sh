@@ -34,6 +34,7 @@ run_tests() {
   "$TOOLS/ctest" --test-dir build/wheel --parallel "$(nproc)" --output-on-failure --no-tests=error
   need_environment .venv python3 newest
   run_pytest .venv tests/python
+  test_without_torch build/llm python3
 }
 
 test_on_older_versions() {
@@ -48,6 +49,15 @@ test_on_older_versions() {
   need_environment build/oldest "$python" oldest
   # The tests that are left out are those of the program, which uses neither torch nor transformers.
   run_pytest build/oldest "${OP_TESTS[@]}" tests/python/dropin tests/python/test_{bridge_*,loader}.py
+}
+
+# Usage: test_without_torch FOLDER PYTHON   Installs the extra `llm` alone, as a user does.
+test_without_torch() {
+  say "LLM without torch"
+  [[ -x $1/bin/python ]] || "$TOOLS/uv" venv --quiet --python "$2" "$1"
+  uv_install --python "$1/bin/python" --constraints $LOCKS/llm.txt --reinstall-package opsmith \
+    "${WHEEL:-$(echo build/dist/opsmith-*.whl)}[llm]"
+  "$1/bin/python" tests/llm/check_without_torch.py
 }
 
 # XTTS and OpenFold3 meet the stand-in first, and then the real DeepSpeed.
@@ -65,7 +75,9 @@ test_as_drop_in() {
   run_pytest build/dropin tests/openfold
 }
 
-# Usage: test_without_compiler LOCK PYTHON_VERSION
+require_nothing_built() { [[ ! -e $1/ops-v1 ]] || die "the wheel lacks an op, which the tests had to build in $1"; }
+
+# Usage: test_without_compiler LOCK PYTHON_VERSION [TEST ...]
 test_without_compiler() {
   local folder=$PWD/build/release/$1 python
   python=$(need_python "$2")
@@ -73,9 +85,9 @@ test_without_compiler() {
   rm -rf "$folder/cache"
   (
     unset CC CXX CUDAHOSTCXX CUDA_HOME CUDA_PATH CONDA_PREFIX
-    PATH=$folder/bin OPSMITH_CACHE=$folder/cache run_pytest "$folder" "${OP_TESTS[@]}"
+    PATH=$folder/bin OPSMITH_CACHE=$folder/cache run_pytest "$folder" "${OP_TESTS[@]}" "${@:3}"
   )
-  [[ ! -e $folder/cache/ops-v1 ]] || die "the wheel lacks an op, which the tests had to build in $folder/cache"
+  require_nothing_built "$folder/cache"
 }
 
 test_wheel() {
@@ -83,7 +95,13 @@ test_wheel() {
   need_tools
   test_without_compiler oldest 3.10
   test_without_compiler torch-2.8 3.12
-  test_without_compiler newest 3.14
+  test_without_compiler newest 3.14 tests/python/llm
+  local version folder=$PWD/build/release/llm
+  for version in 3.10 3.14; do
+    rm -rf "$folder"
+    OPSMITH_CACHE=$folder/cache test_without_torch "$folder" "$(need_python $version)"
+    require_nothing_built "$folder/cache"
+  done
 }
 
 compile_cuda() {

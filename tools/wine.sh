@@ -8,6 +8,7 @@ readonly WINE_QUICK_TESTS=(
   tests/python/optim/test_checkpoints.py
   tests/python/quant/{test_quant_files.py,test_deepspeed_int.py::test_quantize_and_dequantize}
   tests/python/inference/test_init_inference.py
+  tests/python/llm/test_stream.py::test_pieces_make_the_text
   tests/python/dropin/test_switch.py::test_on_and_off_change_one_file_and_may_be_repeated
 )
 

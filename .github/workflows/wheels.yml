@@ -84,7 +84,7 @@ jobs:
         run: |
           python -m pip install dist/*.whl -r tools/environments/newest.txt
           opsmith report --check
-          python -m pytest tests/python/{kernels,inference,optim,quant,evoformer}
+          python -m pytest tests/python/{kernels,inference,llm,optim,quant,evoformer}
       - name: Build a new op with the MSVC and the toolkit that opsmith finds
         run: |
           opsmith new "$RUNNER_TEMP/a folder/new_op"
