@@ -80,8 +80,9 @@ def test_decodes(backend, cache_type, head_size, group, window):
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
 @pytest.mark.parametrize("head_size", [64, 128, 136])
 @pytest.mark.parametrize("layout", ["heads_first", "slots_first", "unaligned"])
-def test_long_and_short_sequences_in_any_layout_of_pages(backend, dtype, head_size, layout):
-    model = one_layer(backend, dtype, head_size, 4, layers=2, windows=(0, 100))
+@pytest.mark.parametrize("window", [0, 100])
+def test_long_and_short_sequences_in_any_layout_of_pages(backend, dtype, head_size, layout, window):
+    model = one_layer(backend, dtype, head_size, 4, windows=(window,))
     served = Served(model, 16, dtype, pages=200)
     if layout == "slots_first":
         served.cache = served.cache.transpose(3, 4).contiguous().transpose(3, 4)
