@@ -1,6 +1,8 @@
-// Reads a step's jobs as the layers that the persistent kernel fuses.
+// Reads a step's jobs as the layers that the persistent kernel fuses. The checks name every field of a job in a
+// structured binding, so a new field does not compile until it is either refused here or taught to the kernel.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -14,8 +16,86 @@ struct LayerJobs {
   const Attention* attention;
 };
 
+// The kernel takes every layer's shapes, types and settings from the first.
+class Likeness {
+ public:
+  explicit Likeness(const LayerJobs& first)
+      : first_(first),
+        storage_(first.phases[kQkv]->matrices.parts[0]),
+        small_type_(first.phases[kQkv]->norm.weight.type) {}
+
+  bool holds(const LayerJobs& layer) const {
+    for (int phase = 0; phase < kPhases; ++phase) {
+      if (!holds(*layer.phases[phase], phase)) return false;
+    }
+    [[maybe_unused]] const auto& [qkv, out, rope, batch, cache_layer, tokens, heads, scoring] = *layer.attention;
+    [[maybe_unused]] const auto& [query_norm, key_norm, scale, window] = scoring;
+    const Attention& usual = *first_.attention;
+    return tokens == 1 && rope == usual.rope && heads == usual.heads && holds(query_norm, usual.scoring.query_norm) &&
+           holds(key_norm, usual.scoring.key_norm);
+  }
+
+ private:
+  bool is_small(Floats values) const { return !values || (values.type == small_type_ && is_aligned(values.data, 16)); }
+
+  bool holds(const Norm& norm, const Norm& usual) const {
+    const auto& [weight, bias, width, epsilon] = norm;
+    return is_small(weight) && is_small(bias) && epsilon == usual.epsilon && (!bias || width <= kWidestLayerNorm);
+  }
+
+  bool holds(const Linear& linear, const Linear& usual) const {
+    [[maybe_unused]] const auto& [weight, bias, rows, columns, coding, scales, column_major] = linear;
+    return linear.stored_as(storage_) && rows == usual.rows && columns == usual.columns && !column_major &&
+           has_whole_pieces(linear) && linear.row_bytes() % 16 == 0 && rows % kBandRows == 0 &&
+           is_aligned(scales, 16) && is_small(bias);
+  }
+
+  bool holds(const Projection& job, int phase) const {
+    [[maybe_unused]] const auto& [matrices, norm, x, tokens, activation, residual, out, may_round_inputs] = job;
+    const auto& [parts, count, gated] = matrices;
+    const Projection& usual = *first_.phases[phase];
+    const bool is_known = phase == kUp ? count == (gated ? 2 : 1)
+                                       : !gated && activation == Activation::kIdentity && (count == 1 || phase == kQkv);
+    if (!is_known || tokens != 1 || static_cast<bool>(norm.weight) != has_norm(phase) || !holds(norm, usual.norm) ||
+        count != usual.matrices.count || activation != usual.activation) {
+      return false;
+    }
+    for (int part = 0; part < count; ++part) {
+      if (!holds(parts[part], usual.matrices.parts[part])) return false;
+    }
+    return true;
+  }
+
+  const LayerJobs& first_;
+  const Linear& storage_;
+  Type small_type_;
+};
+
+// Whether the jobs take the residual stream at `input` to the row after it, each feeding the next.
+inline bool is_chained(const LayerJobs& layer, float* input) {
+  const auto& [qkv, output, up, down] = layer.phases;
+  return qkv->x == Floats{input} && qkv->residual == nullptr && qkv->out == Floats{layer.attention->qkv} &&
+         output->x == layer.attention->out && output->residual == input && up->x == output->out &&
+         up->residual == nullptr && down->x == up->out && down->residual == output->out.data &&
+         down->out == Floats{input + qkv->matrices.columns()};
+}
+
 // Empty unless the kernel computes just what these jobs do: any job, data flow or setting that it does not know is
 // refused.
-std::vector<LayerJobs> layers_of(std::span<const Job> jobs);
+inline std::vector<LayerJobs> layers_of(std::span<const Job> jobs) {
+  constexpr size_t kLayerJobs = kPhases + 1;
+  if (jobs.size() % kLayerJobs != 0) return {};
+  std::vector<LayerJobs> layers;
+  for (; !jobs.empty(); jobs = jobs.subspan(kLayerJobs)) {
+    const auto projection = [&](size_t index) { return std::get_if<Projection>(&jobs[index]); };
+    const LayerJobs layer{{projection(0), projection(2), projection(3), projection(4)},
+                          std::get_if<Attention>(&jobs[1])};
+    if (layer.attention == nullptr || std::ranges::count(layer.phases, nullptr) > 0) return {};
+    const Floats input = layers.empty() ? layer.phases[kQkv]->x : layers.back().phases[kDown]->out;
+    layers.push_back(layer);
+    if (!is_chained(layer, input.as<float>()) || !Likeness(layers.front()).holds(layer)) return {};
+  }
+  return layers;
+}
 
 }  // namespace opsmith::inference::sm90
