@@ -110,11 +110,15 @@ Json parse_json(std::string_view bytes) {
   return Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
 }
 
-nlohmann::json parse_large_json(std::string_view text, size_t max_keys) {
+nlohmann::json parse_large_json(std::string_view text, size_t max_keys) try {
   refuse_zero_bytes(text);
   Checker checker(max_keys);
   Json::sax_parse(text, &checker);
   return nlohmann::json::parse(text);
+} catch (const Error& error) {
+  // The advice after the first line is for files that people edit.
+  const std::string message = error.what();
+  throw Error(message.substr(0, message.find('\n')));
 }
 
 }  // namespace opsmith

@@ -120,8 +120,9 @@ std::vector<int32_t> eos_tokens_in(const Settings& settings, int64_t vocabulary)
   std::vector<int32_t> tokens;
   // A lone number iterates as a list of one.
   for (const nlohmann::json& token : settings["eos_token_id"]) {
-    if (!token.is_number_integer()) settings.refuse("eos_token_id", "must be a token's id or a list of them");
-    if (token >= 0 && token < vocabulary) tokens.push_back(token.get<int32_t>());
+    const double id = token.is_number() ? token.get<double>() : std::nan("");
+    if (id != std::floor(id)) settings.refuse("eos_token_id", "must be a token's id or a list of them");
+    if (id >= 0 && id < static_cast<double>(vocabulary)) tokens.push_back(static_cast<int32_t>(id));
   }
   return tokens;
 }

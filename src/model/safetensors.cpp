@@ -147,9 +147,7 @@ StoredTensors parse_safetensors_header(std::string_view header, uint64_t file_si
   try {
     entries = parse_large_json(header, kMaxTensors);
   } catch (const Error& error) {
-    // The parser's advice is for files that people edit.
-    const std::string message = error.what();
-    throw Error("its header is damaged: " + message.substr(0, message.find('\n')) + kDownloadAgain);
+    throw Error(std::string("its header is damaged: ") + error.what() + kDownloadAgain);
   }
   if (!entries.is_object()) throw Error("its header is not a JSON object");
   const uint64_t data_start = kLengthBytes + header.size();

@@ -42,7 +42,7 @@ TEST(Config, ReadsWindowsAsEitherVersionWritesThem) {
 TEST(Config, TakesWhatPythonAndEditorsWrite) {
   const Config config = parse_config(
       "\xef\xbb\xbf{\"model_type\": \"llama\",\r\n \"limits\": [NaN, Infinity, -Infinity], \"NaN \\\" NaN\": 1,"
-      R"( "max_position_embeddings": 64.0, "dtype": null, "torch_dtype": "bfloat16", "eos_token_id": [-1, 5, 99999],
+      R"( "max_position_embeddings": 64.0, "dtype": null, "torch_dtype": "bfloat16", "eos_token_id": [-1, 5.0, 1e99],
           "architectures": ["LLaMAForCausalLM"], "rope_interleaved": false, "partial_rotary_factor": 1.0})");
   EXPECT_EQ(config.max_length, 64);
   EXPECT_EQ(config.dtype, Type::kBfloat16);
