@@ -46,7 +46,7 @@ run(0 "${WORK}/example/generate" "${SOURCE}/tests/data/tiny_llama" 3 1 4)
 expect("${output}" "^18 9 11 17 26 18 27 9 \n$")
 run(1 "${WORK}/example/generate" "${WORK}/my_op" 3)
 expect("${log}" "^error: cannot read .*config\\.json")
-run(0 "${CMAKE_COMMAND}" -E env "LD_LIBRARY_PATH=${prefix}/opsmith/lib" "${HOST_TEST}" --gtest_filter=HostEngine.*)
+run(0 "${CMAKE_COMMAND}" -E env "LD_LIBRARY_PATH=${prefix}/opsmith/lib" "${ENGINE_TEST}")
 expect("${output}" "PASSED  ] [1-9]")
 
 # The loader lists every library that the run opens, late ones too.
