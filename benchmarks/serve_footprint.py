@@ -33,10 +33,10 @@ def megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
-def serve(model: str, calls: int, requests: int, longest: int) -> dict[str, Any]:
+def serve(model: str, calls: int, requests: int, longest: int, has_text: bool) -> dict[str, Any]:
     """In the child. Prompts have up to `longest` tokens, and outputs a quarter as many."""
     python = megabytes("VmRSS")
-    llm, draw = opsmith.LLM(model, device="cpu", skip_tokenizer_init=True), random.Random(0)
+    llm, draw = opsmith.LLM(model, device="cpu", skip_tokenizer_init=not has_text), random.Random(0)
     seconds, resident = 0.0, []
     for _ in range(calls):
         lengths = [draw.randint(longest // 8, longest) for _ in range(requests)]
@@ -78,14 +78,18 @@ def main() -> None:
 
     files = Hub().find(arguments.model, weights=True, tokenizer=True).glob("model*.safetensors")
     weights = sum(file.stat().st_size for file in files) / 1e6
-    run = in_child(arguments.model, 1, 16, 128)
-    share = (run["peak"] - run["python"]) / (weights + run["pages"])
-    print(f"16 requests: a peak of {run['peak']:.0f} MB, of which {run['python']:.0f} before LLM was imported;", end="")
-    print(f" the rest is {share:.3f} times the weights ({weights:.0f} MB) and the pages ({run['pages']:.0f} MB)")
+    for has_text in (False, True):
+        run = in_child(arguments.model, 1, 16, 128, has_text)
+        growth = run["peak"] - run["python"]
+        print(
+            f"16 requests, {'with' if has_text else 'without'} the tokenizer: at its peak Python has grown by"
+            f" {growth:.0f} MB, {growth / (weights + run['pages']):.3f} times the weights ({weights:.0f} MB) and the"
+            f" pages ({run['pages']:.0f} MB)"
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(folder)
-        few, many, repeated = (in_child(folder, *load, 64) for load in ((1, 1000), (1, 10_000), (10, 1000)))
+        few, many, repeated = (in_child(folder, *load, 64, False) for load in ((1, 1000), (1, 10_000), (10, 1000)))
     print(f"A tiny model, one call: 1,000 requests in {few['seconds']:.2f} s,", end="")
     print(f" 10,000 in {many['seconds']:.2f} s, which is {many['seconds'] / few['seconds']:.1f} times as long")
     print("MB after each of ten calls of 1,000:", ", ".join(f"{each:.1f}" for each in repeated["resident"]))

@@ -43,12 +43,13 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     arguments = parser.parse_args()
 
-    # Two blocks a worker at least, so that a small file is shared out too.
-    prompts = ray.data.read_json(str(arguments.input.resolve()), lines=True, override_num_blocks=2 * arguments.workers)
+    prompts = ray.data.read_json(str(arguments.input.resolve()), lines=True)
     answers = prompts.map_batches(
         Worker,
         fn_constructor_args=(arguments.model, "cuda" if arguments.gpu else "cpu", arguments.max_tokens),
         compute=ray.data.ActorPoolStrategy(size=arguments.workers),
+        # If the workers reserved every core, the tasks that read and write would wait for ever.
+        num_cpus=0,
         num_gpus=int(arguments.gpu),
         batch_size=arguments.batch_size,
     )

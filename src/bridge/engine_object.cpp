@@ -71,6 +71,15 @@ void call_back(ReleasedGil& released, Body body) {
   if (thrown) std::rethrow_exception(thrown);
 }
 
+void require_device(OpsmithDevice device) {
+  if (device.type == OPSMITH_DEVICE_CPU) return;
+  const Driver driver = probe_driver();
+  if (device.index < std::ssize(driver.gpus)) return;
+  runtime::refuse(
+      "there is no device " + runtime::device_name(device) + ": " +
+      (driver.gpus.empty() ? driver.problem : "the last is cuda:" + std::to_string(driver.gpus.size() - 1)));
+}
+
 engine::LoadOptions to_load_options(PyObject* options) {
   engine::LoadOptions load{
       .weights = to_string(attribute(options, "weights").get()),
@@ -159,6 +168,7 @@ Ref open_engine(ModuleState& state, PyObject* arguments) {
   auto opened = std::make_unique<EngineObject>(EngineObject{.engine = nullptr, .isa = resources.isa});
   {
     ReleasedGil released;
+    require_device(device);
     const auto provide_op = [&](const std::string& name) {
       std::shared_ptr<const runtime::OpLibrary> op;
       call_back(released, [&] { op = LoadedOp(name, Ref::share(on_build)).library_for(device).shared_from_this(); });

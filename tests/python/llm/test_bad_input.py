@@ -78,6 +78,7 @@ def test_settings(tiny, setting):
         {"dtype": "int8"},
         {"weights": "int3"},
         {"device": "tpu"},
+        {"device": "cuda:99"},
         {"max_model_len": 10**6},
         {"max_num_seqs": "many"},
         {"tensor_parallel_size": 2},
@@ -102,7 +103,7 @@ def test_harmless_keywords_of_vllm_are_taken(tiny):
 def test_a_request_that_can_never_fit(llm, tiny, device):
     small = tiny.open(device, kv_cache_memory_bytes=2 * llm.stats()["page_bytes"])
     with pytest.raises(ValueError, match=r"prompt 1.*cache"):
-        tokens_of(small, [[5], [5] * 40], greedy(4))
+        tokens_of(small, [[5], [5] * 200], greedy(4))
     assert_idle(small)
     assert tokens_of(small, [[5] * 20], greedy(4)) == [tiny.greedy([5] * 20, 4)]
 
