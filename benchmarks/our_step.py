@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opsmith.inference.runner import Request
+from opsmith.inference.caches.kv_cache import KvCache
 
 POSITIONS = 192
 
@@ -15,12 +15,13 @@ class OurStep:
     def __init__(self, model: Any, sequences: int, positions: int = POSITIONS) -> None:
         runner = model.transformer.forward.bind()[1]
         prefix = torch.randn((sequences, positions + 1, model.config.n_embd), dtype=model.dtype, device=model.device)
-        past = runner.run(Request(prefix[:, :-1])).kv_cache
-        self.cache, self.x = past.filled(), prefix[:, -1:].contiguous()
+        past = KvCache.allocate(runner.cache_shape(sequences, (None,) * model.config.n_layer), positions)
+        runner.run(prefix[:, :-1], past, None, None, wants_block_inputs=False)
+        self.cache, self.x = past.stores[0].latest(), prefix[:, -1:].contiguous()
         self._stack, self._head, self._kv_cache = runner.stack, model.lm_head, past.extended(1)
         self._hidden = torch.empty_like(self.x)
 
     def __call__(self) -> torch.Tensor:
-        self._stack.step(self.x, self._kv_cache, None, self._hidden, None)
+        self._stack.step(self.x, self._kv_cache, None, self._hidden, None, None)
         logits: torch.Tensor = self._head(self._hidden)
         return logits

@@ -37,6 +37,12 @@ def fingerprint(objects: tuple[object, ...], /) -> int:
     For a plain tensor it covers the address, type, device, shape and strides.
     """
 
+def generate(loop: object, /) -> tuple[list[list[int]], bool, list[int]]:
+    """Runs an `engine_loop.Loop` on the C++ engine.
+
+    Returns each step's tokens, padded; whether every sequence met a stop token; and how many steps took each path.
+    """
+
 def families() -> str:
     """A JSON list with an object for each model family: the names and kinds of its parts."""
 

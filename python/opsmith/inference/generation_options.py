@@ -46,12 +46,6 @@ class Options:
     top_k: int
     top_p: float
     repetition_penalty: float
-    use_cache: bool
-
-    @property
-    def may_change_the_model(self) -> bool:
-        """Whether code of the user's runs between the steps."""
-        return self.streamer is not None and not type(self.streamer).__module__.startswith("transformers.")
 
     @property
     def longest_input(self) -> int:
@@ -98,6 +92,9 @@ def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options:
         raise UnsupportedError("its prompt is not a matrix of int64 token ids")
     if mask is not None and not (type(mask) is Tensor and mask.shape == prompt.shape):
         raise UnsupportedError("its attention_mask does not have the prompt's shape")
+    # Its code would run between the steps, and might change the model.
+    if streamer is not None and not type(streamer).__module__.startswith("transformers."):
+        raise UnsupportedError("its streamer is not one of transformers' own")
     config, others = model._prepare_generation_config(given_config, **kwargs)
     if unhandled := [*others, *_unhandled_settings(config)]:
         raise UnsupportedError(f"it was given {', '.join(sorted(unhandled))}")
@@ -116,7 +113,7 @@ def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options:
         mask = None if mask.all() else mask != 0
 
     sampling = bool(config.do_sample)
-    return Options(
+    options = Options(
         prompt=prompt,
         mask=mask,
         streamer=streamer,
@@ -129,5 +126,7 @@ def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options:
         top_k=_or(config.top_k, 0) if sampling else 0,
         top_p=_or(config.top_p, 1.0) if sampling else 1.0,
         repetition_penalty=_or(config.repetition_penalty, 1.0),
-        use_cache=config.use_cache is not False,
     )
+    if not (options.temperature > 0 and options.top_p >= 0 and options.top_k >= 0):
+        raise UnsupportedError("a sampling option is out of range")
+    return options

@@ -1,4 +1,4 @@
-"""Attention masks, from the forms that transformers takes to the forms that the kernels and torch take.
+"""Attention masks, from the forms that transformers takes to the forms that the kernels take.
 
 In between, a mask is None (causal), [sequences, keys] (causal, with zero for padding) or four-dimensional (not causal;
 bool for the keys to keep, or else added to the scores). A block's sliding window applies to the first two.
@@ -58,30 +58,12 @@ def within(visible: Tensor, window: int) -> Tensor:
     return visible.triu(keys - queries + 1 - window) if 0 < window < keys else visible
 
 
-def for_kernels(mask: Tensor | None, sequences: int, heads: int, queries: int) -> Tensor | None:
+def for_kernels(mask: Tensor | None, sizes: tuple[int, int, int], dropped: int) -> Tensor | None:
+    """`sizes` are the sequences, heads and queries. A 2-D mask also covers the positions that the cache has dropped."""
     if mask is None:
         return None
     if mask.dim() == 2:
+        mask = mask[:, dropped:] if dropped else mask
         return mask if mask.dtype in (torch.int64, torch.bool) else mask != 0
     bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
-    return bias.float().expand(sequences, heads, queries, -1)
-
-
-def as_bias(mask: Tensor, like: Tensor) -> tuple[Tensor, Tensor | None]:
-    """What torch is to add to the scores for a 4-D mask, and the queries that see no key, if there may be any."""
-    if mask.dtype != torch.bool:
-        return mask.to(like.dtype), None
-    # Such queries would give NaN in some versions of torch, so they see everything and are zeroed afterwards.
-    blind = ~mask.any(-1, keepdim=True)
-    return torch.zeros_like(mask, dtype=like.dtype).masked_fill_(~(mask | blind), -torch.inf), blind
-
-
-def causal_bias(
-    kept: Tensor | None, past: int, queries: int, window: int, like: Tensor
-) -> tuple[Tensor | None, Tensor | None]:
-    """The same for a bool [sequences, keys] mask or none. No bias means plain causal attention."""
-    keys = past + queries
-    if kept is None and (past == 0 or queries == 1) and not 0 < window < keys:
-        return None, None
-    visible = within(torch.ones((1, 1, queries, keys), dtype=torch.bool, device=like.device).tril(past), window)
-    return as_bias(visible if kept is None else visible & kept[:, None, None], like)
+    return bias.float().expand(*sizes, -1)

@@ -53,11 +53,6 @@ class Matrix:
             self.storage = self._weight.dtype
             self.handle = op.matrix(self._weight, self.bias)
 
-    def full(self) -> Tensor:
-        """[outputs, inputs] for torch's products. A stored weight is decoded afresh."""
-        weight = self._weight
-        return weight.dequantize(self.dtype) if isinstance(weight, QuantizedTensor) else weight.to(self.dtype)
-
 
 def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:
     """Matrices that are stored in one way, as the op needs those that share an input. Or UnsupportedError."""

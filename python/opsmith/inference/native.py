@@ -11,8 +11,9 @@ FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Any other subclass may give operations a meaning of its own.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
-# Past this many tokens in a call, a product is bound by arithmetic and torch's is the faster.
-MOST_TOKENS = {"cpu": 32, "cuda": 64}
+DEVICES = ("cpu", "cuda")
+# By the number that a step returns.
+PATHS = ("cpu", "cuda", "cuda_persistent")
 
 
 def load_op() -> Any:
@@ -21,7 +22,7 @@ def load_op() -> Any:
 
 def prepare(device: torch.device) -> None:
     """Builds the back end for `device`, if there is one."""
-    if device.type in MOST_TOKENS:
+    if device.type in DEVICES:
         load_op().prepare(str(device))
 
 
@@ -30,7 +31,7 @@ def can_read(parameter: object) -> bool:
     return (
         (type(parameter) is torch.nn.Parameter or type(parameter) is StoredWeight)
         and parameter.dtype in FLOAT_TYPES
-        and parameter.device.type in MOST_TOKENS
+        and parameter.device.type in DEVICES
         and parameter.layout == torch.strided
         and parameter.numel() > 0
     )

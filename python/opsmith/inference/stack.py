@@ -1,6 +1,5 @@
 """One model's blocks, bound to the op as their weights are now."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,77 +7,53 @@ from torch import Tensor
 
 from opsmith.inference import masks, native
 from opsmith.inference.caches.kv_cache import KvCache
-from opsmith.inference.description import BlockDescription, Norm, Rotation, StackDescription
-from opsmith.inference.matrix import Matrix, matrices_alike, vector
+from opsmith.inference.description import BlockDescription, Norm, Projection, Rotation, StackDescription
+from opsmith.inference.matrix import matrices_alike, vector
 
-# By the number that the op returns.
-_PATHS = dict(enumerate(("cpu", "cuda", "cuda_persistent")))
-
-
-@dataclass(frozen=True)
-class Block:
-    """A BlockDescription with the op's norms and matrices."""
-
-    attention_norm: Any
-    qkv: list[Matrix]
-    output: Matrix
-    head_norms: list[Any]
-    scale: float
-    window: int
-    mlp_norm: Any
-    up: list[Matrix]
-    down: Matrix
-    activation: str
+# A prompt of more tokens gets a workspace of its own, which is freed at once.
+_MOST_TOKENS_OF_KEPT_WORKSPACE = 64
 
 
-def _norm(op: Any, norm: Norm) -> Any:
+def bind_norm(op: Any, norm: Norm) -> Any:
     if norm.bias is None:
         return op.rms_norm(vector(norm.weight), float(norm.epsilon))
     return op.layer_norm(vector(norm.weight), vector(norm.bias), float(norm.epsilon))
 
 
-def _block(op: Any, block: BlockDescription) -> Block:
-    return Block(
-        attention_norm=_norm(op, block.attention_norm),
-        qkv=matrices_alike(op, block.qkv),
-        output=matrices_alike(op, [block.output])[0],
-        head_norms=[_norm(op, norm) for norm in block.head_norms],
-        scale=block.scale,
-        window=block.window,
-        mlp_norm=_norm(op, block.mlp_norm),
-        up=matrices_alike(op, block.up),
-        down=matrices_alike(op, [block.down])[0],
-        activation=block.activation,
-    )
+def _matrices(op: Any, *projections: Projection) -> list[Any]:
+    return [matrix.handle for matrix in matrices_alike(op, projections)]
+
+
+def _attention_layer(op: Any, block: BlockDescription) -> Any:
+    parts = (bind_norm(op, block.attention_norm), _matrices(op, *block.qkv), *_matrices(op, block.output))
+    head_norms = [bind_norm(op, norm) for norm in block.head_norms]
+    return op.attention_of(*parts, head_norms, block.heads.queries, block.heads.keys, block.scale, block.window)
+
+
+def _mlp_layer(op: Any, block: BlockDescription) -> Any:
+    parts = (bind_norm(op, block.mlp_norm), _matrices(op, *block.up), *_matrices(op, block.down))
+    return op.mlp_of(*parts, block.activation)
 
 
 class Stack:
     def __init__(self, description: StackDescription) -> None:
         self.op = op = native.load_op()
-        self.blocks = [_block(op, block) for block in description.blocks]
-        self.final_norm = _norm(op, description.final_norm)
-        self.heads, self.rope = description.blocks[0].heads, description.rope
-        self.windows = [block.window for block in self.blocks]
-        self.dtype, self.device = self.blocks[0].qkv[0].dtype, self.blocks[0].qkv[0].device
-        self.most_tokens = native.MOST_TOKENS[self.device.type]
-        self._handle = op.stack(
-            [self._attention_layer(block) for block in self.blocks],
-            [self._mlp_layer(block) for block in self.blocks],
-            self.final_norm,
+        blocks = description.blocks
+        self.heads, self.rope = blocks[0].heads, description.rope
+        self.dtype, self.device = blocks[0].qkv[0].weight.dtype, blocks[0].qkv[0].weight.device
+        self.windows = [block.window for block in blocks]
+        # Where only some layers slide, they have a store of their own in the cache.
+        self.stores = tuple(int(window > 0 and 0 in self.windows) for window in self.windows)
+        self._window_of_store = [min(self.windows), max(self.windows)]
+        self.handle = op.stack(
+            [_attention_layer(op, block) for block in blocks],
+            [_mlp_layer(op, block) for block in blocks],
+            bind_norm(op, description.final_norm),
         )
         self._workspaces: dict[int, Tensor] = {}
 
-    def _attention_layer(self, block: Block) -> Any:
-        qkv = [matrix.handle for matrix in block.qkv]
-        sizes = (self.heads.queries, self.heads.keys, block.scale, block.window)
-        return self.op.attention_of(block.attention_norm, qkv, block.output.handle, block.head_norms, *sizes)
-
-    def _mlp_layer(self, block: Block) -> Any:
-        up = [matrix.handle for matrix in block.up]
-        return self.op.mlp_of(block.mlp_norm, up, block.down.handle, block.activation)
-
     def rotation(self, x: Tensor, past: int, positions: Tensor | None = None) -> Rotation | None:
-        """None unless the model has rotary positions. Without `positions`, they follow `past` others."""
+        """None unless the model has RoPE. Without `positions`, they follow `past` others."""
         if self.rope is None:
             return None
         sequences, queries, _ = x.shape
@@ -87,9 +62,11 @@ class Stack:
         return self.rope.at(x, positions)
 
     def _workspace(self, x: Tensor) -> Tensor:
-        """On a GPU each stream keeps one, because a step's graph holds its address."""
-        size = self.op.workspace_size(self._handle, x.shape[0] * x.shape[1])
-        if not x.is_cuda or torch.cuda.is_current_stream_capturing():
+        """For decoding on a GPU each stream keeps one, because a step's graph holds its address."""
+        sequences, queries, _ = x.shape
+        size = self.op.workspace_size(self.handle, sequences * queries)
+        is_long_prompt = queries > 1 and sequences * queries > _MOST_TOKENS_OF_KEPT_WORKSPACE
+        if not x.is_cuda or is_long_prompt or torch.cuda.is_current_stream_capturing():
             return torch.empty(size, dtype=torch.float32, device=self.device)
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         workspace = self._workspaces.get(stream)
@@ -102,17 +79,22 @@ class Stack:
         self,
         x: Tensor,
         kv_cache: KvCache,
-        mask: Tensor | None,
+        mask: masks.Masks,
         out: Tensor,
         inputs: Tensor | None,
-        rotation: Rotation | None = None,
+        rotation: Rotation | None,
     ) -> str:
         """Runs `x` as the last positions of `kv_cache`, and returns the path. `inputs` receives each block's input."""
         sequences, queries, _ = x.shape
-        mask = masks.for_kernels(mask, sequences, self.heads.queries, queries)
-        past = kv_cache.length - queries
-        rotation = rotation or self.rotation(x, past)
-        rest = (kv_cache.store, past, mask, self._workspace(x), out, inputs)
+        views = []
+        for store, window in zip(kv_cache.stores, self._window_of_store, strict=False):
+            held = store.end - store.start
+            own = mask[window] if isinstance(mask, dict) else mask
+            own = masks.for_kernels(own, (sequences, self.heads.queries, queries), kv_cache.length - held)
+            views.append((store.for_step(), held - queries, own))
+        x, rest = x.contiguous(), (self._workspace(x), out, inputs)
         if rotation is None:
-            return _PATHS[self.op.step(self._handle, x.contiguous(), *rest)]
-        return _PATHS[self.op.rotary_step(self._handle, x.contiguous(), *rotation, *rest)]
+            return native.PATHS[self.op.step(self.handle, x, *views[0], *rest)]
+        if len(views) == 1:
+            return native.PATHS[self.op.rotary_step(self.handle, x, *rotation, *views[0], *rest)]
+        return native.PATHS[self.op.hybrid_step(self.handle, x, *rotation, *zip(*views, strict=True), *rest)]

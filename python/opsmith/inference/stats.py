@@ -19,6 +19,10 @@ class Stats:
             self._counts[part, path, reason] += 1
             return self._counts[part, path, reason]
 
+    def add(self, part: str, path: str, calls: int) -> None:
+        with self._lock:
+            self._counts += Counter({(part, path, None): calls})
+
     def snapshot(self) -> dict[tuple[str, str, str | None], int]:
         with self._lock:
             return dict(self._counts)

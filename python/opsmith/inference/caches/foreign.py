@@ -1,49 +1,67 @@
-"""A transformers Cache that manages its own memory (static, quantized, offloaded), and is fed layer by layer."""
+"""A transformers Cache that keeps its own tensors, such as a static one. A call copies its past, and then updates it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsmith.inference import versions
+from opsmith.inference.caches.forms import CacheForm, limits_of
+from opsmith.inference.caches.kv_cache import KvCache
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.patching.provenance import provenance_of
 
-# A sink cache turns its keys again. Before caches had sliding layers, the others lost count of what they dropped.
-_REARRANGING = {"SinkCache"} if versions.CACHES_SLIDE else {"SinkCache", "SlidingWindowCache", "HybridCache"}
+# Their `update` appends, and their tensors hold the latest positions from slot 0 on, as they were given.
+_PLAIN = {"Cache", "DynamicCache", "StaticCache", "DynamicLayer", "StaticLayer"}
+if versions.CACHES_SLIDE:
+    _PLAIN |= {"DynamicSlidingWindowLayer", "StaticSlidingWindowLayer"}
 
 
-def _keeps_order(cache: Any) -> bool:
-    """Whether `update` is known to return the keys of the latest positions, in order and as they were given."""
+def _is_plain(cache: Any) -> bool:
     updaters = [cache, *getattr(cache, "layers", ())]
+    kinds = dict.fromkeys(map(type, updaters))
     return (
         not any("update" in getattr(each, "__dict__", ()) for each in updaters)
-        and provenance_of((kind, "update") for kind in dict.fromkeys(map(type, updaters))).patched is None
-        and _REARRANGING.isdisjoint(kind.__name__ for kind in type(cache).__mro__)
-        and (versions.CACHES_SLIDE or not any(getattr(cache, "is_sliding", None) or ()))
+        and provenance_of((kind, "update") for kind in kinds).patched is None
+        and all(next(each for each in kind.__mro__ if "update" in vars(each)).__name__ in _PLAIN for kind in kinds)
+        and not getattr(cache, "offloading", False)
+        and not getattr(cache, "cache_processor", None)
     )
 
 
-class ForeignCache:
-    """`length` positions come before the new ones. If it `slides`, some layers hold only the latest of them."""
-
+class ForeignForm(CacheForm):
     def __init__(self, cache: Any, places: Tensor | None, *, wants_places: bool) -> None:
-        if not _keeps_order(cache):
+        if not _is_plain(cache):
             raise UnsupportedError(f"its cache is a {type(cache).__name__}, which may move or change its keys")
-        self._cache = cache
-        self._wants_places = wants_places
-        self._arguments: list[dict[str, Tensor]] = []
-        self.length = int(cache.get_seq_length() if places is None else places[0])
-        self.slides = versions.CACHES_SLIDE and any(getattr(cache, "is_sliding", ()))
-        if self.slides:
-            limit = max(0 if layer.is_sliding else getattr(layer, "max_cache_len", 0) for layer in cache.layers)
+        self._cache, self._wants_places = cache, wants_places
+        self._layers = getattr(cache, "layers", ())
+        self._length = int(cache.get_seq_length() if places is None else places[0])
+        if any(getattr(layer, "is_sliding", False) for layer in self._layers):
+            capacity = max(0 if layer.is_sliding else getattr(layer, "max_cache_len", 0) for layer in self._layers)
         else:
-            limit = cache.get_max_length() if hasattr(cache, "get_max_length") else cache.get_max_cache_shape()
-        self.limit: int | None = limit if limit is not None and limit > 0 else None
+            capacity = cache.get_max_length() if hasattr(cache, "get_max_length") else cache.get_max_cache_shape()
+        self.capacity = capacity if capacity is not None and capacity > 0 else None
 
-    def remember(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        total = self.length + keys.shape[2]
-        if self._wants_places and not self._arguments:
-            self._arguments.append({"cache_position": torch.arange(self.length, total, device=keys.device)})
-        keys, values = self._cache.update(keys, values, layer, *self._arguments)
-        return keys[:, :, :total], values[:, :, :total]
+    def limits(self, layers: int) -> tuple[int | None, ...]:
+        return limits_of(self._layers, layers)
+
+    def length(self, held: int) -> int:
+        return self._length
+
+    def _held(self) -> Sequence[Sequence[Any]]:
+        if versions.CACHES_HAVE_LAYERS:
+            return [(layer.keys, layer.values) for layer in self._layers]
+        return list(zip(self._cache.key_cache, self._cache.value_cache, strict=True))
+
+    def pairs(self) -> Sequence[Sequence[Any]]:
+        filled = [pair for pair in self._held() if torch.is_tensor(pair[0]) and pair[0].dim() == 4]
+        return [[tensor[:, :, : self._length] for tensor in pair] for pair in filled]
+
+    def write(self, kv_cache: KvCache) -> Any:
+        places = torch.arange(self._length, kv_cache.length, device=kv_cache.shape.device)
+        arguments = [{"cache_position": places}] if self._wants_places else []
+        dtype = next((keys.dtype for keys, _ in self._held() if torch.is_tensor(keys)), kv_cache.shape.dtype)
+        for layer, (keys, values) in enumerate(kv_cache.pairs(len(places))):
+            self._cache.update(keys.to(dtype), values.to(dtype), layer, *arguments)
+        return self._cache

@@ -13,13 +13,25 @@ from opsmith.inference.caches.kv_cache import CacheShape, KvCache
 from opsmith.inference.description import UnsupportedError
 
 if versions.CACHES_HAVE_LAYERS:
-    from opsmith.inference.caches.layer import LAYER_CLASSES, Link, LinkedLayer, are_plain, can_stand_in, link_of
+    from opsmith.inference.caches.layer import LAYER_CLASSES, are_plain, link_of, linked
+
+
+def limits_of(layers: Sequence[Any], count: int) -> tuple[int | None, ...]:
+    """How many past positions a call sees in each of the first `count` layers of a cache. None stands for all."""
+    limits = [
+        (getattr(layer, "sliding_window", None) or layer.max_cache_len) - 1
+        if getattr(layer, "is_sliding", False)
+        else None
+        for layer in layers[:count]
+    ]
+    return (*limits, *[None] * (count - len(limits)))
 
 
 class CacheForm:
     """One call's cache argument. `known` is our own store, if the cache is still as we left it."""
 
     known: KvCache | None = None
+    capacity: int | None = None  # the most positions that the cache takes
 
     def pairs(self) -> Sequence[Sequence[Any]]:
         """Each layer's keys and values."""
@@ -29,9 +41,12 @@ class CacheForm:
         """Returns what the caller gets back."""
         raise NotImplementedError
 
-    def suits(self, windows: Sequence[int]) -> bool:
-        """Whether our store can take the cache's place, in a model whose blocks have these windows."""
-        return True
+    def limits(self, layers: int) -> tuple[int | None, ...]:
+        return (None,) * layers
+
+    def length(self, held: int) -> int:
+        """The positions so far, if the first layer holds so many."""
+        return held
 
     def read(self, shape: CacheShape) -> KvCache | None:
         """None for an empty cache."""
@@ -43,7 +58,7 @@ class CacheForm:
             return None
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise UnsupportedError("its cache needs gradients, as in training")
-        if len(tensors) != 2 * shape.layers or len({tensor.shape for tensor in tensors}) != 1:
+        if len(tensors) != 2 * len(shape.stores):
             raise UnsupportedError("the layers of its cache differ from one another")
         found = tuple(tensors[0].shape)
         if (*found[:2], *found[3:]) != (shape.sequences, shape.heads, shape.head_size):
@@ -52,7 +67,7 @@ class CacheForm:
                 f"({shape.sequences}, {shape.heads}, any length, {shape.head_size})"
             )
         with torch.no_grad():
-            return KvCache.copied_from(shape, pairs)
+            return KvCache.copied_from(shape, pairs[: len(shape.stores)], self.length(found[2]))
 
 
 class _StoredTuple(tuple[tuple[Tensor, Tensor], ...]):
@@ -115,21 +130,25 @@ class _LayersForm(CacheForm):
     def __init__(self, cache: Any) -> None:
         self._cache = cache
         self._link = link_of(cache.layers)
-        if self._link is not None and len(cache.layers) == self._link.kv_cache.shape.layers:
+        if self._link is not None and len(cache.layers) == len(self._link.kv_cache.shape.stores):
             self.known = self._link.kv_cache
 
     def pairs(self) -> Sequence[Sequence[Any]]:
         return [(layer.keys, layer.values) for layer in self._cache.layers]
 
-    def suits(self, windows: Sequence[int]) -> bool:
-        return self.known is not None or can_stand_in(self._cache.layers, windows)
+    def limits(self, layers: int) -> tuple[int | None, ...]:
+        if self.known is not None and len(self._cache.layers) == layers:
+            return self.known.shape.limits
+        return limits_of(self._cache.layers, layers)
+
+    def length(self, held: int) -> int:
+        return int(self._cache.layers[0].get_seq_length())
 
     def write(self, kv_cache: KvCache) -> Any:
         if self._link is not None and self.known is not None and self.known.shape == kv_cache.shape:
             self._link.kv_cache = kv_cache
         else:
-            link = Link(kv_cache)
-            self._cache.layers[:] = [LinkedLayer(link, index) for index in range(kv_cache.shape.layers)]
+            self._cache.layers[:] = linked(kv_cache, self._cache.layers)
         return self._cache
 
 
@@ -140,7 +159,7 @@ def updating_methods() -> list[tuple[type, str]]:
 
 
 def form_of(cache: Any, *, returns_tuples: bool) -> CacheForm | None:
-    """None for a cache that manages its own memory (static, quantized, offloaded), which must be fed layer by layer."""
+    """None for a cache that manages its own memory (static, quantized, offloaded)."""
     if cache is None or isinstance(cache, tuple | list):
         return TupleForm(cache or (), returns_tuples=returns_tuples)
     if (

@@ -1,7 +1,6 @@
 """Stands in for the layers of a transformers `DynamicCache`, in the versions that have layer objects."""
 
 import operator
-from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
@@ -11,8 +10,8 @@ from transformers.cache_utils import DynamicLayer
 
 from opsmith.inference.caches.kv_cache import KvCache
 
-_SlidingLayer: Any = getattr(cache_utils, "DynamicSlidingWindowLayer", None)
-LAYER_CLASSES: tuple[type, ...] = tuple(filter(None, (DynamicLayer, _SlidingLayer)))
+_SlidingLayer: Any = getattr(cache_utils, "DynamicSlidingWindowLayer", DynamicLayer)
+LAYER_CLASSES: tuple[type, ...] = tuple(dict.fromkeys((DynamicLayer, _SlidingLayer)))
 
 
 class Link:
@@ -29,48 +28,66 @@ class Link:
         return self._reordered[1]
 
 
-def _stock_layer(keys: Tensor, values: Tensor) -> Any:
-    layer: Any = DynamicLayer()
-    vars(layer).update(keys=keys, values=values, dtype=keys.dtype, device=keys.device, is_initialized=True)
-    return layer
-
-
-def _half(index: int, name: str) -> property:
-    def read(layer: "LinkedLayer") -> Tensor:
-        return layer.link.kv_cache.filled()[layer.index, index]
-
-    def write(layer: Any, tensor: Tensor | None) -> None:
-        stock = _stock_layer(layer.keys, layer.values)
-        layer.__class__, layer.__dict__ = DynamicLayer, vars(stock)
-        setattr(layer, name, tensor)
-
-    return property(read, write)
-
-
-class LinkedLayer(DynamicLayer):
+class _Linked:
     """A view of one layer of a KvCache.
 
-    It turns into a stock layer when its keys or values are assigned, which is how the inherited methods crop, select
-    and append. So they keep the meaning that they have in each version. Copies and pickles are stock layers too.
+    It turns into a stock layer when any attribute is assigned, which is how the inherited methods crop, select and
+    append. So they keep the meaning that they have in each version. Copies and pickles are stock layers too.
     """
 
-    keys: Any = _half(0, "keys")
-    values: Any = _half(1, "values")
+    link: Link
+    index: int
+    _live: tuple[str, ...] = ("keys", "values")
 
-    def __init__(self, link: Link, index: int) -> None:
-        self.link = link
-        self.index = index
-        self.dtype, self.device = link.kv_cache.shape.dtype, link.kv_cache.shape.device
-        self.is_initialized = True
+    def __init__(self, link: Link, index: int, replaced: Any) -> None:
+        shape = link.kv_cache.shape
+        settings = {name: value for name, value in vars(replaced).items() if name not in self._live}
+        vars(self).update(settings, link=link, index=index, dtype=shape.dtype, device=shape.device, is_initialized=True)
+
+    @property
+    def keys(self) -> Any:
+        return self.link.kv_cache.layer(self.index)[0]
+
+    @property
+    def values(self) -> Any:
+        return self.link.kv_cache.layer(self.index)[1]
+
+    def _as_stock(self) -> tuple[type, dict[str, Any]]:
+        settings = {name: value for name, value in vars(self).items() if name not in ("link", "index")}
+        return type(self).__bases__[1], settings | {name: getattr(self, name) for name in self._live}
+
+    def __setattr__(self, name: str, value: object) -> None:
+        kind, state = self._as_stock()
+        object.__setattr__(self, "__dict__", state | {name: value})
+        object.__setattr__(self, "__class__", kind)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return DynamicLayer, (), vars(_stock_layer(self.keys.clone(), self.values.clone()))
+        kind, state = self._as_stock()
+        arguments = () if kind is DynamicLayer else (state["sliding_window"],)
+        return kind, arguments, state | {"keys": self.keys.clone(), "values": self.values.clone()}
 
     def get_seq_length(self, *_: object, **__: object) -> int:
         return self.link.kv_cache.length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.link = self.link.reordered(beam_idx)
+        vars(self)["link"] = self.link.reordered(beam_idx)
+
+
+class LinkedLayer(_Linked, DynamicLayer):  # type: ignore[misc]
+    pass
+
+
+class LinkedSlidingLayer(_Linked, _SlidingLayer):  # type: ignore[misc]
+    _live = ("keys", "values", "cumulative_length")
+    cumulative_length = property(_Linked.get_seq_length)
+
+
+def linked(kv_cache: KvCache, layers: list[Any]) -> list[Any]:
+    """What takes the place of `layers`, which a cache that was made without a config does not have yet."""
+    link, count = Link(kv_cache), len(kv_cache.shape.limits)
+    replaced = [*layers[:count], *(DynamicLayer() for _ in range(count - len(layers)))]
+    kinds = [LinkedLayer if limit is None else LinkedSlidingLayer for limit in kv_cache.shape.limits]
+    return [kinds[index](link, index, layer) for index, layer in enumerate(replaced)]
 
 
 def link_of(layers: list[Any]) -> Link | None:
@@ -80,17 +97,9 @@ def link_of(layers: list[Any]) -> Link | None:
 
 
 def are_plain(layers: list[Any]) -> bool:
-    has_own_update = any(map(operator.contains, map(vars, layers), repeat("update")))
-    return not has_own_update and set(map(type, layers)) <= {LinkedLayer, *LAYER_CLASSES}
-
-
-def can_stand_in(layers: list[Any], windows: Sequence[int]) -> bool:
-    """Ours keep every position. So a sliding layer must have dropped none yet, and would drop none that is seen."""
-    return all(
-        type(layer) is not _SlidingLayer
-        or (
-            0 < window <= layer.sliding_window
-            and layer.get_seq_length() == (layer.keys.shape[-2] if layer.get_seq_length() else 0)
-        )
-        for layer, window in zip(layers, windows, strict=False)
+    """A sliding layer that records its past keeps more than it shows."""
+    return (
+        set(map(type, layers)) <= {LinkedLayer, LinkedSlidingLayer, *LAYER_CLASSES}
+        and not any(map(operator.contains, map(vars, layers), repeat("update")))
+        and not any(map(getattr, layers, repeat("record_past"), repeat(False)))
     )

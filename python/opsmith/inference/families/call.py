@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from opsmith.inference import masks, native, versions
-from opsmith.inference.caches.foreign import ForeignCache
+from opsmith.inference.caches.foreign import ForeignForm
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.families import parts
 
@@ -153,12 +153,9 @@ class Call:
         if places.tolist() != list(range(past, past + self.queries)):
             raise UnsupportedError("its cache_position does not follow the cached positions")
 
-    def foreign(self, cache: Any) -> ForeignCache:
+    def foreign(self, cache: Any) -> ForeignForm:
         """For a cache that manages its own memory."""
-        foreign = ForeignCache(cache, self._places(), wants_places=self._dialect.takes_cache_position)
-        if foreign.limit is not None and foreign.limit < foreign.length + self.queries:
-            raise too_long(foreign.length + self.queries, foreign.limit, "cache")
-        return foreign
+        return ForeignForm(cache, self._places(), wants_places=self._dialect.takes_cache_position)
 
     def _token_embeddings(self, past: int) -> Any:
         if self._ids is None:

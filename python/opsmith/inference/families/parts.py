@@ -1,15 +1,16 @@
 """Reads the parts of a block. Each function raises UnsupportedError unless its part computes what a stock one does."""
 
+import functools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn import functional
 
 from opsmith.inference import native
-from opsmith.inference.activations import ACTIVATIONS
-from opsmith.inference.description import BlockDescription, Projection, UnsupportedError
+from opsmith.inference.description import BlockDescription, Norm, Projection, UnsupportedError
 
 # By class name, as the classes come and go between versions.
 _ACTIVATIONS = {
@@ -24,6 +25,15 @@ _ACTIVATIONS = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
     "LinearActivation": "identity",
+}
+# What each should compute, to tell whether a module still does.
+_MEANINGS: dict[str, Any] = {
+    "identity": torch.clone,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": torch.relu,
+    "silu": functional.silu,
 }
 _IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention")
 
@@ -66,6 +76,16 @@ def projection(part: Any, expected: type, *, transposed: bool) -> Projection:
     return Projection(parameter(part, "weight"), bias, transposed)
 
 
+def layer_norm(part: Any) -> Norm:
+    return Norm(parameter(require_class(part, nn.LayerNorm), "weight"), parameter(part, "bias"), part.eps)
+
+
+def table(part: Any) -> Projection:
+    if require_class(part, nn.Embedding).max_norm is not None:
+        raise UnsupportedError("an embedding has a max_norm")
+    return Projection(parameter(part, "weight"), None, transposed=False)
+
+
 def activation(part: Any) -> str:
     kind = type(part)
     name = _ACTIVATIONS.get(kind.__name__)
@@ -75,7 +95,7 @@ def activation(part: Any) -> str:
         raise UnsupportedError(f"there is no kernel for the activation {kind.__name__}")
     # Some keep their function or a constant in an attribute, where it can be replaced.
     probe = torch.linspace(-6, 6, 25, dtype=torch.float32, device="cpu")
-    if not torch.allclose(part(probe.clone()), ACTIVATIONS[name](probe), rtol=1e-5, atol=1e-5):
+    if not torch.allclose(part(probe.clone()), _MEANINGS[name](probe), rtol=1e-5, atol=1e-5):
         raise UnsupportedError(f"its {kind.__name__} was changed into another activation")
     return name
 
@@ -99,10 +119,3 @@ def require_one_stack(blocks: Sequence[BlockDescription], parts: Iterable[nn.Mod
         raise UnsupportedError("its blocks do not all have the same heads")
     if len({each.device for part in parts for each in part.parameters(recurse=False)}) != 1:
         raise UnsupportedError("its blocks are spread over several devices")
-
-
-def look_up(table: nn.Embedding, ids: Tensor) -> Tensor:
-    """For a stock table, and ids that are in range. On a GPU, `embedding` copies up to 16 rows one after another."""
-    quick = ids.is_cuda and ids.numel() > 4 and type(table.weight) is nn.Parameter and table.max_norm is None
-    rows: Tensor = table.weight[ids] if quick else table(ids)
-    return rows

@@ -2,8 +2,6 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -13,15 +11,16 @@ import transformers
 from torch import nn
 
 from opsmith.errors import FallbackWarning
-from opsmith.inference import native
+from opsmith.inference import native, versions
 from opsmith.inference.caches import forms
+from opsmith.inference.caches.kv_cache import KvCache
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.families import family_of, parts
-from opsmith.inference.families.call import Call
+from opsmith.inference.families.call import Call, too_long
 from opsmith.inference.patching import modes, provenance, untouched
 from opsmith.inference.patching.override import Override, has_own_method, override_of
 from opsmith.inference.patching.watch import Watch
-from opsmith.inference.runner import Request, Runner
+from opsmith.inference.runner import Runner
 from opsmith.inference.stored.weight import StoredWeight
 
 _GRADIENTS = "the call records gradients: use torch.no_grad() or torch.inference_mode() if it needs none"
@@ -56,25 +55,12 @@ class StackForward(Override):
         self.family = family_of(module)
         self._binding: _Binding | None = None
         self._binding_lock = threading.Lock()
-        self._held_by_thread: dict[int, tuple[Watch, Runner]] = {}
 
     def release(self) -> None:
         self._binding = None
 
-    @contextmanager
-    def checked_once(self) -> Iterator[None]:
-        """For a loop of calls between which no code of the user's runs."""
-        thread = threading.get_ident()
-        self._held_by_thread[thread] = self.bind()
-        try:
-            yield
-        finally:
-            del self._held_by_thread[thread]
-
     def bind(self) -> tuple[Watch, Runner]:
         """Raises UnsupportedError if the model, as it is now, needs the stock code."""
-        if (held := self._held_by_thread.get(threading.get_ident())) is not None:
-            return held
         model = self.__self__
         if not self.family.is_supported():
             since = ".".join(map(str, self.family.since))
@@ -126,21 +112,20 @@ class StackForward(Override):
 
     def _run(self, runner: Runner, call: Call) -> Any:
         """UnsupportedError is raised before the cache changes."""
-        stack = runner.stack
-        own_cache = getattr(call.cache, "self_attention_cache", call.cache)
-        form = forms.form_of(own_cache, returns_tuples=self.family.dialect.returns_tuples)
-        if form is not None and not form.suits(stack.windows):
-            form = None
-        if form is None and torch.is_grad_enabled():
-            raise UnsupportedError(_GRADIENTS)
-        shape = runner.cache_shape(call.sequences)
-        past, foreign = (None, call.foreign(own_cache)) if form is None else (form.read(shape), None)
-        length = foreign.length if foreign is not None else 0 if past is None else past.length
+        stack, cache = runner.stack, call.cache
+        if cache is None and call.use_cache and versions.CACHES_SLIDE and any(stack.windows):
+            cache = transformers.DynamicCache(config=self.__self__.config)
+        own_cache = getattr(cache, "self_attention_cache", cache)
+        form = forms.form_of(own_cache, returns_tuples=self.family.dialect.returns_tuples) or call.foreign(own_cache)
+        shape = runner.cache_shape(call.sequences, form.limits(len(stack.windows)))
+        past = form.read(shape)
+        length = 0 if past is None else past.length
+        if form.capacity is not None and length + call.queries > form.capacity:
+            raise too_long(length + call.queries, form.capacity, "cache")
         if not runner.reaches(length + call.queries):
             raise UnsupportedError(_OLD_WINDOW)
-        if foreign is None:
-            call.require_places_after(length)
-        mask = call.masks(length, stack.windows, shape.device, sliding_cache=foreign is not None and foreign.slides)
+        call.require_places_after(length)
+        mask = call.masks(length, stack.windows, shape.device, sliding_cache=any(shape.limits))
 
         x, positions = call.first_input(length)
         if modes.records_gradients([x]):
@@ -149,22 +134,15 @@ class StackForward(Override):
             raise UnsupportedError(f"its embeddings are a {type(x).__name__} of {x.dtype}")
         updates_cache = call.use_cache or hasattr(own_cache, "update")
         with torch.no_grad():
-            result = runner.run(
-                Request(
-                    x=x,
-                    mask=mask,
-                    past=past,
-                    rotation=stack.rotation(x, length, positions),
-                    foreign=foreign,
-                    wants_cache=updates_cache,
-                    wants_block_inputs=call.wants_hidden_states,
-                )
+            rotation = stack.rotation(x, length, positions)
+            kv_cache = (
+                past.extended(call.queries) if past else KvCache.allocate(shape, call.queries, exact=not updates_cache)
             )
-        cache = call.cache
-        if form is not None and updates_cache and result.kv_cache is not None:
-            written = form.write(result.kv_cache)
-            cache = written if own_cache is cache else cache
-        return call.output([*result.block_inputs, result.hidden], cache, len(stack.blocks))
+            result = runner.run(x, kv_cache, mask, rotation, wants_block_inputs=call.wants_hidden_states)
+            if updates_cache:
+                written = form.write(kv_cache)
+                cache = written if own_cache is cache else cache
+        return call.output([*result.block_inputs, result.hidden], cache, len(stack.windows))
 
 
 def accelerate_stack(model: nn.Module) -> None:

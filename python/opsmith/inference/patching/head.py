@@ -15,6 +15,8 @@ from opsmith.inference.patching import modes, provenance
 from opsmith.inference.patching.override import Override, has_own_method
 from opsmith.inference.patching.watch import Watch
 
+# The op takes the head of a decoding step. A prompt's is left to the Linear.
+_MOST_TOKENS = {"cpu": 32, "cuda": 64}
 # For more, cuBLAS reads a 16-bit head faster than the op does, and there is no norm or residual to fuse.
 _MOST_TOKENS_OF_PLAIN_HEAD = 8
 
@@ -35,7 +37,7 @@ class _BoundHead:
         """None for a large product or a mistake, which torch is better at."""
         if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.device != matrix.device:
             return None
-        most_tokens = native.MOST_TOKENS[matrix.device_type]
+        most_tokens = _MOST_TOKENS[matrix.device_type]
         if x.is_cuda and matrix.is_as_torch_reads_it and matrix.dtype != torch.float32:
             most_tokens = _MOST_TOKENS_OF_PLAIN_HEAD
         if x.shape[-1:] != (matrix.columns,) or x.numel() > most_tokens * matrix.columns:
