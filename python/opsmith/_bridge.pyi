@@ -37,10 +37,10 @@ def fingerprint(objects: tuple[object, ...], /) -> int:
     For a plain tensor it covers the address, type, device, shape and strides.
     """
 
-def generate(loop: object, /) -> tuple[list[list[int]], bool, list[int]]:
+def generate(loop: object, /) -> tuple[bool, list[int]]:
     """Runs an `engine_loop.Loop` on the C++ engine.
 
-    Returns each step's tokens, padded; whether every sequence met a stop token; and how many steps took each path.
+    Returns whether every sequence met a stop token, and how many steps took each path.
     """
 
 def families() -> str:

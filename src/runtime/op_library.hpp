@@ -50,6 +50,7 @@ class OwnedHandle {
   ~OwnedHandle();
 
   OpsmithDevice device() const;
+  const std::shared_ptr<const OpLibrary>& library() const { return library_; }
 
   // Throws CallError unless `library` is the same loaded code as made the handle, on the same device.
   OpsmithValue argument_for(const OpLibrary& library) const;

@@ -85,16 +85,17 @@ class Loop:
             raise UnsupportedError("its head or an embedding differs in size or type from the rest")
         parts = ([table.handle for table in tables], [bind_norm(op, norm) for norm in norms], head.handle)
         self.handle = op.language_model(stack.handle, *parts)
-        self.sizes = (len(stack.windows), stack.heads.keys, stack.heads.size, head.columns, head.rows, tables[0].rows)
+        self.layers, self.key_heads, self.head_size = len(stack.windows), stack.heads.keys, stack.heads.size
+        self.width, self.vocabulary, self.embeddings = head.columns, head.rows, tables[0].rows
         self.window = 0 if 0 in stack.windows else max(stack.windows)
         logits_dtype = versions.autocast_dtype(stack.device.type) or stack.dtype
-        self.dtypes = tuple(str(each).removeprefix("torch.") for each in (stack.dtype, logits_dtype))
+        self.dtype, self.logits_dtype = (str(each).removeprefix("torch.") for each in (stack.dtype, logits_dtype))
         self.prompts, self.pad_token, self.stable_sort = prompts, options.pad_token, _cpu_sort_is_stable()
 
         self._longest = max(len(each.tokens) for each in prompts)
         # As in a stock call, a module that scales with the length goes back to its first frequencies.
         rotation = stack.rotation(torch.empty((1, 1, 0), dtype=stack.dtype, device=stack.device), 0)
-        self.rope = None if rotation is None else (rotation.frequencies.tolist(), rotation.amplitude)
+        self.frequencies, self.amplitude = ([], 1.0) if rotation is None else (rotation[1].tolist(), rotation[2])
         # Only a table of positions has an end. The last token is never fed back, so it needs no position.
         self._limit = tables[1].rows if len(tables) > 1 else _NO_LIMIT
         self.max_length = self._limit + 1
@@ -113,15 +114,17 @@ class Loop:
             logprobs=None,
         )
         self.noise = _Noise(len(prompts), head.rows, stack.device) if options.do_sample else None
-        self.on_tokens = None if options.streamer is None else self._stream
+        self._rows: list[list[int]] = []
 
     def allocate(self, size: int, on_host: bool) -> tuple[Tensor, int]:
         device, pinned = (torch.device("cpu"), self._device.type == "cuda") if on_host else (self._device, False)
         memory = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
         return memory, memory.data_ptr()
 
-    def _stream(self, tokens: list[int]) -> None:
-        self._options.streamer.put(torch.tensor(tokens, dtype=torch.int64, device="cpu"))
+    def on_tokens(self, row: list[int]) -> None:
+        self._rows.append(row)
+        if self._options.streamer is not None:
+            self._options.streamer.put(torch.tensor(row, dtype=torch.int64, device="cpu"))
 
     def run(self, stats: Stats) -> Tensor:
         options, prompt = self._options, self._options.prompt
@@ -129,16 +132,13 @@ class Loop:
             raise too_long(self._longest, self._limit)
         if options.streamer is not None:
             options.streamer.put(prompt.cpu())
-        try:
-            tokens, finished, steps = _bridge.generate(self)
-        finally:
-            self.on_tokens = None
+        finished, steps = _bridge.generate(self)
         if self.noise is not None:
-            self.noise.keep(len(tokens))
+            self.noise.keep(len(self._rows))
         if options.streamer is not None:
             options.streamer.end()
         for path, count in zip(native.PATHS, steps, strict=False):
             stats.add("blocks", path, count)
         if not finished and self.params.max_tokens < options.most_tokens:
             raise too_long(self._longest + options.most_tokens - 1, self._limit)
-        return torch.cat([prompt, prompt.new_tensor(tokens).t()], dim=1)
+        return torch.cat([prompt, prompt.new_tensor(self._rows).t()], dim=1)

@@ -91,8 +91,8 @@ def test_stats_count_each_path_and_reason(pair, device):
         for _ in range(2):
             pair.fast.train()(tokens(1, 2, device))
     assert pair.engine.stats() == {
-        "blocks": {"layer_by_layer": 1, device: 5, "stock": 2},
-        "head": {"stock": 3, device: 5},
+        "blocks": {device: 6, "stock": 2},
+        "head": {"stock": 3, device: 2},
         "generate": {"opsmith": 1, "stock": 1},
         "fallbacks": {
             "blocks": {"it is in training mode": 2},

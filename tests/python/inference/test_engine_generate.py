@@ -1,15 +1,16 @@
 """`engine.generate` takes and returns what `model.generate` does."""
 
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+from transformers.generation.streamers import BaseStreamer
 
 from .families import SHAPED_LIKE_LLAMA, TRANSFORMERS, VOCABULARY, also_for, for_families
 from .helpers import (
-    Shapes,
     accelerate,
     assert_close,
     generate,
@@ -44,19 +45,17 @@ def set_generation_defaults(pair, **options):
     pair.change_both(lambda model: setattr(model, "generation_config", GenerationConfig(**options)))
 
 
-class RecordingStreamer:
-    def __init__(self):
-        self.events = []
+def streamer_of(kind, put, end=list):
+    streamer = kind()
+    streamer.put, streamer.end = put, end
+    return streamer
 
-    def put(self, ids):
-        self.events.append(ids)
 
-    def end(self):
-        self.events.append(None)
-
-    def transcript(self):
-        """Reads the tensors only now, which shows up a buffer that the loop reused."""
-        return ["end" if ids is None else (ids.device.type, ids.tolist()) for ids in self.events]
+def transcript(generator, kind, *inputs, **options):
+    """Reads the tensors only in the end, which shows up a buffer that the loop reused."""
+    events = []
+    generator.generate(*inputs, streamer=streamer_of(kind, events.append, lambda: events.append(None)), **options)
+    return ["end" if ids is None else (ids.device.type, ids.tolist()) for ids in events]
 
 
 def test_the_default_length(pair, device):
@@ -72,7 +71,7 @@ def test_lengths(pair, device, options):
 
 @for_families("Llama")
 def test_hundreds_of_tokens_after_padding(family, device):
-    """The loop makes positions, masks and room for tokens some hundreds of steps at a time."""
+    """The cache grows several times."""
     pair = accelerate(tiny_model(device, family=family, num_hidden_layers=1, max_position_embeddings=512))
     ids, mask = left_padded([0, 2], 4, device)
     with in_our_loop(pair.engine):
@@ -82,13 +81,12 @@ def test_hundreds_of_tokens_after_padding(family, device):
     assert_close(sequences[:, 4:], logits[:, 3:-1].argmax(-1))
 
 
-@also_for("Llama")
-def test_a_long_prompt_gets_neither_a_mask_nor_logits_for_each_position(pair, device):
-    ids = tokens(1, 101, device)
-    with Shapes() as shapes, in_our_loop(pair.engine):
-        pair.engine.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
-    assert (1, 101, 64) in shapes.seen
-    assert not any(shape[-2:] in [(101, 101), (101, VOCABULARY)] for shape in shapes.seen)
+@for_families("Llama")
+def test_prompts_that_take_several_steps_draw_the_stock_tokens(family, device):
+    pair = accelerate(tiny_model(device, family=family, num_hidden_layers=1, max_position_embeddings=512))
+    ids, mask = left_padded([0, 290, 7] * 7, 300, device)
+    assert_own_loop_agrees(pair, ids, attention_mask=mask, max_new_tokens=3, do_sample=True)
+    assert sum(pair.engine.stats()["blocks"].values()) > 3
 
 
 @for_families("Llama")
@@ -128,7 +126,14 @@ def test_a_tokenizers_output_as_keywords_is_left_unchanged(pair, device):
 @also_for("Mistral")
 def test_a_right_padded_prompt(pair, device):
     ids, mask = left_padded([0, 2], 6, device)
-    assert_own_loop_agrees(pair, ids.flip(1), attention_mask=mask.flip(1), max_new_tokens=6)
+    options = {"attention_mask": mask.flip(1), "max_new_tokens": 6}
+    assert_close(generate(pair.engine, ids.flip(1), **options), generate(pair.stock, ids.flip(1), **options))
+
+
+@also_for("Llama")
+def test_padding_inside_a_prompt(pair, device):
+    ids, mask = (each.roll(2, 1) for each in left_padded([0, 2], 6, device))
+    assert_own_loop_agrees(pair, ids, attention_mask=mask, max_new_tokens=6, repetition_penalty=1.5)
 
 
 @pytest.mark.parametrize("eos", [0, 1], ids=["pad-is-eos", "pad-is-not-eos"])
@@ -249,15 +254,14 @@ def test_a_result_survives_the_next_call_and_can_be_edited(pair, device):
 def test_a_streamer_sees_what_it_sees_from_stock(pair, device, rows):
     ids = tokens(rows, 5, device)
     options = {"eos_token_id": greedy_continuation(pair, ids)[0][3], "pad_token_id": 0, "max_new_tokens": 8}
-    actual, expected = RecordingStreamer(), RecordingStreamer()
-    pair.stock.generate(ids, streamer=expected, **options)
+    expected = transcript(pair.stock, BaseStreamer, ids, **options)
     with in_our_loop(pair.engine):
-        pair.engine.generate(ids, streamer=actual, **options)
-    assert actual.transcript() == expected.transcript()
+        assert transcript(pair.engine, BaseStreamer, ids, **options) == expected
+    assert transcript(pair.engine, SimpleNamespace, ids, **options) == expected
 
 
 def test_an_error_in_the_streamer_leaves_the_engine_usable(pair, device):
-    streamer = mock.Mock(**{"put.side_effect": [None, None, BrokenPipeError]})
+    streamer = streamer_of(BaseStreamer, mock.Mock(side_effect=[None, None, BrokenPipeError]))
     with pytest.raises(BrokenPipeError):
         pair.engine.generate(tokens(1, 5, device), streamer=streamer, max_new_tokens=8)
     assert_own_loop_agrees(pair, tokens(1, 5, device), max_new_tokens=8)

@@ -1,5 +1,7 @@
 """Sliding windows, and the stock caches that drop what has left them."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -92,6 +94,40 @@ def test_a_stock_cache_that_may_have_dropped_positions(pair, device, filled):
         return results
 
     pair.assert_agree(continue_from_stock)
+
+
+def held_bytes(cache):
+    storages = [tensor.untyped_storage() for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@needs_sliding_layers
+def test_a_window_bounds_the_cache_as_in_stock(family, device):
+    pair = accelerate(tiny_model(device, family=family, max_position_embeddings=1024))
+    ids, mask = left_padded([0, 3], 680, device)
+
+    def long_conversation(model):
+        logits, cache = step(model, ids[:, :600], attention_mask=mask[:, :600])
+        for end in range(602, 682, 2):
+            logits, cache = step(model, ids[:, end - 2 : end], cache, attention_mask=mask[:, :end])
+        return logits, cache
+
+    (actual, cache), (expected, stock_cache) = long_conversation(pair.fast), long_conversation(pair.stock)
+    assert_close(actual, expected)
+    for each in (cache, copy.deepcopy(cache)):
+        assert each.is_sliding == stock_cache.is_sliding
+        assert [layer.get_seq_length() for layer in each.layers] == [680] * len(each.layers)
+        assert_close([layer.keys[:1] for layer in each.layers], [layer.keys[:1] for layer in stock_cache.layers])
+    position_bytes = 2 * cache.layers[0].keys[:, :, 0].numel() * 4
+    assert held_bytes(cache) <= position_bytes * sum(64 if slides else 800 for slides in cache.is_sliding)
+    assert_close(*(step(pair.stock, ids[:, :3], each)[0] for each in (cache, stock_cache)))
+
+
+@needs_sliding_layers
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids="-".join)
+def test_searches_that_reorder_or_crop_a_sliding_cache(pair, device, options):
+    ids = tokens(1, WINDOW, device).repeat(1, 3)
+    pair.assert_agree(lambda model: generate(model, ids, max_new_tokens=12, pad_token_id=0, **options))
 
 
 @needs_sliding_layers

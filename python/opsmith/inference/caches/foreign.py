@@ -1,4 +1,4 @@
-"""A transformers Cache that keeps its own tensors, such as a static one. A call copies its past, and then updates it."""
+"""A transformers Cache that keeps its own tensors, such as a static one. A call copies its past, then updates it."""
 
 from collections.abc import Sequence
 from typing import Any

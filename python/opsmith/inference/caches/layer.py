@@ -28,7 +28,7 @@ class Link:
         return self._reordered[1]
 
 
-class _Linked:
+class LinkedLayer(DynamicLayer):
     """A view of one layer of a KvCache.
 
     It turns into a stock layer when any attribute is assigned, which is how the inherited methods crop, select and
@@ -54,7 +54,7 @@ class _Linked:
 
     def _as_stock(self) -> tuple[type, dict[str, Any]]:
         settings = {name: value for name, value in vars(self).items() if name not in ("link", "index")}
-        return type(self).__bases__[1], settings | {name: getattr(self, name) for name in self._live}
+        return type(self).__bases__[-1], settings | {name: getattr(self, name) for name in self._live}
 
     def __setattr__(self, name: str, value: object) -> None:
         kind, state = self._as_stock()
@@ -73,13 +73,9 @@ class _Linked:
         vars(self)["link"] = self.link.reordered(beam_idx)
 
 
-class LinkedLayer(_Linked, DynamicLayer):  # type: ignore[misc]
-    pass
-
-
-class LinkedSlidingLayer(_Linked, _SlidingLayer):  # type: ignore[misc]
+class LinkedSlidingLayer(LinkedLayer, _SlidingLayer):  # type: ignore[misc]
     _live = ("keys", "values", "cumulative_length")
-    cumulative_length = property(_Linked.get_seq_length)
+    cumulative_length = property(LinkedLayer.get_seq_length)
 
 
 def linked(kv_cache: KvCache, layers: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""XTTS's wrapper on the C++ engine. On a GPU, transformers' loop takes three times as long as the step that it drives."""
+"""XTTS's wrapper on the C++ engine. On a GPU, transformers' loop takes three times as long as its step."""
 
 import ctypes
 from types import SimpleNamespace
