@@ -1,4 +1,4 @@
-"""Checks the layers that CONTRIBUTING.md describes: who includes whom, and who imports whom. Usage: layers.py [ROOT]"""
+"""Checks the layers of docs/architecture.md: who includes whom, and who imports whom. Usage: layers.py [ROOT]"""
 
 import ast
 import graphlib
