@@ -108,24 +108,12 @@ engine::Request to_engine_request(PyObject* prompt_and_params, const std::string
   if (PyArg_ParseTuple(prompt_and_params, "OO", &prompt, &params) == 0) throw PythonError();
   engine::Request request{.params = to_sampling_params(params)};
   if (PyBytes_Check(prompt)) {
-    request.embeddings.resize(static_cast<size_t>(PyBytes_Size(prompt)) / sizeof(float));
-    const std::span bytes = std::as_writable_bytes(std::span(request.embeddings));
-    std::copy_n(reinterpret_cast<const std::byte*>(PyBytes_AsString(prompt)), bytes.size(), bytes.begin());
+    request.embeddings = to_embeddings(prompt);
   } else {
     request.tokens = to_tokens(prompt, "the token ids of " + name);
   }
   return request;
 }
-
-template <class Items, class Convert>
-Ref to_list(const Items& items, Convert convert) {
-  Ref list = Ref::take(PyList_New(std::ssize(items)));
-  Py_ssize_t index = 0;
-  for (const auto& item : items) PyList_SetItem(list.get(), index++, convert(item).release());
-  return list;
-}
-
-Ref from_count(int64_t count) { return Ref::take(PyLong_FromLongLong(count)); }
 
 void set_item(const Ref& dict, const char* name, const Ref& value) {
   if (PyDict_SetItemString(dict.get(), name, value.get()) != 0) throw PythonError();

@@ -1,8 +1,6 @@
 #include "bridge/generate.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <limits>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -42,7 +40,8 @@ class TorchCallbacks : public runtime::Allocator {
   bool has_noise() const { return noise_.get() != Py_None; }
   const float* noise(int64_t draw) {
     const HeldGil gil;
-    return static_cast<const float*>(to_pointer(kept_failure(PyObject_CallFunction(noise_.get(), "L", static_cast<long long>(draw))).get()));
+    return static_cast<const float*>(
+        to_pointer(kept_failure(PyObject_CallFunction(noise_.get(), "L", static_cast<long long>(draw))).get()));
   }
 
   // Call it with the GIL held. It throws if a callback has raised an error, unless that was for memory which the engine
@@ -98,7 +97,9 @@ auto each_of(const Ref& sequence, Convert convert) {
 
 Type float_type_of(PyObject* loop, const char* name) {
   const std::string given = to_string(attribute(loop, name).get());
-  return given == name_of(Type::kFloat32) ? Type::kFloat32 : given == name_of(Type::kFloat16) ? Type::kFloat16 : Type::kBfloat16;
+  return given == name_of(Type::kFloat32)   ? Type::kFloat32
+         : given == name_of(Type::kFloat16) ? Type::kFloat16
+                                            : Type::kBfloat16;
 }
 
 // The loop keeps the handle alive.
@@ -117,8 +118,10 @@ engine::Model model_of_loop(const ModuleState& state, PyObject* loop) {
                       .type = float_type_of(loop, "dtype"),
                       .window = count("window"),
                       .max_length = count("max_length")};
-  auto frequencies = each_of(attribute(loop, "frequencies"), [](PyObject* each) { return static_cast<float>(PyFloat_AsDouble(each)); });
-  if (!frequencies.empty()) model.rope.emplace(std::move(frequencies), PyFloat_AsDouble(attribute(loop, "amplitude").get()));
+  auto frequencies = each_of(attribute(loop, "frequencies"),
+                             [](PyObject* each) { return static_cast<float>(PyFloat_AsDouble(each)); });
+  if (!frequencies.empty())
+    model.rope.emplace(std::move(frequencies), PyFloat_AsDouble(attribute(loop, "amplitude").get()));
   return model;
 }
 
@@ -146,7 +149,9 @@ class TokenRows {
   bool have_all_stopped() const { return stopped_ == lengths_.size(); }
 
   void add(size_t sequence, const engine::Output& output) {
-    if (!output.token) throw runtime::CallError(output.status == OPSMITH_OUT_OF_MEMORY ? output.status : OPSMITH_FAILED, "cannot sample: " + output.error);
+    if (!output.token)
+      throw runtime::CallError(output.status == OPSMITH_OUT_OF_MEMORY ? output.status : OPSMITH_FAILED,
+                               "cannot sample: " + output.error);
     const size_t step = lengths_[sequence]++;
     if (step == rows_.size()) rows_.push_back({std::vector(lengths_.size(), pad_token_)});
     rows_[step].tokens[sequence] = *output.token;
@@ -198,7 +203,8 @@ Ref generate(ModuleState& state, PyObject* loop) {
   const OpsmithDevice device = model.op->device();
   const Torch* torch = state.torch();
   if (torch == nullptr) raise(PyExc_RuntimeError, "generate needs torch to be imported");
-  const runtime::Stream stream(device, device.type == OPSMITH_DEVICE_CUDA ? torch->current_stream(device.index) : nullptr);
+  const runtime::Stream stream(device,
+                               device.type == OPSMITH_DEVICE_CUDA ? torch->current_stream(device.index) : nullptr);
   const runtime::Resources resources{.isa = runtime::allowed_isa(), .threads = state.threads()};
 
   TokenRows rows(requests.size(), to_count(attribute(loop, "pad_token").get(), "pad_token"));
@@ -220,7 +226,8 @@ Ref generate(ModuleState& state, PyObject* loop) {
       rows.add(static_cast<size_t>(std::ranges::lower_bound(ids, output.request) - ids.begin()), output);
     while (const Ref row = rows.take()) call(on_tokens, row.get());
   }
-  return Ref::take(Py_BuildValue("OO", rows.have_all_stopped() ? Py_True : Py_False, to_list(engine.stats().steps, from_count).get()));
+  return Ref::take(Py_BuildValue("OO", rows.have_all_stopped() ? Py_True : Py_False,
+                                 to_list(engine.stats().steps, from_count).get()));
 }
 
 }  // namespace opsmith::bridge

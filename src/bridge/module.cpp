@@ -6,6 +6,7 @@
 #include "bridge/engine_object.hpp"
 #include "bridge/families.hpp"
 #include "bridge/fingerprint.hpp"
+#include "bridge/generate.hpp"
 #include "bridge/loaded_op.hpp"
 #include "bridge/module_state.hpp"
 #include "bridge/op_function.hpp"
@@ -134,6 +135,7 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"families", guarded<families_as_json>, METH_NOARGS, nullptr},
       {"gpu_capabilities", guarded<gpu_capabilities>, METH_NOARGS, nullptr},
       {"check_sampling_params", guarded<check_sampling_params>, METH_O, nullptr},
+      {"generate", guarded<with_state<generate>>, METH_O, nullptr},
       {"open_engine", guarded<with_state<open_engine>>, METH_VARARGS, nullptr},
       {"describe_engine", guarded<describe_engine>, METH_O, nullptr},
       {"engine_stats", guarded<engine_stats>, METH_O, nullptr},

@@ -5,6 +5,7 @@
 
 #include <Python.h>
 
+#include <cstdint>
 #include <exception>
 #include <memory>
 #include <span>
@@ -66,6 +67,16 @@ void* to_pointer(PyObject* address);
 std::string to_string(PyObject* text);
 Ref to_tuple(std::span<PyObject* const> items);
 std::string type_name(PyObject* object);
+
+inline Ref from_count(int64_t count) { return Ref::take(PyLong_FromLongLong(count)); }
+
+template <class Items, class Convert>
+Ref to_list(const Items& items, Convert convert) {
+  Ref list = Ref::take(PyList_New(std::ssize(items)));
+  Py_ssize_t index = 0;
+  for (const auto& item : items) PyList_SetItem(list.get(), index++, convert(item).release());
+  return list;
+}
 
 // Clears the pending Python exception and returns the first line of its message. An interrupt or a lack of memory says
 // nothing of the cause, so it stays pending and this throws.

@@ -1,5 +1,6 @@
 #include "bridge/requests.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/call_error.hpp"
@@ -61,6 +62,14 @@ std::vector<int32_t> to_tokens(PyObject* iterable, const std::string& name) {
     token = static_cast<int32_t>(value);
   }
   return tokens;
+}
+
+std::vector<float> to_embeddings(PyObject* bytes) {
+  const char* start = PyBytes_AsString(bytes);
+  if (start == nullptr) throw PythonError();
+  std::vector<float> values(static_cast<size_t>(PyBytes_Size(bytes)) / sizeof(float));
+  std::copy_n(start, values.size() * sizeof(float), reinterpret_cast<char*>(values.data()));
+  return values;
 }
 
 engine::SamplingParams to_sampling_params(PyObject* params) {

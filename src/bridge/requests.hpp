@@ -16,6 +16,9 @@ int64_t to_count(PyObject* number, const std::string& name);
 std::optional<int64_t> to_optional_count(PyObject* number_or_none, const std::string& name);
 std::vector<int32_t> to_tokens(PyObject* iterable, const std::string& name);
 
+// From a bytes object that holds float32 values.
+std::vector<float> to_embeddings(PyObject* bytes);
+
 // From an object with the attributes of opsmith.SamplingParams.
 engine::SamplingParams to_sampling_params(PyObject* params);
 

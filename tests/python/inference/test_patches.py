@@ -341,7 +341,7 @@ def test_a_change_that_a_streamer_makes_reaches_the_next_token(pair, device, cha
         streamer = types.SimpleNamespace(put=lambda _: next(calls) == 3 and change(model), end=lambda: None)
         return generator.generate(ids, max_new_tokens=8, streamer=streamer)
 
-    with recorded_fallbacks(), in_our_loop(pair.engine):
+    with recorded_fallbacks():
         found = generate_and_change(pair.engine, pair.fast)
     assert_close(found, generate_and_change(pair.stock, pair.stock))
     assert found.tolist() != unchanged.tolist()

@@ -165,7 +165,7 @@ def _check(module: nn.Module, name: str, format: str, dtype: torch.dtype | None)
         )
     if _format_of(weight) == format:
         return
-    if weight.device.type not in native.MOST_TOKENS:
+    if weight.device.type not in native.DEVICES:
         raise ValueError(
             f"{name} cannot be stored as {format} on the device {weight.device}\n"
             "  fix: load the whole model on the CPU or a GPU"
