@@ -182,7 +182,7 @@ def test_eval_builds_a_new_wrapper_that_still_runs_on_the_kernels(stock, ours, v
 def test_example(device, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["xtts.py", "--small", "--codes", "4", "--runs", "1"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
-    picks = count_calls(monkeypatch, Sampler, "pick")
+    picks = count_calls(monkeypatch, Loop, "on_tokens")
     example["main"]()
     rows = capsys.readouterr().out.splitlines()[-3:]
     assert [row[:24].strip() for row in rows] == ["GPT part", "whole utterance", "first audio, streaming"]

@@ -77,7 +77,7 @@ class Loop:
         op, self._device, self._options = stack.op, stack.device, options
         *tables, head = matrices = [Matrix(op, each) for each in (*ends.tables, ends.head)]
         norms = [] if ends.head_norm is None else [ends.head_norm]
-        if any(each.device != stack.device for each in (*matrices, *(norm.weight for norm in norms))):
+        if {each.device for each in matrices} | {norm.weight.device for norm in norms} != {stack.device}:
             raise UnsupportedError("its head or an embedding is on another device than its blocks")
         if head.rows > tables[0].rows or any(
             each.dtype != stack.dtype or each.columns != head.columns for each in matrices

@@ -37,20 +37,14 @@ class LinkedLayer(DynamicLayer):
 
     link: Link
     index: int
+    keys: Any = property(lambda self: self.link.kv_cache.layer(self.index)[0])
+    values: Any = property(lambda self: self.link.kv_cache.layer(self.index)[1])
     _live: tuple[str, ...] = ("keys", "values")
 
     def __init__(self, link: Link, index: int, replaced: Any) -> None:
         shape = link.kv_cache.shape
         settings = {name: value for name, value in vars(replaced).items() if name not in self._live}
         vars(self).update(settings, link=link, index=index, dtype=shape.dtype, device=shape.device, is_initialized=True)
-
-    @property
-    def keys(self) -> Any:
-        return self.link.kv_cache.layer(self.index)[0]
-
-    @property
-    def values(self) -> Any:
-        return self.link.kv_cache.layer(self.index)[1]
 
     def _as_stock(self) -> tuple[type, dict[str, Any]]:
         settings = {name: value for name, value in vars(self).items() if name not in ("link", "index")}
