@@ -96,15 +96,6 @@ class TmaBarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // At the same barrier of the cluster's block number `block`.
-  __device__ __forceinline__ void arrive_in_cluster_block(int block) {
-    asm volatile(
-        "{\n\t.reg .b32 there;\n\tmapa.shared::cluster.u32 there, %0, %1;\n\t"
-        "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(address()),
-        "r"(block)
-        : "memory");
-  }
-
   // Until the phase with this number, counted from zero, is complete.
   __device__ __forceinline__ void wait(int phase) {
     asm volatile(
@@ -114,9 +105,9 @@ class TmaBarrier {
         : "memory");
   }
 
+ private:
   __device__ __forceinline__ uint32_t address() { return static_cast<uint32_t>(__cvta_generic_to_shared(&state_)); }
 
- private:
   uint64_t state_;
 };
 

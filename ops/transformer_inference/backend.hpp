@@ -32,9 +32,7 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows);
 // Rejects a step whose tokens, rows or tables are out of range, if they lie where the host can read them.
 void check_indices(const Stack& stack, const Step& step, int64_t pages, int64_t previous_tokens);
 
-void run(const Context& context, const Projection& job);
-
-// With a workspace, a GPU takes many tokens at full speed too.
+// The workspace is optional. With it, a GPU takes many tokens at full speed too.
 int64_t backend_workspace(const Matrices& matrices, int64_t tokens);
 void run(const Context& context, const Projection& job, float* workspace);
 

@@ -40,7 +40,7 @@ Projection product_of(const Tensor& x, const Linear& linear, const Tensor& out) 
 
 void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
   const Projection job = product_of(x, matrix.on(context), out);
-  if (job.tokens > 0) run(context, job);
+  if (job.tokens > 0) run(context, job, nullptr);
 }
 
 int64_t gemm_workspace_size(const Context& context, const Part<Linear>& matrix, int64_t tokens) {

@@ -56,8 +56,6 @@ int64_t backend_workspace(const Stack& /*stack*/, int64_t /*tokens*/, int64_t /*
 
 int64_t backend_workspace(const Matrices& /*matrices*/, int64_t /*tokens*/) { return 0; }
 
-void run(const Context& context, const Projection& job, float* /*workspace*/) { run(context, job); }
-
 void run(const Context& context, const Normalization& job) {
   const CpuKernels& kernels = kernels_for(context);
   for_each(context, job.tokens, job.norm.width, [&](int64_t token) { kernels.normalize(job, token); });

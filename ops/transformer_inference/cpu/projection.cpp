@@ -128,7 +128,7 @@ void project(const Context& context, const Projection& job, Scratch& scratch) {
   }
 }
 
-void run(const Context& context, const Projection& job) {
+void run(const Context& context, const Projection& job, float* /*workspace*/) {
   Scratch scratch;
   project(context, job, scratch);
 }

@@ -176,7 +176,6 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
 // They lie in device memory, and reading them would wait for the stream.
 void check_indices(const Stack& /*stack*/, const Step& /*step*/, int64_t /*pages*/, int64_t /*previous_tokens*/) {}
 
-void run(const Context& context, const Projection& job) { launch_projection(Launcher(context), job, nullptr); }
 void run(const Context& context, const Normalization& job) { launch_normalization(Launcher(context), job); }
 void run(const Context& context, const Sampling& job) { launch_sampling(Launcher(context), job); }
 

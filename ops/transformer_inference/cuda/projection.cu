@@ -5,6 +5,7 @@
 #include "backend.hpp"
 #include "cuda/gemm/gemm.cuh"
 #include "cuda/gemv/gemv.cuh"
+#include "cuda/sm90/gemm/kernel.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -13,15 +14,18 @@ namespace {
 constexpr int64_t kMaxPreloadedWeights = 5'000'000;
 constexpr int64_t kMaxPreloadedTokens = 16;
 
-// Beyond these the GEMM is faster than a GEMV in float32 arithmetic, and than one on tensor cores.
+// Beyond these the GEMM is faster than a GEMV in float32 arithmetic, and than one on tensor cores. Hopper's takes over
+// sooner if it has nothing to decode.
 constexpr int64_t kMaxSimtTokens = 8;
 constexpr int64_t kMaxGemvTokens = 32;
+constexpr int64_t kMaxHopperGemvTokens = 16;
 
 constexpr int64_t kMaxGateTokens = 128;
 
-bool wants_gemm(const Launcher& launcher, const Linear& linear, int64_t tokens) {
-  const bool is_simt = linear.column_major || !has_tensor_cores_for(launcher, linear);
-  return tokens > (is_simt ? kMaxSimtTokens : kMaxGemvTokens);
+bool wants_gemm(const Launcher& launcher, const Linear& linear, int64_t tokens, bool may_round_inputs) {
+  if (linear.column_major || !has_tensor_cores_for(launcher, linear)) return tokens > kMaxSimtTokens;
+  if (tokens > kMaxGemvTokens) return true;
+  return tokens > kMaxHopperGemvTokens && may_round_inputs && !linear.coded() && gemm::sm90::is_available(launcher);
 }
 
 void launch_part(const Launcher& launcher, const Product& job) {
@@ -54,7 +58,8 @@ void launch_gemv(const Launcher& launcher, const Projection& job, float* room) {
 
 void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
   const bool is_narrow = job.x.type != Type::kFloat32;
-  if (room != nullptr && suits_gemm(job) && (is_narrow || wants_gemm(launcher, job.matrices.parts[0], job.tokens)))
+  if (room != nullptr && suits_gemm(job) &&
+      (is_narrow || wants_gemm(launcher, job.matrices.parts[0], job.tokens, job.may_round_inputs)))
     return launch_gemm(launcher, job, room);
   require(!is_narrow, "this matrix takes only float32 inputs");
   launch_gemv(launcher, job, room);
@@ -68,8 +73,8 @@ int64_t projection_workspace(const Matrices& matrices, int64_t tokens) {
 }
 
 Type narrow_type(const Launcher& launcher, const Linear& linear, int64_t tokens, Type model_type) {
-  const bool is_narrow =
-      is_as_precise(linear, model_type) && wants_gemm(launcher, linear, tokens) && suits_gemm(Matrices::only(linear));
+  const bool is_narrow = is_as_precise(linear, model_type) && wants_gemm(launcher, linear, tokens, true) &&
+                         suits_gemm(Matrices::only(linear));
   return is_narrow ? model_type : Type::kFloat32;
 }
 

@@ -8,11 +8,11 @@
 namespace opsmith::inference {
 
 // A power of two that brings the largest of some inputs just under float16's limit, so that none overflows or fades.
-struct Headroom {
+struct Float16Range {
   float scale = 1;
   float unscale = 1;
 
-  __device__ __forceinline__ static Headroom for_magnitude(float largest) {
+  __device__ __forceinline__ static Float16Range for_magnitude(float largest) {
     const int exponent = max(__float_as_int(largest) >> 23, 15) - 14;
     return {__int_as_float((254 - exponent) << 23), __int_as_float(exponent << 23)};
   }

@@ -67,6 +67,19 @@ def test_every_code_in_every_column(backend, name):
 
 @only_on_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scales_of_any_size_and_sign(backend, dtype):
+    scales = torch.tensor([[0, 1, 0, 2], [1e15, 1e-30, -1, 0], [1e-30, 1e15, 1, 1e-9], [1, torch.nan, 1, 1]] * 2)
+    codes = torch.randint(256, (8, 512), device=backend.device)
+    matrix = coded_matrix(backend, "int8", codes, scales.to(backend.device))
+    x = torch.randn(50, 512, device=backend.device)
+    out = gemm(backend, x, matrix, dtype)
+    spoiled = matrix.weight.isnan().any(1)
+    assert out[:, spoiled].isnan().all()
+    assert_product(out[:, ~spoiled], x, matrix.weight[~spoiled], None, max(torch.finfo(dtype).eps, 1e-5))
+
+
+@only_on_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_weights_and_inputs_far_outside_float16(backend, dtype):
     sizes = torch.logspace(-15, 15, 48, device=backend.device)[:, None]
     weight = (torch.randn(48, 512, device=backend.device) * sizes).to(dtype)

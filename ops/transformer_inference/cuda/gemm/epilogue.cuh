@@ -1,7 +1,7 @@
 // The end of every GEMM: out = activation(sums + bias) * (the gated partner's sums + bias) + residual.
 //
-// The tensor cores leave a token's sums spread over many warps. They are first staged as [tokens][128 rows], so that a
-// warp then reads the residual and writes the output in whole cache lines.
+// The tensor cores leave a token's sums spread over many warps. They are first staged in shared memory as
+// [tokens][128 rows], so that a warp then reads the residual and writes the output in whole cache lines.
 #pragma once
 
 #include "common/packets.cuh"
@@ -23,16 +23,27 @@ __device__ __forceinline__ void stage_sums(float* staged, int row, const float (
     (index % 4 < 2 ? upper : lower)[(index / 4 * 8 + index % 2) * kTileRows] = sums[index];
 }
 
-// A thread's four outputs of a tile, for any of its tokens. A token takes a warp, or half a warp if gated.
+// Split-K's reduction, for four staged sums: adds `count` others to them, which lie `stride` floats apart.
+__device__ __forceinline__ Quad add_splits(const float* first, const float* others, int count, int stride) {
+  Quad parts[kMaxSplits - 1];
+  Quad sum = load_quad<true>(first, 4);
+#pragma unroll
+  for (int split = 0; split < kMaxSplits - 1; ++split)
+    parts[split] = load_quad<true>(others + split * stride, count - split);
+#pragma unroll
+  for (const Quad& part : parts) sum.add(part);
+  return sum;
+}
+
+// A thread's four outputs of a tile. A warp, or half of one if gated, finishes a run of neighbouring tokens at a time.
 class Epilogue {
  public:
   // Reads constants only.
   __device__ __forceinline__ Epilogue(const Problem& problem, int row_tile) : problem_(problem) {
     const Matrices& matrices = problem.job.matrices;
-    row_ = lane_index() % lanes() * 4;
-    const Panel panel(matrices, row_tile, row_ / kPanelRows);
-    const int row = panel.first_row + row_ % kPanelRows;
-    output_ = panel.first_output + row_ % kPanelRows;
+    const Panel panel(matrices, row_tile, tile_row() / kPanelRows);
+    const int row = panel.first_row + tile_row() % kPanelRows;
+    output_ = panel.first_output + tile_row() % kPanelRows;
     valid_ = static_cast<int>(matrices.parts[panel.part].rows) - row;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -41,58 +52,71 @@ class Epilogue {
     }
   }
 
-  // Finishes the tile's tokens from `begin` up to `end`, which `threads` threads share. `sum(places, to)` fetches
-  // the four sums at each of Batch staged indices: a thread has that many tokens in flight.
-  template <int Batch, class Sum>
-  __device__ __forceinline__ void run(int first_token, int begin, int end, int thread, int threads, Sum sum) const {
+  // Finishes `count` staged tokens, the job's from `first_token` on, with the block's first `threads` threads.
+  template <int Run>
+  __device__ __forceinline__ void run(const float* staged, int first_token, int count, int threads) const {
     const Projection& job = problem_.job;
     if (valid_ <= 0) return;
-    end = min(end, problem_.shape.tokens - first_token);
-    const int step = job.matrices.gated ? threads / 16 : threads / 32;
+    const int shift = job.matrices.gated ? 4 : 5;
+    const int step = (threads >> shift) * Run;
     const auto outputs = static_cast<int>(job.matrices.outputs());
-#pragma unroll 1
-    for (int first = begin + (job.matrices.gated ? thread / 16 : thread / 32); first < end; first += Batch * step) {
-      // Past the end, a thread repeats its first token but stores nothing.
-      const auto token = [&](int item) { return first + item * step < end ? first + item * step : first; };
-      const auto index = [&](int item) { return int64_t{first_token + token(item)} * outputs + output_; };
-      Quad values[Batch];
-      Quad others[Batch];  // the gated partner's, or else the residual
-      float unscales[Batch];
-      if (job.residual != nullptr && problem_.vectorised) {
-        each<Batch>([&](int item) { others[item] = load_quad<true>(job.residual + index(item), 4); });
-      } else if (job.residual != nullptr) {
-        each<Batch>([&](int item) { others[item] = load_quad<false>(job.residual + index(item), valid_); });
-      }
-      each<Batch>([&](int item) {
-        unscales[item] = problem_.unscales == nullptr ? 1.0F : problem_.unscales[first_token + token(item)];
-      });
-      const auto gather = [&](Quad(&to)[Batch], int half) {
-        int places[Batch];
-        each<Batch>([&](int item) { places[item] = staged_index(token(item), row_ + half * kPanelRows); });
-        sum(places, to);
-        each<4 * Batch>([&](int at) {
-          to[at / 4].at[at % 4] = to[at / 4].at[at % 4] * unscales[at / 4] + biases_[half].at[at % 4];
+    int token = static_cast<int>(threadIdx.x >> shift) * Run;
+    int64_t index = int64_t{first_token + token} * outputs + output_;
+
+    // Each run's are fetched while the run before is finished.
+    Quad residuals[Run] = {};
+    float unscales[Run];
+    const auto fetch = [&](int first, int64_t from) {
+      each<Run>([&](int item) { unscales[item] = 1; });
+      if (problem_.unscales != nullptr && first < count) {
+        each<Run / 4>([&](int quad) {
+          const Quad loaded = load_quad<true>(problem_.unscales + first_token + first + 4 * quad, 4);
+          each<4>([&](int at) { unscales[4 * quad + at] = loaded.at[at]; });
         });
+      }
+      if (job.residual != nullptr && problem_.vectorised) {
+        const float* row = job.residual + from;
+        each<Run>(
+            [&](int item) { residuals[item] = load_quad_if(first + item < count, row + int64_t{item} * outputs); });
+      }
+    };
+    fetch(token, index);
+#pragma unroll 1
+    for (; token < count; token += step, index += int64_t{step} * outputs) {
+      const float* sums = staged + token * kTileRows;
+      const int row = staged_index(token % 8, tile_row()) % kTileRows;
+      const auto sum_of = [&](int item, int half) {
+        Quad sum = load_quad<true>(sums + staged_index(item, row) + half * kPanelRows, 4);
+        each<4>([&](int at) { sum.at[at] = sum.at[at] * unscales[item] + biases_[half].at[at]; });
+        return sum;
       };
-      gather(values, 0);
+      Quad values[Run];
+      each<Run>([&](int item) { values[item] = sum_of(item, 0); });
       apply(job.activation, values);
       if (job.matrices.gated) {
-        gather(others, 1);
-        each<Batch>([&](int item) { values[item].multiply(others[item]); });
+        each<Run>([&](int item) { values[item].multiply(sum_of(item, 1)); });
       } else if (job.residual != nullptr) {
-        each<Batch>([&](int item) { values[item].add(others[item]); });
+        each<Run>([&](int item) { values[item].add(residuals[item]); });
+      }
+      fetch(token + step, index + int64_t{step} * outputs);
+      if (!problem_.vectorised) {
+        each<Run>([&](int item) {
+          if (token + item < count)
+            store_unaligned(job.out, job.residual, index + int64_t{item} * outputs, valid_, values[item]);
+        });
+        continue;
       }
       with_element(job.out.type, [&](auto element) {
-        using Element = decltype(element);
-        each<Batch>([&](int item) {
-          if (first + item * step < end) store(job.out.as<Element>() + index(item), values[item]);
-        });
+        auto* to = job.out.as<decltype(element)>() + index;
+        each<Run>([&](int item) { store_if(token + item < count, to + int64_t{item} * outputs, values[item]); });
       });
     }
   }
 
  private:
-  __device__ __forceinline__ int lanes() const { return problem_.job.matrices.gated ? 16 : 32; }
+  __device__ __forceinline__ int tile_row() const {
+    return (lane_index() & (problem_.job.matrices.gated ? 15 : 31)) * 4;
+  }
 
   template <int Count, class Body>
   __device__ __forceinline__ static void each(Body body) {
@@ -101,18 +125,15 @@ class Epilogue {
   }
 
   // The common activations are named, so that each compiles to its few instructions with no branch among them.
-  template <int Batch>
-  __device__ __forceinline__ static void apply(Activation activation, Quad (&values)[Batch]) {
-    const auto to_all = [&](auto function) {
-      each<4 * Batch>([&](int at) { values[at / 4].at[at % 4] = function(values[at / 4].at[at % 4]); });
+  template <int Run>
+  __device__ __forceinline__ static void apply(Activation activation, Quad (&values)[Run]) {
+    const auto to_all = [&](Activation named) {
+      each<4 * Run>([&](int at) { values[at / 4].at[at % 4] = activate(named, values[at / 4].at[at % 4]); });
     };
-    if (activation == Activation::kSilu) {
-      to_all([](float x) { return activate(Activation::kSilu, x); });
-    } else if (activation == Activation::kGeluTanh) {
-      to_all([](float x) { return activate(Activation::kGeluTanh, x); });
-    } else if (activation != Activation::kIdentity) {
-      each<Batch>([&](int item) { values[item] = apply_any(activation, values[item]); });
-    }
+    if (activation == Activation::kIdentity) return;
+    if (activation == Activation::kSilu) return to_all(Activation::kSilu);
+    if (activation == Activation::kGeluTanh) return to_all(Activation::kGeluTanh);
+    each<Run>([&](int item) { values[item] = apply_any(activation, values[item]); });
   }
 
   __device__ __noinline__ static Quad apply_any(Activation activation, Quad quad) {
@@ -120,40 +141,33 @@ class Epilogue {
     return quad;
   }
 
+  // Takes no branch.
   template <class Element>
-  __device__ __forceinline__ void store(Element* to, const Quad& quad) const {
-    Packet<Element, 4> packet;
+  __device__ __forceinline__ static void store_if(bool valid, Element* to, const Quad& quad) {
     if constexpr (std::is_same_v<Element, float>) {
-      packet = reinterpret_bits<Packet<float, 4>>(quad);
+      asm volatile(
+          "{ .reg .pred valid; setp.ne.u32 valid, %0, 0; @valid st.global.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+              uint32_t{valid}),
+          "l"(to), "f"(quad.at[0]), "f"(quad.at[1]), "f"(quad.at[2]), "f"(quad.at[3])
+          : "memory");
     } else {
-      packet = {pack<Element>(quad.at[0], quad.at[1]), pack<Element>(quad.at[2], quad.at[3])};
+      asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %0, 0; @valid st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(
+                       uint32_t{valid}),
+                   "l"(to), "r"(pack<Element>(quad.at[0], quad.at[1])), "r"(pack<Element>(quad.at[2], quad.at[3]))
+                   : "memory");
     }
-    if (problem_.vectorised) return packet.store(to);
-    each<4>([&](int at) {
-      if (at < valid_) to[at] = round_to<Element>(quad.at[at]);
-    });
+  }
+
+  __device__ __noinline__ static void store_unaligned(Floats out, const float* residual, int64_t index, int valid,
+                                                      Quad quad) {
+    if (residual != nullptr) quad.add(load_quad<false>(residual + index, valid));
+    store_quad<false>(out, index, valid, quad);
   }
 
   const Problem& problem_;
-  int row_;  // in the tile
   int output_;
   int valid_;  // how many rows the matrix has from this thread's first on
   Quad biases_[2];
 };
-
-// A `sum` for Epilogue::run: adds the splits' staged tiles in order. `tile(split)` is where one lies.
-template <class Tile>
-__device__ __forceinline__ auto sum_of_splits(int splits, Tile tile) {
-  return [=](const auto& places, auto& sums) {
-    constexpr int kBatch = sizeof(places) / sizeof(int);
-#pragma unroll
-    for (int item = 0; item < kBatch; ++item) sums[item] = load_quad<true>(tile(0) + places[item], 4);
-#pragma unroll 2
-    for (int split = 1; split < splits; ++split) {
-#pragma unroll
-      for (int item = 0; item < kBatch; ++item) sums[item].add(load_quad<true>(tile(split) + places[item], 4));
-    }
-  };
-}
 
 }  // namespace opsmith::inference::gemm

@@ -85,7 +85,7 @@ void launch_gemm(Launcher launcher, const Projection& job, float* room) {
   }
   const Gpu gpu{launcher.multiprocessors, launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                 launcher.architecture >= 80};
-  if (sm90::is_available(launcher)) return sm90::launch(launcher, problem, sm90::plan(problem.shape, gpu));
+  if (sm90::is_available(launcher)) return sm90::launch(launcher, problem, sm90::tile(problem.shape, gpu));
   launch_mma(launcher, problem, tile(problem.shape, gpu), room + Layout(job.matrices, job.tokens).partial_sums);
 }
 

@@ -101,18 +101,21 @@ __global__ void __launch_bounds__(kMaxThreads) prologue(const __grid_constant__ 
     x = normed(column, x);
     largest = fmaxf(largest, fmaxf(x.halves[0].largest_magnitude(), x.halves[1].largest_magnitude()));
   });
-  const Headroom headroom = Headroom::for_magnitude(reduce_block(largest, Max{}));
-  if (threadIdx.x == 0) problem.unscales[blockIdx.x] = headroom.unscale;
-  for_each_octet(problem.input_pitch, [&](int column, Octet x) {
-    store_octet<Float16>(problem, column, normed(column, x), headroom.scale);
-  });
+  const Float16Range range = Float16Range::for_magnitude(reduce_block(largest, Max{}));
+  if (threadIdx.x == 0) problem.unscales[blockIdx.x] = range.unscale;
+  for_each_octet(problem.input_pitch,
+                 [&](int column, Octet x) { store_octet<Float16>(problem, column, normed(column, x), range.scale); });
 }
 
 }  // namespace
 
 void launch_prologue(const Launcher& launcher, const Problem& problem) {
   const int threads = std::min(ceil_div(problem.input_pitch, 8 * kWarpSize) * kWarpSize, kMaxThreads);
-  launcher.overlapped(prologue, {static_cast<unsigned>(problem.shape.tokens), static_cast<unsigned>(threads)}, problem);
+  // It asks for shared memory as the GEMM does, so that the two can share a multiprocessor.
+  const Grid grid{.blocks = static_cast<unsigned>(problem.shape.tokens),
+                  .threads = static_cast<unsigned>(threads),
+                  .shared_percent = 100};
+  launcher.overlapped(prologue, grid, problem);
 }
 
 }  // namespace opsmith::inference::gemm

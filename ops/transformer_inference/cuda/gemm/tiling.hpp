@@ -92,16 +92,17 @@ inline constexpr int kWarpTokens = 64;
 inline constexpr int kMaxStages = 4;
 
 inline Tiling tile(const Shape& shape, const Gpu& gpu) {
-  // A block that has the multiprocessor to itself needs two stages to overlap loads with products.
-  const bool is_wide = shape.tokens > kWarpTokens && 2 * shape.stage_bytes(2 * kWarpTokens) <= gpu.shared_bytes &&
+  // Registers allow a multiprocessor one wide block or two narrow ones. A lone block overlaps its loads with its
+  // products only if it has cp.async and two stages.
+  const bool is_wide = shape.tokens > kWarpTokens && gpu.has_async_copy &&
+                       2 * shape.stage_bytes(2 * kWarpTokens) <= gpu.shared_bytes &&
                        tiles_of(shape, 2 * kWarpTokens) * kMaxSplits >= gpu.multiprocessors;
   const int tile_tokens = is_wide ? 2 * kWarpTokens : kWarpTokens;
   const int stage_bytes = shape.stage_bytes(tile_tokens);
-  // Registers allow two blocks on a multiprocessor, but only one wide block that decodes.
   const int half = gpu.shared_bytes / 2 - 1024;
-  const bool fits_twice = !(is_wide && shape.decodes) && (!gpu.has_async_copy || half >= 3 * stage_bytes);
+  const bool fits_twice = !is_wide && (!gpu.has_async_copy || half >= 3 * stage_bytes);
   const int stages = std::min((fits_twice ? half : gpu.shared_bytes) / stage_bytes, kMaxStages);
-  const int64_t blocks = int64_t{gpu.multiprocessors} * (fits_twice && !is_wide ? 2 : 1);
+  const int64_t blocks = int64_t{gpu.multiprocessors} * (fits_twice ? 2 : 1);
   return {tile_tokens, splits_for(shape, tile_tokens, std::min(blocks, kMaxPartialSums / (kTileRows * tile_tokens))),
           gpu.has_async_copy ? stages : 1};
 }

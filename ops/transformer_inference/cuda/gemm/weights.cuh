@@ -14,7 +14,7 @@ using PanelTile = SharedTile<Float16, kPanelRows, kTileColumns>;
 
 inline constexpr int kKSteps = kTileColumns / 16;  // instructions along a k-tile
 
-__device__ __forceinline__ int swizzled(int line, int byte) {
+__device__ __forceinline__ unsigned swizzled(unsigned line, unsigned byte) {
   return byte / 128 * kPanelBytes + line * 128 + (byte % 128 ^ line % 8 * 16);
 }
 
@@ -25,7 +25,28 @@ __device__ __forceinline__ int place_beside_codes(int octet, int pair) {
   return octet % 2 * 32 + pair * 8 + octet / 2 * 2;
 }
 
-// The scales of a lane's two rows of codes, for one k-tile after another, each fetched a k-tile early. Ones for floats.
+// One instruction's operand of 16-bit weights, as they are.
+__device__ __forceinline__ uint4 load_weights(const char* panel, int row, int step, bool column_major) {
+  const int lane = lane_index();
+  const int first =
+      column_major ? swizzled(lane / 16 * 8 + lane % 8, 2 * (row + (lane & 8))) : swizzled(row + lane % 16, lane & 16);
+  const char* from = panel + (column_major ? first + step * 16 * 128 : first ^ step * 32);
+  return column_major ? load_matrices<true>(from) : load_matrices<false>(from);
+}
+
+// float32, beside the ways of storing weights that the GEMV's tensor cores also take.
+struct Float32Storage {
+  static constexpr bool kCoded = false;
+  static constexpr int kBits = 32;
+};
+
+template <class Body>
+__device__ __forceinline__ void with_any_storage(const Linear& linear, Body body) {
+  if (!linear.coded() && linear.weight.type == Type::kFloat32) return body(Float32Storage{});
+  with_storage(linear.coding, linear.weight.type, body);
+}
+
+// The scales of a lane's two rows of codes, for one k-tile after another, each fetched a k-tile early.
 class GroupScales {
  public:
   // `row` is the warp's first, in the matrix.
@@ -35,6 +56,7 @@ class GroupScales {
     for (int half = 0; half < 2; ++half) {
       const int own = min(row + 8 * half + lane_index() / 4, static_cast<int>(linear.rows) - 1);
       rows_[half] = linear.scales + int64_t{own} * groups_;
+      asm("" : "+l"(rows_[half]));  // or the compiler works it out again for each k-tile
     }
     fetch();
   }
@@ -48,13 +70,13 @@ class GroupScales {
 
  private:
   __device__ __forceinline__ void fetch() {
-    const int group = k_tile_ / (kGroupColumns / kTileColumns);
+    const unsigned group = k_tile_ / (kGroupColumns / kTileColumns);
     if (group < groups_) next_ = {__ldg(rows_[0] + group), __ldg(rows_[1] + group)};
   }
 
   const float* rows_[2];
-  int k_tile_;
-  int groups_;
+  unsigned k_tile_;
+  unsigned groups_;
   float2 next_{1, 1};
 };
 
@@ -64,35 +86,27 @@ struct WeightFragment {
   uint4 remainder[kKSteps];  // of float32 weights only
   float scales[2];           // what the two rows' sums are multiplied by
 
-  // 16-bit weights, as they are.
-  __device__ __forceinline__ void load(const char* panel, int row, bool column_major) {
-    const auto& tile = *reinterpret_cast<const PanelTile*>(panel);
-    if (column_major) {
-#pragma unroll
-      for (int step = 0; step < kKSteps; ++step) leading[step] = load_across<true>(tile, 16 * step, row);
+  // Any weights, as float16 numbers and a scale. Codes are exact. bfloat16 and float32 are scaled into float16's range,
+  // and float32 is split in two.
+  template <class Stored>
+  __device__ __forceinline__ void decode(const char* panel, int row, bool column_major, GroupScales& group_scales) {
+    if constexpr (Stored::kCoded) {
+      decode_codes<Stored>(panel, row, group_scales.take());
+    } else if constexpr (Stored::kBits == 32) {
+      Quad values[2][kKSteps];
+      load_floats(panel, row + lane_index() / 4, column_major, values);
+      rescale<true>(values);
     } else {
 #pragma unroll
-      for (int step = 0; step < kKSteps; ++step) leading[step] = load_down<false>(tile, row, 16 * step);
+      for (int step = 0; step < kKSteps; ++step) leading[step] = load_weights(panel, row, step, column_major);
+      scales[0] = scales[1] = 1;
+      if constexpr (std::is_same_v<typename Stored::Operand, Bfloat16>) convert_bfloat16();
     }
   }
 
-  // Any weights, as float16 numbers and a scale. Codes are exact. bfloat16 and float32 are scaled into float16's range,
-  // and float32 is split in two.
-  __device__ __forceinline__ void decode(const char* panel, int row, const Linear& linear, float2 group_scales) {
-    scales[0] = group_scales.x;
-    scales[1] = group_scales.y;
-    if (linear.coded()) {
-      return with_storage(linear.coding, Type::kFloat16, [&](auto stored) {
-        if constexpr (decltype(stored)::kCoded) decode_codes<decltype(stored)>(panel, row);
-      });
-    }
+ private:
+  __device__ __forceinline__ void convert_bfloat16() {
     Quad values[2][kKSteps];
-    if (linear.weight.type == Type::kFloat32) {
-      load_floats(panel, row + lane_index() / 4, linear.column_major, values);
-      return rescale<true>(values);
-    }
-    load(panel, row, linear.column_major);
-    if (linear.weight.type == Type::kFloat16) return;
     const auto widened = [](uint32_t first, uint32_t second) {
       const float2 low = unpack<Bfloat16>(first);
       const float2 high = unpack<Bfloat16>(second);
@@ -106,9 +120,8 @@ struct WeightFragment {
     rescale<false>(values);
   }
 
- private:
   template <class Stored>
-  __device__ __forceinline__ void decode_codes(const char* panel, int row) {
+  __device__ __forceinline__ void decode_codes(const char* panel, int row, float2 group_scales) {
     constexpr int kWords = Stored::kBits / 2;  // of a lane's 16 codes
     using Words = std::conditional_t<kWords == 2, uint2, std::conditional_t<kWords == 3, uint3, uint4>>;
     typename Stored::Share shares[2];
@@ -116,7 +129,7 @@ struct WeightFragment {
     for (int half = 0; half < 2; ++half) {
       const Words words = reinterpret_cast<const Words*>(panel)[(row + 8 * half) * 4 + lane_index()];
       memcpy(shares[half].words, &words, sizeof words);
-      scales[half] *= Stored::kUnit;
+      scales[half] = (half == 0 ? group_scales.x : group_scales.y) * Stored::kUnit;
     }
 #pragma unroll
     for (int octet = 0; octet < 2; ++octet) {
@@ -149,19 +162,19 @@ struct WeightFragment {
 
   template <bool HasRemainder>
   __device__ __forceinline__ void rescale(const Quad (&values)[2][kKSteps]) {
-    Headroom headrooms[2];
+    Float16Range ranges[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float largest = 0;
 #pragma unroll
       for (const Quad& quad : values[half]) largest = fmaxf(largest, quad.largest_magnitude());
-      headrooms[half] = Headroom::for_magnitude(reduce_row(largest, Max{}));
-      scales[half] = headrooms[half].unscale;
+      ranges[half] = Float16Range::for_magnitude(reduce_row(largest, Max{}));
+      scales[half] = ranges[half].unscale;
     }
 #pragma unroll
     for (int step = 0; step < kKSteps; ++step) {
-      const uint4 upper = split<Float16>(values[0][step], headrooms[0].scale);
-      const uint4 lower = split<Float16>(values[1][step], headrooms[1].scale);
+      const uint4 upper = split<Float16>(values[0][step], ranges[0].scale);
+      const uint4 lower = split<Float16>(values[1][step], ranges[1].scale);
       leading[step] = {upper.x, lower.x, upper.z, lower.z};
       if constexpr (HasRemainder) remainder[step] = {upper.y, lower.y, upper.w, lower.w};
     }

@@ -84,21 +84,21 @@ struct Inputs {
 template <class Weight, int Tokens, int Tiles>
 __device__ __forceinline__ void multiply_slice(float (&sums)[2 * Tiles], const uint4 (&weights)[Tiles][kLoads],
                                                const Quad* inputs, const InputLayout<Tokens>& layout) {
-  Headroom headroom;
+  Float16Range range;
   if constexpr (std::is_same_v<Weight, Float16>) {
     float largest = 0;
 #pragma unroll
     for (int quad = 0; quad < Tokens; ++quad) {
       largest = fmaxf(largest, inputs[quad].largest_magnitude());
     }
-    headroom = Headroom::for_magnitude(reduce_lanes(largest, Max{}, 1, 4));
+    range = Float16Range::for_magnitude(reduce_lanes(largest, Max{}, 1, 4));
   }
 
   constexpr int kShares = InputLayout<Tokens>::kRowsPerToken;
   float4 products[Tiles] = {};
 #pragma unroll
   for (int quad = 0; quad < Tokens; ++quad) {
-    const uint4 operand = split<Weight>(inputs[quad], headroom.scale);
+    const uint4 operand = split<Weight>(inputs[quad], range.scale);
 #pragma unroll
     for (int share = 0; share < kShares; ++share) {
       const uint4 a = share == layout.share ? operand : uint4{};
@@ -113,8 +113,8 @@ __device__ __forceinline__ void multiply_slice(float (&sums)[2 * Tiles], const u
   }
 #pragma unroll
   for (int tile = 0; tile < Tiles; ++tile) {
-    sums[2 * tile] += (products[tile].x + products[tile].z) * headroom.unscale;
-    sums[2 * tile + 1] += (products[tile].y + products[tile].w) * headroom.unscale;
+    sums[2 * tile] += (products[tile].x + products[tile].z) * range.unscale;
+    sums[2 * tile + 1] += (products[tile].y + products[tile].w) * range.unscale;
   }
 }
 

@@ -30,12 +30,12 @@ struct alignas(16) TokenSlice {
   template <class Stored>
   __device__ __forceinline__ void store(const Quad& x, int lane) {
     using Operand = typename Stored::Operand;
-    Headroom headroom;
+    Float16Range range;
     if constexpr (std::is_same_v<Operand, Float16>) {
-      headroom = Headroom::for_magnitude(__uint_as_float(reduce_warp(__float_as_uint(x.largest_magnitude()), Max{})));
-      unscale = headroom.unscale * Stored::kUnit;
+      range = Float16Range::for_magnitude(__uint_as_float(reduce_warp(__float_as_uint(x.largest_magnitude()), Max{})));
+      unscale = range.unscale * Stored::kUnit;
     }
-    const uint4 parts = split<Operand>(x, headroom.scale);
+    const uint4 parts = split<Operand>(x, range.scale);
     const uint32_t pairs[2][2] = {{parts.x, parts.y}, {parts.z, parts.w}};
     const int index = Stored::index_of(lane / 2);
     uint32_t* octet = &columns[index / 2][0][Stored::lane_of(lane / 2)].x + index % 2 * 2;

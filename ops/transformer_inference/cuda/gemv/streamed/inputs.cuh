@@ -29,9 +29,9 @@ struct Octet {
 
   // Of the slice that half a warp holds.
   template <class Stored>
-  __device__ __forceinline__ Headroom headroom() const {
+  __device__ __forceinline__ Float16Range range() const {
     if constexpr (!std::is_same_v<typename Stored::Operand, Float16>) return {};
-    return Headroom::for_magnitude(
+    return Float16Range::for_magnitude(
         reduce_lanes(fmaxf(low.largest_magnitude(), high.largest_magnitude()), Max{}, 1, kSliceOctets));
   }
 };
@@ -46,8 +46,8 @@ __device__ __forceinline__ Octet load_octet(Floats from, int column, int columns
 }
 
 template <class Operand>
-__device__ __forceinline__ uint32_t rounded_pair(const Quad& quad, int first, const Headroom& headroom) {
-  return pack<Operand>(quad.at[first] * headroom.scale, quad.at[first + 1] * headroom.scale);
+__device__ __forceinline__ uint32_t rounded_pair(const Quad& quad, int first, const Float16Range& range) {
+  return pack<Operand>(quad.at[first] * range.scale, quad.at[first + 1] * range.scale);
 }
 
 // Half a warp brings a slice of a line, and a thread always has the same line. An RMSNorm's scale is left to the end,
@@ -84,8 +84,8 @@ __device__ __forceinline__ void bring_chunk(const Projection& job, const Tiling&
         high.multiply(weight.high);
       }
     }
-    const Headroom top = x[0].template headroom<Stored>();
-    const Headroom bottom = Tokens == 1 ? top : x[Tokens - 1].template headroom<Stored>();
+    const Float16Range top = x[0].template range<Stored>();
+    const Float16Range bottom = Tokens == 1 ? top : x[Tokens - 1].template range<Stored>();
     if (unit >= units) continue;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
       }
       moments.normalize(x[index].low, weight.low, bias.low);
       moments.normalize(x[index].high, weight.high, bias.high);
-      const Headroom headroom = x[index].template headroom<Stored>();
+      const Float16Range range = x[index].template range<Stored>();
       if (column / kSliceColumns >= slices) continue;
       LineSlice& own = line[column / kSliceColumns << tiling.lines.shift];
       const int octet = threadIdx.x % kSliceOctets;
@@ -70,13 +70,13 @@ __global__ void __launch_bounds__(kThreads)
         const Quad quad = x[index].template for_instruction<Stored>(which);
         uint4& operand = own.operand<Stored>(octet, which);
         if (alone) {
-          operand = split<Operand>(quad, headroom.scale);
+          operand = split<Operand>(quad, range.scale);
         } else {
-          (token % 2 == 0 ? operand.x : operand.y) = rounded_pair<Operand>(quad, 0, headroom);
-          (token % 2 == 0 ? operand.z : operand.w) = rounded_pair<Operand>(quad, 2, headroom);
+          (token % 2 == 0 ? operand.x : operand.y) = rounded_pair<Operand>(quad, 0, range);
+          (token % 2 == 0 ? operand.z : operand.w) = rounded_pair<Operand>(quad, 2, range);
         }
       }
-      if (octet < 2 && (alone || octet == token % 2)) own.unscales[octet] = headroom.unscale * Stored::kUnit;
+      if (octet < 2 && (alone || octet == token % 2)) own.unscales[octet] = range.unscale * Stored::kUnit;
     }
   }
 }

@@ -1,291 +1,136 @@
 // Hopper's GEMM: TMA fills a ring of k-tiles, and wgmma multiplies them.
 //
-// One thread of a block is the producer. Each of two warpgroups, the consumers, multiplies a panel of 64
-// weight rows by all the tile's tokens: straight from shared memory, or decoded through registers. Blocks are
-// persistent, so the next tile's first stages load during the epilogue:
+// One thread of a block is the producer. Each of two warpgroups, the consumers, multiplies a panel of 64 weight rows by
+// all the tile's tokens: straight from shared memory, or decoded through registers. Blocks are persistent, and the next
+// tile's first stages load during the epilogue:
 //
 //     | stage 0 | stage 1 | stage 2 | stage 3 |      | barriers
-//                         |       staged sums        |
+//     | other splits' sums |       staged sums       |
 //
-// A cluster is either two tiles, each of which loads half of their tokens for both (multicast), or the splits of one
-// tile, which read one another's staged sums (split-K).
+// With split-K, a tile's blocks are a cluster and have no other tile. Each finishes a share of its tokens.
 #include "cuda/sm90/gemm/kernel.cuh"
 
-#include "common/cluster.cuh"
 #include "cuda/gemm/epilogue.cuh"
-#include "cuda/gemm/weights.cuh"
-#include "cuda/sm90/gemm/pipeline.cuh"
-#include "cuda/sm90/gemm/wgmma.cuh"
+#include "cuda/sm90/gemm/mainloop.cuh"
 
 namespace opsmith::inference::gemm::sm90 {
 namespace {
 
-constexpr int kConsumers = kConsumerWarps * kWarpSize;
-
-// A block that has a multiprocessor to itself gives the producer a whole warpgroup, whose registers it can then hand to
-// the consumers.
+// Consumers that decode, or have many sums, take over the registers of a whole producer warpgroup (setmaxnreg). The
+// others keep to 128, as if they were 512 threads, which leaves some for the prologue that runs alongside.
+constexpr bool takes_all_registers(int tile_tokens, bool decodes) { return decodes || tile_tokens == 256; }
 constexpr int threads_of(int tile_tokens, bool decodes) {
-  return kConsumers + (blocks_that_fit(tile_tokens, decodes) == 1 ? 4 : 1) * kWarpSize;
+  return kConsumers + (takes_all_registers(tile_tokens, decodes) ? 4 : 1) * kWarpSize;
 }
-
-struct Maps {
-  TensorMap weights[Matrices::kMaxParts];
-  TensorMap inputs[2];
-};
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// What the producer and the consumers both know.
-template <int Tokens>
-struct Block {
-  const Problem& problem;
-  const Plan& plan;
-  char* ring;
-  int cluster = plan.splits * plan.multicast;
-  int rank = static_cast<int>(blockIdx.x) % cluster;
-  KRange k_tiles{problem.shape, plan.splits > 1 ? rank : 0, plan.splits};
-
-  __device__ __forceinline__ Barriers& barriers() const { return *reinterpret_cast<Barriers*>(ring + plan.ring_bytes); }
-  __device__ __forceinline__ char* stage(int index) const { return ring + index * problem.shape.stage_bytes(Tokens); }
-  __device__ __forceinline__ char* staged() const { return ring + plan.ring_bytes - Tokens * kTileRows * 4; }
-
-  // Calls body(tile, how many this block has done).
-  template <class Body>
-  __device__ __forceinline__ void for_each_tile(Body body) const {
-    const Shape& shape = problem.shape;
-    const int row_groups = ceil_div(shape.row_tiles, plan.multicast);
+// Every block reads its residual at the same time, at a tile's end, so it is best in the L2 cache by then.
+__device__ __forceinline__ void prefetch_residual(const Projection& job, int row_tile, int first_token, int count) {
+  const int64_t outputs = job.matrices.outputs();
+  const int output = row_tile * kTileRows + threadIdx.x % 4 * 32;
+  if (job.residual == nullptr || output >= outputs) return;
 #pragma unroll 1
-    for (int index = blockIdx.x / cluster, done = 0; index < row_groups * ceil_div(shape.tokens, Tokens);
-         index += gridDim.x / cluster, ++done) {
-      TileIndex tile(index, row_groups, shape.tokens, Tokens);
-      if (plan.multicast > 1) tile.row_tile = 2 * tile.row_tile + rank;
-      body(tile, done);
+  for (int token = threadIdx.x / 4; token < count; token += kConsumers / 4)
+    prefetch_to_l2(job.residual + (first_token + token) * outputs + output);
+}
+
+// Sends each other split its share of the `tokens` staged tokens, and adds what they send to this one's.
+template <int Tokens>
+__device__ __forceinline__ void reduce_splits(const Block<Tokens>& block, int tokens, int share) {
+  const int splits = block.tiling.splits;
+  auto* staged = reinterpret_cast<float*>(block.staged());
+  auto* slots = reinterpret_cast<float*>(block.ring);
+  const auto floats_of = [&](int split) { return max(min(share, tokens - split * share), 0) * kTileRows; };
+  const int slot_floats = share * kTileRows;
+  TmaBarrier& received = block.barriers().received;
+  wait_for_cluster();
+  if (const int other = threadIdx.x / kWarpSize; other < splits && elect_one()) {
+    if (other == block.split) {
+      received.commit((splits - 1) * floats_of(other) * 4);
+    } else if (floats_of(other) > 0) {
+      const int slot = block.split - (block.split > other ? 1 : 0);
+      send(other, slots + slot * slot_floats, staged + other * slot_floats, floats_of(other) * 4, received);
     }
   }
-};
-
-template <int Tokens>
-__device__ __forceinline__ void produce(const Block<Tokens>& block, const Maps& maps) {
-  const Shape& shape = block.problem.shape;
-  const Matrices& matrices = block.problem.job.matrices;
-  const Plan& plan = block.plan;
-  Barriers& barriers = block.barriers();
-  Cursor cursor;
-  block.for_each_tile([&](const TileIndex& tile, int done) {
-    const Panel panels[] = {{matrices, tile.row_tile, 0}, {matrices, tile.row_tile, 1}};
-    const auto load_weights = [&](int index, int stage) {
-      barriers.full[stage].commit(shape.stage_bytes(Tokens));
-      const int column = (block.k_tiles.first + index) * kTileColumns;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const bool column_major = matrices.parts[0].column_major;
-        const int byte = (column_major ? panels[half].first_row : column) / 8 * shape.weight_bits;
-        const int line = column_major ? column : panels[half].first_row;
-        char* to = block.stage(stage) + half * shape.weight_panel_bytes();
-        const TensorMap& map = maps.weights[panels[half].part];
-        load_box(to, map, byte, line, barriers.full[stage]);
-        if (shape.weight_bits == 32) load_box(to + kPanelBytes, map, byte + 128, line, barriers.full[stage]);
-      }
-    };
-    // The first weights load while the kernel before still runs.
-    const int early = done == 0 ? min(plan.stages, block.k_tiles.count) : 0;
-#pragma unroll 1
-    for (int index = 0; index < early; ++index) load_weights(index, index);
-    if (done == 0) wait_for_earlier_kernels();
-
-    cursor.stage = 0;
-    bool is_drained = done == 0;
-#pragma unroll 1
-    for (int index = 0; index < block.k_tiles.count; ++index, cursor.advance(plan.stages)) {
-      if (!is_drained && (block.stage(cursor.stage + 1) > block.staged() || index + 1 == block.k_tiles.count)) {
-        barriers.drained.wait(done - 1);
-        is_drained = true;
-      }
-      if (index >= early) {
-        barriers.empty[cursor.stage].wait(cursor.phase() ^ 1);
-        load_weights(index, cursor.stage);
-      }
-      constexpr int kBoxes = Tokens / kPanelRows;
-#pragma unroll 1
-      for (int box = plan.multicast > 1 ? block.rank : 0; box < shape.input_parts * kBoxes; box += plan.multicast) {
-        load_box(block.stage(cursor.stage) + 2 * shape.weight_panel_bytes() + box * kPanelBytes,
-                 maps.inputs[box / kBoxes], (block.k_tiles.first + index) * 128,
-                 tile.first_token + box % kBoxes * kPanelRows, barriers.full[cursor.stage], plan.multicast);
-      }
-    }
-  });
-}
-
-// One batch of wgmma is always in flight, so a stage is released a k-tile late.
-template <class Operand, bool ColumnMajor, int Tokens>
-__device__ __forceinline__ void multiply_in_place(const Block<Tokens>& block, Cursor& cursor, int half,
-                                                  float (&sums)[Tokens / 2]) {
-  constexpr int kStageBytes = 2 * kPanelBytes + Tokens * 128;
-  constexpr int kWeightStep = (ColumnMajor ? 16 * 128 : 32) / 16;
-  int previous = 0;
-#pragma unroll 1
-  for (int index = 0; index < block.k_tiles.count; ++index, cursor.advance(block.plan.stages)) {
-    const uint64_t weights = descriptor_of(block.ring + cursor.stage * kStageBytes + half * kPanelBytes);
-    const uint64_t inputs = descriptor_of(block.ring + cursor.stage * kStageBytes + 2 * kPanelBytes);
-    block.barriers().full[cursor.stage].wait(cursor.phase());
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < kKSteps; ++step)
-      wgmma<Operand, ColumnMajor>(sums, weights + step * kWeightStep, inputs + step * 2);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (index > 0) release(block.barriers().empty[previous], block.plan.multicast);
-    previous = cursor.stage;
-  }
-  wgmma_finish(sums);
-  release(block.barriers().empty[previous], block.plan.multicast);
-}
-
-// While one warpgroup decodes and scales, the other has the tensor cores.
-template <int Tokens>
-__device__ __forceinline__ void decode_and_multiply(const Block<Tokens>& block, Cursor& cursor, int warp, int row_tile,
-                                                    float (&sums)[Tokens / 2]) {
-  const Shape& shape = block.problem.shape;
-  const Matrices& matrices = block.problem.job.matrices;
-  const Panel panel(matrices, row_tile, warp / 4);
-  const int row = warp % 4 * 16;
-  GroupScales scales(matrices.parts[panel.part], panel.first_row + row, block.k_tiles.first);
-  float products[Tokens / 2] = {};
-#pragma unroll 1
-  for (int index = 0; index < block.k_tiles.count; ++index, cursor.advance(block.plan.stages)) {
-    const char* stage = block.stage(cursor.stage);
-    WeightFragment weights;
-    block.barriers().full[cursor.stage].wait(cursor.phase());
-    weights.decode(stage + warp / 4 * shape.weight_panel_bytes(), row, matrices.parts[0], scales.take());
-    const uint64_t inputs = descriptor_of(stage + 2 * shape.weight_panel_bytes());
-    const uint64_t input_remainders = inputs + Tokens * 128 / 16;
-    const auto start_with = [&](const uint4(&left)[kKSteps], uint64_t right) {
-      wgmma_fence();
-      wgmma<false>(products, left[0], right);
-#pragma unroll
-      for (int step = 1; step < kKSteps; ++step) wgmma<true>(products, left[step], right + step * 2);
-    };
-    const auto add = [&](uint64_t right) {
-#pragma unroll
-      for (int step = 0; step < kKSteps; ++step) wgmma<true>(products, weights.leading[step], right + step * 2);
-    };
-    const auto finish = [&] {
-      wgmma_commit();
-      wgmma_finish(products);
-    };
-    // The small terms come first, so that they are not truncated against the large ones.
-    if (shape.input_parts == 1) {
-      start_with(weights.leading, inputs);
-      finish();
-    } else if (shape.weight_bits < 32) {
-      start_with(weights.leading, input_remainders);
-      add(inputs);
-      finish();
-    } else {
-      start_with(weights.remainder, inputs);
-      add(input_remainders);
-      add(inputs);
-      finish();
-    }
-    release(block.barriers().empty[cursor.stage], block.plan.multicast);
-#pragma unroll
-    for (int at = 0; at < Tokens / 2; ++at) sums[at] += products[at] * weights.scales[at % 4 / 2];
-  }
-}
-
-__device__ __forceinline__ void synchronize_consumers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
-}
-
-// The residual is read all at once at a tile's end, by every block at the same time, so it is best in the L2 cache.
-__device__ __forceinline__ void prefetch_residual(const Problem& problem, const TileIndex& tile, int begin, int end) {
-  const int64_t outputs = problem.job.matrices.outputs();
-  const int output = tile.row_tile * kTileRows + threadIdx.x % 4 * 32;
-  if (problem.job.residual == nullptr || output >= outputs) return;
-  end = min(tile.first_token + end, problem.shape.tokens);
-#pragma unroll 1
-  for (int token = tile.first_token + begin + threadIdx.x / 4; token < end; token += kConsumers / 4)
-    prefetch_to_l2(problem.job.residual + token * outputs + output);
+  received.wait(0);
+  arrive_in_cluster();
+  float* own = staged + block.split * slot_floats;
+#pragma unroll 2
+  for (int at = threadIdx.x * 4; at < floats_of(block.split); at += kConsumers * 4)
+    store_quad<true>({own}, at, 4, add_splits(own + at, slots + at, splits - 1, slot_floats));
+  synchronize_consumers();
 }
 
 template <int Tokens, bool Decodes>
 __device__ __forceinline__ void consume(const Block<Tokens>& block, int warp) {
   const Problem& problem = block.problem;
-  const int splits = block.plan.splits;
-  wait_for_earlier_kernels();
+  const bool is_split = block.tiling.splits > 1;
   Cursor cursor;
   block.for_each_tile([&](const TileIndex& tile, int) {
-    // The splits share out the tile's tokens for the epilogue.
     const int tokens = min(Tokens, problem.shape.tokens - tile.first_token);
-    const int begin = splits > 1 ? tokens * block.rank / splits : 0;
-    const int end = splits > 1 ? tokens * (block.rank + 1) / splits : tokens;
-    prefetch_residual(problem, tile, begin, end);
+    const int share = share_of(tokens, block.tiling.splits);
+    const int begin = block.split * share;
+    const int count = min(share, tokens - begin);
+    const Epilogue epilogue(problem, tile.row_tile);
+    wait_for_earlier_kernels();
+    prefetch_residual(problem.job, tile.row_tile, tile.first_token + begin, count);
 
     float sums[Tokens / 2] = {};
-    cursor.stage = 0;
-    if constexpr (Decodes) {
-      decode_and_multiply(block, cursor, warp, tile.row_tile, sums);
-    } else if (problem.job.matrices.parts[0].column_major) {
-      (problem.inputs.type == Type::kFloat16 ? multiply_in_place<Float16, true>(block, cursor, warp / 4, sums)
-                                             : multiply_in_place<Bfloat16, true>(block, cursor, warp / 4, sums));
-    } else {
-      (problem.inputs.type == Type::kFloat16 ? multiply_in_place<Float16, false>(block, cursor, warp / 4, sums)
-                                             : multiply_in_place<Bfloat16, false>(block, cursor, warp / 4, sums));
-    }
+    multiply<Decodes>(block, cursor, warp, tile.row_tile, sums);
+    if (is_split) arrive_in_cluster();  // this block's ring is free for the others' sums
 
     auto* staged = reinterpret_cast<float*>(block.staged());
     synchronize_consumers();
     stage_sums(staged, warp * 16, sums);
-    const Epilogue epilogue(problem, tile.row_tile);
-    splits > 1 ? synchronize_cluster(splits) : synchronize_consumers();
-    epilogue.run<4>(tile.first_token, begin, end, threadIdx.x, kConsumers, sum_of_splits(splits, [&](int split) {
-                      return splits > 1 ? in_cluster_block(staged, split) : staged;
-                    }));
-    // TMA is to overwrite what ordinary stores wrote.
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_for_tma();
+    synchronize_consumers();
+    if (is_split) reduce_splits(block, tokens, share);
+    epilogue.run<Tokens == 256 ? 8 : 4>(staged + begin * kTileRows, tile.first_token + begin, count, kConsumers);
     __syncwarp();
-    release(block.barriers().drained, block.plan.multicast);
+    release(block.barriers().drained);
   });
+  // A block must outlast the copies of its sums.
+  if (is_split) wait_for_cluster();
 }
 
 #endif
 
 template <int Tokens, bool Decodes>
-__global__ void __launch_bounds__(threads_of(Tokens, Decodes), blocks_that_fit(Tokens, Decodes))
-    gemm([[maybe_unused]] const __grid_constant__ Problem problem, [[maybe_unused]] const __grid_constant__ Plan plan,
-         [[maybe_unused]] const __grid_constant__ Maps maps) {
+__global__ void __launch_bounds__(takes_all_registers(Tokens, Decodes) ? threads_of(Tokens, Decodes) : 512, 1)
+    gemm([[maybe_unused]] const __grid_constant__ Problem problem,
+         [[maybe_unused]] const __grid_constant__ Tiling tiling, [[maybe_unused]] const __grid_constant__ Maps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char ring[];
   let_next_kernel_start();
-  const Block<Tokens> block{problem, plan, ring};
+  const Block<Tokens> block{problem, tiling, ring};
   const int warp = warp_index();
-  if (threadIdx.x == 0) block.barriers().initialise(plan.multicast);
-  if (warp == 1 && lane_index() < sizeof(Maps) / sizeof(TensorMap))
-    asm volatile("prefetch.tensormap [%0];" ::"l"(reinterpret_cast<const TensorMap*>(&maps) + lane_index()));
-  synchronize_cluster(plan.multicast);
+  if (warp == 0) block.barriers().initialise(lane_index());
+  if (warp == 1 && lane_index() < problem.job.matrices.count) prefetch_map(maps.weights[lane_index()]);
+  if (warp == 2 && lane_index() < problem.shape.input_parts) prefetch_map(maps.inputs[lane_index()]);
+  __syncthreads();
 
-  constexpr bool kIsAlone = blocks_that_fit(Tokens, Decodes) == 1;
   if (warp >= kConsumerWarps) {
-    if constexpr (kIsAlone) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if constexpr (takes_all_registers(Tokens, Decodes)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == kConsumerWarps && elect_one()) produce(block, maps);
     __syncwarp();
-    if (plan.splits > 1) synchronize_cluster(plan.splits);
-    // A block's shared memory must outlast the others' use of it.
-    if (block.cluster > 1) synchronize_cluster(block.cluster);
+    for (int phase = 0; phase < 2 && tiling.splits > 1; ++phase) {
+      arrive_in_cluster();
+      wait_for_cluster();
+    }
   } else {
-    if constexpr (kIsAlone) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if constexpr (takes_all_registers(Tokens, Decodes)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume<Tokens, Decodes>(block, warp);
-    if (block.cluster > 1) synchronize_cluster(block.cluster);
   }
 #endif
 }
 
 // Its limit of threads tells the host which code was loaded.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-__launch_bounds__(kWarpSize)
+__global__ void __launch_bounds__(kWarpSize) wgmma_probe() {}
+#else
+__global__ void wgmma_probe() {}
 #endif
-    __global__ void wgmma_probe() {
-}
 
 }  // namespace
 
@@ -296,29 +141,31 @@ bool is_available(const Launcher& launcher) {
   return attributes.maxThreadsPerBlock == kWarpSize;
 }
 
-void launch(const Launcher& launcher, const Problem& problem, const Plan& plan) {
+void launch(const Launcher& launcher, const Problem& problem, const Tiling& tiling) {
   const Shape& shape = problem.shape;
   const Matrices& matrices = problem.job.matrices;
   Maps maps{};
   for (int index = 0; index < matrices.count; ++index) {
     const Linear& part = matrices.parts[index];
     const int64_t lines = part.column_major ? part.columns : part.rows;
-    maps.weights[index] = map_of_lines(part.weight.data, lines, part.rows * part.row_bytes() / lines,
+    maps.weights[index] = map_of_lines(part.weight.data, lines, part.rows * part.row_bytes() / lines, kPanelRows,
                                        std::min(8 * shape.weight_bits, 128));
   }
   for (int part = 0; part < shape.input_parts; ++part) {
     const Floats inputs = problem.inputs + int64_t{part} * shape.tokens * problem.input_pitch;
-    maps.inputs[part] = map_of_lines(inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch}, 128);
+    maps.inputs[part] =
+        map_of_lines(inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch}, tiling.tile_tokens, 128);
   }
-  const auto kernel = plan.tile_tokens == 256   ? gemm<256, false>
-                      : plan.tile_tokens == 128 ? (shape.decodes ? gemm<128, true> : gemm<128, false>)
-                                                : (shape.decodes ? gemm<64, true> : gemm<64, false>);
-  const Grid grid{.blocks = static_cast<unsigned>(plan.blocks),
-                  .threads = static_cast<unsigned>(threads_of(plan.tile_tokens, shape.decodes)),
-                  .shared_bytes = static_cast<unsigned>(plan.ring_bytes + kBarrierBytes),
-                  .cluster = static_cast<unsigned>(plan.splits * plan.multicast),
+  const auto kernel = tiling.tile_tokens == 256   ? (shape.decodes ? gemm<256, true> : gemm<256, false>)
+                      : tiling.tile_tokens == 128 ? (shape.decodes ? gemm<128, true> : gemm<128, false>)
+                                                  : (shape.decodes ? gemm<64, true> : gemm<64, false>);
+  const int64_t tiles = std::min<int64_t>(tiles_of(shape, tiling.tile_tokens), launcher.multiprocessors);
+  const Grid grid{.blocks = static_cast<unsigned>(tiles * tiling.splits),
+                  .threads = static_cast<unsigned>(threads_of(tiling.tile_tokens, shape.decodes)),
+                  .shared_bytes = kRingBytes + kBarrierBytes,
+                  .cluster = static_cast<unsigned>(tiling.splits),
                   .shared_percent = 100};
-  launcher.overlapped(kernel, grid, problem, plan, maps);
+  launcher.overlapped(kernel, grid, problem, tiling, maps);
 }
 
 }  // namespace opsmith::inference::gemm::sm90

@@ -81,9 +81,9 @@ __device__ __forceinline__ void wgmma(float (&sums)[Count], const uint4& weights
     OPSMITH_WGMMA(TOKENS, COUNT, "f16", OPERANDS, "r"(weights.x), "r"(weights.y), "r"(weights.z), "r"(weights.w), \
                   "l"(tokens), "n"(int{Adds}));                                                                   \
   }
-  static_assert(Count <= 64);
   OPSMITH_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, 0")
   OPSMITH_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, 0")
+  OPSMITH_FROM_REGISTERS(256, 128, "{%128, %129, %130, %131}, %132, %133, 1, 1, 0")
 #undef OPSMITH_FROM_REGISTERS
 }
 
