@@ -22,7 +22,9 @@ def check(backend, storage, matrix, tokens):
     """Into float32, and into 16 bits, where the inputs may be rounded."""
     x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device)
     assert_product(gemm(backend, x, matrix), x, matrix.weight, matrix.bias, 1e-5)
-    dtype = torch.bfloat16 if storage == torch.bfloat16 else torch.float16
+    # Beside codes, a GPU rounds them to float16, and a CPU may to bfloat16.
+    is_coarse = storage == torch.bfloat16 or (storage in FORMATS and backend.device == "cpu")
+    dtype = torch.bfloat16 if is_coarse else torch.float16
     assert_product(gemm(backend, x, matrix, dtype), x, matrix.weight, matrix.bias, 2 * torch.finfo(dtype).eps)
 
 
