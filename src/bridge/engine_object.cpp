@@ -212,6 +212,7 @@ Ref submit_requests(PyObject* /*module*/, PyObject* arguments) {
   if (PyArg_ParseTuple(arguments, "OO!", &engine, &PyTuple_Type, &pairs) == 0) throw PythonError();
   const auto& owner = open_capsule<EngineObject>(engine);
   std::vector<engine::Request> requests;
+  requests.reserve(static_cast<size_t>(PyTuple_Size(pairs)));
   for (Py_ssize_t index = 0; index < PyTuple_Size(pairs); ++index) {
     requests.push_back(to_engine_request(PyTuple_GetItem(pairs, index), "prompt " + std::to_string(index)));
   }

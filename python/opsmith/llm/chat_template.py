@@ -77,7 +77,7 @@ def render(source: str, messages: Sequence[Any], variables: Mapping[str, Any], c
         plain["messages"][-1]["content"] += _CUT
     try:
         text = _compile(source).render(plain)
-    except jinja2.TemplateError as error:
+    except Exception as error:  # a template can raise whatever Python's operators do
         raise ValueError(f"the chat template failed: {error}") from error
     if not continue_final_message:
         return text

@@ -113,7 +113,7 @@ def main(words: list[str]) -> int:
     # UTF-8, as the program's other commands speak; on Windows a pipe would otherwise get the ANSI code page.
     for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
-            stream.reconfigure(encoding=encoding)
+            stream.reconfigure(encoding=encoding, newline=None)
     warnings.showwarning = lambda message, *_: _write(sys.stderr, f"warning: {message}\n")
     try:
         _run(arguments)

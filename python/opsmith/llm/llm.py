@@ -134,6 +134,9 @@ class LLM:
         names["max_tokens"] = "max_new_tokens"
         given = {ours: self._generation.get(theirs) for ours, theirs in names.items()}
         chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        for name in ("top_k", "max_tokens"):
+            if isinstance(count := chosen.get(name), float) and count.is_integer():
+                chosen[name] = int(count)
         try:
             return SamplingParams(**chosen)
         except (TypeError, ValueError) as error:

@@ -34,6 +34,19 @@ def _open(file: Path) -> tuple[Any, dict[int, Any]]:
     return backend, backend.get_added_tokens_decoder()
 
 
+def _read_template(folder: Path, setting: Any) -> str | dict[str, str] | None:
+    """One template, or several by their names."""
+    if (file := folder / "chat_template.jinja").is_file():
+        return read_text(file)
+    if setting is None or isinstance(setting, str):
+        return setting
+    try:
+        return {each["name"]: each["template"] for each in setting}
+    except (KeyError, TypeError):
+        file = folder / "tokenizer_config.json"
+        raise ValueError(f"chat_template in {file} must be a text, or a list of names and templates") from None
+
+
 class Encoding(dict[str, Any]):
     @property
     def input_ids(self) -> Any:
@@ -52,11 +65,7 @@ class Tokenizer:
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
-        template_file = folder / "chat_template.jinja"
-        template = read_text(template_file) if template_file.is_file() else settings.get("chat_template")
-        self.chat_template: str | dict[str, str] | None = (
-            {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
-        )
+        self.chat_template = _read_template(folder, settings.get("chat_template"))
 
     def _special_tokens(self, settings: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, str]:
         """GPT-2's are named only by their ids in config.json."""

@@ -75,6 +75,9 @@ def test_templates_in_the_tokenizers_config(llm, tiny, tmp_path):
     other = saved.open()
     assert other.chat(MESSAGES, greedy(1))[0].prompt == llm.chat(MESSAGES, greedy(1))[0].prompt
     assert other.chat(MESSAGES, greedy(1), tools=TOOLS)[0].prompt == "tools"
+    (saved.folder / "tokenizer_config.json").write_text('{"chat_template": ["default"]}')
+    with pytest.raises(ValueError, match=r"chat_template in .*tokenizer_config\.json"):
+        saved.open()
 
 
 def test_files_as_notepad_saves_them(llm, tiny, tmp_path):
@@ -92,6 +95,7 @@ def test_files_as_notepad_saves_them(llm, tiny, tmp_path):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% for %}", "the chat template failed"),
+        ("{{ 1 + messages }}", "the chat template failed"),
     ],
 )
 def test_a_template_that_fails(llm, template, words):

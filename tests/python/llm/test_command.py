@@ -35,7 +35,7 @@ def test_a_chat_remembers(llm, tiny, device):
         messages.append({"role": "user", "content": line})
         messages.append({"role": "assistant", "content": llm.chat(messages, greedy(9))[0].outputs[0].text})
     options = ["--device", device, "--temperature=0", "--max-tokens=9", "--system=Be brief."]
-    done = generate(tiny.folder, *options, typed="Zoë here.\n\nWho?\n")
+    done = generate(tiny.folder, *options, typed="Zoë here.\r\n\nWho?\n")
     assert (done.returncode, done.stdout) == (
         0,
         "".join(spelled_out(each["content"]) + "\n" for each in messages[2::2]),

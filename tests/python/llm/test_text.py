@@ -131,7 +131,7 @@ def test_truncation_and_padding_in_the_file_are_not_applied(tmp_path):
 
 
 def test_default_settings_come_from_the_generation_config(tiny, tmp_path):
-    saved = tiny.copy(tmp_path / "copy", generation_config={"top_k": 1, "temperature": 0.6, "max_new_tokens": 21})
+    saved = tiny.copy(tmp_path / "copy", generation_config={"top_k": 1, "temperature": 0.6, "max_new_tokens": 21.0})
     llm = saved.open()
     assert llm.get_default_sampling_params() == opsmith.SamplingParams(top_k=1, temperature=0.6, max_tokens=21)
     assert llm.generate({"prompt_token_ids": [5]})[0].outputs[0].token_ids == tiny.greedy([5], 21)
