@@ -27,7 +27,7 @@ struct StepJobs {
     });
   }
 
-  void operator()(const Projection& job) const { project(context, job, scratch); }
+  void operator()(const Projection& job) const { project(context, job, step.type, scratch); }
 
   void operator()(const Attention& job) const { attend(context, job, step.batches[job.batch], scratch); }
 

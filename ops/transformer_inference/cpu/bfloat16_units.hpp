@@ -27,7 +27,7 @@ struct Bfloat16Pairs {
   }
 };
 
-// Twice the rate of float32 on AMD's Zen 4 and later.
+// Twice the products of a float32 FMA in each instruction. For processors without AMX, such as AMD's Zen 4.
 struct Avx512Bf16Unit : Bfloat16Pairs {
   static constexpr int64_t kStripRows = kRegisterRows;
   static constexpr int64_t kStepWords = FmaUnit::kStepWords;

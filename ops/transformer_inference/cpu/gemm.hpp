@@ -23,7 +23,7 @@ using inference::GemmTask;
 using inference::kChunkWords;
 using inference::PackedInputs;
 
-// A group's sums for a chunk should fill no more than a part of the L2 cache, which is larger where vectors are wider.
+// A task has 128 tokens at most, or 256 with AVX-512, whose processors have larger L2 caches.
 inline constexpr int64_t kGemmGroups = kLanes == 4 ? 32 : 16;
 
 template <class Unit>
@@ -117,6 +117,7 @@ void multiply_block(const Product& job, const PackedInputs& inputs, const GemmTa
   }
 }
 
+// A group costs the same however few of its lanes hold a token, so GEMV is faster below `min_tokens`.
 template <class Unit>
 constexpr GemmKernels gemm_on(int64_t min_tokens) {
   static_assert(inference::kPackedRows % Unit::kStripRows == 0 && inference::kPackedRows % kLanes == 0);

@@ -96,7 +96,7 @@ struct Scratch {
   std::vector<Span> decodes;
 };
 
-void project(const Context& context, const Projection& job, Scratch& scratch);
+void project(const Context& context, const Projection& job, Type model_type, Scratch& scratch);
 void attend(const Context& context, const Attention& job, const Batch& batch, Scratch& scratch);
 
 // For column-major weights and at most kMaxPartialTokens tokens. The job's x is already normalised.

@@ -96,15 +96,14 @@ void run_gemm(const Context& context, const GemmKernels& gemm, const Projection&
   });
 }
 
-void run_pass(const Context& context, Projection job, Scratch& scratch) {
+void run_pass(const Context& context, Projection job, Type model_type, Scratch& scratch) {
   if (job.norm.weight) {
     float* normed = scratch.normed.reserve(job.tokens * job.matrices.columns());
     run(context, Normalization{job.norm, job.x.as<float>(), {}, job.tokens, {normed}});
     job.x = {normed};
   }
-  const Linear& first = job.matrices.parts[0];
-  const bool takes_bfloat16 = job.may_round_inputs && (first.coded() || first.weight.type == Type::kBfloat16);
-  const GemmKernels& gemm = kernels_for(context).gemm(takes_bfloat16);
+  // The CPU has 16-bit units for bfloat16 alone, which would cost a float16 model three bits.
+  const GemmKernels& gemm = kernels_for(context).gemm(job.may_round_inputs && model_type == Type::kBfloat16);
   if (job.tokens >= (has_column_major(job.matrices) ? kMaxPartialTokens + 1 : gemm.min_tokens)) {
     run_gemm(context, gemm, job, scratch);
   } else {
@@ -114,7 +113,7 @@ void run_pass(const Context& context, Projection job, Scratch& scratch) {
 
 }  // namespace
 
-void project(const Context& context, const Projection& job, Scratch& scratch) {
+void project(const Context& context, const Projection& job, Type model_type, Scratch& scratch) {
   const int64_t passes = ceil_div(job.tokens, kPassTokens);
   constexpr int64_t kWholeGroups = 32;
   for (int64_t index = 0; index < passes; ++index) {
@@ -124,13 +123,13 @@ void project(const Context& context, const Projection& job, Scratch& scratch) {
     pass.x = job.x + first * job.matrices.columns();
     pass.out = job.out + first * job.matrices.outputs();
     if (job.residual != nullptr) pass.residual += first * job.matrices.outputs();
-    run_pass(context, pass, scratch);
+    run_pass(context, pass, model_type, scratch);
   }
 }
 
 void run(const Context& context, const Projection& job, float* /*workspace*/) {
   Scratch scratch;
-  project(context, job, scratch);
+  project(context, job, job.out.type, scratch);
 }
 
 }  // namespace opsmith::inference

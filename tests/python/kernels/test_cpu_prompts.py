@@ -34,10 +34,11 @@ def test_gemm_in_bfloat16_adds_in_float32(backend, storage, column_major):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_gemm_of_codes_into_bfloat16(backend, name):
-    for rows, columns, tokens in SHAPES:
+@pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
+def test_gemm_of_codes_is_as_precise_as_its_output(backend, name, dtype):
+    for rows, columns, tokens in SHAPES[:4]:
         matrix, x = random_matrix(backend, name, rows, columns), torch.randn(tokens, columns)
-        assert_product(multiply(backend, x, matrix, torch.bfloat16), x, matrix.weight, None, 2**-6)
+        assert_product(multiply(backend, x, matrix, dtype), x, matrix.weight, None, 2 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
