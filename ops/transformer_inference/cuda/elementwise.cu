@@ -38,10 +38,12 @@ __device__ __forceinline__ void embed(const Embedding& job) {
 __global__ void start_step(const __grid_constant__ StepStart job) {
   for (const StepStart::Fill& fill : job.fills)
     for_each_item(fill.count, [&](int64_t index) { fill.words[index] = fill.value; });
-  if (job.batches_copy != nullptr && blockIdx.x == 0 && threadIdx.x < Step::kMaxBatches)
-    job.batches_copy[threadIdx.x] = job.batches[threadIdx.x];
+  // A small step's parts go to different blocks, so that their latencies overlap.
+  if (job.batches_copy != nullptr && blockIdx.x == gridDim.x / 2 && threadIdx.x == 0) {
+#pragma unroll
+    for (int index = 0; index < Step::kMaxBatches; ++index) job.batches_copy[index] = job.batches[index];
+  }
   embed(job.embedding);
-  // From the last block on, since a small step leaves those idle.
   const int64_t pairs = job.rope.size / 2;
   for (int64_t item = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x; item < job.rope.tokens * pairs;
        item += int64_t{gridDim.x} * kThreads) {

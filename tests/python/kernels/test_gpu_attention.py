@@ -72,7 +72,7 @@ def test_a_float32_model_keeps_its_precision_over_a_16_bit_cache(backend, cache_
 @pytest.mark.parametrize("window", [0, 37])
 def test_decodes(backend, cache_type, head_size, group, window):
     model = one_layer(backend, torch.float32, head_size, group, windows=(window,))
-    for sequences, past in [(2, 15), (2, 16), (3, 256), (2, 3000), (300, 0), (300, 270)]:
+    for sequences, past in [(2, 15), (2, 256), (80, 15), (80, 16), (70, 256), (2, 3000), (300, 0), (300, 270)]:
         model.check_random(sequences, 1, past, model.mask(MASKS[past % 3], sequences, 1, past), cache_type)
         model.check_random(sequences, 1, past, None, cache_type)
 

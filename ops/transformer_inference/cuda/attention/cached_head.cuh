@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/packets.cuh"
+#include "common/shared_tile.cuh"
 #include "jobs.hpp"
 
 namespace opsmith::inference {
@@ -24,10 +25,14 @@ class CachedHead {
   // Reads the page table only if `valid`. The 16 positions from a multiple of 16 on lie in one page.
   __device__ __forceinline__ char* key(int position, bool valid = true) const {
     const int page = valid && pages_ != nullptr ? __ldg(pages_ + (position >> page_shift_)) : 0;
-    return start_ + page * page_stride_ + uint64_t{slot_stride_} * (position & ((1U << page_shift_) - 1));
+    return start_ + page * page_stride_ + uint64_t{slot_stride_} * static_cast<unsigned>(slot(position));
   }
-  __device__ __forceinline__ unsigned slot_stride() const { return slot_stride_; }
+  // Opaque, or its multiples would be kept in registers throughout a loop.
+  __device__ __forceinline__ unsigned slot_stride() const { return opaque(static_cast<int>(slot_stride_)); }
   __device__ __forceinline__ int64_t value_offset() const { return value_offset_; }
+
+  // How many positions of its page come before this one.
+  __device__ __forceinline__ int slot(int position) const { return position & ((1 << page_shift_) - 1); }
 
   // `threads` threads bring the keys and values from `begin` to `end`, of `bytes` each, into the L2 cache.
   __device__ __forceinline__ void prefetch(int begin, int end, int bytes, int thread, int threads) const {

@@ -18,14 +18,13 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
   const KeySplit own(job, batch, Team::numbered(blockIdx.y, blockIdx.z, job.heads, plan), plan.splits,
                      QueryPlace::of(batch, blockIdx.x), threadIdx.x, plan.threads);
   const int size = own.size;
-  const int max_length = batch.max_length;
   const DecodeRoom room{decode_room, size, plan.team_size};
   Scan scan(batch.mask, own, plan.lanes);
   wait_for_earlier_kernels();
 
   stage_heads(job, own, plan.lanes, room, [](float* head, const SlicePlace& place) { return place.load(head); });
   // Any sooner, the queries would queue behind the weights.
-  prefetch.fetch(max_length);
+  prefetch.fetch(reread(batch).max_length);
   append_to_cache(own, plan.cache_type, room);
   scan.run(room, job.scoring.scale);
 

@@ -28,14 +28,11 @@ class MmaScan {
 
   // Leaves the warps' records in `room`, and ends with a barrier.
   __device__ __forceinline__ void run(const DecodeRoom& room, float scale) {
-    if (own_.end > own_.end_of_cached() && warp() == 0) take_staged(room, own_.position - first_);
-    while (has_keys(0)) {
-#pragma unroll
-      for (int index = 0; index < kChunks; ++index) {
-        if (has_keys(index)) absorb(chunks_[index], scores_of(chunks_[index], room, scale));
-      }
-      first_ = first_key(kChunks);
-      if (has_keys(0)) load();
+    if (own_.has_staged_key() && warp() == 0) take_staged(room, own_.end_of_cached - first_);
+    while (has_keys()) {
+      absorb(scores_of(room, scale));
+      first_ -= own_.warps() * kChunkKeys;
+      if (has_keys()) load();
     }
     record(room);
     synchronize(own_.threads);
@@ -43,72 +40,53 @@ class MmaScan {
 
  private:
   static constexpr int kChunkKeys = 16;
-  static constexpr int kChunks = mma_keys_held(Size) / kChunkKeys;
-
-  struct Chunk {
-    uint4 keys[2][Size / 32];
-    uint4 values[4][Size / 64];
-    Quad biases;  // of the values' keys
-  };
 
   __device__ __forceinline__ int warp() const { return own_.thread / kWarpSize; }
   __device__ __forceinline__ int g() const { return own_.thread % kWarpSize / 4; }
   __device__ __forceinline__ int t() const { return own_.thread % 4; }
-  __device__ __forceinline__ int first_key(int chunk) const { return first_ - chunk * own_.warps() * kChunkKeys; }
-  __device__ __forceinline__ bool has_keys(int chunk) const {
-    return first_key(chunk) + kChunkKeys > own_.begin && own_.begin < own_.end;
-  }
+  __device__ __forceinline__ bool has_keys() const { return first_ + kChunkKeys > own_.begin && own_.begin < own_.end; }
 
-  // Calls body(vector, slot, element, is_value) for each of the lane's vectors of a chunk.
+  // Calls body(vector, slot, element, is_value) for each of the lane's vectors of the chunk.
   template <class Body>
-  __device__ __forceinline__ void for_each_vector(Chunk& chunk, Body body) const {
+  __device__ __forceinline__ void for_each_vector(Body body) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
-      for (int part = 0; part < Size / 32; ++part)
-        body(chunk.keys[row][part], 8 * row + g(), 32 * part + 8 * t(), false);
+      for (int part = 0; part < Size / 32; ++part) body(keys_[row][part], 8 * row + g(), 32 * part + 8 * t(), false);
     }
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
 #pragma unroll
-      for (int part = 0; part < Size / 64; ++part)
-        body(chunk.values[row][part], value_slot(row), 64 * part + 8 * g(), true);
+      for (int part = 0; part < Size / 64; ++part) body(values_[row][part], value_slot(row), 64 * part + 8 * g(), true);
     }
   }
   __device__ __forceinline__ int value_slot(int row) const { return row / 2 * 8 + 2 * t() + row % 2; }
 
   __device__ __forceinline__ void load() {
-    const auto slot_stride = static_cast<unsigned>(opaque(static_cast<int>(own_.cached.slot_stride())));
-    const char* rows[kChunks];
+    const unsigned slot_stride = own_.cached.slot_stride();
+    const char* start = own_.cached.key(first_, has_keys());
+    for_each_vector([&](uint4& vector, int slot, int element, bool is_value) {
+      const int key = first_ + slot;
+      vector = load_streaming<uint4>(
+          key >= own_.begin && key < own_.end_of_cached && element < own_.size,
+          start + (is_value ? own_.cached.value_offset() : 0) + (slot * slot_stride + 2 * element));
+    });
 #pragma unroll
-    for (int index = 0; index < kChunks; ++index) rows[index] = own_.cached.key(first_key(index), has_keys(index));
-#pragma unroll
-    for (int index = 0; index < kChunks; ++index) {
-      for_each_vector(chunks_[index], [&](uint4& vector, int slot, int element, bool is_value) {
-        const int key = first_key(index) + slot;
-        vector = load_streaming<uint4>(
-            key >= own_.begin && key < own_.end_of_cached() && element < own_.size,
-            rows[index] + (is_value ? own_.cached.value_offset() : 0) + (slot * slot_stride + 2 * element));
-      });
-    }
-#pragma unroll
-    for (int index = 0; index < 4 * kChunks; ++index) {
-      const int key = first_key(index / 4) + value_slot(index % 4);
-      chunks_[index / 4].biases.at[index % 4] = key >= own_.begin && key < own_.end ? 0.0F : -INFINITY;
+    for (int row = 0; row < 4; ++row) {
+      const int key = first_ + value_slot(row);
+      biases_.at[row] = key >= own_.begin && key < own_.end ? 0.0F : -INFINITY;
     }
     const Mask& mask = reread(mask_);
     if (mask.data == nullptr) return;
-    const int64_t row = own_.mask_row(mask, opaque(g()));
+    const int64_t mask_row = own_.mask_row(mask, opaque(g()));
+    // A key outside the split reads its nearest one's bias, so that no load is behind a branch.
 #pragma unroll
-    for (int index = 0; index < 4 * kChunks; ++index) {
-      // A key outside the split reads its nearest one's bias, so that no load is behind a branch.
-      const int key = min(max(first_key(index / 4) + value_slot(index % 4), own_.begin), own_.end - 1);
-      chunks_[index / 4].biases.at[index % 4] += mask.bias(row, key);
-    }
+    for (int row = 0; row < 4; ++row)
+      biases_.at[row] += mask.bias(mask_row, min(max(first_ + value_slot(row), own_.begin), own_.end - 1));
   }
 
   __device__ __forceinline__ void take_staged(const DecodeRoom& room, int own_slot) {
-    for_each_vector(chunks_[0], [&](uint4& vector, int slot, int element, bool is_value) {
+    for_each_vector([&](uint4& vector, int slot, int element, bool is_value) {
       if (slot != own_slot || element >= own_.size) return;
       const auto wide = Packet<float, 8>::load((is_value ? room.value() : room.key) + element);
       vector = {pack<Element>(wide[0], wide[1]), pack<Element>(wide[2], wide[3]), pack<Element>(wide[4], wide[5]),
@@ -117,7 +95,7 @@ class MmaScan {
   }
 
   // Of head g and the values' keys. The queries are read anew each time, since the keys fill the registers.
-  __device__ __forceinline__ Quad scores_of(const Chunk& chunk, const DecodeRoom& room, float scale) const {
+  __device__ __forceinline__ Quad scores_of(const DecodeRoom& room, float scale) const {
     const float* query = room.query(opaque(min(g(), own_.heads - 1)));
     float4 products[2] = {};
 #pragma unroll
@@ -128,18 +106,18 @@ class MmaScan {
       const uint4 second = split<Element>(load_quad<true>(elements + 4, 4), scale);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const uint4& key = chunk.keys[row][part];
+        const uint4& key = keys_[row][part];
         multiply_add<Element>(products[row], first, key.x, key.y);
         multiply_add<Element>(products[row], second, key.z, key.w);
       }
     }
     Quad scores{products[0].x + products[0].z, products[0].y + products[0].w, products[1].x + products[1].z,
                 products[1].y + products[1].w};
-    scores.add(chunk.biases);
+    scores.add(biases_);
     return scores;
   }
 
-  __device__ __forceinline__ void absorb(const Chunk& chunk, Quad scores) {
+  __device__ __forceinline__ void absorb(Quad scores) {
     float raised = largest_;
 #pragma unroll
     for (const float score : scores.at) raised = fmaxf(raised, score);
@@ -156,7 +134,7 @@ class MmaScan {
 #pragma unroll
     for (int pair = 0; pair < Size / 16; ++pair) {
       const auto word = [&](int row) {
-        const uint4& vector = chunk.values[row][pair / 4];
+        const uint4& vector = values_[row][pair / 4];
         return pair % 4 == 0 ? vector.x : pair % 4 == 1 ? vector.y : pair % 4 == 2 ? vector.z : vector.w;
       };
       constexpr unsigned kLowHalves = 0x5410;
@@ -188,8 +166,10 @@ class MmaScan {
 
   const Mask& mask_;
   const KeySplit& own_;
-  int first_;  // key of the warp's first chunk in this round
-  Chunk chunks_[kChunks];
+  int first_;  // key of the warp's chunk
+  uint4 keys_[2][Size / 32];
+  uint4 values_[4][Size / 64];
+  Quad biases_;                   // of the values' keys
   float largest_ = kLowestScore;  // of head g, as is the lane's share of the total
   float total_ = 0;
   float4 sums_[Size / 16] = {};  // two elements of heads 2t and 2t + 1 each

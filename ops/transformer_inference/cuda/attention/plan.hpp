@@ -30,9 +30,6 @@ OPSMITH_INLINE constexpr int simt_keys_held(int64_t element_size, int team_size)
 // The tensor-core kernels pad a head with zeros to one of two sizes.
 OPSMITH_INLINE constexpr int padded_head(int64_t size) { return size <= 64 ? 64 : kMaxMmaHead; }
 
-// How many keys a warp of MmaScan holds at once.
-OPSMITH_INLINE constexpr int mma_keys_held(int padded_size) { return 2048 / padded_size; }
-
 // A partial softmax is recorded as a head's weighted sums, then the largest score and the total weight, twice.
 OPSMITH_INLINE constexpr int record_floats(int64_t head_size) { return static_cast<int>(head_size) + 4; }
 
@@ -114,7 +111,8 @@ inline DecodePlan plan_mma_decode(Type cache_type, const Heads& heads, int64_t t
   if (padded_head(heads.size) == kMaxMmaHead) blocks /= 2;
   // With more and smaller blocks at once, some load while the others start or finish.
   if (teams > blocks) plan.threads /= 2;
-  const int64_t rounds = ceil_div<int64_t>(visible, mma_keys_held(padded_head(heads.size)) * plan.threads / 32);
+  // As in SimtScan, a round is 256 bytes of keys and values for each thread.
+  const int64_t rounds = ceil_div<int64_t>(visible, plan.threads * 64 / padded_head(heads.size));
   plan.splits = splits_for(rounds, teams, blocks);
   return plan;
 }
@@ -135,6 +133,7 @@ inline bool is_vectorised(const Step& step, const Heads& heads) {
 inline AttentionPlan plan_attention(const Stack& stack, const Step& step, int architecture, int multiprocessors) {
   // Flash attention does not split the keys, so a few queries would leave most of the GPU idle.
   constexpr int64_t kMinFlashTokens = 17;
+  constexpr int64_t kMaxSmallKeys = 512;
   const Heads& heads = stack.heads();
   const Batch& batch = step.batches[0];
   const Type type = batch.cache.data.type;
@@ -150,8 +149,11 @@ inline AttentionPlan plan_attention(const Stack& stack, const Step& step, int ar
     if (has_mma && step.type == type) plan.flash_type = type;
   }
   const int64_t tokens = plan.flash_sequences > 0 ? std::max(batch.decodes, 1) : step.tokens();
-  plan.decode = (has_mma && heads.size <= kMaxMmaHead ? plan_mma_decode : plan_simt_decode)(
-      type, heads, tokens, max_visible(stack, step), 2 * multiprocessors);
+  const int64_t visible = max_visible(stack, step);
+  // With a multiprocessor for each query head and few keys, only latency counts, and the FMAs have less of it.
+  const bool is_small = tokens * heads.queries <= multiprocessors && visible <= kMaxSmallKeys;
+  plan.decode = (has_mma && heads.size <= kMaxMmaHead && !is_small ? plan_mma_decode : plan_simt_decode)(
+      type, heads, tokens, visible, 2 * multiprocessors);
   return plan;
 }
 

@@ -160,6 +160,7 @@ struct VisibleKeys {
     constexpr int kPageRun = 16;
     const int own_row = threadIdx.x / kVectors;
     const int column = threadIdx.x % kVectors * kPerVector<Operand>;
+    const unsigned slot_stride = cached.slot_stride();
     const char* runs[Keys / kPageRun];
 #pragma unroll
     for (int run = 0; run < Keys / kPageRun; ++run) {
@@ -171,7 +172,7 @@ struct VisibleKeys {
     for (int row = 0; row < Keys; row += kRowsAtOnce) {
       const int key = first + row + own_row;
       const bool valid = key >= begin && key < end && column < size;
-      const char* from = runs[row / kPageRun] + row % kPageRun * cached.slot_stride();
+      const char* from = runs[row / kPageRun] + row % kPageRun * slot_stride;
       Operand* target = to.at(row & ~7, own_row + (row & 7), 0, column);
       if (sizeof(Operand) == 2 || type == Type::kFloat32) {
         copy_async(reinterpret_cast<uint4*>(target), reinterpret_cast<const uint4*>(from + column * sizeof(Operand)),

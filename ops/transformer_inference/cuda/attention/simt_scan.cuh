@@ -1,6 +1,6 @@
 // Decode attention's pass over the keys in float32 FMAs, for any cache type and heads of up to 256, by kDecodeThreads
-// threads. `lanes` neighbouring lanes share a key, 8 elements each, and hold several keys and values in registers. Keys
-// are taken from the last one back, a round at a time.
+// threads. `lanes` neighbouring lanes share a key, 8 elements each, and hold a run of keys and values in registers.
+// Keys are taken from the last one back, a round at a time.
 #pragma once
 
 #include "cuda/attention/split_kv.cuh"
@@ -77,7 +77,7 @@ class SimtScan {
   // Leaves the warps' records in `room`, and ends with a barrier.
   __device__ __forceinline__ void run(const DecodeRoom& room, float scale) {
     const int size = own_.size;
-    if (own_.end > own_.end_of_cached() && group_ == 0 && element() < size) {
+    if (own_.has_staged_key() && group_ == 0 && element() < size) {
       keys_[0] = Stored::rounded(Wide::load(room.key + element()));
       values_[0] = Stored::rounded(Wide::load(room.value() + element()));
     }
@@ -114,7 +114,7 @@ class SimtScan {
 
   __device__ __forceinline__ int element() const { return member_ * kLaneElements; }
   __device__ __forceinline__ int round_keys() const { return kHeld * groups_; }
-  __device__ __forceinline__ int key_at(int top, int held) const { return top - 1 - held * groups_ - group_; }
+  __device__ __forceinline__ int key_at(int top, int held) const { return top - 1 - group_ * kHeld - held; }
 
   __device__ __forceinline__ static float dot(const Wide& query, const Stored& key) {
     float sum = 0;
@@ -129,18 +129,20 @@ class SimtScan {
   }
 
   __device__ __forceinline__ void load(int top) {
-    const auto is_valid = [&](int held) {
-      return key_at(top, held) >= own_.begin && key_at(top, held) < own_.end_of_cached() && element() < own_.size;
-    };
-    // All the pages are looked up before any key is waited for.
-    const char* rows[kHeld];
-#pragma unroll
-    for (int held = 0; held < kHeld; ++held) rows[held] = own_.cached.key(key_at(top, held), is_valid(held));
+    // A run lies in at most two pages, so two lookups serve it. Each gives the address that the run's last key would
+    // have in that page.
+    const int last = key_at(top, 0);
+    const int first = max(key_at(top, kHeld - 1), own_.begin);
+    const unsigned stride = own_.cached.slot_stride();
+    const char* upper = own_.cached.key(last, last >= first) + element() * sizeof(Element);
+    const char* lower = own_.cached.key(first, last >= first) + element() * sizeof(Element) + (last - first) * stride;
+    const int count = element() < own_.size ? last + 1 - first : 0;
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
+      const bool is_valid = held < count && (held > 0 || last < own_.end_of_cached);
+      const char* row = (held <= own_.cached.slot(last) ? upper : lower) - held * stride;
       const auto part = [&](int64_t offset) {
-        return is_valid(held) ? Stored::load(reinterpret_cast<const Element*>(rows[held] + offset) + element())
-                              : Stored{};
+        return is_valid ? Stored::load(reinterpret_cast<const Element*>(row + offset)) : Stored{};
       };
       keys_[held] = part(0);
       values_[held] = part(own_.cached.value_offset());

@@ -31,14 +31,13 @@ struct Team {
   int first_head;
   int heads;
   int split;
-  bool appends;
+  bool is_first;  // of its key head's teams
 
   __device__ __forceinline__ static Team numbered(int team, int split, const Heads& all, const DecodePlan& plan) {
     const int group = static_cast<int>(all.queries) / static_cast<int>(all.keys);
     const int teams = plan.teams_per_key(all);
     const int within = team % teams * plan.team_size;
-    return {team / teams, team / teams * group + within, min(plan.team_size, group - within), split,
-            within == 0 && split == 0};
+    return {team / teams, team / teams * group + within, min(plan.team_size, group - within), split, within == 0};
   }
 };
 
@@ -65,6 +64,7 @@ struct KeySplit : Team, QueryPlace {
   int size;   // of a head
   int begin;  // key; a split with no keys has begin >= end
   int end;
+  int end_of_cached;  // less than `end` if the last key is the token's own, which is staged
   CachedHead cached;
 
   __device__ __forceinline__ KeySplit(const Attention& job, const Batch& batch, const Team& team, int splits,
@@ -77,15 +77,16 @@ struct KeySplit : Team, QueryPlace {
         begin(batch.first_visible(position, job.scoring.window)),
         end(batch.end_of_visible(position)),
         cached(batch, job.layer, sequence, key_head) {
-    if (splits == 1) return;
-    const int keys = ceil_div(end - begin, splits);
-    begin += split * keys;
-    end = min(end, begin + keys);
+    if (splits > 1) {
+      const int keys = ceil_div(end - begin, splits);
+      begin += split * keys;
+      end = min(end, begin + keys);
+    }
+    end_of_cached = is_cached || begin >= end ? end : min(end, position);
   }
 
   __device__ __forceinline__ int warps() const { return threads / kWarpSize; }
-  // The split's keys from here on, which are one or none, are staged and not cached.
-  __device__ __forceinline__ int end_of_cached() const { return is_cached ? end : min(end, position); }
+  __device__ __forceinline__ bool has_staged_key() const { return end_of_cached < end; }
 
   __device__ __forceinline__ int64_t mask_row(const Mask& mask, int head) const {
     return mask.row(sequence, first_head + min(head, heads - 1), query);
@@ -131,11 +132,12 @@ __device__ __forceinline__ void stage_heads(const Attention& job, const KeySplit
   synchronize(own.threads);
 }
 
+// By the block's last threads, which have the least else to do.
 __device__ __forceinline__ void append_to_cache(const KeySplit& own, Type cache_type, const DecodeRoom& room) {
-  const int index = 4 * own.thread;
-  if (!own.appends || own.is_cached || index >= 2 * own.size) return;
+  const int index = 4 * (own.threads - 1 - own.thread);
+  if (!own.is_first || !own.has_staged_key() || index >= 2 * own.size) return;
   const bool is_value = index >= own.size;
-  store_quad<true>({own.cached.key(own.position) + (is_value ? own.cached.value_offset() : 0), cache_type},
+  store_quad<true>({own.cached.key(own.end_of_cached) + (is_value ? own.cached.value_offset() : 0), cache_type},
                    is_value ? index - own.size : index, 4, load_quad<true>(room.key + index, 4));
 }
 

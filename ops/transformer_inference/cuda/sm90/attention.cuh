@@ -4,7 +4,7 @@
 
 #include "cuda/attention/simt_scan.cuh"
 #include "cuda/sm90/exchange.cuh"
-#include "cuda/sm90/program.cuh"
+#include "cuda/sm90/ring.cuh"
 
 namespace opsmith::inference::sm90 {
 
@@ -12,13 +12,57 @@ inline int attention_floats(const DecodePlan& plan, int size) {
   return std::max(DecodeRoom::floats(plan, size), plan.splits * record_floats(size));
 }
 
-// The epilogue's warps bring the keys and values that the block starts with into the L2 cache.
-__device__ __forceinline__ void prefetch_keys(const BlockState& state, int layer, int thread) {
-  constexpr int kMaxBytes = 48 * 1024;
-  const KeySplit own = state.own_split(state.program.attention(layer), thread);
-  const auto bytes = static_cast<int>(own.size * size_of(state.program.plan.cache_type));
-  own.cached.prefetch(max(own.begin, own.end - kMaxBytes / bytes), own.end, bytes, thread, kFinishingThreads);
-}
+// A block's part in every layer's attention, at the start of its shared memory. It is worked out while the first
+// weights are on their way, since between the products each instruction is on the step's critical path.
+struct AttentionParts {
+  struct Part {
+    Attention job;
+    KeySplit split;
+    float* records;
+  };
+
+  Part layers[Program::kMaxLayers];
+  Mask masks[Step::kMaxBatches];
+  DecodePlan plan;
+  int room;        // in floats from here
+  uint64_t ready;  // an mbarrier for the producer
+
+  // By one thread, before a barrier.
+  __device__ __forceinline__ void initialize() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&ready)) : "memory");
+  }
+
+  // By the consumers. Ends with a barrier for them.
+  __device__ __forceinline__ void fill(const Program& program, const Thread& thread, const float* room_start) {
+    // Constant memory is quick only where a warp's lanes read few places.
+    const int layer = thread.warp + thread.lane * kWarps;
+    if (layer < program.layer_count) {
+      const Attention job = program.attention(layer);
+      const Batch& batch = program.batches[job.batch];
+      const QueryPlace place{0, 0, 0, batch.length(0) - 1, false};
+      layers[layer] = {job, KeySplit(job, batch, program.own_team(), program.plan.splits, place, 0, kThreads),
+                       program.at(program.records, layer)};
+    } else if (thread.lane == kWarpSize - 1 && thread.warp < Step::kMaxBatches) {
+      masks[thread.warp] = program.batches[thread.warp].mask;
+    }
+    if (threadIdx.x == 0) {
+      plan = program.plan;
+      room = static_cast<int>(room_start - reinterpret_cast<const float*>(this));
+    }
+    synchronize(kThreads);
+    if (threadIdx.x == 0)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&ready)) : "memory");
+  }
+
+  // What is the same for every step of one token is restated, so that it folds into the code.
+  __device__ __forceinline__ KeySplit split_for(int layer, unsigned thread) const {
+    KeySplit own = layers[layer].split;
+    static_cast<QueryPlace&>(own) = {0, 0, 0, own.position, false};
+    own.thread = thread;
+    own.threads = kThreads;
+    return own;
+  }
+};
 
 __device__ __forceinline__ void merge_splits(const float* records, int splits, int size, float* room, float* out,
                                              int thread) {
@@ -39,10 +83,10 @@ __device__ __forceinline__ void merge_splits(const float* records, int splits, i
 }
 
 template <class Element, int TeamSize>
-__device__ __forceinline__ void scan_keys(const BlockState& state, const Attention& job, const KeySplit& own,
+__device__ __forceinline__ void scan_keys(const AttentionParts& parts, const Attention& job, const KeySplit& own,
                                           const DecodeRoom& room) {
-  const int lanes = state.program.plan.lanes;
-  SimtScan<Element, TeamSize> scan(state.batches[job.batch].mask, own, lanes);
+  const int lanes = parts.plan.lanes;
+  SimtScan<Element, TeamSize> scan(parts.masks[job.batch], own, lanes);
   synchronize(kThreads);
   stage_heads(job, own, lanes, room, [](const float* head, const SlicePlace& place) {
     HeadSlice slice;
@@ -53,28 +97,28 @@ __device__ __forceinline__ void scan_keys(const BlockState& state, const Attenti
 }
 
 // A block has at most one split, and its room is that of the products' inputs.
-__device__ __forceinline__ void run_attention(const BlockState& state, int layer, float* floats) {
-  const Program& program = state.program;
-  const DecodePlan& plan = program.plan;
-  const Attention job = program.attention(layer);
-  const KeySplit own = state.own_split(job, Thread::fresh_index());
+__device__ __forceinline__ void run_attention(AttentionParts& parts, int layer) {
+  const DecodePlan& plan = parts.plan;
+  const Attention job = parts.layers[layer].job;
+  const KeySplit own = parts.split_for(layer, Thread::fresh_index());
+  float* floats = reinterpret_cast<float*>(&parts) + parts.room;
   const int size = own.size;
   const DecodeRoom room{floats, size, plan.team_size};
   with_element(plan.cache_type, [&](auto element) {
-    if (plan.team_size == 1) return scan_keys<decltype(element), 1>(state, job, own, room);
-    scan_keys<decltype(element), kMaxSimtTeam>(state, job, own, room);
+    if (plan.team_size == 1) return scan_keys<decltype(element), 1>(parts, job, own, room);
+    scan_keys<decltype(element), kMaxSimtTeam>(parts, job, own, room);
   });
 
   const auto out_of = [&](int head) { return job.out.as<float>() + (own.first_head + head) * size; };
   const auto records_of = [&](int head) {
-    return program.at(program.records, layer) + (own.first_head + head) * plan.splits * record_floats(size);
+    return parts.layers[layer].records + (own.first_head + head) * plan.splits * record_floats(size);
   };
+  append_to_cache(own, plan.cache_type, room);
   for_each_merged(own, room, [&](int head, int element, const Merged& merged) {
     if (plan.splits == 1) return publish(out_of(head) + element, merged.mean());
     float* record = records_of(head) + own.split * record_floats(size);
     merged.record(size, element, [&](int index, float value) { publish(record + index, value); });
   });
-  append_to_cache(own, plan.cache_type, room);
   for (int head = own.split; plan.splits > 1 && head < own.heads; head += plan.splits)
     merge_splits(records_of(head), plan.splits, size, floats, out_of(head), own.thread);
   synchronize(kThreads);

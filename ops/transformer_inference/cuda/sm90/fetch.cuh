@@ -1,7 +1,8 @@
-// The producer: one thread fills the ring with TMA bulk copies, and prefetches norms and biases into the L2 cache.
+// The producer: one thread fills the ring with TMA bulk copies, and prefetches norms, biases and keys into the L2
+// cache.
 #pragma once
 
-#include "cuda/sm90/ring.cuh"
+#include "cuda/sm90/attention.cuh"
 
 namespace opsmith::inference::sm90 {
 
@@ -31,6 +32,25 @@ __device__ __forceinline__ void expect_bytes(const Stage& stage, int bytes) {
 // Both ends are multiples of 16.
 __device__ __forceinline__ void prefetch_range(const void* from, int bytes) {
   if (from != nullptr && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// The keys and values that the block's attention starts with, a page at a time, if a head's slots are contiguous.
+__device__ __forceinline__ void prefetch_keys(const AttentionParts& parts, int layer) {
+  constexpr int kMaxBytes = 48 * 1024;
+  wait(parts.ready, 0);
+  const KeySplit& own = parts.layers[layer].split;
+  const CachedHead cached = own.cached;
+  const auto bytes = static_cast<int>(own.size * size_of(parts.plan.cache_type));
+  if (cached.slot_stride() != bytes) return;
+  const int begin = max(own.begin, own.end - kMaxBytes / bytes);
+#pragma unroll 1
+  for (int end = own.end; end > begin;) {
+    const int first = max(begin, end - 1 - cached.slot(end - 1));
+    const char* keys = cached.key(first);
+    prefetch_range(keys, (end - first) * bytes);
+    prefetch_range(keys + cached.value_offset(), (end - first) * bytes);
+    end = first;
+  }
 }
 
 __device__ __forceinline__ void fetch_phase(const Program& program, int layer, int phase, RingCursor& ring) {
@@ -66,11 +86,14 @@ __device__ __forceinline__ void fetch_phase(const Program& program, int layer, i
   }
 }
 
-__device__ __forceinline__ void fetch_all(const Program& program, RingCursor ring) {
+__device__ __forceinline__ void fetch_all(const Program& program, const AttentionParts& parts, RingCursor ring) {
   if (!is_elected()) return;
   for (int layer = 0; layer < program.layer_count; ++layer) {
 #pragma unroll 1
-    for (int phase = 0; phase < kPhases; ++phase) fetch_phase(program, layer, phase, ring);
+    for (int phase = 0; phase < kPhases; ++phase) {
+      fetch_phase(program, layer, phase, ring);
+      if (phase == kQkv && blockIdx.x < program.attending_blocks) prefetch_keys(parts, layer);
+    }
   }
 }
 

@@ -14,9 +14,9 @@
 namespace opsmith::inference::sm90 {
 namespace {
 
-// Shared memory holds the BlockState, the stages, two copies of a Scratch's floats, and then its inputs or attention's
-// room.
-constexpr int kStateBytes = ceil_div<int>(sizeof(BlockState), 128) * 128;
+// Shared memory holds the AttentionParts, the stages, two copies of a Scratch's floats, and then its inputs or
+// attention's room.
+constexpr int kPartsBytes = ceil_div<int>(sizeof(AttentionParts), 128) * 128;
 
 OPSMITH_INLINE int scratch_floats(const Program& program) {
   return (5 + program.sum_rows + kHeldStages * kBandRows) * kWarps;
@@ -28,7 +28,7 @@ int64_t bytes_beside_stages(const Program& program) {
   int slices = 0;
   for (const PhaseShape& shape : program.shapes) slices = std::max(slices, ceil_div(shape.slices, kGroup) * kGroup);
   const int attention = attention_floats(program.plan, static_cast<int>(program.heads.size));
-  return static_cast<int64_t>(kStateBytes + 2 * scratch_floats(program) * sizeof(float) +
+  return static_cast<int64_t>(kPartsBytes + 2 * scratch_floats(program) * sizeof(float) +
                               std::max(slices * sizeof(TokenSlice), attention * sizeof(float)));
 }
 
@@ -45,13 +45,13 @@ int stages_in_flight(const Program& program) {
 #if __CUDA_ARCH__ == 900 || !defined(__CUDA_ARCH__)
 
 struct SharedMemory {
-  BlockState* state;
+  AttentionParts* parts;
   char* stages;
 
   __device__ __forceinline__ SharedMemory() {
     extern __shared__ __align__(128) char bytes[];
-    state = reinterpret_cast<BlockState*>(bytes);
-    stages = bytes + kStateBytes;
+    parts = reinterpret_cast<AttentionParts*>(bytes);
+    stages = bytes + kPartsBytes;
   }
 
   __device__ __forceinline__ float* scratch_copy(const Program& own, int index) const {
@@ -64,28 +64,6 @@ struct SharedMemory {
             floats + 5 * kWarps};
   }
 };
-
-// From the copy of the program, or its many constants would be kept in registers through the products too.
-__device__ __forceinline__ void attend(int layer) {
-  const SharedMemory shared;
-  run_attention(*shared.state, layer, shared.room(shared.state->program));
-}
-
-// By all but the producer's warp. Ends with a barrier for them.
-__device__ __forceinline__ void set_state(BlockState& state, const Program& program, const Thread& thread) {
-  constexpr int kCallers = kThreads + kFinishingThreads;
-  if (thread.warp < kWarps) {
-    // Constant memory is quick only where a warp's lanes all read the same place.
-    for (int index = thread.warp; index < sizeof(Program) / 8; index += kWarps)
-      reinterpret_cast<uint64_t*>(&state.program)[index] = reinterpret_cast<const uint64_t*>(&program)[index];
-  } else if (const int index = threadIdx.x - kThreads; index < Step::kMaxBatches) {
-    state.batches[index] = program.batches[index];
-    state.positions[index] = state.batches[index].length(0) - 1;
-  } else if (index == kWarpSize) {
-    state.team = program.own_team();
-  }
-  asm volatile("bar.sync 4, %0;" ::"n"(kCallers) : "memory");
-}
 
 // Runs the products from one layer's attention to the next.
 template <class Stored>
@@ -108,25 +86,25 @@ __global__ void __launch_bounds__(kBlockThreads, 1) run_layers(const __grid_cons
   const Thread thread;
   const SharedMemory shared;
   RingCursor ring(shared.stages, program);
-  if (threadIdx.x == 0) ring.initialize();
+  if (threadIdx.x == 0) {
+    shared.parts->initialize();
+    ring.initialize();
+  }
   __syncthreads();
-  if (thread.warp == kBlockThreads / kWarpSize - 1) return fetch_all(program, ring);
-  set_state(*shared.state, program, thread);
+  if (thread.warp == kBlockThreads / kWarpSize - 1) return fetch_all(program, *shared.parts, ring);
   if (thread.warp >= kWarps) {
 #pragma unroll 1
-    for (unsigned index = 0; index < program.layer_count * kPhases; ++index) {
-      const int layer = index / kPhases;
-      const int phase = index % kPhases;
-      if (phase == kQkv && blockIdx.x < program.attending_blocks)
-        prefetch_keys(*shared.state, layer, threadIdx.x - kThreads);
-      finish_rows(program, layer, phase, threadIdx.x - kThreads, shared.scratch(program, phase));
-    }
+    for (unsigned index = 0; index < program.layer_count * kPhases; ++index)
+      finish_rows(program, index / kPhases, index % kPhases, threadIdx.x - kThreads,
+                  shared.scratch(program, index % kPhases));
     return;
   }
+  if (blockIdx.x < program.attending_blocks) shared.parts->fill(program, thread, shared.room(program));
   for (int layer = 0; layer <= program.layer_count; ++layer) {
     with_storage(program.coding, program.weight_type,
                  [&](auto stored) { multiply_up_to<decltype(stored)>(program, layer, ring); });
-    if (layer < program.layer_count && blockIdx.x < program.attending_blocks) attend(layer);
+    if (layer < program.layer_count && blockIdx.x < program.attending_blocks)
+      run_attention(*SharedMemory().parts, layer);
   }
 }
 

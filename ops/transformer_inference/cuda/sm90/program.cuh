@@ -163,17 +163,4 @@ struct Program {
 
 static_assert(sizeof(Program) <= 4096);
 
-// What a block keeps at the start of its shared memory.
-struct BlockState {
-  Program program;
-  Batch batches[Step::kMaxBatches];
-  int positions[Step::kMaxBatches];  // of the token
-  Team team;
-
-  __device__ __forceinline__ KeySplit own_split(const Attention& job, unsigned thread) const {
-    const QueryPlace place{0, 0, 0, positions[job.batch], false};
-    return {job, batches[job.batch], team, program.plan.splits, place, thread, kThreads};
-  }
-};
-
 }  // namespace opsmith::inference::sm90

@@ -19,6 +19,18 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Until an mbarrier's phase of parity `lap` is complete.
+__device__ __forceinline__ void wait(const uint64_t& barrier, uint32_t lap) {
+  while (true) {
+    uint32_t done = 0;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(&barrier)), "r"(lap)
+                 : "memory");
+    if (done != 0) return;
+  }
+}
+
 // A place in the ring. The fetching thread has one, and so has each multiplying warp.
 class RingCursor {
  public:
@@ -65,17 +77,6 @@ class RingCursor {
  private:
   __device__ __forceinline__ const Stage& at(int index) const {
     return *reinterpret_cast<const Stage*>(start_ + index * stride_);
-  }
-
-  __device__ __forceinline__ static void wait(const uint64_t& barrier, uint32_t lap) {
-    while (true) {
-      uint32_t done = 0;
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(done)
-                   : "r"(shared_address(&barrier)), "r"(lap)
-                   : "memory");
-      if (done != 0) return;
-    }
   }
 
   __device__ __forceinline__ void advance(int stages) {
