@@ -93,7 +93,7 @@ std::vector<Weight> weights_of(const model::Checkpoint& checkpoint, const Storag
 
 // The handles go before the memory that they point into.
 struct LoadedParts {
-  std::vector<std::shared_ptr<void>> memory;
+  runtime::Buffer memory;
   std::deque<runtime::OwnedHandle> handles;
 };
 
@@ -155,9 +155,8 @@ class Describer {
                   OpCaller::view(weight.scales, Type::kFloat32, {weight.rows(), weight.groups()}), weight.columns(),
                   vector(part.bias));
     }
-    TensorView floats = OpCaller::view(weight.data, weight.type, {weight.rows(), weight.columns()});
-    if (weight.is_column_major) floats.strides = {1, weight.rows()};
-    return make("matrix", floats, vector(part.bias));
+    return make("matrix", OpCaller::view(weight.data, weight.type, {weight.rows(), weight.columns()}),
+                vector(part.bias));
   }
 
   OpCaller op_;

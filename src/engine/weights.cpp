@@ -21,7 +21,6 @@
 #include "model/messages.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/device.hpp"
-#include "runtime/memory.hpp"
 
 namespace opsmith::engine {
 namespace {
@@ -121,7 +120,7 @@ class WeightLoader {
     }
   }
 
-  std::vector<std::shared_ptr<void>> load(std::vector<Weight>& weights, const OpProvider& provide) {
+  runtime::Buffer load(std::vector<Weight>& weights, const OpProvider& provide) {
     std::set<std::shared_ptr<InputFile>> files;
     for (const Weight& weight : weights) {
       total_ += static_cast<int64_t>(weight.source->bytes);
@@ -131,18 +130,14 @@ class WeightLoader {
     }
     advance(0);
 
-    std::vector<Weight*> copied;
-    for (Weight& weight : weights) {
-      if (!map(weight)) copied.push_back(&weight);
-    }
-    allocate(copied);
-    for (const Weight* weight : copied) fill(*weight);
+    allocate(weights);
+    for (const Weight& weight : weights) fill(weight);
     stream_.wait();
 
     for (const std::shared_ptr<InputFile>& file : files) {
       if (file->has_changed()) runtime::refuse(printable(to_utf8(file->path())) + " was changed while it was loaded");
     }
-    return kept_;
+    return memory_;
   }
 
  private:
@@ -154,20 +149,6 @@ class WeightLoader {
   void advance(int64_t bytes) {
     done_ += bytes;
     if (progress_) progress_(done_, total_);
-  }
-
-  bool map(Weight& weight) {
-    const model::StoredTensor& source = *weight.source;
-    if (!on_cpu_ || weight.quantization != nullptr || source.float_type() != weight.type || weight.rows() == 1) {
-      return false;
-    }
-    // No op writes a weight.
-    weight.data = const_cast<std::byte*>(source.file->map(source.offset, source.bytes));
-    if (weight.data == nullptr) return false;
-    weight.is_column_major = weight.is_transposed;
-    kept_.push_back(source.file);
-    advance(static_cast<int64_t>(source.bytes));
-    return true;
   }
 
   int64_t piece_rows(const Weight& weight) const {
@@ -192,7 +173,7 @@ class WeightLoader {
   }
 
   // One buffer holds them all: a GPU rounds each allocation up to 2 MiB, and a model that is too large fails at once.
-  void allocate(const std::vector<Weight*>& weights) {
+  void allocate(std::vector<Weight>& weights) {
     std::vector<std::pair<std::byte**, size_t>> offsets;
     size_t size = 0;
     const auto add = [&](std::byte*& address, size_t bytes) {
@@ -201,17 +182,16 @@ class WeightLoader {
     };
     size_t staged = 0;
     size_t encoded = 0;
-    for (Weight* weight : weights) {
-      add(weight->data, weight->rows() * weight->row_bytes());
-      staged = std::max(staged, piece_bytes(*weight));
-      if (weight->quantization == nullptr) continue;
-      add(weight->scales, weight->rows() * weight->groups() * sizeof(float));
-      encoded = std::max(encoded, piece_bytes(*weight));
+    for (Weight& weight : weights) {
+      add(weight.data, weight.rows() * weight.row_bytes());
+      staged = std::max(staged, piece_bytes(weight));
+      if (weight.quantization == nullptr) continue;
+      add(weight.scales, weight.rows() * weight.groups() * sizeof(float));
+      encoded = std::max(encoded, piece_bytes(weight));
     }
     require_room(size);
-    const runtime::Buffer buffer = allocator_.allocate(size);
-    kept_.push_back(buffer);
-    for (const auto& [address, offset] : offsets) *address = buffer.get() + offset;
+    memory_ = allocator_.allocate(size);
+    for (const auto& [address, offset] : offsets) *address = memory_.get() + offset;
     if (on_cpu_) return;
     for (Staging& staging : staging_) staging.buffer = allocator_.allocate_host(staged);
     if (encoded != 0) scratch_ = allocator_.allocate(encoded);
@@ -257,7 +237,7 @@ class WeightLoader {
   const LoadProgress& progress_;
   runtime::Stream stream_;
   std::map<const Quantization*, std::shared_ptr<const runtime::OpLibrary>> encoders_;
-  std::vector<std::shared_ptr<void>> kept_;
+  runtime::Buffer memory_;
   std::array<Staging, 2> staging_;
   runtime::Buffer scratch_;  // the floats that are being quantized
   int64_t done_ = 0;
@@ -266,9 +246,9 @@ class WeightLoader {
 
 }  // namespace
 
-std::vector<std::shared_ptr<void>> load_weights(std::vector<Weight>& weights, OpsmithDevice device,
-                                                const OpProvider& provide, runtime::Allocator& allocator,
-                                                const runtime::Resources& resources, const LoadProgress& progress) {
+runtime::Buffer load_weights(std::vector<Weight>& weights, OpsmithDevice device, const OpProvider& provide,
+                             runtime::Allocator& allocator, const runtime::Resources& resources,
+                             const LoadProgress& progress) {
   return WeightLoader(device, allocator, resources, progress).load(weights, provide);
 }
 

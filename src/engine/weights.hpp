@@ -3,11 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <vector>
 
 #include "engine/loader.hpp"
 #include "model/safetensors.hpp"
+#include "runtime/memory.hpp"
 
 namespace opsmith::engine {
 
@@ -27,10 +27,9 @@ struct Weight {
   Type type = Type::kFloat32;                  // of its floats, or of those that are quantized
   const Quantization* quantization = nullptr;  // null for floats
 
-  // Where it lies. Only what is mapped can be column-major.
+  // Where it lies, row-major.
   std::byte* data = nullptr;
   std::byte* scales = nullptr;
-  bool is_column_major = false;
 
   int64_t rows() const { return source->shape.size() == 1 ? 1 : source->shape[is_transposed ? 1 : 0]; }
   int64_t columns() const { return is_transposed ? source->shape.front() : source->shape.back(); }
@@ -40,11 +39,11 @@ struct Weight {
   }
 };
 
-// Sets where each weight lies, and returns what keeps that memory alive. On the CPU a matrix that already has its type
-// is mapped. The rest is read, converted and quantized a piece at a time, in the order given, so that the model is
-// never held twice. Throws Error for a value that cannot be converted, or a file that changes meanwhile.
-std::vector<std::shared_ptr<void>> load_weights(std::vector<Weight>& weights, OpsmithDevice device,
-                                                const OpProvider& provide, runtime::Allocator& allocator,
-                                                const runtime::Resources& resources, const LoadProgress& progress);
+// Sets where each weight lies, and returns that memory. They are read, converted and quantized a piece at a time, in
+// the order given, so that the model is never held twice. Throws Error for a value that cannot be converted, or a file
+// that changes meanwhile.
+runtime::Buffer load_weights(std::vector<Weight>& weights, OpsmithDevice device, const OpProvider& provide,
+                             runtime::Allocator& allocator, const runtime::Resources& resources,
+                             const LoadProgress& progress);
 
 }  // namespace opsmith::engine

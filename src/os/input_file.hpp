@@ -1,4 +1,5 @@
-// A large file that is read in pieces, or mapped. Failures throw Error with the path and the system's reason.
+// A large file that is read in pieces. Failures throw Error with the path and the system's reason.
+// It is never mapped: a mapping shows whatever is later written to its file, and raises SIGBUS past a new end.
 #pragma once
 
 #include <cstddef>
@@ -22,10 +23,6 @@ class InputFile {
 
   // Throws if the file ends sooner.
   void read(uint64_t offset, size_t bytes, void* to) const;
-
-  // One or more bytes of the file, read-only. They stay as they are while this object lives, even if the file is
-  // overwritten, cut short or removed. Null where the system cannot promise that: read them instead.
-  const std::byte* map(uint64_t offset, size_t bytes);
 
   // Whether it has been written since it was opened.
   bool has_changed() const;

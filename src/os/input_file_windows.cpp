@@ -1,6 +1,5 @@
 // The file is not shared for writing, so nobody can change it while it is open.
 #include <algorithm>
-#include <vector>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -11,8 +10,6 @@ namespace opsmith {
 
 struct InputFile::State {
   windows::Handle file;
-  windows::Handle section;
-  std::vector<void*> views;
 };
 
 InputFile::InputFile(const std::filesystem::path& file) : path_(file), state_(std::make_unique<State>()) {
@@ -30,9 +27,7 @@ InputFile::InputFile(const std::filesystem::path& file) : path_(file), state_(st
   size_ = uint64_t{facts.nFileSizeHigh} << 32 | facts.nFileSizeLow;
 }
 
-InputFile::~InputFile() {
-  for (void* view : state_->views) UnmapViewOfFile(view);
-}
+InputFile::~InputFile() = default;
 
 void InputFile::read(uint64_t offset, size_t bytes, void* to) const {
   for (size_t done = 0; done < bytes;) {
@@ -48,20 +43,6 @@ void InputFile::read(uint64_t offset, size_t bytes, void* to) const {
     if (count == 0) throw Error(to_utf8(path_) + " was cut short while it was read");
     done += count;
   }
-}
-
-const std::byte* InputFile::map(uint64_t offset, size_t bytes) {
-  if (!state_->section) {
-    state_->section = windows::Handle(CreateFileMappingW(state_->file.get(), nullptr, PAGE_READONLY, 0, 0, nullptr));
-  }
-  if (!state_->section) return nullptr;
-  SYSTEM_INFO system{};
-  GetSystemInfo(&system);
-  const size_t before = offset % system.dwAllocationGranularity;
-  const uint64_t start = offset - before;
-  void* view = MapViewOfFile(state_->section.get(), FILE_MAP_READ, static_cast<DWORD>(start >> 32),
-                             static_cast<DWORD>(start), before + bytes);
-  return view == nullptr ? nullptr : static_cast<const std::byte*>(state_->views.emplace_back(view)) + before;
 }
 
 bool InputFile::has_changed() const { return false; }

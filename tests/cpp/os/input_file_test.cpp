@@ -23,28 +23,17 @@ TEST(InputFile, ReadsAnyPieceAndNothingPastTheEnd) {
   EXPECT_TRUE(fails_saying("not a plain file", [&] { InputFile(tree / ""); }));
 }
 
-TEST(InputFile, KeepsAMappingWhenTheFileIsOverwritten) {
+TEST(InputFile, NoticesAWriter) {
   const Tree tree;
-  const std::string content = std::string(70001, 'a') + std::string(70000, 'b');
-  tree.write("file", content);
-  InputFile file(tree / "file");
-  const auto* mapped = reinterpret_cast<const char*>(file.map(70000, 70001));
-  if (mapped == nullptr) GTEST_SKIP() << "this file system grants no leases";
+  tree.write("file", "0123456789");
+  const InputFile file(tree / "file");
+  EXPECT_FALSE(file.has_changed());
   // Windows refuses the writer.
   const bool was_written = static_cast<bool>(std::ofstream(tree / "file") << "short" << std::flush);
-  EXPECT_EQ(std::string(mapped, 70001), content.substr(70000));
   EXPECT_EQ(file.has_changed(), was_written);
-  EXPECT_EQ(read_file(tree / "file"), was_written ? "short" : content);
 }
 
 #ifndef _WIN32
-TEST(InputFile, DoesNotMapAFileThatIsOpenForWriting) {
-  const Tree tree;
-  std::ofstream writer(tree / "file");
-  writer << "0123" << std::flush;
-  EXPECT_EQ(InputFile(tree / "file").map(0, 4), nullptr);
-}
-
 TEST(InputFile, FollowsALinkAndDoesNotWaitOnAPipe) {
   const Tree tree;
   tree.write("blob", "0123");

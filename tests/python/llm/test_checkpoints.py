@@ -1,8 +1,8 @@
 """Checkpoints in the forms that transformers and safetensors write. tests/cpp/model has the damaged ones."""
 
 import json
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -120,12 +120,31 @@ def test_a_value_that_cannot_be_stored_is_refused(tmp_path, device, value, optio
         opsmith.LLM(file.parent, device=device, **option)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Windows refuses the writer")
-def test_a_running_model_outlives_its_file(tmp_path):
+def test_a_running_model_outlives_its_file(tmp_path, device):
     model = saved(tmp_path, "Llama")
-    file = tmp_path / "model.safetensors"
-    llm = opsmith.LLM(tmp_path, device="cpu")
-    if str(file) not in Path("/proc/self/maps").read_text():
-        pytest.skip("this file system grants no leases")
-    file.write_bytes(b"cut short")
+    llm = opsmith.LLM(tmp_path, device=device)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
     assert_scores_like(llm, model)
+
+
+FORKS = """
+import os, pathlib, sys
+from opsmith import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], device="cpu")
+def show():
+    print(llm.generate([5, 6], SamplingParams(temperature=0, max_tokens=4))[0].outputs[0].token_ids, flush=True)
+show()
+if os.fork() == 0:
+    pathlib.Path(sys.argv[1], "model.safetensors").write_bytes(b"")
+    show()
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+def test_so_does_a_forked_child(tmp_path):
+    expected = saved(tmp_path, "Llama").generate(torch.tensor([[5, 6]]), max_new_tokens=4)[0, 2:].tolist()
+    printed = subprocess.check_output([sys.executable, "-c", FORKS, tmp_path], text=True, timeout=120)
+    assert printed.splitlines() == 2 * [str(expected)]
