@@ -58,6 +58,14 @@ std::optional<PagePool::Published> PagePool::find(PrefixId parent, std::span<con
   return std::nullopt;
 }
 
+void PagePool::withdraw(PageId page) {
+  Page& entry = pages_[page];
+  if (entry.prefix == 0) return;
+  const auto [first, end] = published_.equal_range(hash_(entry.parent, entry.tokens));
+  published_.erase(std::find_if(first, end, [&](const auto& item) { return item.second == page; }));
+  entry.prefix = 0;
+}
+
 uint64_t PagePool::hash_contents(PrefixId parent, std::span<const int32_t> tokens) {
   const std::string_view bytes(reinterpret_cast<const char*>(tokens.data()), tokens.size_bytes());
   return std::hash<std::string_view>{}(bytes) + static_cast<uint64_t>(parent);
@@ -75,11 +83,8 @@ void PagePool::grow_by(int64_t count) {
 }
 
 void PagePool::evict(PageId page) {
-  Page& entry = pages_[page];
-  const auto [first, end] = published_.equal_range(hash_(entry.parent, entry.tokens));
-  published_.erase(std::find_if(first, end, [&](const auto& item) { return item.second == page; }));
-  entry.prefix = 0;
-  lru_.erase(entry.lru_entry);
+  withdraw(page);
+  lru_.erase(pages_[page].lru_entry);
   free_.push_back(page);
 }
 

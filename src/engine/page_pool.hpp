@@ -45,6 +45,9 @@ class PagePool {
   Published publish(PageId page, PrefixId parent, std::span<const int32_t> tokens);
   std::optional<Published> find(PrefixId parent, std::span<const int32_t> tokens) const;
 
+  // Keeps a page that is in use from being found again. Its holders keep it.
+  void withdraw(PageId page);
+
   // How many `take` can be expected to give. Once memory has run out, that counts no new pages until the pool has
   // grown again or been empty.
   int64_t available() const { return (out_of_memory_ ? size() : limit_) - in_use(); }

@@ -139,6 +139,15 @@ void Scheduler::accept(Sequence& sequence, int32_t token) {
   tables_.advance(sequence);
 }
 
+void Scheduler::restart_unshared(const SequencePtr& sequence) {
+  for (const PageId page : std::span(sequence->pages).subspan(sequence->released_pages)) pool_.withdraw(page);
+  tables_.clear(*sequence);
+  sequence->root.reset();
+  sequence->pending = 0;
+  std::erase(running_, sequence);
+  enqueue(sequence);
+}
+
 void Scheduler::end(Sequence& sequence) {
   const Stage stage = std::exchange(sequence.stage, Stage::kEnded);
   tables_.clear(sequence);

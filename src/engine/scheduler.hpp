@@ -55,6 +55,9 @@ class Scheduler {
   // The first pending token of a sequence that has not ended.
   void accept(Sequence& sequence, int32_t token);
 
+  // Drops its pending tokens, withdraws its pages from the prefix cache, and queues it to be recomputed on its own.
+  void restart_unshared(const SequencePtr& sequence);
+
   // Frees its pages, at any stage. Harmless if it has ended.
   void end(Sequence& sequence);
 

@@ -41,6 +41,7 @@ struct Sequence {
   std::vector<int32_t> generated{};
   int64_t pending = 0;      // tokens that launched steps sample, and that the host has not read yet
   int32_t pending_row = 0;  // of the last of them, in its step
+  int64_t dropped = 0;      // tokens that were pending when it restarted, and are still to come
   int64_t computed = 0;
   std::vector<PageId> pages{};
   int64_t released_pages = 0;              // the first so many have left the sliding window, and their entries are 0

@@ -113,8 +113,15 @@ void StepLoop::collect(const Launch& launch, std::vector<Output>& outputs) {
     const int64_t row = rows++;
     Sequence& sequence = *chunk.sequence;
     if (sequence.stage == Sequence::Stage::kEnded) continue;  // while the step ran
-    if (picks.is_valid(row) || sequence.request->allows_invalid_scores) {
+    if (sequence.dropped > 0) {
+      --sequence.dropped;
+    } else if (picks.is_valid(row) || sequence.request->allows_invalid_scores) {
       outputs.push_back(accept(sequence, picks, row));
+    } else if (sequence.root && !options_.lockstep) {
+      // The fault may be another request's. Flash attention multiplies a hidden value by 0, so one that is not finite
+      // also spoils the tokens before it in its tile, whose pages are shared.
+      sequence.dropped = sequence.pending - 1;
+      scheduler_.restart_unshared(chunk.sequence);
     } else {
       const std::string message = "the scores for new token " + std::to_string(sequence.generated.size() + 1) +
                                   " are not finite, or allow no token; check the weights, or use a wider dtype";

@@ -323,6 +323,25 @@ TEST_P(Engines, InvalidScoresFailOnlyTheirSample) {
   EXPECT_TRUE((samples[{1, 0}]) == alone(tolerant, 0));
 }
 
+TEST_P(Engines, InvalidScoresDoNotSpreadThroughASharedPrefix) {
+  Tokens prompt(40, 1);
+  const Request good{.tokens = prompt, .params = {.repetition_penalty = 2, .n = 2, .seed = 1, .ignore_eos = true}};
+  prompt[35] = kNanToken;
+  for (const int64_t sequences : {1, 2, 8}) {
+    start({.max_sequences = sequences});
+    Samples samples = finish(engine_->add({greedy(prompt), good}), 3);
+    EXPECT_EQ((samples[{0, 0}].finish), Finish::kFailed);
+    for (const int32_t index : {0, 1}) EXPECT_TRUE((samples[{1, index}]) == alone(good, index));
+
+    // The cache recovers: the second of these computes only what follows the prefix.
+    expect_as_alone({good});
+    const int64_t before = engine_->stats().computed_tokens;
+    expect_as_alone({greedy(good.tokens, 1)});
+    EXPECT_EQ(engine_->stats().computed_tokens - before, 8);
+    EXPECT_EQ(engine_->stats().pages_in_use, 0);
+  }
+}
+
 TEST_P(Engines, AFailedStepFailsItsSamplesAndSharesNoPage) {
   start({.max_sequences = 1});
   Tokens prompt(40, 1);

@@ -6,7 +6,8 @@
 namespace opsmith::engine {
 
 inline constexpr int32_t kVocabulary = 40;
-// The model never picks these. After the one, a sequence's scores are invalid; a step with the other fails.
+// The model never picks these. The one spoils the values of its whole chunk, as in flash attention, and scores that see
+// those are invalid. A step with the other fails.
 inline constexpr int32_t kNanToken = kVocabulary;
 inline constexpr int32_t kFailingToken = kVocabulary + 1;
 

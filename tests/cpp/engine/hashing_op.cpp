@@ -81,11 +81,13 @@ int32_t forward(const OpsmithContext* context, const OpsmithValue* arguments, in
 
   int64_t row = 0;
   for (int64_t sequence = 0; sequence < lengths.number; ++sequence) {
-    const auto slot = [&](int64_t position) -> uint64_t& {
+    const auto slot = [&](int64_t position, bool of_value = false) -> uint64_t& {
       const int64_t page = table.at(sequence, position / cache.shape[4]);
-      const int64_t offset = page * cache.strides[2] + position % cache.shape[4] * cache.strides[4];
+      const int64_t offset =
+          page * cache.strides[2] + (of_value ? cache.strides[1] : 0) + position % cache.shape[4] * cache.strides[4];
       return *reinterpret_cast<uint64_t*>(static_cast<float*>(cache.data) + offset);
     };
+    const bool spoils = std::count(&tokens.at(starts.at(sequence)), &tokens.at(starts.at(sequence + 1)), kNanToken) > 0;
     for (int64_t index = starts.at(sequence); index < starts.at(sequence + 1); ++index) {
       const int64_t position = lengths.at(sequence) - (starts.at(sequence + 1) - index);
       int32_t token = tokens.at(index);
@@ -94,12 +96,15 @@ int32_t forward(const OpsmithContext* context, const OpsmithValue* arguments, in
       if (token == kFailingToken) return fail("the kernel has failed");
       const float frequency = frequencies.at<float>(frequencies.stride > 0 ? index : 0);
       uint64_t key = mix(mix(token, positions.at<int64_t>(index)), static_cast<uint64_t>(frequency));
+      bool invalid = spoils;
       for (int64_t seen = window > 0 ? std::max<int64_t>(position + 1 - window, 0) : 0; seen < position; ++seen) {
         key = key * 31 + slot(seen);
+        invalid |= slot(seen, true) != 0;
       }
       slot(position) = key;
+      slot(position, true) = spoils ? 1 : 0;
       if (row < rows.number && rows.at(row) == index) {
-        sample(kept(arguments[6].as.items[0]), row++, key, token == kNanToken);
+        sample(kept(arguments[6].as.items[0]), row++, key, invalid);
       }
     }
   }

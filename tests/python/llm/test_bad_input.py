@@ -6,10 +6,11 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import opsmith
 
-from .folders import VOCABULARY, assert_idle, greedy, tokens_of
+from .folders import VOCABULARY, assert_idle, greedy, token_lists, tokens_of
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,22 @@ def test_a_request_that_can_never_fit(llm, tiny, device):
         tokens_of(small, [[5], [5] * 200], greedy(4))
     assert_idle(small)
     assert tokens_of(small, [[5] * 20], greedy(4)) == [tiny.greedy([5] * 20, 4)]
+
+
+@pytest.mark.parametrize("skew", [1, 7])
+def test_scores_that_are_not_finite_do_not_spread(tiny, device, tmp_path, skew):
+    """The bad token follows a shared page, and `skew` moves it within attention's tiles."""
+    saved = tiny.copy(tmp_path / "copy")
+    tensors = load_file(tiny.folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"]).clone()
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].index_fill(0, torch.tensor(2), math.nan)
+    save_file(tensors, saved.folder / "model.safetensors")
+    (start,) = token_lists(96)
+    llm = saved.open(device, max_num_batched_tokens=64 + skew)
+    with pytest.raises(RuntimeError, match="not finite"):
+        tokens_of(llm, [start + 20 * [2]], greedy(4))
+    assert tokens_of(llm, [[*start, 5]], greedy(4)) == [tiny.greedy([*start, 5], 4)]
+    assert_idle(llm)
 
 
 def test_wrong_calls(llm):
