@@ -24,6 +24,7 @@ EngineOptions with_defaults(EngineOptions options, const Model& model, OpsmithDe
   const int64_t cpu_sequences = model.width < 1024 ? 32 : 64;
   options.max_step_tokens = options.max_step_tokens.value_or(on_cpu ? 512 : 4096);
   options.max_sequences = options.max_sequences.value_or(on_cpu ? cpu_sequences : 256);
+  options.page_size = options.page_size.value_or(on_cpu ? 16 : 32);
   options.runs_ahead = options.runs_ahead.value_or(!on_cpu);
 
   const auto require_positive = [](const std::string& name, std::optional<int64_t> value) {
@@ -32,9 +33,9 @@ EngineOptions with_defaults(EngineOptions options, const Model& model, OpsmithDe
   require_positive("the KV cache's size in bytes", options.kv_cache_bytes);
   require_positive("max_step_tokens", options.max_step_tokens);
   require_positive("max_sequences", options.max_sequences);
-  if (options.page_size < 16 || options.page_size > 65536 ||
-      !std::has_single_bit(static_cast<uint64_t>(options.page_size))) {
-    runtime::refuse("page_size must be a power of two from 16 to 65536, but is " + std::to_string(options.page_size));
+  if (const int64_t size = *options.page_size;
+      size < 16 || size > 65536 || !std::has_single_bit(static_cast<uint64_t>(size))) {
+    runtime::refuse("page_size must be a power of two from 16 to 65536, but is " + std::to_string(size));
   }
   if (options.noise && !options.lockstep) runtime::refuse("noise needs lockstep");
   return options;

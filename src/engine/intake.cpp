@@ -65,7 +65,7 @@ int64_t checked_max_length(const Request& request, int64_t prompt_length, const 
   const int64_t wanted = prompt_length + std::min(max_tokens.value_or(room), room - prompt_length);
 
   // The last token never enters the cache.
-  const int64_t page_size = intake.options.page_size;
+  const int64_t page_size = *intake.options.page_size;
   const auto pages = [&](int64_t length) { return pages_needed(length - 1, page_size, intake.model.window); };
   if (pages(wanted) <= intake.page_limit) return wanted;
   const int64_t least =

@@ -25,7 +25,7 @@ KvCache::KvCache(const Model& model, runtime::Allocator& allocator, runtime::Str
     : model_(model),
       allocator_(allocator),
       stream_(stream),
-      page_size_(options.page_size),
+      page_size_(*options.page_size),
       page_bytes_(model.layers * 2 * model.key_heads * page_size_ * model.head_size * size_of(model.type)) {
   const int64_t bytes =
       options.kv_cache_bytes ? *options.kv_cache_bytes : default_cache_bytes(allocator, stream.device());

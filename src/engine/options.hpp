@@ -15,8 +15,8 @@ struct EngineOptions {
   std::optional<int64_t> kv_cache_bytes{};
   std::optional<int64_t> max_step_tokens{};  // by default 512 on the CPU and 4,096 on a GPU
   std::optional<int64_t> max_sequences{};    // in one step; by default 32 or 64 on the CPU and 256 on a GPU
-  int64_t page_size = 16;                    // positions; a power of two from 16
-  bool shares_prefixes = true;               // among requests; the samples of one request always share
+  std::optional<int64_t> page_size{};  // positions, a power of two from 16; by default 16 on the CPU and 32 on a GPU
+  bool shares_prefixes = true;         // among requests; the samples of one request always share
   Type logits_type = Type::kFloat32;
 
   // The rest is for init_inference.

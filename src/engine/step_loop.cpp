@@ -31,7 +31,7 @@ StepLoop::StepLoop(const Model& model, runtime::Allocator& allocator, runtime::S
       options_(options),
       stream_(std::move(stream)),
       cache_(model, allocator, stream_, options),
-      pool_(options.page_size, cache_.page_limit(), [this](int64_t pages) { return cache_.grow(pages); }),
+      pool_(*options.page_size, cache_.page_limit(), [this](int64_t pages) { return cache_.grow(pages); }),
       scheduler_(pool_, {*options.max_sequences, model.window, options.lockstep}),
       runner_(model, allocator, stream_, options),
       token_budget_(*options.max_step_tokens) {}

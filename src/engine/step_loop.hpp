@@ -18,7 +18,7 @@ namespace opsmith::engine {
 
 class StepLoop {
  public:
-  // The options must have max_step_tokens, max_sequences and runs_ahead.
+  // The options must have max_step_tokens, max_sequences, page_size and runs_ahead.
   StepLoop(const Model& model, runtime::Allocator& allocator, runtime::Stream stream, const EngineOptions& options);
 
   void add(std::span<const SequencePtr> samples) { scheduler_.add(samples); }

@@ -38,17 +38,19 @@ def test_small_steps(tiny, device, alone, limits):
 
 
 def test_preemption(llm, tiny, device, alone):
-    small = tiny.open(device, kv_cache_memory_bytes=9 * llm.stats()["page_bytes"])
+    pages = 9 if device == "cpu" else 5
+    small = tiny.open(device, kv_cache_memory_bytes=pages * llm.stats()["page_bytes"])
     assert tokens_of(small, PROMPTS, PARAMS) == alone
     assert small.stats()["preemptions"] > 0
-    assert small.stats()["pages_allocated"] <= 9
+    assert small.stats()["pages_allocated"] <= pages
     assert_idle(small)
 
 
-def test_prefix_hits(llm, tiny):
-    start, *ends = token_lists(40, 3, 9, seed=1)
+def test_prefix_hits(llm, tiny, device):
+    """Only whole pages are shared: 16 tokens on the CPU, and 32 on a GPU."""
+    start, *ends = token_lists(56, 3, 9, seed=1)
     results = [llm.generate({"prompt_token_ids": start + end}, greedy(8))[0] for end in ends]
-    assert [result.num_cached_tokens for result in results] == [0, 32]
+    assert [result.num_cached_tokens for result in results] == [0, 48 if device == "cpu" else 32]
     assert [result.outputs[0].token_ids for result in results] == [tiny.greedy(start + end, 8) for end in ends]
 
 
