@@ -76,11 +76,18 @@ void read_columns(const Weight& weight, int64_t first, int64_t count, Element* t
   const int64_t rows = weight.rows();
   const int64_t columns = weight.columns();
   std::vector<Element> tile(std::min(count, kTileRows) * rows);
+  std::array<std::array<Element, kTileRows>, kTileRows> square{};
   for (int64_t start = first; start < first + count; start += kTileRows) {
     const int64_t width = std::min(first + count - start, kTileRows);
     read_values(weight, start * rows, width * rows, reinterpret_cast<std::byte*>(tile.data()));
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t index = 0; index < width; ++index) to[row * columns + start + index] = tile[index * rows + row];
+    // Through a small square, since the tile's rows often lie in one set of the cache.
+    for (int64_t top = 0; top < rows; top += kTileRows) {
+      const int64_t height = std::min(rows - top, kTileRows);
+      for (int64_t index = 0; index < width; ++index)
+        std::copy_n(&tile[index * rows + top], height, square[index].data());
+      for (int64_t row = 0; row < height; ++row) {
+        for (int64_t index = 0; index < width; ++index) to[(top + row) * columns + start + index] = square[index][row];
+      }
     }
   }
 }
