@@ -220,7 +220,12 @@ TEST_P(Engines, TokensDependOnNothingButTheRequest) {
            .page_size = seed > 20 ? 32 : 16,
            .shares_prefixes = seed % 5 != 0},
           seed % 3 == 2 ? 2 * seed - 3 : 0);
-    expect_as_alone(random_requests(seed, 12));
+    const std::vector<Request> requests = random_requests(seed, 12);
+    std::vector<Request> spoilers(seed % 2 * 3, greedy(Tokens(40, 0)));
+    for (Request& spoiler : spoilers) spoiler.tokens.push_back(kNanToken);
+    const std::vector<RequestId> spoiled = engine_->add(spoilers);
+    expect_as_alone(requests);
+    for (const RequestId id : spoiled) engine_->abort(id);
     const Stats stats = engine_->stats();
     EXPECT_EQ(stats.pages_in_use + stats.running + stats.waiting, 0);
     preemptions += stats.preemptions;
