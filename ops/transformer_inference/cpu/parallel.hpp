@@ -100,6 +100,6 @@ void project(const Context& context, const Projection& job, Type model_type, Scr
 void attend(const Context& context, const Attention& job, const Batch& batch, Scratch& scratch);
 
 // For column-major weights and at most kMaxPartialTokens tokens. The job's x is already normalised.
-void multiply_split_k(const Context& context, const Product& job);
+void multiply_split_k(const Context& context, const Product& product);
 
 }  // namespace opsmith::inference
