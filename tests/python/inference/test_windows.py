@@ -96,6 +96,13 @@ def test_a_stock_cache_that_may_have_dropped_positions(pair, device, filled):
     pair.assert_agree(continue_from_stock)
 
 
+@needs_sliding_layers
+def test_a_cache_with_a_window_of_one_is_left_to_the_stock_code(family, device):
+    pair = accelerate(tiny_model(device, family=family, **windows(1)))
+    with falls_back_once("window of one"):
+        pair.assert_agree(lambda model: decode(model, tokens(2, 8, device)))
+
+
 def held_bytes(cache):
     storages = [tensor.untyped_storage() for layer in cache.layers for tensor in (layer.keys, layer.values)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -24,6 +24,8 @@ def limits_of(layers: Sequence[Any], count: int) -> tuple[int | None, ...]:
         else None
         for layer in layers[:count]
     ]
+    if 0 in limits:
+        raise UnsupportedError("its cache has a window of one position, which transformers does not apply")
     return (*limits, *[None] * (count - len(limits)))
 
 
