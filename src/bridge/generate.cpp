@@ -47,9 +47,11 @@ class TorchCallbacks : public runtime::Allocator {
   // Call it with the GIL held. It throws if a callback has raised an error, unless that was for memory which the engine
   // has done without.
   void raise_kept(bool has_failed) {
-    if (!type_ || (!has_failed && PyErr_GivenExceptionMatches(type_.get(), PyExc_Exception) != 0)) return;
+    if (!type_) return;
     PyErr_Restore(type_.release(), value_.release(), traceback_.release());
-    throw PythonError();
+    // torch reports a lack of memory as a RuntimeError. A signal's handler may raise anything.
+    if (has_failed || PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw PythonError();
+    PyErr_Clear();
   }
 
  private:

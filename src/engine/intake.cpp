@@ -67,7 +67,8 @@ int64_t checked_max_length(const Request& request, int64_t prompt_length, const 
   // The last token never enters the cache.
   const int64_t page_size = *intake.options.page_size;
   const auto pages = [&](int64_t length) { return pages_needed(length - 1, page_size, intake.model.window); };
-  if (pages(wanted) <= intake.page_limit) return wanted;
+  // Lockstep stands in for transformers, where a limit may lie far beyond the stop token.
+  if (intake.options.lockstep || pages(wanted) <= intake.page_limit) return wanted;
   const int64_t least =
       max_tokens ? wanted : prompt_length + std::clamp<int64_t>(request.params.min_tokens, 1, room - prompt_length);
   if (pages(least) <= intake.page_limit) return intake.page_limit * page_size + 1;

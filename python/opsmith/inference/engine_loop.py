@@ -99,20 +99,25 @@ class Loop:
         # Only a table of positions has an end. The last token is never fed back, so it needs no position.
         self._limit = tables[1].rows if len(tables) > 1 else _NO_LIMIT
         self.max_length = self._limit + 1
+        most_tokens = max(1, min(options.most_tokens, self.max_length - self._longest))
         self.params = SimpleNamespace(
             temperature=options.temperature if options.do_sample else 0,
             top_k=options.top_k,
             top_p=max(options.top_p, sys.float_info.min),
             min_p=0,
             repetition_penalty=options.repetition_penalty,
-            max_tokens=min(options.most_tokens, self.max_length - self._longest),
-            min_tokens=max(0, min(options.fewest_tokens, options.most_tokens, self.max_length - self._longest)),
+            max_tokens=most_tokens,
+            min_tokens=max(0, min(options.fewest_tokens, most_tokens)),
             stop_token_ids=[token for token in options.stop_tokens if 0 <= token < head.rows],
             ignore_eos=False,
             n=1,
             seed=0,
             logprobs=None,
         )
+        try:
+            _bridge.check_sampling_params(self.params)
+        except (TypeError, ValueError) as refusal:
+            raise UnsupportedError(f"the engine does not take its options: {refusal}") from None
         self.noise = _Noise(len(prompts), head.rows, stack.device) if options.do_sample else None
         self._rows: list[list[int]] = []
 

@@ -69,7 +69,7 @@ def _unhandled_settings(config: Any) -> list[str]:
 
 
 def _tokens(value: Any) -> list[int]:
-    return [] if value is None else torch.as_tensor(value, device="cpu").flatten().tolist()
+    return [] if value is None else torch.as_tensor(value, device="cpu").long().flatten().tolist()
 
 
 def _or(value: Any, default: Any) -> Any:
@@ -110,6 +110,9 @@ def resolve(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Options:
     if mask is None and pad_tokens and pad_tokens[0] not in stop_tokens:
         mask = prompt != pad_tokens[0]
     if mask is not None:
+        # transformers adds a mask up to get the positions.
+        if (mask != mask.bool()).any():
+            raise UnsupportedError("its attention_mask holds other values than 0 and 1")
         mask = None if mask.all() else mask != 0
 
     sampling = bool(config.do_sample)

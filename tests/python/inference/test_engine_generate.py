@@ -9,6 +9,8 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 from transformers.generation.streamers import BaseStreamer
 
+from opsmith.inference.engine_loop import Loop
+
 from .families import SHAPED_LIKE_LLAMA, TRANSFORMERS, VOCABULARY, also_for, for_families
 from .helpers import (
     accelerate,
@@ -172,6 +174,13 @@ def test_a_limit_beyond_the_models_positions_is_fine_if_eos_comes_first(pair, de
     assert_own_loop_agrees(pair, ids, eos_token_id=greedy_continuation(pair, ids)[0][3], max_new_tokens=10**12)
 
 
+@for_families("Llama")
+def test_a_limit_beyond_any_memory_is_fine_if_eos_comes_first(family, device):
+    pair = accelerate(tiny_model(device, family=family, num_key_value_heads=4, head_dim=64))
+    ids = tokens(1, 5, device)
+    assert_own_loop_agrees(pair, ids, eos_token_id=greedy_continuation(pair, ids)[0][3], max_new_tokens=sys.maxsize)
+
+
 @pytest.mark.parametrize("penalty", [0.6, 1.5])
 @also_for("Llama")
 def test_greedy_with_a_repetition_penalty(pair, device, penalty):
@@ -267,6 +276,34 @@ def test_an_error_in_the_streamer_leaves_the_engine_usable(pair, device):
     assert_own_loop_agrees(pair, tokens(1, 5, device), max_new_tokens=8)
 
 
+def failing_once(error):
+    """The engine asks again for less when it gets no memory for a step."""
+    allocate, errors = Loop.allocate, [error]
+
+    def fail_or_allocate(loop, size, on_host):
+        if on_host and errors:
+            raise errors.pop()
+        return allocate(loop, size, on_host)
+
+    return mock.patch.object(Loop, "allocate", fail_or_allocate)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_a_signals_error_is_not_taken_for_a_lack_of_memory(pair, device, error):
+    with failing_once(error), pytest.raises(error):
+        pair.engine.generate(tokens(1, 5, device), max_new_tokens=8)
+    assert_own_loop_agrees(pair, tokens(1, 5, device), max_new_tokens=8)
+
+
+def test_a_lack_of_memory_that_has_passed_is_forgotten(pair, device):
+    options = {"do_sample": True, "max_new_tokens": 8}
+    with failing_once(torch.cuda.OutOfMemoryError):
+        assert_own_loop_agrees(pair, tokens(1, 5, device), **options)
+    pair.fast.lm_head.weight[0] = torch.nan
+    with failing_once(torch.cuda.OutOfMemoryError), pytest.raises(RuntimeError, match="cannot sample"):
+        pair.engine.generate(tokens(1, 5, device), **options)
+
+
 def test_keywords_override_a_generation_config_without_changing_it(pair, device):
     config = GenerationConfig(max_new_tokens=9, **XTTS_SAMPLING)
     original = config.to_dict()
@@ -314,6 +351,11 @@ class StopAtNineTokens(StoppingCriteria):
         {"suppress_tokens": list(range(150))},
         {"forced_eos_token_id": 3},
         {"use_cache": False},
+        {"do_sample": True, "top_p": 1.5},
+        {"do_sample": True, "top_k": 10**30},
+        {"do_sample": True, "temperature": float("inf")},
+        {"min_length": 8.0},
+        {"eos_token_id": 3.0, "pad_token_id": 0.0},
         {"logits_processor": LogitsProcessorList([lambda ids, scores: -scores])},
         {"stopping_criteria": StoppingCriteriaList([StopAtNineTokens()])},
         {"prefix_allowed_tokens_fn": lambda row, ids: [4, 5, 6]},
@@ -324,6 +366,13 @@ def test_other_options_give_the_models_result(pair, device, options):
     ids = tokens(1, 5, device)
     options = {"max_new_tokens": 20, "pad_token_id": 0, **options}
     assert_close(generate(pair.engine, ids, **options), generate(pair.stock, ids, **options))
+
+
+@for_families("Llama")
+def test_a_mask_of_other_values_than_0_and_1(pair, device):
+    ids, mask = left_padded([0, 2], 6, device)
+    options = {"attention_mask": 5 * mask, "max_new_tokens": 8}
+    assert_close(pair.engine.generate(ids, **options), pair.stock.generate(ids, **options))
 
 
 def test_other_options_in_the_models_generation_config_count_too(pair, device):
