@@ -92,6 +92,7 @@ template <class Convert>
 auto each_of(const Ref& sequence, Convert convert) {
   const Ref items = Ref::take(PySequence_Tuple(sequence.get()));
   std::vector<decltype(convert(nullptr))> converted;
+  converted.reserve(static_cast<size_t>(PyTuple_Size(items.get())));
   for (Py_ssize_t index = 0; index < PyTuple_Size(items.get()); ++index)
     converted.push_back(convert(PyTuple_GetItem(items.get(), index)));
   return converted;

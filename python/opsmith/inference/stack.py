@@ -10,9 +10,6 @@ from opsmith.inference.caches.kv_cache import KvCache
 from opsmith.inference.description import BlockDescription, Norm, Projection, Rotation, StackDescription
 from opsmith.inference.matrix import matrices_alike, vector
 
-# A prompt of more tokens gets a workspace of its own, which is freed at once.
-_MOST_TOKENS_OF_KEPT_WORKSPACE = 64
-
 
 def bind_norm(op: Any, norm: Norm) -> Any:
     if norm.bias is None:
@@ -65,8 +62,7 @@ class Stack:
         """For decoding on a GPU each stream keeps one, because a step's graph holds its address."""
         sequences, queries, _ = x.shape
         size = self.op.workspace_size(self.handle, sequences * queries)
-        is_long_prompt = queries > 1 and sequences * queries > _MOST_TOKENS_OF_KEPT_WORKSPACE
-        if not x.is_cuda or is_long_prompt or torch.cuda.is_current_stream_capturing():
+        if not x.is_cuda or queries > 1 or torch.cuda.is_current_stream_capturing():
             return torch.empty(size, dtype=torch.float32, device=self.device)
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         workspace = self._workspaces.get(stream)

@@ -98,7 +98,8 @@ def test_a_stock_cache_that_may_have_dropped_positions(pair, device, filled):
 
 @needs_sliding_layers
 def test_a_cache_with_a_window_of_one_is_left_to_the_stock_code(family, device):
-    pair = accelerate(tiny_model(device, family=family, **windows(1)))
+    # On a GPU, torch's attention refuses the mask that transformers makes for it.
+    pair = accelerate(tiny_model(device, family=family, attn_implementation="eager", **windows(1)))
     with falls_back_once("window of one"):
         pair.assert_agree(lambda model: decode(model, tokens(2, 8, device)))
 

@@ -46,6 +46,7 @@ __device__ __forceinline__ void wgmma_finish(float (&sums)[Count]) {
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+// NOLINTBEGIN(bugprone-macro-parentheses): every argument is a literal, and some are pasted into names.
 #define OPSMITH_SUMS_4(AT) "+f"(sums[AT]), "+f"(sums[AT + 1]), "+f"(sums[AT + 2]), "+f"(sums[AT + 3])
 #define OPSMITH_SUMS_16(AT) OPSMITH_SUMS_4(AT), OPSMITH_SUMS_4(AT + 4), OPSMITH_SUMS_4(AT + 8), OPSMITH_SUMS_4(AT + 12)
 #define OPSMITH_SUMS_32 OPSMITH_SUMS_16(0), OPSMITH_SUMS_16(16)
@@ -86,6 +87,7 @@ __device__ __forceinline__ void wgmma(float (&sums)[Count], const uint4& weights
   OPSMITH_FROM_REGISTERS(256, 128, "{%128, %129, %130, %131}, %132, %133, 1, 1, 0")
 #undef OPSMITH_FROM_REGISTERS
 }
+// NOLINTEND(bugprone-macro-parentheses)
 
 #undef OPSMITH_WGMMA
 #undef OPSMITH_SUMS_128
