@@ -1,6 +1,8 @@
 // Spreads the CPU kernels over the caller's threads.
 #include "backend.hpp"
 
+#include <span>
+
 #include "cpu/parallel.hpp"
 
 namespace opsmith::inference {
@@ -30,6 +32,17 @@ struct StepJobs {
   void operator()(const Projection& job) const { project(context, job, step.type, scratch); }
 
   void operator()(const Attention& job) const { attend(context, job, step.batches[job.batch], scratch); }
+
+  // Beside 16-bit logits, the head reads the hidden state that a dense step would have returned. So the two give the
+  // same logits, and one seed the same tokens.
+  void operator()(const Normalization& job) const {
+    run(context, job);
+    if (job.rows == nullptr) return;
+    with_element(step.logits.type, [&](auto element) {
+      for (float& value : std::span(job.out.as<float>(), static_cast<size_t>(job.tokens * job.norm.width)))
+        value = widen(round_to<decltype(element)>(value));
+    });
+  }
 
   void operator()(const Conversion& job) const {
     kernels_for(context).convert({const_cast<float*>(job.from)}, job.to, job.count);

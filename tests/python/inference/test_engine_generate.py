@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 from transformers.generation.streamers import BaseStreamer
 
+import opsmith
 from opsmith.inference.engine_loop import Loop
 
 from .families import SHAPED_LIKE_LLAMA, TRANSFORMERS, VOCABULARY, also_for, for_families
@@ -217,6 +218,14 @@ def test_top_p_cuts_equal_scores_where_stock_does(device, top_k):
     model.lm_head.weight.copy_(torch.eye(64)[torch.arange(VOCABULARY) % 3])
     options = {"do_sample": True, "top_k": top_k, "top_p": 0.6, "max_new_tokens": 16}
     assert_own_loop_agrees(accelerate(model), tokens(3, 5, device), **options)
+
+
+def test_in_bfloat16_the_cpu_draws_the_tokens_of_the_models_own_generate():
+    model = tiny_model("cpu", family="Llama", vocab_size=20000, num_hidden_layers=1)
+    engine = opsmith.init_inference(model, torch.bfloat16)
+    ids, options = tokens(8, 1, "cpu"), {"do_sample": True, "temperature": 0.5, "max_new_tokens": 40}
+    with in_our_loop(engine):
+        assert_close(generate(engine, ids, **options), generate(model, ids, **options))
 
 
 def test_sampling_from_gpt2s_vocabulary(device):
