@@ -47,8 +47,10 @@ test_on_older_versions() {
   done
   python=$(need_python 3.10)
   need_environment build/oldest "$python" oldest
-  # The tests that are left out are those of the program, which uses neither torch nor transformers.
-  run_pytest build/oldest "${OP_TESTS[@]}" tests/python/dropin tests/python/test_{bridge_*,loader}.py
+  # Left out are the program, which uses neither torch nor transformers, and the long sweeps of the inference kernels'
+  # shapes, where torch is only the reference.
+  run_pytest build/oldest "${OP_TESTS[@]}" tests/python/dropin tests/python/test_{bridge_*,loader}.py \
+    --ignore=tests/python/kernels/test_{cpu_prompts,forward,gemm,layouts,llama_step,multiply,one_token}.py
 }
 
 # Usage: test_without_torch FOLDER PYTHON   Installs the extra `llm` alone, as a user does.

@@ -220,8 +220,9 @@ def test_top_p_cuts_equal_scores_where_stock_does(device, top_k):
     assert_own_loop_agrees(accelerate(model), tokens(3, 5, device), **options)
 
 
-def test_in_bfloat16_the_cpu_draws_the_tokens_of_the_models_own_generate():
-    model = tiny_model("cpu", family="Llama", vocab_size=20000, num_hidden_layers=1)
+@for_families("Llama")
+def test_in_bfloat16_the_cpu_draws_the_tokens_of_the_models_own_generate(family):
+    model = tiny_model("cpu", family=family, vocab_size=20000, num_hidden_layers=1)
     engine = opsmith.init_inference(model, torch.bfloat16)
     ids, options = tokens(8, 1, "cpu"), {"do_sample": True, "temperature": 0.5, "max_new_tokens": 40}
     with in_our_loop(engine):
@@ -364,7 +365,7 @@ class StopAtNineTokens(StoppingCriteria):
         {"do_sample": True, "top_k": 10**30},
         {"do_sample": True, "temperature": float("inf")},
         {"min_length": 8.0},
-        {"eos_token_id": 3.0, "pad_token_id": 0.0},
+        {"eos_token_id": [3.0], "pad_token_id": 0.0},
         {"logits_processor": LogitsProcessorList([lambda ids, scores: -scores])},
         {"stopping_criteria": StoppingCriteriaList([StopAtNineTokens()])},
         {"prefix_allowed_tokens_fn": lambda row, ids: [4, 5, 6]},
