@@ -12,6 +12,7 @@
 #include "bridge/requests.hpp"
 #include "engine/engine.hpp"
 #include "engine/loader.hpp"
+#include "model/cast.hpp"
 #include "probe/driver.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/device.hpp"
@@ -85,9 +86,7 @@ engine::LoadOptions to_load_options(PyObject* options) {
       .weights = to_string(attribute(options, "weights").get()),
       .max_model_len = to_optional_count(attribute(options, "max_model_len").get(), "max_model_len")};
   const std::string dtype = to_string(attribute(options, "dtype").get());
-  for (const Type type : {Type::kFloat32, Type::kFloat16, Type::kBfloat16}) {
-    if (dtype == name_of(type)) load.dtype = type;
-  }
+  load.dtype = model::float_type_named(dtype);
   if (!load.dtype && dtype != "auto") {
     runtime::refuse("dtype must be float32, float16, bfloat16 or auto, but is " + dtype);
   }

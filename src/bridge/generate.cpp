@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "bridge/handle_object.hpp"
 #include "bridge/requests.hpp"
 #include "engine/engine.hpp"
+#include "model/cast.hpp"
 #include "runtime/call_error.hpp"
 #include "runtime/isa.hpp"
 
@@ -99,10 +101,9 @@ auto each_of(const Ref& sequence, Convert convert) {
 }
 
 Type float_type_of(PyObject* loop, const char* name) {
-  const std::string given = to_string(attribute(loop, name).get());
-  return given == name_of(Type::kFloat32)   ? Type::kFloat32
-         : given == name_of(Type::kFloat16) ? Type::kFloat16
-                                            : Type::kBfloat16;
+  const std::optional<Type> type = model::float_type_named(to_string(attribute(loop, name).get()));
+  if (!type) raise(PyExc_TypeError, std::string("the loop's ") + name + " must be a float type");
+  return *type;
 }
 
 // The loop keeps the handle alive.
