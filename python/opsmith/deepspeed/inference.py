@@ -102,7 +102,7 @@ def _accelerate(model: Any, settings: Settings) -> Any:
     import torch
 
     from opsmith.inference import engine, native
-    from opsmith.inference.stored.converting import lossless_format
+    from opsmith.inference.converting import lossless_format
 
     on_gpu = torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else None

@@ -3,8 +3,8 @@
 from opsmith.inference import version1
 from opsmith.inference.engine import Engine, init_inference, restore
 from opsmith.inference.patching.override import unpickle_module, unpickle_override
-from opsmith.inference.stored.state_dicts import decode_state
-from opsmith.inference.stored.weight import unpickle_weight
+from opsmith.quant.stored.state_dicts import decode_state
+from opsmith.quant.stored.weight import unpickle_weight
 
 __all__ = ["Engine", "init_inference", "restore"]
 

@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 from opsmith import architectures
-from opsmith.inference import generation, native, stats
+from opsmith.inference import converting, generation, native, stats
 from opsmith.inference.families import rope
 from opsmith.inference.patching.forward import StackForward, accelerate_stack
 from opsmith.inference.patching.head import accelerate_head
 from opsmith.inference.patching.override import override_of
 from opsmith.inference.speech import xtts
-from opsmith.inference.stored import converting
 
 _Result = TypeVar("_Result")
 

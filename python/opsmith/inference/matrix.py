@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from opsmith.inference.description import Projection, UnsupportedError
-from opsmith.inference.stored.store import Store
-from opsmith.inference.stored.weight import StoredWeight
 from opsmith.quant import QuantizedTensor
+from opsmith.quant.stored.store import Store
+from opsmith.quant.stored.weight import StoredWeight
 
 
 def vector(parameter: nn.Parameter) -> Tensor:

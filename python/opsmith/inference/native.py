@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from opsmith.inference.stored.weight import StoredWeight
 from opsmith.loader import load
+from opsmith.quant.stored.weight import StoredWeight
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Any other subclass may give operations a meaning of its own.

@@ -12,9 +12,9 @@ from opsmith.inference.patching.forward import StackForward
 from opsmith.inference.patching.head import HeadForward
 from opsmith.inference.patching.override import Override
 from opsmith.inference.speech.xtts import XttsGenerate
-from opsmith.inference.stored.state_dicts import decode_state
-from opsmith.inference.stored.store import Store
-from opsmith.inference.stored.weight import StoredWeight, unpickle_weight
+from opsmith.quant.stored.state_dicts import decode_state
+from opsmith.quant.stored.store import Store
+from opsmith.quant.stored.weight import StoredWeight, unpickle_weight
 
 
 class _Unused:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import opsmith
-from opsmith.inference.stored import weight as stored_weight
+from opsmith.quant.stored import weight as stored_weight
 
 from .helpers import assert_close, decode, falls_back_once, randomize, tokens
 from .quantized import assert_same_state, quantize_pair, round_to, small_model, stored_formats

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import prune
 
 import opsmith
-from opsmith.inference.stored.store import Store
+from opsmith.quant.stored.store import Store
 
 from .helpers import (
     MatrixProducts,

@@ -21,7 +21,7 @@ from opsmith.inference.patching import modes, provenance, untouched
 from opsmith.inference.patching.override import Override, has_own_method, override_of
 from opsmith.inference.patching.watch import Watch
 from opsmith.inference.runner import Runner
-from opsmith.inference.stored.weight import StoredWeight
+from opsmith.quant.stored.weight import StoredWeight
 
 _GRADIENTS = "the call records gradients: use torch.no_grad() or torch.inference_mode() if it needs none"
 _OLD_WINDOW = "the sequence has outgrown a sliding window, which this version of transformers applies unevenly"

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from opsmith import _bridge
-from opsmith.inference.stored.weight import StoredWeight
+from opsmith.quant.stored.weight import StoredWeight
 
 _version_of = operator.attrgetter("_version")
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opsmith.inference.stored.decoded import DecodedWeight
-from opsmith.inference.stored.weight import StoredWeight
+from opsmith.quant.stored.decoded import DecodedWeight
+from opsmith.quant.stored.weight import StoredWeight
 
 
 def start_decoding(module: nn.Module) -> None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from opsmith.inference.stored import operators
-from opsmith.inference.stored.store import Store
+from opsmith.quant.stored import operators
+from opsmith.quant.stored.store import Store
 
 
 class StandInTensor(Tensor):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from opsmith.inference.stored import operators
-from opsmith.inference.stored.decoded import DecodedWeight, StandInTensor
-from opsmith.inference.stored.store import Store, quantize_finite
 from opsmith.quant import QuantizedTensor
+from opsmith.quant.stored import operators
+from opsmith.quant.stored.decoded import DecodedWeight, StandInTensor
+from opsmith.quant.stored.store import Store, quantize_finite
 
 _PICKLE_VERSION = 2
 _aten = torch.ops.aten

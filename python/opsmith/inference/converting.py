@@ -10,10 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from opsmith.inference import families, native
 from opsmith.inference.patching.override import override_of
-from opsmith.inference.stored import state_dicts
-from opsmith.inference.stored.store import QUANTIZED, SIXTEEN_BITS, Store, is_finite
-from opsmith.inference.stored.weight import StoredWeight
 from opsmith.quant.formats import find_format, load_op
+from opsmith.quant.stored import state_dicts
+from opsmith.quant.stored.store import QUANTIZED, SIXTEEN_BITS, Store, is_finite
+from opsmith.quant.stored.weight import StoredWeight
 
 FORMATS = (*SIXTEEN_BITS, *QUANTIZED)
 # The head is a large share of what a token reads, and its errors reach the logits undamped.
