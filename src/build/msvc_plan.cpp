@@ -51,13 +51,14 @@ bool is_plain_define(const std::string& define) {
 
 // nvcc runs its stages through cmd.exe, and reads its arguments in the system's code page. So it compiles a stand-in
 // that holds any awkward macro and includes the source, and the folders reach cl in INCLUDE.
-Command nvcc_compile(const Unit& unit, const Toolchain& toolchain, const std::string& stem, Plan& plan) {
+Command nvcc_compile(const Blueprint& blueprint, const Unit& unit, const Toolchain& toolchain, const std::string& stem,
+                     Plan& plan) {
   // Without --use-local-env it would run vcvars again for each source, and might get another toolset.
   Command command = {to_utf8(toolchain.toolkit.nvcc), "-ccbin", toolchain.compiler.command[0], "--use-local-env",
                      "--diag-suppress=221,222"};  // INFINITY again
   for (const char* flag : kAlways) command.push_back(std::string("-Xcompiler=") + flag);
   append(command, flags_for_nvcc_with_cl(unit.flags, toolchain.compiler.number));
-  append(command, gencode_arguments(toolchain));
+  append(command, gencode_arguments(toolchain, blueprint.feature_cap));
 
   std::string text;
   for (std::string define : unit.defines) {
@@ -125,7 +126,7 @@ Plan make_msvc_plan(const Blueprint& blueprint, const Toolchain& toolchain, cons
     const std::string stem = unit_stem(plan);
     Command command;
     if (cuda) {
-      command = nvcc_compile(unit, toolchain, stem, plan);
+      command = nvcc_compile(blueprint, unit, toolchain, stem, plan);
       if (blueprint.records_inputs) append(command, {"-MD", "-MF", stem + ".d"});
     } else {
       command = cl_compile(blueprint, unit, cl);

@@ -79,7 +79,7 @@ Command nvcc_compile(const Blueprint& blueprint, const Unit& unit, const Toolcha
 
   Command command = {to_utf8(toolchain.toolkit.nvcc), "-ccbin", toolchain.compiler.command[0]};
   append(command, unit.flags);
-  append(command, gencode_arguments(toolchain));
+  append(command, gencode_arguments(toolchain, blueprint.feature_cap));
   append(command, {"-Xcompiler=@" + stem + ".rsp", "-c", stand_in});
   return command;
 }
@@ -204,6 +204,14 @@ Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend bac
   return blueprint;
 }
 
+Blueprint with_feature_cap(Blueprint blueprint, int capability) {
+  if (capability == 0) return blueprint;
+  blueprint.feature_cap = capability;
+  // The macro gives the library a content key of its own.
+  for (Unit& unit : blueprint.units) unit.defines.push_back("OPSMITH_FEATURE_CAP=" + std::to_string(capability));
+  return blueprint;
+}
+
 Strings preprocessor_arguments(const Blueprint& blueprint, const Unit& unit) {
   Strings arguments;
   for (const fs::path& folder : blueprint.include_path) arguments.push_back("-I" + to_utf8(folder));
@@ -236,14 +244,21 @@ std::string unit_stem(const Plan& plan) {
 
 std::string label_of(const Unit& unit) { return unit.isa.empty() ? unit.source : unit.source + " for " + unit.isa; }
 
-Strings gencode_arguments(const Toolchain& toolchain) {
+Strings gencode_arguments(const Toolchain& toolchain, int feature_cap) {
   // sm_90's machine code runs on no other capability, so it may as well have that one's own instructions (wgmma).
   std::vector<Architecture> codes = toolchain.architectures;
-  std::replace(codes.begin(), codes.end(), Architecture{90}, Architecture{90, 'a'});
+  const auto is_capped = [&](const Architecture& code) { return feature_cap != 0 && code.capability > feature_cap; };
+  for (Architecture& code : codes) {
+    if (is_capped(code)) {
+      code = {code.ptx ? feature_cap : code.capability, '\0', code.ptx};
+    } else if (code == Architecture{90}) {
+      code.suffix = 'a';
+    }
+  }
   sort_and_merge(codes);
   Strings arguments;
   for (const Architecture& code : codes) {
-    const Architecture source{code.capability, code.suffix, true};
+    const Architecture source{is_capped(code) ? feature_cap : code.capability, code.suffix, true};
     arguments.push_back("-gencode=arch=" + name_of(source) + ",code=" + name_of(code));
   }
   return arguments;

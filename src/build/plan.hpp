@@ -41,10 +41,14 @@ struct Blueprint {
   std::vector<std::filesystem::path> library_files{};
   bool records_inputs = false;  // all but the bundled ops, which need nothing from the machine but its toolchain
   bool has_own_flags = false;
+  int feature_cap = 0;  // the newest capability whose features the CUDA code may use; 0 for any
 };
 
 // Throws Error if the op has no such back end.
 Blueprint make_blueprint(const Folders& folders, const Manifest& op, Backend backend, const Platform& platform);
+
+// The same library as an older generation compiles it, but in machine code for the GPUs at hand. 0 changes nothing.
+Blueprint with_feature_cap(Blueprint blueprint, int capability);
 
 // The -I and -D options for a unit.
 std::vector<std::string> preprocessor_arguments(const Blueprint& blueprint, const Unit& unit);
@@ -89,6 +93,6 @@ Plan make_plan(const Blueprint& blueprint, const Toolchain& toolchain, const std
 // What the plans of all compilers share. The stem is the path of the next unit's files, short of their extension.
 std::string unit_stem(const Plan& plan);
 std::string label_of(const Unit& unit);
-std::vector<std::string> gencode_arguments(const Toolchain& toolchain);
+std::vector<std::string> gencode_arguments(const Toolchain& toolchain, int feature_cap);
 
 }  // namespace opsmith

@@ -20,6 +20,7 @@
 #include "os/user_path.hpp"
 #include "probe/python.hpp"
 #include "resolve/deepspeed_names.hpp"
+#include "resolve/feature_cap.hpp"
 #include "resolve/target.hpp"
 
 namespace opsmith {
@@ -99,7 +100,7 @@ Provided build_in_turn(const Folders& folders, const Manifest& op, const Bluepri
 
 Provided provide_from_sources(const Folders& folders, const Manifest& op, const Request& request,
                               const Observer& observer) {
-  const Blueprint blueprint = make_blueprint(folders, op, request.backend, request.platform);
+  const Blueprint uncapped = make_blueprint(folders, op, request.backend, request.platform);
   const bool foreign = is_foreign(request.platform);
   if (foreign && request.backend == Backend::kCuda) {
     const std::string there = name_of(request.platform);
@@ -108,6 +109,9 @@ Provided provide_from_sources(const Folders& folders, const Manifest& op, const 
                 ", which needs no GPU with --arch; or use --backend cpu");
   }
   const GpuTarget target = choose_target(request, op.backends.at(request.backend).min_capability);
+  const int cap =
+      request.backend == Backend::kCuda ? feature_cap(environment_variable(kFeatureCapVariable), target) : 0;
+  const Blueprint blueprint = with_feature_cap(uncapped, cap);
   const Slot slot = slot_of(op.name, blueprint);
   if (const auto entry = find_trusted_entry(folders, slot, target)) return provided_by(*entry, false);
   if (const std::string note = failure_at_install(folders, op, request.backend); !note.empty()) {

@@ -155,13 +155,16 @@ std::string Survey::variable(const std::string& name) const {
 bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& state) const {
   if (!here_) return false;
   const Folders& folders = here_->folders;
-  const Slot slot = slot_of(op.name, make_blueprint(folders, op, state.backend, host_platform()));
+  const int cap = state.backend == Backend::kCuda ? feature_cap(variable(kFeatureCapVariable), target) : 0;
+  const Slot slot =
+      slot_of(op.name, with_feature_cap(make_blueprint(folders, op, state.backend, host_platform()), cap));
   const auto entry = find_trusted_entry(folders, slot, target);
   if (!entry) return false;
   const bool in_package = to_utf8(entry->library).starts_with(to_utf8(folders.prebuilt));
   state.status = Status::kReady;
   state.reason = in_package ? "in the package" : "in the cache";
   if (!entry->architectures.empty()) state.reason += ", for " + join(names_of(entry->architectures), " ");
+  if (cap != 0) state.reason += ", held to " + name_of(Architecture{cap}) + " by " + kFeatureCapVariable;
   state.library = entry->library;
   state.architectures = entry->architectures;
   return true;

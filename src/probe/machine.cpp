@@ -28,11 +28,23 @@ constexpr const char* kNvmlQuestion = "nvml";
 constexpr const char* kAnswerMark = "opsmith-answer";
 
 // A fixed list, so that no secret can reach a bug report.
-constexpr const char* kVariables[] = {
-    "CC",         "CONDA_PREFIX",         "CUDAHOSTCXX",   "CUDA_DEVICE_ORDER", "CUDA_HOME",
-    "CUDA_PATH",  "CUDA_VISIBLE_DEVICES", "CXX",           "MAX_JOBS",          "NVCC_APPEND_FLAGS",
-    "NVCC_CCBIN", "NVCC_PREPEND_FLAGS",   "OPSMITH_CACHE", "OPSMITH_CPU",       "TORCH_CUDA_ARCH_LIST",
-    "VIRTUAL_ENV"};
+constexpr const char* kVariables[] = {"CC",
+                                      "CONDA_PREFIX",
+                                      "CUDAHOSTCXX",
+                                      "CUDA_DEVICE_ORDER",
+                                      "CUDA_HOME",
+                                      "CUDA_PATH",
+                                      "CUDA_VISIBLE_DEVICES",
+                                      "CXX",
+                                      "MAX_JOBS",
+                                      "NVCC_APPEND_FLAGS",
+                                      "NVCC_CCBIN",
+                                      "NVCC_PREPEND_FLAGS",
+                                      "OPSMITH_CACHE",
+                                      "OPSMITH_CPU",
+                                      "OPSMITH_CUDA",
+                                      "TORCH_CUDA_ARCH_LIST",
+                                      "VIRTUAL_ENV"};
 
 // An answer counts even if the driver crashed afterwards, as the process ended.
 Machine read_answer(const Answer& answer) {
