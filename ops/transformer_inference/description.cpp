@@ -16,13 +16,20 @@ Activation activation_named(const char* name) {
   reject("activation must be identity, gelu_tanh, gelu, quick_gelu, relu or silu");
 }
 
-Coding coding_named(const char* name) {
-  constexpr std::pair<const char*, Coding> kNames[] = {
-      {"int8", Coding::kInt8}, {"int4", Coding::kInt4}, {"fp8_e4m3", Coding::kFp8}, {"fp6_e3m2", Coding::kFp6}};
-  for (const auto& [known, coding] : kNames) {
-    if (std::strcmp(name, known) == 0) return coding;
+struct Format {
+  const char* name;
+  Coding coding;
+  bool has_zero_points = false;
+};
+
+Format format_named(const char* name) {
+  constexpr Format kFormats[] = {{"int8", Coding::kInt8},    {"int8_zero_point", Coding::kInt8, true},
+                                 {"int4", Coding::kInt4},    {"int4_zero_point", Coding::kInt4, true},
+                                 {"fp8_e4m3", Coding::kFp8}, {"fp6_e3m2", Coding::kFp6}};
+  for (const Format& format : kFormats) {
+    if (std::strcmp(name, format.name) == 0) return format;
   }
-  reject("format must be int8, int4, fp8_e4m3 or fp6_e3m2");
+  reject("format must be int8, int4, int8_zero_point, int4_zero_point, fp8_e4m3 or fp6_e3m2");
 }
 
 Handle* norm_of(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon) {
@@ -91,14 +98,17 @@ Handle* matrix(const Context& context, const UnalignedTensor& weight, const Unal
 Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
                          int64_t columns, const UnalignedTensor& bias) {
   require(columns >= 1 && columns <= kLargestAxis, "columns must be from 1 to ", kLargestAxis, ", but is ", columns);
-  Linear linear{{codes.has_type(Type::kUint8).is_contiguous().data()},
-                floats_of(bias),
-                axis_of(codes, 0),
-                columns,
-                coding_named(format)};
+  const Format known = format_named(format);
+  Linear linear{
+      {codes.has_type(Type::kUint8).is_contiguous().data()}, floats_of(bias), axis_of(codes, 0), columns, known.coding};
+  linear.has_zero_points = known.has_zero_points;
   codes.has_shape({linear.rows, linear.row_bytes()});
-  linear.scales =
-      scales.has_type(Type::kFloat32).has_shape({linear.rows, linear.groups()}).is_contiguous().data<float>();
+  linear.scales = scales.has_type(Type::kFloat32).has_shape({linear.rows, kAnySize}).is_contiguous().data<float>();
+  // Two sizes of group give one count only if a row is a single group, and then they mean the same.
+  const int smallest_shift = known.coding == Coding::kInt4 || known.coding == Coding::kInt8 ? 5 : 7;
+  while (linear.groups() != scales.size(1) && linear.group_shift > smallest_shift) --linear.group_shift;
+  require(linear.groups() == scales.size(1), "scales must have one value for every ",
+          smallest_shift == 5 ? "32, 64 or 128" : "128", " of ", columns, " columns, but has ", scales.size(1));
   if (bias) bias.has_shape({linear.rows});
   return new Part(context, linear);
 }

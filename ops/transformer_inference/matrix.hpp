@@ -7,10 +7,11 @@
 
 namespace opsmith::inference {
 
-// A row of codes is a little-endian stream of bits, and each group of its columns has a float32 scale.
+// A row of codes is a little-endian stream of bits, and each group of its columns has a float32 scale. A weight is
+// (code - zero point) * scale.
 enum class Coding : int32_t { kFloats, kInt8, kInt4, kFp8, kFp6 };
 
-inline constexpr int kGroupColumns = 128;
+inline constexpr int kGroupColumns = 128;  // the largest group, and the others divide it
 
 OPSMITH_INLINE constexpr int bits_of(Coding coding) {
   return coding == Coding::kInt4 ? 4 : coding == Coding::kFp6 ? 6 : 8;
@@ -35,14 +36,21 @@ struct Linear {
   Coding coding = Coding::kFloats;
   const float* scales = nullptr;  // [rows, groups]
   bool column_major = false;      // floats only: memory holds [columns, rows], as GPT-2's Conv1D has it
+  // Integer codes only. A group's zero point is a code too, and lies in the low bits of its scale, which stand for
+  // zeros. So a group is one word, and a scale that came from 16 bits loses nothing.
+  bool has_zero_points = false;
+  uint8_t group_shift = 7;  // a group has 32, 64 or 128 columns
 
   OPSMITH_INLINE bool coded() const { return coding != Coding::kFloats; }
-  OPSMITH_INLINE int64_t groups() const { return ceil_div<int64_t>(columns, kGroupColumns); }
+  OPSMITH_INLINE int group_columns() const { return 1 << group_shift; }
+  OPSMITH_INLINE int64_t groups() const { return (columns + group_columns() - 1) >> group_shift; }
+  OPSMITH_INLINE uint32_t zero_point_mask() const { return has_zero_points ? (1U << bits_of(coding)) - 1 : 0U; }
   OPSMITH_INLINE int64_t bits() const { return coded() ? bits_of(coding) : 8 * size_of(weight.type); }
   OPSMITH_INLINE int64_t row_bytes() const { return ceil_div<int64_t>(columns * bits(), 8); }
 
   OPSMITH_INLINE bool stored_as(const Linear& other) const {
-    return coding == other.coding && weight.type == other.weight.type;
+    return coding == other.coding && weight.type == other.weight.type && has_zero_points == other.has_zero_points &&
+           group_shift == other.group_shift;
   }
 
   // One coded weight, for where a kernel's whole vectors do not reach.
@@ -50,7 +58,9 @@ struct Linear {
     const int64_t bit = column * bits_of(coding);
     const uint8_t* bytes = weight.as<uint8_t>() + row * row_bytes() + bit / 8;
     const uint32_t next = bit % 8 + bits_of(coding) > 8 ? bytes[1] : 0U;
-    return value_of(coding, (bytes[0] | next << 8) >> bit % 8) * scales[row * groups() + column / kGroupColumns];
+    const auto group = reinterpret_bits<uint32_t>(scales[row * groups() + (column >> group_shift)]);
+    return (value_of(coding, (bytes[0] | next << 8) >> bit % 8) - value_of(coding, group & zero_point_mask())) *
+           reinterpret_bits<float>(group & ~zero_point_mask());
   }
 
   // One weight, however it is stored.

@@ -57,7 +57,7 @@ def test_quantized_matrix(backend, ones):
     codes = ones(3, 98, dtype=torch.uint8)
     good = {"format": "fp6_e3m2", "codes": codes, "scales": ones(3, 2), "columns": 130, "bias": ones(3)}
     cases = [
-        ({"format": "uint4"}, "format must be int8, int4, fp8_e4m3 or fp6_e3m2"),
+        ({"format": "uint4"}, "format must be int8, int4, int8_zero_point, int4_zero_point, fp8_e4m3 or fp6_e3m2"),
         ({"format": "int8"}, "axis 1 of codes must have size 130"),
         ({"columns": 131}, "axis 1 of codes must have size 99"),
         ({"columns": 0}, "columns must be from 1"),
@@ -65,7 +65,7 @@ def test_quantized_matrix(backend, ones):
         ({"codes": codes.char()}, "codes must be uint8"),
         ({"codes": codes.t().contiguous().t()}, "codes must be contiguous"),
         ({"codes": codes[:0]}, "must have a size from 1"),
-        ({"scales": ones(3, 1)}, "axis 1 of scales must have size 2"),
+        ({"scales": ones(3, 1)}, "scales must have one value for every"),
         ({"scales": ones(2, 2)}, "axis 0 of scales must have size 3"),
         ({"scales": ones(3, 2).half()}, "scales must be float32"),
         ({"scales": ones(2, 3).t()}, "scales must be contiguous"),
