@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "common/check.cuh"
+#include "common/gpu_limits.hpp"
 #include "common/graph.cuh"
 #include "opsmith/op.hpp"
 
@@ -40,21 +41,20 @@ struct Grid {
 struct Launcher {
   cudaStream_t stream;
   int device;
-  int multiprocessors;
-  // What the running code was compiled for: 75 when a newer GPU runs compute_75 PTX.
-  int architecture = 0;
+  GpuLimits gpu;
   // Whether the kernels before the next one are known to leave its constants, such as weights, alone.
   bool may_overlap = false;
   // When set, kernels are added to it and not run.
   KernelChain* graph = nullptr;
 
   explicit Launcher(const Context& context)
-      : stream(static_cast<cudaStream_t>(context.stream())),
-        device(context.device().index),
-        multiprocessors(attribute(cudaDevAttrMultiProcessorCount)) {
+      : stream(static_cast<cudaStream_t>(context.stream())), device(context.device().index) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, architecture_probe<>), "loading the kernels");
-    architecture = attributes.ptxVersion;
+    gpu = within_architecture({attributes.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
+                               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                               attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+                               attribute(cudaDevAttrMaxThreadsPerMultiProcessor), attribute(cudaDevAttrL2CacheSize)});
   }
 
   int attribute(cudaDeviceAttr which) const {
@@ -74,7 +74,7 @@ struct Launcher {
   void overlapped(void (*kernel)(Parameters...), const Grid& grid,
                   std::type_identity_t<Parameters>... arguments) const {
     void* pointers[] = {&arguments...};
-    submit(reinterpret_cast<void*>(kernel), grid, pointers, may_overlap && architecture >= 90);
+    submit(reinterpret_cast<void*>(kernel), grid, pointers, may_overlap && gpu.architecture >= 90);
   }
 
   // For a kernel whose blocks wait for one another, with any amount of shared memory. It goes on the stream. Returns
@@ -98,8 +98,7 @@ struct Launcher {
   // For a kernel with no static shared memory. Always the most, since another thread may be launching it with another
   // size.
   void allow_all_shared_memory(const void* kernel) const {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.block_shared_bytes),
           "configuring a kernel");
   }
 

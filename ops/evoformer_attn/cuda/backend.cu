@@ -132,7 +132,7 @@ class Call {
     const int64_t padded = int64_t{shape.batch} * shape.heads * shape.length * pair_pitch();
     packed_pair_ = workspace.take<Element>(
         job.pair.data != nullptr && !job.pair.vectorised && padded <= elements() / 4 ? padded : 0);
-    const bool rescaled = is_rescaled(std::is_same_v<Element, Bfloat16>, launcher_.architecture);
+    const bool rescaled = is_rescaled(std::is_same_v<Element, Bfloat16>, launcher_.gpu.architecture);
     p_.scales = workspace.take<Scales>(rescaled ? shape.slices() : 0);
     p_.minus_delta = workspace.take<float>(is_backward_ ? shape.slices() * shape.length : 0);
   }

@@ -219,15 +219,15 @@ template <class Element, int Depth, class Tiling>
 int launch_pair_gradient(const Launcher& launcher, Parameters parameters, int64_t most_splits) {
   const Shape& shape = parameters.shape;
   const unsigned bytes = PairMemory<Element, Depth, Tiling>::Stages::bytes(launcher);
-  const int fitting = launcher.attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / static_cast<int>(bytes);
+  const int fitting = launcher.gpu.multiprocessor_shared_bytes / static_cast<int>(bytes);
   const int64_t slots =
-      int64_t{launcher.multiprocessors} * (fitting < Tiling::kBlocksPerSm ? fitting : Tiling::kBlocksPerSm);
+      int64_t{launcher.gpu.multiprocessors} * (fitting < Tiling::kBlocksPerSm ? fitting : Tiling::kBlocksPerSm);
   const int64_t tiles = int64_t{shape.batch} * shape.heads * ceil_div(shape.length, Tiling::kQueries) *
                         ceil_div(shape.length, Tiling::kKeys);
   parameters.splits = best_splits(tiles, shape.rows, slots, most_splits);
   parameters.copied_tiles = are_heads_vectorised(parameters) ? 0 : INT32_MAX;
   TensorMaps maps{};
-  if (uses_tma<Element>(launcher.architecture) && are_heads_vectorised(parameters)) {
+  if (uses_tma<Element>(launcher.gpu.architecture) && are_heads_vectorised(parameters)) {
     using QueryTile = typename PairMemory<Element, Depth, Tiling>::QueryTile;
     using KeyTile = typename PairMemory<Element, Depth, Tiling>::KeyTile;
     maps = {{map_of_heads<QueryTile>(parameters.q, shape), map_of_heads<QueryTile>(parameters.d_out, shape),

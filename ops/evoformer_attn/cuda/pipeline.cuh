@@ -67,7 +67,7 @@ struct Ring {
   // For the code that the launcher runs.
   static unsigned bytes(const Launcher& launcher) {
     static_assert(sizeof(Shared<1>) <= 64 * 1024, "a block of sm_75 has 64 KiB");
-    return bytes_of(stages_for(launcher.architecture));
+    return bytes_of(stages_for(launcher.gpu.architecture));
   }
 
   __device__ __forceinline__ static auto& memory() {

@@ -72,7 +72,7 @@ class Sweep : public Tiling {
   static void launch(void (*kernel)(Parameters, TensorMaps), const Launcher& launcher, Parameters p) {
     const Shape& shape = p.shape;
     TensorMaps maps{};
-    if (uses_tma<Element>(launcher.architecture)) {
+    if (uses_tma<Element>(launcher.gpu.architecture)) {
       if (is_stream_vectorised(p)) {
         maps.of[0] = map_of_heads<StreamedTile>(scored_of(p), shape, kRows);
         maps.of[1] = map_of_heads<StreamedTile>(weighted_of(p), shape, kRows);
@@ -81,7 +81,7 @@ class Sweep : public Tiling {
       // Threads then copy tiles only from awkward layouts, or clear each stage once if there is no pair bias.
       const bool has_pair = p.pair.data != nullptr;
       const bool is_awkward = !is_stream_vectorised(p) || (has_pair && !p.pair.vectorised);
-      p.copied_tiles = is_awkward ? INT32_MAX : has_pair ? 0 : Memory::stages_for(launcher.architecture);
+      p.copied_tiles = is_awkward ? INT32_MAX : has_pair ? 0 : Memory::stages_for(launcher.gpu.architecture);
     }
     const int64_t blocks =
         int64_t{shape.batch} * ceil_div(shape.rows, kRows) * shape.heads * ceil_div(shape.length, kPositions);

@@ -40,7 +40,7 @@ class JobLauncher : public StepTypes {
   JobLauncher(const Launcher& launcher, const Stack& stack, const Step& step)
       : launcher_(launcher),
         step_(step),
-        plan_(plan_attention(stack, step, launcher.architecture, launcher.multiprocessors)),
+        plan_(plan_attention(stack, step, launcher.gpu.architecture, launcher.gpu.multiprocessors)),
         own_(step.workspace + WorkspaceLayout(stack, step.tokens()).backend),
         room_(own_ + OwnLayout::room(stack)) {}
 

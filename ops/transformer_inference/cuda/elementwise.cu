@@ -12,8 +12,9 @@ constexpr int kThreads = 256;
 
 // For a kernel that strides over its items.
 Grid grid_for(const Launcher& launcher, int64_t items) {
-  return {static_cast<unsigned>(std::min<int64_t>(ceil_div<int64_t>(items, kThreads), 16 * launcher.multiprocessors)),
-          kThreads};
+  return {
+      static_cast<unsigned>(std::min<int64_t>(ceil_div<int64_t>(items, kThreads), 16 * launcher.gpu.multiprocessors)),
+      kThreads};
 }
 
 template <class Body>

@@ -1,5 +1,6 @@
 # The GPU kernels' tilings are pure functions, so they are tested with no GPU and no toolkit.
-add_executable(tiling_test gemm_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(tiling_test ${sources})
 target_include_directories(tiling_test PRIVATE "${PROJECT_SOURCE_DIR}/ops" "${PROJECT_SOURCE_DIR}/ops/transformer_inference")
 target_link_libraries(tiling_test PRIVATE GTest::gtest_main)
 if(NOT MSVC)

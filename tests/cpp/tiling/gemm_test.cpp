@@ -6,17 +6,10 @@
 
 #include "cuda/gemm/tiling.hpp"
 #include "cuda/sm90/gemm/tiling.hpp"
+#include "gpus.hpp"
 
 namespace opsmith::inference::gemm {
 namespace {
-
-constexpr Gpu kT4{40, 64 * 1024, false};
-constexpr Gpu kRtx3060{28, 99 * 1024, true};
-constexpr Gpu kRtx4090{128, 99 * 1024, true};
-constexpr Gpu kRtx5090{170, 99 * 1024, true};
-constexpr Gpu kA100{108, 163 * 1024, true};
-constexpr Gpu kH100{132, 227 * 1024, true};
-constexpr Gpu kH100Slice{16, 227 * 1024, true};
 
 std::vector<Shape> shapes() {
   std::vector<Shape> all;
@@ -33,11 +26,11 @@ std::vector<Shape> shapes() {
 }
 
 TEST(GemmTiling, FitsEachGpuAndTheWorkspace) {
-  for (const Gpu& gpu : {kT4, kRtx3060, kRtx4090, kRtx5090, kA100, kH100}) {
+  for (const GpuLimits& gpu : {kT4, kRtx3060, kRtx4090, kRtx5090, kA100, kH100}) {
     for (const Shape& shape : shapes()) {
       const Tiling tiling = tile(shape, gpu);
-      ASSERT_GE(tiling.stages, gpu.has_async_copy ? 2 : 1);
-      ASSERT_LE(tiling.stages * shape.stage_bytes(tiling.tile_tokens), gpu.shared_bytes);
+      ASSERT_GE(tiling.stages, gpu.has_async_copy() ? 2 : 1);
+      ASSERT_LE(tiling.stages * shape.stage_bytes(tiling.tile_tokens), gpu.block_shared_bytes);
       ASSERT_LE(tiling.splits, std::min(shape.k_tiles, kMaxSplits));
       const int64_t sums = tiles_of(shape, tiling.tile_tokens) * tiling.splits * tiling.tile_tokens * kTileRows;
       ASSERT_TRUE(tiling.splits == 1 || sums <= kMaxPartialSums);
@@ -46,7 +39,7 @@ TEST(GemmTiling, FitsEachGpuAndTheWorkspace) {
 }
 
 TEST(GemmTiling, HoppersClustersRunAtOnce) {
-  for (const Gpu& gpu : {kH100, kH100Slice}) {
+  for (const GpuLimits& gpu : {kH100, kH100Slice}) {
     for (const Shape& shape : shapes()) {
       const Tiling tiling = sm90::tile(shape, gpu);
       ASSERT_GE(tiling.stages, 3);

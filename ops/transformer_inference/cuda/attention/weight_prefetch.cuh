@@ -11,7 +11,7 @@ class WeightPrefetch {
  public:
   WeightPrefetch() = default;
   WeightPrefetch(const Launcher& launcher, const Matrices& up, const Heads& heads, const Step& step) {
-    const int64_t room = launcher.attribute(cudaDevAttrL2CacheSize) / 3;
+    const int64_t room = launcher.gpu.l2_bytes / 3;
     // Smaller matrices wait in their product's registers anyway.
     if (up.count * up.parts[0].rows * up.parts[0].row_bytes() <= room) return;
     for (int part = 0; part < up.count; ++part) {

@@ -40,7 +40,8 @@ Problem problem_of(const Launcher& launcher, const Projection& job, float* room)
   const Matrices& matrices = job.matrices;
   const Linear& linear = matrices.parts[0];
   const Layout layout(matrices, job.tokens);
-  const bool is_native = linear.bits() == 16 && (linear.weight.type == Type::kFloat16 || launcher.architecture >= 80);
+  const bool is_native =
+      linear.bits() == 16 && (linear.weight.type == Type::kFloat16 || launcher.gpu.architecture >= 80);
   const bool is_rounded = job.may_round_inputs && linear.bits() < 32;
   const Shape shape{.tokens = static_cast<int>(job.tokens),
                     .row_tiles = row_tiles_of(matrices),
@@ -83,8 +84,7 @@ void launch_gemm(Launcher launcher, const Projection& job, float* room) {
     launch_prologue(launcher, problem);
     launcher.may_overlap = true;
   }
-  const Gpu gpu{launcher.multiprocessors, launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                launcher.architecture >= 80};
+  const GpuLimits& gpu = launcher.gpu;
   if (sm90::is_available(launcher)) return sm90::launch(launcher, problem, sm90::tile(problem.shape, gpu));
   launch_mma(launcher, problem, tile(problem.shape, gpu), room + Layout(job.matrices, job.tokens).partial_sums);
 }

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/gpu_limits.hpp"
 #include "common/host_device.hpp"
 
 namespace opsmith::inference::gemm {
@@ -20,12 +21,6 @@ inline constexpr int kMaxSplits = 8;
 
 // The most partial sums that the portable kernel leaves in the workspace.
 inline constexpr int64_t kMaxPartialSums = int64_t{1} << 22;
-
-struct Gpu {
-  int multiprocessors;
-  int shared_bytes;  // the most that a block may have
-  bool has_async_copy;
-};
 
 struct Shape {
   int tokens;
@@ -91,20 +86,20 @@ inline int splits_for(const Shape& shape, int tile_tokens, int64_t blocks) {
 inline constexpr int kWarpTokens = 64;
 inline constexpr int kMaxStages = 4;
 
-inline Tiling tile(const Shape& shape, const Gpu& gpu) {
+inline Tiling tile(const Shape& shape, const GpuLimits& gpu) {
   // Registers allow a multiprocessor one wide block or two narrow ones. A lone block overlaps its loads with its
   // products only if it has cp.async and two stages.
-  const bool is_wide = shape.tokens > kWarpTokens && gpu.has_async_copy &&
-                       2 * shape.stage_bytes(2 * kWarpTokens) <= gpu.shared_bytes &&
+  const bool is_wide = shape.tokens > kWarpTokens && gpu.has_async_copy() &&
+                       2 * shape.stage_bytes(2 * kWarpTokens) <= gpu.block_shared_bytes &&
                        tiles_of(shape, 2 * kWarpTokens) * kMaxSplits >= gpu.multiprocessors;
   const int tile_tokens = is_wide ? 2 * kWarpTokens : kWarpTokens;
   const int stage_bytes = shape.stage_bytes(tile_tokens);
-  const int half = gpu.shared_bytes / 2 - 1024;
-  const bool fits_twice = !is_wide && (!gpu.has_async_copy || half >= 3 * stage_bytes);
-  const int stages = std::min((fits_twice ? half : gpu.shared_bytes) / stage_bytes, kMaxStages);
+  const int half = gpu.block_shared_bytes / 2 - 1024;
+  const bool fits_twice = !is_wide && (!gpu.has_async_copy() || half >= 3 * stage_bytes);
+  const int stages = std::min((fits_twice ? half : gpu.block_shared_bytes) / stage_bytes, kMaxStages);
   const int64_t blocks = int64_t{gpu.multiprocessors} * (fits_twice ? 2 : 1);
   return {tile_tokens, splits_for(shape, tile_tokens, std::min(blocks, kMaxPartialSums / (kTileRows * tile_tokens))),
-          gpu.has_async_copy ? stages : 1};
+          gpu.has_async_copy() ? stages : 1};
 }
 
 }  // namespace opsmith::inference::gemm

@@ -162,8 +162,8 @@ __global__ void __launch_bounds__(kThreads, Tokens < 8 ? 2 : 1)
 
 // As many splits as the GPU runs at once, so long as each has half a chunk.
 int splits_for(const Launcher& launcher, int64_t blocks, int64_t columns) {
-  if (launcher.architecture < 90) return 1;
-  const int64_t wanted = std::min(2 * launcher.multiprocessors / blocks, columns / (kChunk / 2));
+  if (launcher.gpu.architecture < 90) return 1;
+  const int64_t wanted = std::min(2 * launcher.gpu.multiprocessors / blocks, columns / (kChunk / 2));
   return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp<int64_t>(wanted, 1, kMaxSplits))));
 }
 

@@ -8,7 +8,7 @@ namespace opsmith::inference {
 
 inline bool has_tensor_cores_for(const Launcher& launcher, const Linear& linear) {
   return linear.coded() || linear.weight.type == Type::kFloat16 ||
-         (linear.weight.type == Type::kBfloat16 && launcher.architecture >= 80);
+         (linear.weight.type == Type::kBfloat16 && launcher.gpu.architecture >= 80);
 }
 
 // Whether each of these can do the job. launch_simt_gemv can do any with row-major weights, and

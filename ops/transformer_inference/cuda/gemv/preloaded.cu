@@ -238,7 +238,7 @@ __global__ void __launch_bounds__(kThreads, 2) preloaded_gemv(const __grid_const
 // The fewest rows a block that still give each multiprocessor at most one block.
 template <class Weight, int Tokens, int Tiles, int Spans, Kind Does>
 void launch_shape(const Launcher& launcher, const Product& job) {
-  const int64_t tiles = ceil_div<int64_t>(job.linear.rows, int64_t{kTileRows} * launcher.multiprocessors);
+  const int64_t tiles = ceil_div<int64_t>(job.linear.rows, int64_t{kTileRows} * launcher.gpu.multiprocessors);
   const int64_t block_rows = kTileRows * std::min<int64_t>(tiles, Tiles);
   const Grid grid{static_cast<unsigned>(ceil_div(job.linear.rows, block_rows) * ceil_div<int64_t>(job.tokens, Tokens)),
                   kThreads, Does == Kind::kNormed ? 2 * Spans * kSpan * sizeof(float) : 0};
@@ -253,7 +253,7 @@ void launch_tokens(const Launcher& launcher, const Product& job) {
     if (spans == 2) return launch_shape<Weight, Tokens, 2, 2, Kind::kNormed>(launcher, job);
     return launch_shape<Weight, Tokens, 1, kMaxSpans, Kind::kNormed>(launcher, job);
   }
-  const bool few_rows = job.linear.rows <= int64_t{kTileRows} * launcher.multiprocessors;
+  const bool few_rows = job.linear.rows <= int64_t{kTileRows} * launcher.gpu.multiprocessors;
   if (spans == 1 && few_rows) return launch_shape<Weight, Tokens, 1, 1, Kind::kPlain>(launcher, job);
   if (spans == 1) return launch_shape<Weight, Tokens, 4, 1, Kind::kPlain>(launcher, job);
   if (spans == 2) return launch_shape<Weight, Tokens, 2, 2, Kind::kPlain>(launcher, job);

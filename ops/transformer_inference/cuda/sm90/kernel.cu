@@ -129,7 +129,7 @@ bool lay_out_ring(Program& program, int64_t shared_bytes) {
 
 bool launch(const Launcher& launcher, const Program& program) {
   const auto bytes = static_cast<unsigned>(program.stages * program.stage_bytes + bytes_beside_stages(program));
-  return launcher.together(run_layers, {static_cast<unsigned>(launcher.multiprocessors), kBlockThreads, bytes},
+  return launcher.together(run_layers, {static_cast<unsigned>(launcher.gpu.multiprocessors), kBlockThreads, bytes},
                            program);
 }
 

@@ -102,9 +102,9 @@ std::vector<Program> programs_of(const Launcher& launcher, std::span<const Job> 
   program.batches = setting.batches;
   program.rope = first.attention->rope;
   program.workspace = qkv.x.as<float>();
-  set_shapes(program, first, launcher.multiprocessors, static_cast<int>(setting.exchange - program.workspace));
-  if (program.attending_blocks > launcher.multiprocessors ||
-      !lay_out_ring(program, launcher.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin))) {
+  set_shapes(program, first, launcher.gpu.multiprocessors, static_cast<int>(setting.exchange - program.workspace));
+  if (program.attending_blocks > launcher.gpu.multiprocessors ||
+      !lay_out_ring(program, launcher.gpu.block_shared_bytes)) {
     return {};
   }
 
@@ -139,13 +139,14 @@ int64_t PersistentStep::exchange_floats(const Stack& stack) {
 
 bool PersistentStep::try_run(const Launcher& launcher, const Stack& stack, const Step& step, StepStart start,
                              std::span<const Job> blocks, float* exchange) {
-  if (step.tokens() != 1 || launcher.architecture != 90 || launcher.attribute(cudaDevAttrComputeCapabilityMajor) != 9 ||
-      !is_vectorised(step, stack.heads()) || exchange_floats(stack) == 0) {
+  if (step.tokens() != 1 || launcher.gpu.architecture != 90 ||
+      launcher.attribute(cudaDevAttrComputeCapabilityMajor) != 9 || !is_vectorised(step, stack.heads()) ||
+      exchange_floats(stack) == 0) {
     return false;
   }
   const Setting setting{start.batches_copy, exchange, step.batch_count, start.rope.out != nullptr,
                         plan_simt_decode(step.batches[0].cache.data.type, stack.heads(), 1, max_visible(stack, step),
-                                         launcher.multiprocessors)};
+                                         launcher.gpu.multiprocessors)};
   if (setting != plan_->setting) *plan_ = {setting, programs_of(launcher, blocks, setting)};
   if (plan_->programs.empty()) return false;
 

@@ -173,7 +173,7 @@ int64_t blocks_of(const Projection& job, const Tiling& tiling) {
 int64_t blocks_wanted(const Launcher& launcher, const Matrices& matrices) {
   constexpr int64_t kLongWeights = 30'000'000;
   const int64_t weights = matrices.outputs() * (matrices.gated ? 2 : 1) * matrices.columns();
-  return launcher.multiprocessors * (weights > kLongWeights ? 140 : 95) / 100;
+  return launcher.gpu.multiprocessors * (weights > kLongWeights ? 140 : 95) / 100;
 }
 
 // Each block reads the inputs again, so blocks are as large as still fills the GPU.
@@ -191,7 +191,7 @@ Tiling tile(const Launcher& launcher, const Projection& job, bool is_laid_out) {
     const bool can_share = items_of_block(tiling).shift > 0;
     const bool has_more_warps = can_share && tiling.warp_splits.value() < kWarps &&
                                 4 * tiling.warp_splits.value() << tiling.lines.shift <= chunk_room;
-    const bool has_more_splits = can_share && launcher.architecture >= 90 && tiling.splits.value() < kMaxSplits;
+    const bool has_more_splits = can_share && launcher.gpu.architecture >= 90 && tiling.splits.value() < kMaxSplits;
     // Warp splits need no cluster, but only blocks share out the inputs too.
     const bool has_few_inputs = tiling.warp_splits.value() << tiling.tokens().shift <= 2;
     if (has_more_warps && (has_few_inputs || !has_more_splits)) {

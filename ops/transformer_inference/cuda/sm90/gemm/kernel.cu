@@ -135,7 +135,7 @@ __global__ void wgmma_probe() {}
 }  // namespace
 
 bool is_available(const Launcher& launcher) {
-  if (launcher.architecture != 90) return false;
+  if (launcher.gpu.architecture != 90) return false;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, wgmma_probe), "loading the kernels");
   return attributes.maxThreadsPerBlock == kWarpSize;
@@ -159,7 +159,7 @@ void launch(const Launcher& launcher, const Problem& problem, const Tiling& tili
   const auto kernel = tiling.tile_tokens == 256   ? (shape.decodes ? gemm<256, true> : gemm<256, false>)
                       : tiling.tile_tokens == 128 ? (shape.decodes ? gemm<128, true> : gemm<128, false>)
                                                   : (shape.decodes ? gemm<64, true> : gemm<64, false>);
-  const int64_t tiles = std::min<int64_t>(tiles_of(shape, tiling.tile_tokens), launcher.multiprocessors);
+  const int64_t tiles = std::min<int64_t>(tiles_of(shape, tiling.tile_tokens), launcher.gpu.multiprocessors);
   const Grid grid{.blocks = static_cast<unsigned>(tiles * tiling.splits),
                   .threads = static_cast<unsigned>(threads_of(tiling.tile_tokens, shape.decodes)),
                   .shared_bytes = kRingBytes + kBarrierBytes,

@@ -20,7 +20,7 @@ OPSMITH_INLINE int share_of(int tokens, int splits) { return ceil_div(tokens, 8 
 
 // The ring must hold a block's own sums and its share of the others'. All clusters must run at once, and each lies
 // within a GPC, which has an even number of multiprocessors, up to 18.
-inline bool can_split(const Shape& shape, const Gpu& gpu, int tile_tokens, int splits) {
+inline bool can_split(const Shape& shape, const GpuLimits& gpu, int tile_tokens, int splits) {
   const int left_over = ceil_div(gpu.multiprocessors, 18) * (splits - std::gcd(splits, 2));
   return splits <= shape.k_tiles && tiles_of(shape, tile_tokens) * splits <= gpu.multiprocessors - left_over &&
          (tile_tokens + (splits - 1) * share_of(tile_tokens, splits)) * kTileRows * 4 <= kRingBytes;
@@ -31,7 +31,7 @@ inline Tiling tiling_of(const Shape& shape, int tile_tokens, int splits) {
 }
 
 // In nanoseconds, by a model that was fitted to an H200. Only the order among tilings matters.
-inline int64_t estimated_time(const Shape& shape, const Gpu& gpu, const Tiling& tiling) {
+inline int64_t estimated_time(const Shape& shape, const GpuLimits& gpu, const Tiling& tiling) {
   constexpr int kMemoryBytes = 3800;  // in a nanosecond
   const int tokens = tiling.tile_tokens;
   const int64_t waves = ceil_div<int64_t>(tiles_of(shape, tokens), gpu.multiprocessors);
@@ -42,7 +42,7 @@ inline int64_t estimated_time(const Shape& shape, const Gpu& gpu, const Tiling& 
   return std::max(products, reading) + products / 8 + epilogues;
 }
 
-inline Tiling tile(const Shape& shape, const Gpu& gpu) {
+inline Tiling tile(const Shape& shape, const GpuLimits& gpu) {
   Tiling best = tiling_of(shape, 64, 1);
   for (int tile_tokens = 64; tile_tokens <= max_tile_tokens(shape.input_parts); tile_tokens *= 2) {
     for (int splits = 1; splits <= kMaxSplits; ++splits) {
