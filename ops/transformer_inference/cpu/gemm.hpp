@@ -50,7 +50,7 @@ inline Prefetcher prefetcher_for(const Linear& linear, const WeightBlock& block,
     return {bytes + block.column * stride + block.row * bits / 8, block.rows * bits / 8, stride, block.columns, steps};
   }
   for (int64_t row = block.row; linear.coded() && row < block.row + block.rows; ++row)
-    prefetch(linear.scales + row * linear.groups() + block.column / inference::kGroupColumns);
+    prefetch(linear.scales + row * linear.groups() + (block.column >> linear.group_shift));
   const int64_t stride = linear.row_bytes();
   return {bytes + block.row * stride + block.column * bits / 8, ceil_div<int64_t>(block.columns * bits, 8), stride,
           block.rows, steps};

@@ -17,6 +17,8 @@ struct Tile {
   const float* scales[kTileRows];
   const float* x;
   int64_t columns;
+  int64_t group_runs;
+  uint32_t zero_point_mask;
   float* sums;  // [tokens, kTileRows]
 };
 
@@ -27,7 +29,8 @@ OPSMITH_INLINE void fetch_ahead(const Tile& tile, int64_t offset) {
 }
 
 template <class Run, int Tokens>
-OPSMITH_INLINE void add_run(Vector (&sums)[Tokens][kTileRows], const Tile& tile, int64_t run) {
+OPSMITH_INLINE void add_run(Vector (&sums)[Tokens][kTileRows], const Tile& tile, int64_t run,
+                            const GroupScale* groups) {
   Run weights[kTileRows];
   for (int r = 0; r < kTileRows; ++r) weights[r].open(tile.weights[r] + run * Run::kBytes);
   OPSMITH_UNROLL
@@ -35,7 +38,9 @@ OPSMITH_INLINE void add_run(Vector (&sums)[Tokens][kTileRows], const Tile& tile,
     const float* x = tile.x + run * kRun + index * kLanes;
     OPSMITH_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
-      const Vector weight = weights[r].vector(index);
+      Vector weight = weights[r].vector(index);
+      if constexpr (Run::kCoding == Coding::kInt8 || Run::kCoding == Coding::kInt4)
+        weight = add(weight, splat(-groups[r].zero));
       for (int t = 0; t < Tokens; ++t) sums[t][r] = multiply_add(weight, load(x + t * tile.columns), sums[t][r]);
     }
   }
@@ -49,16 +54,19 @@ void multiply_tile(const Tile& tile) {
   if constexpr (Run::kCoding == Coding::kFloats) {
     for (int64_t run = 0; run < runs; ++run) {
       fetch_ahead<Run::kBytes>(tile, run * Run::kBytes);
-      add_run<Run>(sums, tile, run);
+      add_run<Run>(sums, tile, run, nullptr);
     }
   } else {
-    constexpr int64_t kGroupRuns = inference::kGroupColumns / kRun;
     for (int64_t group = 0, run = 0; run < runs; ++group) {
-      fetch_ahead<kGroupRuns * Run::kBytes>(tile, run * Run::kBytes);
+      fetch_ahead<inference::kGroupColumns / kRun * Run::kBytes>(tile, run * Run::kBytes);
+      GroupScale groups[kTileRows];
+      for (int r = 0; r < kTileRows; ++r)
+        groups[r] = group_scale<Run::kCoding>(tile.scales[r][group], tile.zero_point_mask);
       Vector unscaled[Tokens][kTileRows] = {};
-      for (const int64_t end = smaller(run + kGroupRuns, runs); run < end; ++run) add_run<Run>(unscaled, tile, run);
+      for (const int64_t end = smaller(run + tile.group_runs, runs); run < end; ++run)
+        add_run<Run>(unscaled, tile, run, groups);
       for (int r = 0; r < kTileRows; ++r) {
-        const Vector scale = splat(tile.scales[r][group] * unit_of(Run::kCoding));
+        const Vector scale = splat(groups[r].scale);
         for (int t = 0; t < Tokens; ++t) sums[t][r] = multiply_add(unscaled[t][r], scale, sums[t][r]);
       }
     }
@@ -116,7 +124,7 @@ inline void multiply_strip(const Product& job, const Strip& strip) {
   float sums[kStripTiles][kStripTokens * kTileRows];
   for (int64_t index = 0; index < strip.tiles; ++index) {
     const auto row_of = [&](int stream) { return smaller(strip.row + index + stream * strip.spacing, strip.end - 1); };
-    Tile tile{{}, {}, x, linear.columns, sums[index]};
+    Tile tile{{}, {}, x, linear.columns, linear.group_columns() / kRun, linear.zero_point_mask(), sums[index]};
     for (int r = 0; r < kTileRows; ++r) {
       tile.weights[r] = linear.weight.as<uint8_t>() + row_of(r) * row_bytes;
       tile.scales[r] = linear.scales + row_of(r) * groups;

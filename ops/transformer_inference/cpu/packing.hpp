@@ -56,7 +56,6 @@ OPSMITH_INLINE void store_run(float* to, Source vector) {
 template <class Unit, class Run>
 void pack_row_major(const Linear& linear, const WeightBlock& block, int64_t /*depth*/, float* strip) {
   constexpr int64_t kRunWords = kRun / Unit::kWordColumns * Unit::kStripRows;
-  constexpr uint64_t kGroupRuns = inference::kGroupColumns / kRun;
   const int64_t row_bytes = linear.row_bytes();
   const int64_t groups = Run::kCoding == Coding::kFloats ? 0 : linear.groups();
   const int64_t end = block.column + block.columns;
@@ -71,8 +70,11 @@ void pack_row_major(const Linear& linear, const WeightBlock& block, int64_t /*de
       Run weights;
       weights.open(bytes + run * Run::kBytes);
       if constexpr (Run::kCoding != Coding::kFloats) {
-        const Vector scale = splat(scales[static_cast<uint64_t>(run) / kGroupRuns] * unit_of(Run::kCoding));
-        store_run<Unit>(to, [&](int64_t vector) { return times(weights.vector(vector), scale); });
+        const GroupScale group =
+            group_scale<Run::kCoding>(scales[run * kRun >> linear.group_shift], linear.zero_point_mask());
+        store_run<Unit>(to, [&](int64_t vector) {
+          return times(add(weights.vector(vector), splat(-group.zero)), splat(group.scale));
+        });
       } else if constexpr (Unit::kWordColumns == 2) {
         memcpy(to, bytes + run * Run::kBytes, Run::kBytes);
       } else {

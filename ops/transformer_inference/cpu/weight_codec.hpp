@@ -8,6 +8,19 @@
 
 namespace opsmith::OPSMITH_ISA {
 
+// A group's scale and zero point, for values in units of unit_of(coding).
+struct GroupScale {
+  float scale;
+  float zero;
+};
+
+template <Coding Codes>
+OPSMITH_INLINE GroupScale group_scale(float word, uint32_t zero_point_mask) {
+  const auto bits = reinterpret_bits<uint32_t>(word);
+  return {reinterpret_bits<float>(bits & ~zero_point_mask) * unit_of(Codes),
+          value_of(Codes, bits & zero_point_mask) / unit_of(Codes)};
+}
+
 template <Coding Codes>
 class CodedRun {
  public:

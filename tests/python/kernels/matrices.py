@@ -11,18 +11,31 @@ FORMATS = ["int8", "int4", "fp8_e4m3", "fp6_e3m2"]
 COMPACT = [*TYPES[1:], *FORMATS]
 STORAGES = [*TYPES, *FORMATS]
 GROUP = 128
+# Integer formats with zero points or smaller groups, as "format/columns of a group". They go wherever a name does.
+GROUPED = [
+    "int4_zero_point/64",
+    "int4_zero_point/32",
+    "int4_zero_point/128",
+    "int4/32",
+    "int8_zero_point/64",
+    "int8/32",
+]
 
 only_on_gpu = pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
+def group_of(name):
+    return int(name.partition("/")[2] or GROUP)
+
+
 def values_of(name):
-    """What each code of a format stands for."""
+    """What each code of a format stands for, before any zero point."""
     if name == "fp8_e4m3":
         return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
     if name == "fp6_e3m2":
         sizes = [(mantissa + 4 * (e > 0)) * 2.0 ** (max(e, 1) - 5) for e in range(8) for mantissa in range(4)]
         return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float64)
-    half = {"int8": 128, "int4": 8}[name]
+    half = {"int8": 128, "int4": 8}[name[:4]]
     return torch.arange(-half, half, dtype=torch.float64).roll(half)
 
 
@@ -49,10 +62,17 @@ class Matrix:
 
 
 def coded_matrix(backend, name, codes, scales, bias=None, offset=0):
-    values, columns = values_of(name).to(backend.device), codes.shape[1]
+    """A format with zero points gets random ones, which take the place of the scales' low bits."""
+    values, columns, group = values_of(name).to(backend.device), codes.shape[1], group_of(name)
     packed = shifted(pack(codes, len(values).bit_length() - 1), offset)
-    weight = values[codes] * scales.double().repeat_interleave(GROUP, 1)[:, :columns]
-    handle = backend.op.quantized_matrix(name, packed, shifted(scales, offset), columns, bias)
+    zeros, words = torch.zeros_like(scales, dtype=torch.int32), scales
+    if "zero_point" in name:
+        zeros.random_(len(values))
+        scales = (scales.view(torch.int32) & -len(values)).view(torch.float32)
+        words = (scales.view(torch.int32) | zeros).view(torch.float32)
+    zeros, scales = (each.repeat_interleave(group, 1)[:, :columns] for each in (values[zeros.long()], scales.double()))
+    weight = (values[codes] - zeros) * scales
+    handle = backend.op.quantized_matrix(name.partition("/")[0], packed, shifted(words, offset), columns, bias)
     return Matrix(handle, weight, bias)
 
 
@@ -67,8 +87,8 @@ def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0, col
     values = values_of(storage).to(device)
     codes = torch.randint(len(values), (rows, columns), device=device)
     codes[values.isnan()[codes]] = 0
-    spread = (values.square().nanmean().item() * columns) ** 0.5
-    scales = (torch.rand(rows, -(-columns // GROUP), device=device) + 0.5) / spread
+    spread = (values.square().nanmean().item() * columns * (2 if "zero_point" in storage else 1)) ** 0.5
+    scales = (torch.rand(rows, -(-columns // group_of(storage)), device=device) + 0.5) / spread
     return coded_matrix(backend, storage, codes, scales, bias, offset)
 
 

@@ -3,14 +3,14 @@
 import instruction_sets
 import pytest
 import torch
-from matrices import FORMATS, STORAGES, TYPES, Matrix, assert_product, check_product, multiply, random_matrix
+from matrices import FORMATS, GROUPED, STORAGES, TYPES, Matrix, assert_product, check_product, multiply, random_matrix
 from transformer import LLAMA, MASKS, Model
 
 pytestmark = [
     pytest.mark.usefixtures("one_thread"),
     pytest.mark.parametrize("backend", instruction_sets.COMPILED, indirect=True),
 ]
-LAYOUTS = [(storage, False) for storage in STORAGES] + [(dtype, True) for dtype in TYPES]
+LAYOUTS = [(storage, False) for storage in STORAGES + GROUPED] + [(dtype, True) for dtype in TYPES]
 # Rows, columns and tokens that end within a strip, a run and a group, and that fill several tasks, chunks and passes.
 SHAPES = [(1, 1, 33), (13, 31, 47), (97, 257, 48), (50, 1100, 65), (401, 70, 34), (35, 40, 530)]
 
@@ -33,7 +33,7 @@ def test_gemm_in_bfloat16_adds_in_float32(backend, storage, column_major):
         )
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FORMATS + GROUPED[:1])
 @pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
 def test_gemm_of_codes_is_as_precise_as_its_output(backend, name, dtype):
     for rows, columns, tokens in SHAPES[:4]:
