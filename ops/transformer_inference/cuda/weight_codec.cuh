@@ -1,4 +1,4 @@
-// Weights and inputs as tensor cores take them, 128 columns at a time: one slice, which is also one group of codes.
+// Weights and inputs as tensor cores take them, 128 columns at a time: one slice, which is one to four groups of codes.
 //
 // Four neighbouring lanes share a row's slice, and each has four octets of 8 neighbouring columns. An octet becomes
 // four pairs of 16-bit numbers. Which columns those are follows from how the weights are stored, and inputs are laid to
@@ -24,7 +24,18 @@ struct Storage {
   static constexpr int kSliceBytes = kSliceColumns * kBits / 8;
   static constexpr float kUnit = Codes == Coding::kFp8 ? 0x1p8F : Codes == Coding::kFp6 ? 0x1p12F : 1.0F;
 
-  // A lane's 32 weights of one row.
+  // What a group's word stands for. A default one has a zero point of 0.
+  struct Group {
+    float scale = 1;     // without kUnit
+    uint32_t zeros = 0;  // the zero point's code, in both halves
+
+    Group() = default;
+    // `mask` is the matrix's zero_point_mask().
+    __device__ __forceinline__ Group(uint32_t word, uint32_t mask)
+        : scale(__uint_as_float(word & ~mask)), zeros((word & mask) * 0x10001U) {}
+  };
+
+  // A lane's 32 weights of one row. Those of 4 or 6 bits are neighbours, and so of one group.
   struct Share {
     uint32_t words[kBits];
 
@@ -41,13 +52,14 @@ struct Storage {
       }
     }
 
-    // Floats pair with their neighbours, and a code with the one four columns on.
-    __device__ __forceinline__ uint4 octet(int index) const {
+    // Floats pair with their neighbours, and a code with the one four columns on. Integers lose their zero point.
+    __device__ __forceinline__ uint4 octet(int index, const Group& group = {}) const {
       const uint32_t* from = words + index * kBits / 4;
       if constexpr (!kCoded) {
         return {from[0], from[1], from[2], from[3]};
       } else {
-        return {pair(from, index, 0), pair(from, index, 1), pair(from, index, 2), pair(from, index, 3)};
+        const auto at = [&](int column) { return pair(from, index, column, group.zeros); };
+        return {at(0), at(1), at(2), at(3)};
       }
     }
   };
@@ -66,21 +78,22 @@ struct Storage {
     return word;
   }
 
-  __device__ __forceinline__ static uint32_t multiply_add_pair(uint32_t pair, uint32_t factor, uint32_t addend) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor * 0x10001U), "r"(addend * 0x10001U));
+  __device__ __forceinline__ static uint32_t multiply_add_pair(uint32_t pair, uint32_t factor, uint32_t addends) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor * 0x10001U), "r"(addends));
     return pair;
   }
 
-  __device__ __forceinline__ static uint32_t pair(const uint32_t* from, int octet, int column) {
+  __device__ __forceinline__ static uint32_t pair(const uint32_t* from, int octet, int column, uint32_t zeros) {
     // 1,024 has a last place of 1, so an integer in its low bits adds to it. Flipping the sign bit makes it unsigned.
     constexpr uint32_t kOne = 0x3c00;
     if constexpr (Codes == Coding::kInt4) {
       const uint32_t word = from[0] >> column / 2 * 8;
-      if (column % 2 == 0) return multiply_add_pair(masked_xor(word, 0x000f000f, 0x64086408), kOne, 0xe408);  // -1,032
-      return multiply_add_pair(masked_xor(word, 0x00f000f0, 0x64806480), 0x2c00, 0xd480);  // times 1/16, -72
+      if (column % 2 == 0)
+        return multiply_add_pair(masked_xor(word, 0x000f000f, 0x64086408), kOne, 0xe408e408 ^ zeros);       // -1,032
+      return multiply_add_pair(masked_xor(word, 0x00f000f0, 0x64806480), 0x2c00, 0xd480d480 ^ zeros << 4);  // /16, -72
     } else if constexpr (Codes == Coding::kInt8) {
       const uint32_t bytes = __byte_perm(from[0], from[1], 0x4400 + 0x1111 * column);
-      return multiply_add_pair(masked_xor(bytes, 0x00ff00ff, 0x64806480), kOne, 0xe480);  // -1,152
+      return multiply_add_pair(masked_xor(bytes, 0x00ff00ff, 0x64806480), kOne, 0xe480e480 ^ zeros);  // -1,152
     } else if constexpr (Codes == Coding::kFp8) {
       const uint32_t tops = __byte_perm(from[0], from[1], 0x4400 + 0x1111 * column);
       return masked_xor(tops >> 1, 0x3f803f80, tops & 0x80008000U);
@@ -109,9 +122,10 @@ OPSMITH_INLINE void with_storage(Coding coding, Type type, Body body) {
   body(Storage<Coding::kFloats, Bfloat16>{});
 }
 
-// Whether a matrix can be read as slices.
+// Whether a matrix can be read as slices, with at most a scale for each and no zero point.
 inline bool has_whole_pieces(const Linear& linear) {
-  return !linear.column_major && linear.bits() <= 16 && linear.columns % 32 == 0 && is_aligned(linear.weight.data, 16);
+  return !linear.column_major && linear.bits() <= 16 && linear.columns % 32 == 0 &&
+         is_aligned(linear.weight.data, 16) && !linear.has_zero_points && linear.group_columns() == kSliceColumns;
 }
 
 }  // namespace opsmith::inference
