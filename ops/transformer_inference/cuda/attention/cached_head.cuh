@@ -23,9 +23,14 @@ class CachedHead {
   }
 
   // Reads the page table only if `valid`. The 16 positions from a multiple of 16 on lie in one page.
-  __device__ __forceinline__ char* key(int position, bool valid = true) const {
-    const int page = valid && pages_ != nullptr ? __ldg(pages_ + (position >> page_shift_)) : 0;
+  __device__ __forceinline__ int page(int position, bool valid) const {
+    return valid && pages_ != nullptr ? __ldg(pages_ + (position >> page_shift_)) : 0;
+  }
+  __device__ __forceinline__ char* key_in(int page, int position) const {
     return start_ + page * page_stride_ + uint64_t{slot_stride_} * static_cast<unsigned>(slot(position));
+  }
+  __device__ __forceinline__ char* key(int position, bool valid = true) const {
+    return key_in(page(position, valid), position);
   }
   // Opaque, or its multiples would be kept in registers throughout a loop.
   __device__ __forceinline__ unsigned slot_stride() const { return opaque(static_cast<int>(slot_stride_)); }

@@ -10,8 +10,8 @@
 //   warp 1   t1 h0  | x x x x | x x . . |       and those beyond are skipped.
 //            t1 h1  | x x x x | x x . . |
 //
-// The values load (cp.async) while the scores are computed, and the next keys while the values are summed. 16-bit
-// operands go to the tensor cores. Float32 operands use FMAs, and can be read from a cache of any type.
+// 16-bit operands go to the tensor cores, while the next tile's keys and values load (cp.async) and the page table is
+// read for the one after. Float32 operands use FMAs, and can be read from a cache of any type.
 #include "common/online_softmax.cuh"
 #include "cuda/attention/attention.cuh"
 #include "cuda/attention/split_kv.cuh"
@@ -43,16 +43,22 @@ __global__ void __launch_bounds__(kThreads)
   place.store(cached + batch.cache.value_offset, value);
 }
 
-// A block's shared memory, which fits a T4's 64 KB. Heads are padded with zeros to Size.
+// A block's shared memory, which fits a T4's 64 KB, and twice the 100 KB of a gaming card. Heads are padded with zeros
+// to Size.
 template <class Operand, int Size>
 struct FlashTiles {
   static constexpr int kWarpRows = 2048 / Size;
   static constexpr int kRows = kWarps * kWarpRows;
-  static constexpr int kKeys = sizeof(Operand) == 2 ? 64 : 2048 / Size;
+  static constexpr int kKeys = 8192 / Size / sizeof(Operand);
+  static constexpr int kStages = sizeof(Operand) == 2 ? 2 : 1;
+
+  struct Stage {
+    SharedTile<Operand, kKeys, Size> keys;
+    SharedTile<Operand, kKeys, Size> values;
+  };
 
   SharedTile<Operand, kRows, Size> queries;
-  SharedTile<Operand, kKeys, Size> keys;
-  SharedTile<Operand, kKeys, Size> values;
+  Stage stages[kStages];
 };
 
 // A block's rows. The host does not know the sequences' sizes, so it counts one tile more for each than their tokens
@@ -121,16 +127,14 @@ __device__ __forceinline__ void load_queries(SharedTile<Operand, Rows, Size>& to
 #pragma unroll 1
   for (int first = threadIdx.x / kLanes; first < Rows; first += kInFlight * kRowsAtOnce) {
     HeadSlice slices[kInFlight];
-    int tokens[kInFlight];
-#pragma unroll
-    for (int index = 0; index < kInFlight; ++index) {
+    const auto start = [&](int index) {
       const RowTile::Row row = tile[first + index * kRowsAtOnce];
-      tokens[index] = tile.first_token + row.query;
-      slices[index] = place.load(job.query_of(tokens[index], row.head));
-    }
+      slices[index] = place.load(job.query_of(tile.first_token + row.query, row.head));
+      return HeadTransform(job, tile.first_token + row.query, place);
+    };
+    const HeadTransform transforms[kInFlight] = {start(0), start(1), start(2), start(3)};
 #pragma unroll
-    for (int index = 0; index < kInFlight; ++index)
-      HeadTransform(job, tokens[index], place).apply(slices[index], HeadTransform::Of::kQuery);
+    for (int index = 0; index < kInFlight; ++index) transforms[index].apply(slices[index], HeadTransform::Of::kQuery);
 #pragma unroll
     for (int index = 0; index < 2 * kInFlight; ++index) {
       Quad quad = slices[index / 2].halves[index % 2];
@@ -144,43 +148,54 @@ __device__ __forceinline__ void load_queries(SharedTile<Operand, Rows, Size>& to
   }
 }
 
-// The keys that any of a block's rows sees. The cache's other slots may hold NaN, or belong to no page.
+// The keys that any of a block's rows sees, a tile of `Keys` at a time. The cache's other slots may hold NaN, or belong
+// to no page.
+template <int Keys>
 struct VisibleKeys {
+  static constexpr int kPageRun = 16;
+
   CachedHead cached;
   Type type;
   int size;
   int begin;
   int end;
+  int pages[Keys / kPageRun] = {};
 
-  // Starts to load the keys or values from `first` on, with zeros for those that are not visible.
-  template <class Operand, int Keys, int Size>
-  __device__ __forceinline__ void load(SharedTile<Operand, Keys, Size>& to, int first, bool of_values) const {
-    constexpr int kVectors = Size / kPerVector<Operand>;
-    constexpr int kRowsAtOnce = kThreads / kVectors;
-    constexpr int kPageRun = 16;
-    const int own_row = threadIdx.x / kVectors;
-    const int column = threadIdx.x % kVectors * kPerVector<Operand>;
-    const unsigned slot_stride = cached.slot_stride();
-    const char* runs[Keys / kPageRun];
+  __device__ __forceinline__ void find_pages(int first) {
 #pragma unroll
     for (int run = 0; run < Keys / kPageRun; ++run) {
       const int start = first + run * kPageRun;
-      runs[run] = cached.key(start + own_row, start + kPageRun > begin && start < end) +
-                  (of_values ? cached.value_offset() : 0);
+      pages[run] = cached.page(start, start + kPageRun > begin && start < end);
     }
+  }
+
+  // Starts to load the tile whose pages were found last, with zeros for the keys that are not visible, and finds the
+  // next one's.
+  template <class Operand, int Size>
+  __device__ __forceinline__ void load(SharedTile<Operand, Keys, Size>& keys, SharedTile<Operand, Keys, Size>& values,
+                                       int first) {
+    constexpr int kVectors = Size / kPerVector<Operand>;
+    constexpr int kRowsAtOnce = kThreads / kVectors;
+    const unsigned thread = opaque(static_cast<int>(threadIdx.x));
+    const int own_row = thread / kVectors;
+    const int column = thread % kVectors * kPerVector<Operand>;
+    const auto copy = [&](Operand* to, char* from, bool valid) {
+      if (sizeof(Operand) == 2 || type == Type::kFloat32) {
+        copy_async(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from + column * sizeof(Operand)),
+                   valid);
+      } else {
+        store_quad<true>({to}, 0, 4, load_quad<true>({from, type}, column, valid ? 4 : 0));
+      }
+    };
 #pragma unroll
     for (int row = 0; row < Keys; row += kRowsAtOnce) {
       const int key = first + row + own_row;
       const bool valid = key >= begin && key < end && column < size;
-      const char* from = runs[row / kPageRun] + row % kPageRun * slot_stride;
-      Operand* target = to.at(row & ~7, own_row + (row & 7), 0, column);
-      if (sizeof(Operand) == 2 || type == Type::kFloat32) {
-        copy_async(reinterpret_cast<uint4*>(target), reinterpret_cast<const uint4*>(from + column * sizeof(Operand)),
-                   valid);
-      } else {
-        store_quad<true>({target}, 0, 4, load_quad<true>({const_cast<char*>(from), type}, column, valid ? 4 : 0));
-      }
+      char* from = cached.key_in(pages[row / kPageRun], key);
+      copy(keys.at(row & ~7, own_row + (row & 7), 0, column), from, valid);
+      copy(values.at(row & ~7, own_row + (row & 7), 0, column), from + cached.value_offset(), valid);
     }
+    find_pages(first + Keys);
   }
 };
 
@@ -248,55 +263,63 @@ __global__ void __launch_bounds__(kThreads, 2)
   Tiles& tiles = *reinterpret_cast<Tiles*>(flash_room);
   let_next_kernel_start();
   const RowTile tile(job.heads, batch, Tiles::kRows);
-  wait_for_earlier_kernels();
-  if (tile.rows <= 0) return;
+  if (tile.rows <= 0) return wait_for_earlier_kernels();
 
   const auto begin_of = [&](int position) { return batch.first_visible(position, job.scoring.window); };
-  const VisibleKeys visible{{batch, job.layer, tile.sequence, tile.key_head},
-                            batch.cache.data.type,
-                            static_cast<int>(job.heads.size),
-                            begin_of(tile.position(0)),
-                            batch.end_of_visible(tile.position(Tiles::kRows - 1))};
+  VisibleKeys<Tiles::kKeys> visible{{batch, job.layer, tile.sequence, tile.key_head},
+                                    batch.cache.data.type,
+                                    static_cast<int>(job.heads.size),
+                                    begin_of(tile.position(0)),
+                                    batch.end_of_visible(tile.position(Tiles::kRows - 1))};
+  const auto stage_of = [&](int first) -> auto& {
+    return tiles.stages[static_cast<unsigned>(first) / Tiles::kKeys % Tiles::kStages];
+  };
+  const auto load = [&](int first) {
+    if (first < visible.end) visible.load(stage_of(first).keys, stage_of(first).values, first);
+  };
   int first_key = visible.begin & -Tiles::kKeys;
-  visible.load(tiles.keys, first_key, false);
+  visible.find_pages(first_key);
+  wait_for_earlier_kernels();
+  load(first_key);
   load_queries(tiles.queries, job, tile);
   __syncthreads();
 
   const int first_row = warp_index() * Tiles::kWarpRows;
   const int first_position = tile.position(first_row);
   const int last_position = tile.position(first_row + Tiles::kWarpRows - 1);
-  int positions[Scores::kRows];
-#pragma unroll
-  for (int i = 0; i < Scores::kRows; ++i) positions[i] = tile.position(first_row + Scores::row(i));
   LeftOperand<Operand, Tiles::kWarpRows, Size> queries;
   queries.load(tiles.queries, first_row);
-  OnlineSoftmax<Tiles::kWarpRows, Base::kTwo> softmax(false, 1);
+  OnlineSoftmax<Tiles::kWarpRows, Base::kTwo> softmax(sizeof(Operand) == 2, 1);
   Fragment<Tiles::kWarpRows, Size> sums;
 
   for (; first_key < visible.end; first_key += Tiles::kKeys) {
     const int end_key = first_key + Tiles::kKeys;
-    const bool sees_any =
-        first_row < tile.rows && end_key > begin_of(first_position) && first_key < batch.end_of_visible(last_position);
+    const auto score = [&](const auto& start) {
+      Scores scores = Scores::of(start);
+      queries.times_transposed(scores, stage_of(first_key).keys, 0);
+      if (batch.mask.data != nullptr) apply_mask(scores, batch, tile, first_row, first_key);
+      if (first_key < begin_of(last_position) || end_key > batch.end_of_visible(first_position)) {
+        const int own_key = first_key + Scores::column(0);
+        int positions[Scores::kRows];
+#pragma unroll
+        for (int i = 0; i < Scores::kRows; ++i) positions[i] = tile.position(opaque(first_row) + Scores::row(i));
+        scores.for_each([&](float& value, int i, int j) {
+          const int offset = j / 2 * 8 + j % 2;
+          if (offset < begin_of(positions[i]) - own_key || offset >= batch.end_of_visible(positions[i]) - own_key)
+            value = -INFINITY;
+        });
+      }
+      return scores;
+    };
     wait_for_copies();
     __syncthreads();
-    visible.load(tiles.values, first_key, true);
-    Scores scores;
-    if (sees_any) queries.times_transposed(scores, tiles.keys, 0);
-    wait_for_copies();
-    __syncthreads();
-    if (end_key < visible.end) visible.load(tiles.keys, end_key, false);
-    if (!sees_any) continue;
-
-    if (batch.mask.data != nullptr) apply_mask(scores, batch, tile, first_row, first_key);
-    if (first_key < begin_of(last_position) || end_key > batch.end_of_visible(first_position)) {
-      const int own_key = first_key + Scores::column(0);
-      scores.for_each([&](float& score, int i, int j) {
-        const int offset = j / 2 * 8 + j % 2;
-        if (offset < begin_of(positions[i]) - own_key || offset >= batch.end_of_visible(positions[i]) - own_key)
-          score = -INFINITY;
-      });
+    if constexpr (Tiles::kStages > 1) load(end_key);
+    if (first_row < tile.rows && end_key > begin_of(first_position) && first_key < batch.end_of_visible(last_position))
+      add_product(sums, softmax.weigh(score, sums), stage_of(first_key).values, 0);
+    if constexpr (Tiles::kStages == 1) {
+      __syncthreads();
+      load(end_key);
     }
-    add_product(sums, softmax.weigh([&](const auto& /*start*/) { return scores; }, sums), tiles.values, 0);
   }
 
   float totals[Scores::kRows];
