@@ -138,6 +138,15 @@ struct Conversion {
   int64_t count = 0;
 };
 
+// to[i] = from[rows[i]], for rows of `width` values.
+struct RowGather {
+  const float* from = nullptr;
+  const int32_t* rows = nullptr;
+  float* to = nullptr;
+  int64_t row_count = 0;
+  int64_t width = 0;
+};
+
 // Where a running maximum of scores starts. It is finite, so that masked scores give weights of 0 and not NaN.
 inline constexpr float kLowestScore = -FLT_MAX;
 

@@ -37,7 +37,11 @@ class JobList {
       if (step_.block_inputs && !keeps_inputs())
         jobs_.emplace_back(Conversion{residual(layer), step_.block_inputs + layer * count, count});
       add_attention(layer);
-      add_mlp(layer);
+      if (layer + 1 == stack_.layers() && narrows_last_mlp()) {
+        add_last_rows();
+      } else {
+        add_mlp(layer, residual(layer + 1), step_.tokens());
+      }
     }
     add_outputs();
     if (step_.block_inputs && keeps_inputs())
@@ -49,6 +53,8 @@ class JobList {
   static constexpr Activation kPlain = Activation::kIdentity;
 
   bool keeps_inputs() const { return step_.tokens() <= kMaxTokensKept; }
+  // Of a prompt, only the rows that get logits need the last MLP. A few tokens cost no more than one.
+  bool narrows_last_mlp() const { return !step_.hidden && !keeps_inputs() && 2 * step_.row_count <= step_.tokens(); }
   float* at(int64_t offset) const { return step_.workspace + offset; }
   // The input of block `layer`, from token `first` on.
   float* residual(int64_t layer, int64_t first = 0) const {
@@ -62,8 +68,8 @@ class JobList {
     for (int64_t first = 0; first < tokens; first += size) body(first, std::min(size, tokens - first));
   }
 
-  Type input_type(const Linear& linear) const {
-    return types_.input_of(linear, std::min(step_.tokens(), kMaxProjectionTokens));
+  Type input_type(const Linear& linear, int64_t tokens) const {
+    return types_.input_of(linear, std::min(tokens, kMaxProjectionTokens));
   }
 
   void add(Projection job) {
@@ -93,7 +99,7 @@ class JobList {
     const AttentionLayer& attention = block.attention;
     const Heads& heads = attention.heads;
     float* qkv = at(layout_.qkv);
-    const Floats attended{at(layout_.attended), input_type(attention.output)};
+    const Floats attended{at(layout_.attended), input_type(attention.output, step_.tokens())};
     for_slices(step_.tokens(), [&](int64_t first, int64_t count) {
       add({attention.qkv,
            attention.norm,
@@ -118,24 +124,34 @@ class JobList {
     });
   }
 
-  void add_mlp(int64_t layer) {
+  void add_mlp(int64_t layer, float* rows, int64_t tokens) {
     const MlpLayer& mlp = stack_.blocks[static_cast<size_t>(layer)].mlp;
     // The product before must be able to write that type too.
-    const Type type = input_type(mlp.down);
-    const Floats inner{at(layout_.inner), input_type(mlp.up.parts[0]) == type ? type : Type::kFloat32};
-    for_slices(step_.tokens(), [&](int64_t first, int64_t count) {
-      float* stream = residual(layer + 1, first);
+    const Type type = input_type(mlp.down, tokens);
+    const Floats inner{at(layout_.inner), input_type(mlp.up.parts[0], tokens) == type ? type : Type::kFloat32};
+    for_slices(tokens, [&](int64_t first, int64_t count) {
+      float* stream = rows + first * stack_.width();
       add({mlp.up, mlp.norm, {stream}, count, mlp.activation, nullptr, inner});
       add({Matrices::only(mlp.down), {}, inner, count, kPlain, stream, {stream}});
     });
   }
 
+  // They fit behind the head's input, as they are at most half of the tokens.
+  float* last_rows() const { return at(layout_.attended + step_.row_count * stack_.width()); }
+
+  void add_last_rows() {
+    if (step_.row_count == 0) return;
+    jobs_.emplace_back(RowGather{residual(stack_.layers()), step_.rows, last_rows(), step_.row_count, stack_.width()});
+    add_mlp(stack_.layers() - 1, last_rows(), step_.row_count);
+  }
+
   void add_outputs() {
-    float* last = residual(stack_.layers());
+    float* last = narrows_last_mlp() ? last_rows() : residual(stack_.layers());
     if (step_.hidden) jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.tokens(), step_.hidden});
     if (step_.row_count == 0) return;
     const Floats normed{at(layout_.attended)};
-    jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.row_count, normed, step_.rows});
+    const int32_t* rows = narrows_last_mlp() ? nullptr : step_.rows;
+    jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.row_count, normed, rows});
     for_slices(step_.row_count, [&](int64_t first, int64_t count) {
       add({Matrices::only(stack_.head), stack_.head_norm, normed + first * stack_.width(), count, kPlain, nullptr,
            step_.logits + first * stack_.head.rows});

@@ -76,7 +76,7 @@ struct StepTypes {
   virtual ~StepTypes() = default;
 };
 
-using Job = std::variant<Embedding, RopeTable, Projection, Attention, Normalization, Conversion, Sampling>;
+using Job = std::variant<Embedding, RopeTable, Projection, Attention, Normalization, Conversion, RowGather, Sampling>;
 
 // In order: the embedding, RoPE's table if any, five jobs a block (more in slices), and what makes the outputs.
 std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types = {});

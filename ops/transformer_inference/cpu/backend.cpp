@@ -1,6 +1,7 @@
 // Spreads the CPU kernels over the caller's threads.
 #include "backend.hpp"
 
+#include <algorithm>
 #include <span>
 
 #include "cpu/parallel.hpp"
@@ -37,7 +38,7 @@ struct StepJobs {
   // same logits, and one seed the same tokens.
   void operator()(const Normalization& job) const {
     run(context, job);
-    if (job.rows == nullptr) return;
+    if (step.row_count == 0 || job.out.data == step.hidden.data) return;
     with_element(step.logits.type, [&](auto element) {
       for (float& value : std::span(job.out.as<float>(), static_cast<size_t>(job.tokens * job.norm.width)))
         value = widen(round_to<decltype(element)>(value));
@@ -46,6 +47,11 @@ struct StepJobs {
 
   void operator()(const Conversion& job) const {
     kernels_for(context).convert({const_cast<float*>(job.from)}, job.to, job.count);
+  }
+
+  void operator()(const RowGather& job) const {
+    for (int64_t row = 0; row < job.row_count; ++row)
+      std::copy_n(job.from + job.rows[row] * job.width, job.width, job.to + row * job.width);
   }
 
   void operator()(const auto& job) const { run(context, job); }

@@ -79,6 +79,7 @@ class JobLauncher : public StepTypes {
   void launch(const Launcher& launcher, const Projection& job, Later) const { launch_projection(launcher, job, room_); }
   void launch(const Launcher& launcher, const Normalization& job, Later) const { launch_normalization(launcher, job); }
   void launch(const Launcher& launcher, const Conversion& job, Later) const { launch_conversion(launcher, job); }
+  void launch(const Launcher& launcher, const RowGather& job, Later) const { launch_row_gather(launcher, job); }
   void launch(const Launcher& launcher, const Sampling& job, Later) const { launch_sampling(launcher, job); }
 
   void launch(const Launcher& launcher, const Attention& job, Later later) const {

@@ -1,4 +1,4 @@
-// The kernels around the blocks: the embedding and RoPE's table, conversions, and the stand-alone norm.
+// The kernels around the blocks: the embedding and RoPE's table, conversions, gathers, and the stand-alone norm.
 #include <algorithm>
 
 #include "common/packets.cuh"
@@ -56,6 +56,14 @@ __global__ void convert(const Conversion job) {
   for_each_item(job.count, [&](int64_t index) { job.to.set(index, job.from[index]); });
 }
 
+__global__ void gather_rows(const RowGather job) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  for_each_item(job.row_count * job.width, [&](int64_t index) {
+    job.to[index] = job.from[job.rows[index / job.width] * job.width + index % job.width];
+  });
+}
+
 // LayerNorm or RMSNorm, a block a row. A thread reads back only what it wrote itself.
 template <bool Aligned>
 __global__ void normalize(Normalization job) {
@@ -107,6 +115,10 @@ void launch_step_start(const Launcher& launcher, const StepStart& job) {
 
 void launch_conversion(const Launcher& launcher, const Conversion& job) {
   launcher.launch(convert, grid_for(launcher, job.count), job);
+}
+
+void launch_row_gather(const Launcher& launcher, const RowGather& job) {
+  launcher.overlapped(gather_rows, grid_for(launcher, job.row_count * job.width), job);
 }
 
 void launch_normalization(const Launcher& launcher, const Normalization& job) {

@@ -76,11 +76,11 @@ class Served:
         x = model.final(x[0])
         return self.head(self.head_norms[0](x) if self.head_norms else x)
 
-    def check(self, counts, change=None):
+    def check(self, counts, change=None, row_count=None):
         inputs, batch = self.arguments(counts)
         if change is not None:
             change(inputs, batch)
-        rows = torch.randperm(len(inputs[0])).tolist()
+        rows = torch.randperm(len(inputs[0])).tolist()[:row_count]
         expected = torch.cat([self.expected(name)[-count:] for name, count in counts.items()])[rows]
         error = (self.run(inputs, batch, rows) - expected).norm(dim=1) / expected.norm(dim=1)
         rounding = {torch.float32: 3e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}[self.cache.dtype]
@@ -192,10 +192,19 @@ def test_a_negative_position_adds_nothing(backend):
     served.check({"a": 6}, add_them_here)
 
 
-def test_a_step_without_logits_fills_the_cache(backend):
+@pytest.mark.parametrize("tokens", [20, 90])
+def test_a_step_without_logits_fills_the_cache(backend, tokens):
     served = Served(Model(backend, 2, 16))
-    served.run(*served.arguments({"a": 20}), [])
+    served.run(*served.arguments({"a": tokens}), [])
     served.check({"a": 1})
+
+
+@pytest.mark.parametrize("row_count", [1, 3, 75, 76])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_logits_for_some_tokens_of_a_prompt(backend, dtype, row_count):
+    served = Served(Model(backend, 2, 32, dtype, layers=2, inner=96, **LLAMA), cache_type=dtype)
+    served.check({"a": 1, "b": 80, "c": 70}, row_count=row_count)
+    served.check({"a": 1, "b": 1, "c": 1})
 
 
 @pytest.mark.parametrize("backend", ["baseline"], indirect=True)
