@@ -45,7 +45,6 @@ Matrices matrices_of(const Context& context, const List<Part<Linear>>& parts, co
     const Linear& part = matrices.parts[index] = parts[index].on(context);
     require(part.columns == input.width, name, "[", index, "] must have the norm's width, ", input.width, ", but has ",
             part.columns, " columns");
-    require(part.stored_as(matrices.parts[0]), "the matrices of ", name, " must all have one type or format");
   }
   return matrices;
 }
@@ -110,6 +109,13 @@ Handle* quantized_matrix(const Context& context, const char* format, const Tenso
   require(linear.groups() == scales.size(1), "scales must have one value for every ",
           smallest_shift == 5 ? "32, 64 or 128" : "128", " of ", columns, " columns, but has ", scales.size(1));
   if (bias) bias.has_shape({linear.rows});
+  return new Part(context, linear);
+}
+
+Handle* reordered(const Context& context, const Part<Linear>& matrix, const Tensor& input_order) {
+  Linear linear = matrix.on(context);
+  require(linear.input_order == nullptr, "matrix already has an input order");
+  linear.input_order = input_order.has_type(Type::kInt32).has_shape({linear.columns}).is_contiguous().data<int32_t>();
   return new Part(context, linear);
 }
 
@@ -183,6 +189,8 @@ Handle* language_model(const Context& context, const StackHandle& blocks, const 
   stack.token_table = of_width(tables[0].on(context), "tables[0]");
   stack.position_table = tables.size() == 2 ? of_width(tables[1].on(context), "tables[1]") : Linear{};
   require(!stack.token_table.bias && !stack.position_table.bias, "tables must have no biases");
+  require(stack.token_table.input_order == nullptr && stack.position_table.input_order == nullptr,
+          "tables must have no input order");
   stack.head_norm = head_norm.size() == 1 ? head_norm[0].on(context) : Norm{};
   require(head_norm.size() == 0 || stack.head_norm.width == stack.width(), "head_norm must have the stack's width, ",
           stack.width());

@@ -47,6 +47,7 @@ Handle* rms_norm(const Context& context, const UnalignedTensor& weight, double e
 Handle* matrix(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias);
 Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
                          int64_t columns, const UnalignedTensor& bias);
+Handle* reordered(const Context& context, const Part<Linear>& matrix, const Tensor& input_order);
 Handle* attention_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& qkv,
                      const Part<Linear>& output, const List<Part<Norm>>& head_norms, int64_t heads, int64_t key_heads,
                      double scale, int64_t window);

@@ -132,6 +132,30 @@ struct Normalization {
   }
 };
 
+// out[c] = norm(x)[order[c]] * factor[c], for each of `tokens` rows. The norm, the order and the factor are optional.
+// The factor is laid out as `out` is, and may be `out`.
+struct ColumnGather {
+  Norm norm;
+  const float* x = nullptr;  // [tokens, columns]
+  const int32_t* order = nullptr;
+  int64_t tokens = 0;
+  int64_t columns = 0;
+  const float* factor = nullptr;
+  float* out = nullptr;
+  int64_t out_stride = 0;
+
+  // An index out of range takes the last column.
+  OPSMITH_INLINE int64_t source_of(int64_t column) const {
+    const int64_t source = order == nullptr ? column : int64_t{static_cast<uint32_t>(order[column])};
+    return source < columns ? source : columns - 1;
+  }
+
+  OPSMITH_INLINE void store(int64_t token, int64_t column, float value) const {
+    const int64_t index = token * out_stride + column;
+    out[index] = factor == nullptr ? value : value * factor[index];
+  }
+};
+
 struct Conversion {
   const float* from = nullptr;
   Floats to;

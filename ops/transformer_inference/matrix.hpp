@@ -40,6 +40,8 @@ struct Linear {
   // zeros. So a group is one word, and a scale that came from 16 bits loses nothing.
   bool has_zero_points = false;
   uint8_t group_shift = 7;  // a group has 32, 64 or 128 columns
+  // Optional: the input that each column multiplies. No kernel sees one, since jobs_of gathers the inputs instead.
+  const int32_t* input_order = nullptr;
 
   OPSMITH_INLINE bool coded() const { return coding != Coding::kFloats; }
   OPSMITH_INLINE int group_columns() const { return 1 << group_shift; }
@@ -69,8 +71,8 @@ struct Linear {
   }
 };
 
-// Matrices that take one input and are stored alike. Their outputs follow one another, unless they are `gated`: then
-// there are two of one shape, and the first one's activated output multiplies the second's.
+// Matrices that take one input. Their outputs follow one another, unless they are `gated`: then there are two of one
+// shape, and the first one's activated output multiplies the second's. Those of a job are alike.
 struct Matrices {
   static constexpr int kMaxParts = 3;
 
@@ -82,6 +84,14 @@ struct Matrices {
     Matrices matrices;
     matrices.parts[0] = linear;
     return matrices;
+  }
+
+  // Whether one product can take them all.
+  bool are_alike() const {
+    for (int index = 1; index < count; ++index) {
+      if (!parts[index].stored_as(parts[0]) || parts[index].input_order != parts[0].input_order) return false;
+    }
+    return true;
   }
 
   OPSMITH_INLINE int64_t columns() const { return parts[0].columns; }

@@ -24,6 +24,7 @@ void require_apart(const Tensor& written, const Tensor& read) {
 Projection product_of(const Tensor& x, const Linear& linear, const Tensor& out) {
   require(x.size(-1) == linear.columns && out.size(-1) == linear.rows, "the matrix takes rows of ", linear.columns,
           " to rows of ", linear.rows, ", but x and out have rows of ", x.size(-1), " and ", out.size(-1));
+  require(linear.input_order == nullptr, "matrix must have no input order: gather the columns of x instead");
   Projection job;
   job.may_round_inputs = is_as_precise(linear, out.type());
   job.matrices = Matrices::only(linear);
@@ -86,6 +87,7 @@ OPSMITH_OP(
     function<op::matrix>("matrix", "(Tensor weight, Tensor? bias) -> Handle"),
     function<op::quantized_matrix>("quantized_matrix",
                                    "(str format, Tensor codes, Tensor scales, int columns, Tensor? bias) -> Handle"),
+    function<op::reordered>("reordered", "(Handle matrix, Tensor input_order) -> Handle"),
     function<op::attention_of>("attention_of",
                                "(Handle norm, Handle[] qkv, Handle output, Handle[] head_norms, int heads, "
                                "int key_heads, float scale, int window) -> Handle"),

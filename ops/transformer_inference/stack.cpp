@@ -17,6 +17,18 @@ int64_t widest_mlp(const Stack& stack) {
   return widest;
 }
 
+// What a token needs at WorkspaceLayout::gathered: its reordered inputs, then one matrix's outputs.
+int64_t gathered_floats(const Stack& stack) {
+  const auto of_one = [](const Linear& linear) { return linear.input_order == nullptr ? 0 : padded(linear.columns); };
+  const auto of_several = [&](const Matrices& matrices) {
+    return matrices.are_alike() ? of_one(matrices.parts[0]) : padded(matrices.columns()) + matrices.outputs();
+  };
+  int64_t most = of_one(stack.head);
+  for (const auto& [attention, mlp] : stack.blocks)
+    most = std::max({most, of_several(attention.qkv), of_one(attention.output), of_several(mlp.up), of_one(mlp.down)});
+  return most;
+}
+
 int32_t batch_of(const Step& step, const Block& block) {
   return step.batch_count > 1 && block.attention.scoring.window > 0 ? 1 : 0;
 }
@@ -69,12 +81,35 @@ class JobList {
   }
 
   Type input_type(const Linear& linear, int64_t tokens) const {
+    if (linear.input_order != nullptr) return Type::kFloat32;
     return types_.input_of(linear, std::min(tokens, kMaxProjectionTokens));
   }
 
-  void add(Projection job) {
+  void add(const Projection& job) { job.matrices.are_alike() ? add_alike(job) : add_one_by_one(job); }
+
+  void add_alike(Projection job) {
+    if (const int32_t* order = job.matrices.parts[0].input_order) {
+      const int64_t columns = job.matrices.columns();
+      float* gathered = at(layout_.gathered);
+      jobs_.emplace_back(
+          ColumnGather{job.norm, job.x.as<float>(), order, job.tokens, columns, nullptr, gathered, columns});
+      job.norm = {};
+      job.x = {gathered};
+      for (Linear& part : job.matrices.parts) part.input_order = nullptr;
+    }
     job.may_round_inputs = is_as_precise(job.matrices.parts[0], step_.type);
     jobs_.emplace_back(job);
+  }
+
+  // A Projection's outputs are contiguous, so each matrix's go to a buffer, and from there to their place.
+  void add_one_by_one(const Projection& job) {
+    float* outputs = at(layout_.gathered + job.tokens * padded(job.matrices.columns()));
+    for (int index = 0; index < job.matrices.count; ++index) {
+      const Product part = job.part(index);
+      add_alike({Matrices::only(part.linear), job.norm, job.x, job.tokens, part.activation, nullptr, {outputs}});
+      jobs_.emplace_back(ColumnGather{
+          {}, outputs, nullptr, job.tokens, part.linear.rows, part.factor, part.out.as<float>(), part.out_stride});
+    }
   }
 
   void add_inputs() {
@@ -128,7 +163,8 @@ class JobList {
     const MlpLayer& mlp = stack_.blocks[static_cast<size_t>(layer)].mlp;
     // The product before must be able to write that type too.
     const Type type = input_type(mlp.down, tokens);
-    const Floats inner{at(layout_.inner), input_type(mlp.up.parts[0], tokens) == type ? type : Type::kFloat32};
+    const bool is_written = mlp.up.are_alike() && input_type(mlp.up.parts[0], tokens) == type;
+    const Floats inner{at(layout_.inner), is_written ? type : Type::kFloat32};
     for_slices(tokens, [&](int64_t first, int64_t count) {
       float* stream = rows + first * stack_.width();
       add({mlp.up, mlp.norm, {stream}, count, mlp.activation, nullptr, inner});
@@ -174,7 +210,8 @@ WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
       qkv(rope + padded(tokens * stack.heads().size)),
       attended(qkv + padded(tokens * stack.heads().qkv_width())),
       inner(attended + padded(tokens * std::max(stack.heads().width(), stack.width()))),
-      backend(inner + padded(std::min(tokens, kMaxProjectionTokens) * widest_mlp(stack))) {}
+      gathered(inner + padded(std::min(tokens, kMaxProjectionTokens) * widest_mlp(stack))),
+      backend(gathered + padded(std::min(tokens, kMaxProjectionTokens) * gathered_floats(stack))) {}
 
 std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types) {
   return JobList(stack, step, types).make();

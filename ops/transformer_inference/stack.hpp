@@ -39,7 +39,8 @@ struct WorkspaceLayout {
   int64_t qkv;
   int64_t attended;  // and in the end the head's input
   int64_t inner;
-  int64_t backend;  // for the back end's own use, to the end
+  int64_t gathered;  // for matrices with an input order, or that share an input and are not stored alike
+  int64_t backend;   // for the back end's own use, to the end
 };
 
 struct Step {
@@ -76,9 +77,11 @@ struct StepTypes {
   virtual ~StepTypes() = default;
 };
 
-using Job = std::variant<Embedding, RopeTable, Projection, Attention, Normalization, Conversion, RowGather, Sampling>;
+using Job = std::variant<Embedding, RopeTable, Projection, Attention, Normalization, Conversion, RowGather,
+                         ColumnGather, Sampling>;
 
-// In order: the embedding, RoPE's table if any, five jobs a block (more in slices), and what makes the outputs.
+// In order: the embedding, RoPE's table if any, five jobs a block (more in slices, or with gathers), and what makes
+// the outputs.
 std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types = {});
 
 // The most keys that a query of the step sees in any layer.

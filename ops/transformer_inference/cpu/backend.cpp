@@ -45,6 +45,19 @@ struct StepJobs {
     });
   }
 
+  void operator()(const ColumnGather& job) const {
+    const float* x = job.x;
+    if (job.norm.weight) {
+      float* normed = scratch.normed.reserve(job.tokens * job.columns);
+      run(context, Normalization{job.norm, const_cast<float*>(job.x), {}, job.tokens, {normed}});
+      x = normed;
+    }
+    for_each(context, job.tokens, job.columns, [&](int64_t token) {
+      for (int64_t column = 0; column < job.columns; ++column)
+        job.store(token, column, x[token * job.columns + job.source_of(column)]);
+    });
+  }
+
   void operator()(const Conversion& job) const {
     kernels_for(context).convert({const_cast<float*>(job.from)}, job.to, job.count);
   }

@@ -78,6 +78,7 @@ class JobLauncher : public StepTypes {
   }
   void launch(const Launcher& launcher, const Projection& job, Later) const { launch_projection(launcher, job, room_); }
   void launch(const Launcher& launcher, const Normalization& job, Later) const { launch_normalization(launcher, job); }
+  void launch(const Launcher& launcher, const ColumnGather& job, Later) const { launch_column_gather(launcher, job); }
   void launch(const Launcher& launcher, const Conversion& job, Later) const { launch_conversion(launcher, job); }
   void launch(const Launcher& launcher, const RowGather& job, Later) const { launch_row_gather(launcher, job); }
   void launch(const Launcher& launcher, const Sampling& job, Later) const { launch_sampling(launcher, job); }
@@ -131,7 +132,8 @@ class CudaStepper : public Stepper {
     const std::vector<Job> list = jobs_of(stack, step, general);
     std::span<const Job> jobs = list;
     const StepStart start = take_start(jobs, step, general.state());
-    const std::span<const Job> blocks(jobs.begin(), std::ranges::find_if_not(jobs, is_one_of<Projection, Attention>));
+    const std::span<const Job> blocks(jobs.begin(),
+                                      std::ranges::find_if_not(jobs, is_one_of<Projection, Attention, ColumnGather>));
     const auto launch_blocks = [&](const Launcher& into) { general.launch_all(into, blocks); };
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.
@@ -164,7 +166,12 @@ std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CudaStepper>()
 
 int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
   const auto room_for = [](const Matrices& matrices, int64_t count) {
-    return projection_workspace(matrices, std::min(count, kMaxProjectionTokens));
+    const int64_t slice = std::min(count, kMaxProjectionTokens);
+    int64_t floats = projection_workspace(matrices, slice);
+    // Those that are not alike run one by one.
+    for (int index = 0; !matrices.are_alike() && index < matrices.count; ++index)
+      floats = std::max(floats, projection_workspace(Matrices::only(matrices.parts[index]), slice));
+    return floats;
   };
   int64_t room = rows > 0 ? room_for(Matrices::only(stack.head), rows) : 0;
   for (const auto& [attention, mlp] : stack.blocks) {

@@ -64,6 +64,29 @@ __global__ void gather_rows(const RowGather job) {
   });
 }
 
+// Blocks (token, 0), (token, 1), ... share a row's columns. Each finds the whole row's moments for itself.
+__global__ void gather_columns(const ColumnGather job) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int columns = static_cast<int>(job.columns);
+  const float* row = job.x + int64_t{blockIdx.x} * columns;
+  const auto sum_of = [&](auto term) {
+    float sum = 0;
+#pragma unroll 4
+    for (int column = threadIdx.x; column < columns; column += kThreads) sum += term(row[column]);
+    return reduce_block(sum, Sum{});
+  };
+  const Norm& norm = job.norm;
+  const float mean = norm.centres() ? norm.mean_of(sum_of([](float x) { return x; })) : 0.0F;
+  const float scale = norm.weight ? norm.scale(sum_of([&](float x) { return (x - mean) * (x - mean); })) : 1.0F;
+  for (int column = blockIdx.y * kThreads + threadIdx.x; column < columns; column += gridDim.y * kThreads) {
+    const int64_t source = job.source_of(column);
+    float value = row[source];
+    if (norm.weight) value = (value - mean) * scale * norm.weight.get(source);
+    job.store(blockIdx.x, column, norm.centres() ? value + norm.bias.get(source) : value);
+  }
+}
+
 // LayerNorm or RMSNorm, a block a row. A thread reads back only what it wrote itself.
 template <bool Aligned>
 __global__ void normalize(Normalization job) {
@@ -111,6 +134,13 @@ void launch_step_start(const Launcher& launcher, const StepStart& job) {
   const int64_t items = std::max(job.embedding.tokens * job.embedding.width + job.rope.tokens * job.rope.size,
                                  job.fills[0].count / kWordsEach);
   launcher.launch(start_step, grid_for(launcher, items), job);
+}
+
+void launch_column_gather(const Launcher& launcher, const ColumnGather& job) {
+  const int64_t splits =
+      std::clamp<int64_t>(launcher.gpu.multiprocessors / job.tokens, 1, ceil_div<int64_t>(job.columns, kThreads));
+  launcher.overlapped(gather_columns,
+                      {dim3(static_cast<unsigned>(job.tokens), static_cast<unsigned>(splits)), kThreads}, job);
 }
 
 void launch_conversion(const Launcher& launcher, const Conversion& job) {

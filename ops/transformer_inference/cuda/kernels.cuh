@@ -22,6 +22,7 @@ struct StepStart {
 };
 
 void launch_step_start(const Launcher& launcher, const StepStart& job);
+void launch_column_gather(const Launcher& launcher, const ColumnGather& job);
 void launch_conversion(const Launcher& launcher, const Conversion& job);
 void launch_row_gather(const Launcher& launcher, const RowGather& job);
 void launch_normalization(const Launcher& launcher, const Normalization& job);

@@ -112,8 +112,6 @@ def test_attention_of(backend, ones, matrix):
         ({"qkv": [keys, queries, keys]}, rows),
         ({"qkv": [queries, matrix(4, 12), matrix(12, 12)]}, rows),
         ({"qkv": [queries, matrix(8, 11), keys]}, r"qkv\[1\] must have the norm's width, 12"),
-        ({"qkv": [queries, keys, matrix(8, 12, torch.float16)]}, "one type or format"),
-        ({"qkv": [queries, keys, matrix(8, 12, "int8")]}, "one type or format"),
         ({"output": matrix(11, 16)}, "output must have 12 rows"),
         ({"head_norms": [head_norm]}, "no norm or two"),
         ({"head_norms": [head_norm, good["norm"]]}, "RMS norms of a head's size, 4"),
@@ -135,7 +133,6 @@ def test_mlp_of(backend, ones, matrix):
         ({"up": [up] * 3}, "but holds 3"),
         ({"up": [up, matrix(8, 4, "int8")]}, r"up\[1\] must have as many rows as down has columns, 9"),
         ({"up": [matrix(9, 5)]}, r"up\[0\] must have the norm's width, 4"),
-        ({"up": [up, matrix(9, 4, "fp8_e4m3")]}, "one type or format"),
         ({"down": matrix(5, 9)}, "down must have 4 rows"),
         ({"activation": "mish"}, "activation must be"),
     ]

@@ -44,7 +44,8 @@ class Likeness {
   }
 
   bool holds(const Linear& linear, const Linear& usual) const {
-    [[maybe_unused]] const auto& [weight, bias, rows, columns, coding, scales, column_major] = linear;
+    [[maybe_unused]] const auto& [weight, bias, rows, columns, coding, scales, column_major, has_zero_points,
+                                  group_shift, input_order] = linear;
     return linear.stored_as(storage_) && rows == usual.rows && columns == usual.columns && !column_major &&
            has_whole_pieces(linear) && linear.row_bytes() % 16 == 0 && rows % kBandRows == 0 &&
            is_aligned(scales, 16) && is_small(bias);
