@@ -117,6 +117,9 @@ OPSMITH_OP(
         "hybrid_step",
         "(Handle stack, Tensor x, Tensor positions, Tensor frequencies, float amplitude, Tensor![] caches, int[] "
         "pasts, Tensor?[] masks, Tensor! workspace, Tensor! out, Tensor!? block_inputs) -> int"),
+    function<op::trace_block>("trace_block",
+                              "(Handle stack, Tensor! x, Tensor positions, Tensor? frequencies, float amplitude, "
+                              "Tensor! cache, Tensor! workspace, Tensor![] inputs)"),
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
     function<op::gemm_workspace_size>("gemm_workspace_size", "(Handle matrix, int tokens) -> int"),
     function<op::multiply_many>("gemm", "(Tensor x, Handle matrix, Tensor! out, Tensor! workspace)"),

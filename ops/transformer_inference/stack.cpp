@@ -66,7 +66,9 @@ class JobList {
 
   bool keeps_inputs() const { return step_.tokens() <= kMaxTokensKept; }
   // Of a prompt, only the rows that get logits need the last MLP. A few tokens cost no more than one.
-  bool narrows_last_mlp() const { return !step_.hidden && !keeps_inputs() && 2 * step_.row_count <= step_.tokens(); }
+  bool narrows_last_mlp() const {
+    return !step_.hidden && !step_.trace && !keeps_inputs() && 2 * step_.row_count <= step_.tokens();
+  }
   float* at(int64_t offset) const { return step_.workspace + offset; }
   // The input of block `layer`, from token `first` on.
   float* residual(int64_t layer, int64_t first = 0) const {
@@ -81,8 +83,16 @@ class JobList {
   }
 
   Type input_type(const Linear& linear, int64_t tokens) const {
-    if (linear.input_order != nullptr) return Type::kFloat32;
+    if (linear.input_order != nullptr || step_.trace) return Type::kFloat32;
     return types_.input_of(linear, std::min(tokens, kMaxProjectionTokens));
+  }
+
+  void trace(float* BlockTrace::* into, float* from, int64_t width) {
+    if (step_.trace) jobs_.emplace_back(Conversion{from, {*step_.trace.*into}, step_.tokens() * width});
+  }
+
+  void trace(float* BlockTrace::* into, float* from, const Norm& norm) {
+    if (step_.trace) jobs_.emplace_back(Normalization{norm, from, {}, step_.tokens(), {*step_.trace.*into}});
   }
 
   void add(const Projection& job) { job.matrices.are_alike() ? add_alike(job) : add_one_by_one(job); }
@@ -144,6 +154,7 @@ class JobList {
            nullptr,
            {qkv + first * heads.qkv_width()}});
     });
+    trace(&BlockTrace::qkv, residual(layer), attention.norm);
     const int32_t batch = batch_of(step_, block);
     const float* rope = step_.rope.frequencies == nullptr ? nullptr : at(layout_.rope);
     jobs_.emplace_back(
@@ -157,6 +168,7 @@ class JobList {
            residual(layer, first),
            {residual(layer + 1, first)}});
     });
+    trace(&BlockTrace::output, at(layout_.attended), heads.width());
   }
 
   void add_mlp(int64_t layer, float* rows, int64_t tokens) {
@@ -165,11 +177,14 @@ class JobList {
     const Type type = input_type(mlp.down, tokens);
     const bool is_written = mlp.up.are_alike() && input_type(mlp.up.parts[0], tokens) == type;
     const Floats inner{at(layout_.inner), is_written ? type : Type::kFloat32};
+    trace(&BlockTrace::up, rows, mlp.norm);
     for_slices(tokens, [&](int64_t first, int64_t count) {
       float* stream = rows + first * stack_.width();
       add({mlp.up, mlp.norm, {stream}, count, mlp.activation, nullptr, inner});
       add({Matrices::only(mlp.down), {}, inner, count, kPlain, stream, {stream}});
     });
+    trace(&BlockTrace::down, at(layout_.inner), mlp.down.columns);
+    trace(&BlockTrace::residual, rows, stack_.width());
   }
 
   // They fit behind the head's input, as they are at most half of the tokens.

@@ -43,6 +43,17 @@ struct WorkspaceLayout {
   int64_t backend;   // for the back end's own use, to the end
 };
 
+// Copies of what one block computes, for calibration. Each is float32 [tokens, its width].
+struct BlockTrace {
+  // The inputs of its projections.
+  float* qkv = nullptr;
+  float* output = nullptr;
+  float* up = nullptr;
+  float* down = nullptr;
+
+  float* residual = nullptr;  // after the block
+};
+
 struct Step {
   // With two batches, the layers that have a window take the second. They differ only in cache, length and mask.
   static constexpr int kMaxBatches = 2;
@@ -52,7 +63,8 @@ struct Step {
   RopeTable rope;
   Batch batches[kMaxBatches];
   int32_t batch_count = 1;
-  Floats block_inputs;  // optional; [layers, tokens, width]
+  Floats block_inputs;              // optional; [layers, tokens, width]
+  std::optional<BlockTrace> trace;  // of a stack with one block, and at most kMaxProjectionTokens
 
   // Either every token's hidden state, [tokens, width], or the logits of the listed ones, [row_count, vocabulary].
   Floats hidden;

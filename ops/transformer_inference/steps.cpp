@@ -102,6 +102,20 @@ class DenseStep {
     batch.mask = mask_of(mask, stack_, batch);
   }
 
+  // The cache stands for the model's type, since x is the float32 residual stream.
+  void set_trace(const List<Tensor>& inputs, Type type) {
+    require(stack_.layers() == 1, "stack must have one block, but has ", stack_.layers());
+    require(inputs.size() == 4, "inputs must hold four tensors, but holds ", inputs.size());
+    require(job_.tokens() <= kMaxProjectionTokens, "x must have at most ", kMaxProjectionTokens, " tokens");
+    const auto input = [&](int64_t index, int64_t width) {
+      return inputs[index].has_type(Type::kFloat32).has_shape({job_.tokens(), width}).is_contiguous().data<float>();
+    };
+    job_.type = type;
+    job_.hidden = {};
+    job_.trace = {input(0, stack_.width()), input(1, stack_.heads().width()), input(2, stack_.width()),
+                  input(3, stack_.blocks.front().mlp.down.columns), x_.has_type(Type::kFloat32).data<float>()};
+  }
+
   int64_t run(const Tensor& workspace) {
     return job_.tokens() == 0 ? static_cast<int64_t>(StepPath::kCpu) : run_step(context_, handle_, job_, workspace);
   }
@@ -242,6 +256,16 @@ int64_t hybrid_step(const Context& context, const StackHandle& handle, const Ten
   dense.add_cache(caches[0], stack.layers() - sliding, pasts[0], masks[0]);
   dense.add_cache(caches[1], sliding, pasts[1], masks[1]);
   return dense.run(workspace);
+}
+
+void trace_block(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& positions,
+                 const Tensor& frequencies, double amplitude, const Tensor& cache, const Tensor& workspace,
+                 const List<Tensor>& inputs) {
+  DenseStep dense(context, handle, x, x, {});
+  dense.set_trace(inputs, cache.type());
+  if (frequencies) dense.set_rope(positions, frequencies, amplitude);
+  dense.add_cache(cache, 1, 0, {});
+  dense.run(workspace);
 }
 
 }  // namespace opsmith::inference

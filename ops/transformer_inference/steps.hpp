@@ -39,4 +39,10 @@ int64_t hybrid_step(const Context& context, const StackHandle& handle, const Ten
                     const Tensor& frequencies, double amplitude, const List<Tensor>& caches, const List<int64_t>& pasts,
                     const List<Tensor>& masks, const Tensor& workspace, const Tensor& out, const Tensor& block_inputs);
 
+// Takes whole sequences through a stack of one block, in place and without the final norm, and keeps the inputs of its
+// four projections.
+void trace_block(const Context& context, const StackHandle& handle, const Tensor& x, const Tensor& positions,
+                 const Tensor& frequencies, double amplitude, const Tensor& cache, const Tensor& workspace,
+                 const List<Tensor>& inputs);
+
 }  // namespace opsmith::inference
