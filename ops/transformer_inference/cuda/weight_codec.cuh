@@ -32,7 +32,7 @@ struct Storage {
     Group() = default;
     // `mask` is the matrix's zero_point_mask().
     __device__ __forceinline__ Group(uint32_t word, uint32_t mask)
-        : scale(__uint_as_float(word & ~mask)), zeros((word & mask) * 0x10001U) {}
+        : scale(reinterpret_bits<float>(word & ~mask)), zeros((word & mask) * 0x10001U) {}
   };
 
   // A lane's 32 weights of one row. Those of 4 or 6 bits are neighbours, and so of one group.
