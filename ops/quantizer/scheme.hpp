@@ -1,4 +1,4 @@
-// Integer codes: signed about zero, or unsigned from an offset.
+// Integer codes: signed about zero, unsigned from an offset, or signed about a zero point.
 #pragma once
 
 #include "common/quant/scaling.hpp"
@@ -10,6 +10,9 @@ struct IntegerScheme {
   bool has_offset;
   float* scales;
   float* offsets;
+  // With zero points, a code's top bit: flipping it makes codes and zero points unsigned, and then a group has the
+  // offset -zero point * scale, which is exact. These codecs only decode them.
+  uint32_t sign_bit = 0;
 
   int bits() const { return width; }
 };
@@ -36,7 +39,12 @@ struct IntegerCodec : IntegerScheme {
     return scaling;
   }
 
-  OPSMITH_INLINE Scaling load(int64_t group) const { return {scales[group], HasOffset ? offsets[group] : 0.0F}; }
+  OPSMITH_INLINE Scaling load(int64_t group) const {
+    if (!HasOffset || sign_bit == 0) return {scales[group], HasOffset ? offsets[group] : 0.0F};
+    const uint32_t word = bits_of(scales[group]);
+    const float scale = float_of(word & ~kMask);
+    return {scale, -scale * static_cast<float>((word & kMask) ^ sign_bit)};
+  }
   OPSMITH_INLINE Stored fetch(int64_t group) const { return load(group); }
   OPSMITH_INLINE static Scaling scaling_of(Stored stored) { return stored; }
 
@@ -63,9 +71,9 @@ struct IntegerCodec : IntegerScheme {
 
   // The same trick in reverse, since a GPU converts integers at a fraction of the rate at which it adds.
   template <class Word>
-  OPSMITH_INLINE static auto decode(Word code, Scaling scaling) {
+  OPSMITH_INLINE auto decode(Word code, Scaling scaling) const {
     constexpr uint32_t kZero = 0x4b000000U + (HasOffset ? 0 : 1U << (Bits - 1));
-    const auto value = float_of((code & kMask) ^ kZero) - float_of(kZero);
+    const auto value = float_of((code & kMask) ^ (HasOffset ? kZero | sign_bit : kZero)) - float_of(kZero);
     return HasOffset ? fmaf(value, scaling.scale, scaling.offset) : value * scaling.scale;
   }
 

@@ -5,7 +5,7 @@ import numbers
 
 import torch
 
-from opsmith.quant.formats import aligned, check_float_type, find_format, load_op, whole_number
+from opsmith.quant.formats import Format, aligned, check_float_type, find_format, load_op, whole_number
 from opsmith.quant.seeds import ROUND_TO_NEAREST, Seed, draw_seed, taking
 from opsmith.quant.tensor import QuantizedTensor
 
@@ -35,6 +35,22 @@ def _copy_tensor_scale(given: float | torch.Tensor, device: torch.device) -> tor
     return torch.full((), float(given), dtype=torch.float32, device=device)
 
 
+def _empty_parts(x: torch.Tensor, layout: Format, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    *leading, columns = x.shape or (1,)
+    rows, device = math.prod(leading), x.device
+    codes = torch.empty(rows, layout.row_bytes(columns), dtype=torch.uint8, device=device)
+    return codes, torch.empty(rows, -(-columns // group_size), dtype=layout.scale_dtype, device=device)
+
+
+def quantize_calibrated(matrix: torch.Tensor, format: str, hessian: object) -> QuantizedTensor:
+    """By GPTQ, for the inputs that the op's `hessian` has had. The format has zero points."""
+    layout = find_format(format, symmetric=True)
+    group_size = layout.group_size(None)
+    codes, scales = _empty_parts(matrix, layout, group_size)
+    load_op(layout.op_name).encode_calibrated(layout.code, matrix, group_size, codes, scales, hessian)
+    return QuantizedTensor._trusting(layout, group_size, matrix.shape, matrix.dtype, codes, scales, None)
+
+
 def quantize(
     x: torch.Tensor,
     format: str,
@@ -47,7 +63,7 @@ def quantize(
 ) -> QuantizedTensor:
     """Encodes `x` with one scale for each `group_size` values along its last axis. No gradient flows through it.
 
-    `group_size` is 128 unless the format fixes it. A `seed` turns stochastic rounding on, and `stochastic` alone draws
+    `group_size` is 128 unless the format has its own. A `seed` turns stochastic rounding on, and `stochastic` alone draws
     one from torch's generator. `tensor_scale` spares nvfp4 the pass that finds it.
     """
     if not isinstance(x, torch.Tensor):
@@ -60,11 +76,8 @@ def quantize(
         raise ValueError(f"{format} has no tensor scale\n  fix: leave tensor_scale out, or use nvfp4")
     chosen_seed = _choose_seed(stochastic, seed, device)
 
-    *leading, columns = shape or (1,)
-    x, rows = aligned(x), math.prod(leading)
-    op = load_op(layout.op_name)
-    codes = torch.empty(rows, layout.row_bytes(columns), dtype=torch.uint8, device=device)
-    scales = torch.empty(rows, -(-columns // group_size), dtype=layout.scale_dtype, device=device)
+    x, op = aligned(x), load_op(layout.op_name)
+    codes, scales = _empty_parts(x, layout, group_size)
     extra = None
     if not layout.symmetric:
         extra = torch.empty_like(scales)

@@ -25,19 +25,23 @@ class Format:
     scale_dtype: torch.dtype = torch.float32
     symmetric: bool = True
     has_tensor_scale: bool = False
+    # They lie in the scales' low bits.
+    has_zero_points: bool = False
 
     def row_bytes(self, columns: int) -> int:
         return (columns * self.bits + 7) // 8
 
     def group_size(self, asked: int | None) -> int:
         if asked is None:
-            return self.fixed_group_size or DEFAULT_GROUP_SIZE
+            return self.fixed_group_size or (64 if self.has_zero_points else DEFAULT_GROUP_SIZE)
         size = whole_number("group_size", asked, 1)
         if self.fixed_group_size not in (None, size):
             raise ValueError(
                 f"group_size is {size}, and {self.name} always has groups of {self.fixed_group_size}\n"
                 "  fix: leave group_size out"
             )
+        if self.has_zero_points and size not in (32, 64, 128):
+            raise ValueError(f"group_size is {size}, and {self.name} has groups of 32, 64 or 128")
         return size
 
 
@@ -56,6 +60,8 @@ _FORMATS = (
     Format("nvfp4", "fp_quantizer", "nvfp4", 4, 16, torch.uint8, has_tensor_scale=True),
     Format("int8", "quantizer", "int8", 8),
     Format("int4", "quantizer", "int4", 4),
+    Format("int8_zero_point", "quantizer", "int8_zero_point", 8, has_zero_points=True),
+    Format("int4_zero_point", "quantizer", "int4_zero_point", 4, has_zero_points=True),
 )
 _SYMMETRIC = {name: format for format in _FORMATS for name in (format.name, format.code)}
 _ASYMMETRIC = {
@@ -70,7 +76,8 @@ def find_format(name: str, symmetric: bool) -> Format:
     if symmetric:
         return _SYMMETRIC[name]
     if name not in _ASYMMETRIC:
-        raise ValueError(f"{name} is always symmetric\n  fix: leave symmetric out, or use {' or '.join(_ASYMMETRIC)}")
+        kind = "signed" if _SYMMETRIC[name].has_zero_points else "symmetric"
+        raise ValueError(f"{name} is always {kind}\n  fix: leave symmetric out, or use {' or '.join(_ASYMMETRIC)}")
     return _ASYMMETRIC[name]
 
 

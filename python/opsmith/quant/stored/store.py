@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from opsmith.quant import QuantizedTensor, quantize
-from opsmith.quant.formats import FLOAT_TYPES, find_format, load_op
+from opsmith.quant.encoding import quantize_calibrated
+from opsmith.quant.formats import FLOAT_TYPES, aligned, find_format, load_op
 
 SIXTEEN_BITS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 QUANTIZED = ("fp8_e4m3", "fp6_e3m2", "int8", "int4")
+# What codes a matrix gets, where they are not the quantizers' of the same name.
+_CODES = {"int4": "int4_zero_point"}
 # The share of an edit that must survive rounding, in each row.
 _LEAST_KEPT = 0.9
 # The share of values that must be over a quarter step from a code. Of values that were never quantized, half are.
@@ -23,9 +26,18 @@ def is_finite(values: Tensor, dtype: torch.dtype = torch.float32) -> bool:
     return values.numel() == 0 or bool(torch.stack([values.amin(), values.amax()]).to(dtype).isfinite().all())
 
 
-def _quantized(rows: Tensor, format: str) -> QuantizedTensor:
+def _as_floats(rows: Tensor) -> Tensor:
+    return aligned(rows.detach() if rows.dtype in FLOAT_TYPES else rows.detach().float())
+
+
+def _quantized(rows: Tensor, like: QuantizedTensor, scales: Tensor | None = None) -> QuantizedTensor:
+    """With zero points, a group keeps its range in `scales` unless the search finds a better one."""
     with torch.inference_mode(False):
-        return quantize(rows.detach() if rows.dtype in FLOAT_TYPES else rows.detach().float(), format)
+        encoded = quantize(_as_floats(rows), like.format, like.group_size)
+        if scales is not None and find_format(like.format, symmetric=True).has_zero_points:
+            parts = (like.group_size, encoded.codes, encoded.scales.copy_(scales))
+            load_op("quantizer").encode_again(like.format, _as_floats(rows), *parts)
+        return encoded
 
 
 class Store:
@@ -39,17 +51,31 @@ class Store:
         self.matrix, self.format, self.transposed, self.dtype = matrix, format, transposed, dtype
 
     @staticmethod
-    def of(weight: Tensor, format: str, *, transposed: bool) -> Store:
+    def of(weight: Tensor, format: str, *, transposed: bool, hessian: object = None) -> Store:
+        """`hessian` is the quantizer op's, of the inputs that int4 is to suit."""
         rows = weight.detach().t() if transposed else weight.detach()
-        if format in QUANTIZED:
-            return Store(_quantized(rows, format), format, transposed, weight.dtype)
         with torch.inference_mode(False):
-            narrow = torch.empty(rows.shape, dtype=SIXTEEN_BITS[format], device=rows.device).copy_(rows)
-        return Store(narrow, format, transposed, weight.dtype)
+            if format not in QUANTIZED:
+                narrow = torch.empty(rows.shape, dtype=SIXTEEN_BITS[format], device=rows.device).copy_(rows)
+                return Store(narrow, format, transposed, weight.dtype)
+            rows, name = _as_floats(rows), _CODES.get(format, format)
+            codes = quantize(rows, name) if hessian is None else quantize_calibrated(rows, name, hessian)
+        return Store.of_codes(codes, transposed=transposed, dtype=weight.dtype)
+
+    @staticmethod
+    def of_codes(codes: QuantizedTensor, *, transposed: bool, dtype: torch.dtype) -> Store:
+        """They are [outputs, inputs], and are not copied."""
+        return Store(codes, codes.format.removesuffix("_zero_point"), transposed, dtype)
 
     @property
     def is_quantized(self) -> bool:
         return isinstance(self.matrix, QuantizedTensor)
+
+    @property
+    def layout(self) -> object:
+        """What equal layouts have in common, beside the shape."""
+        matrix = self.matrix
+        return (matrix.format, matrix.group_size) if isinstance(matrix, QuantizedTensor) else matrix.dtype
 
     def tensors(self) -> list[Tensor]:
         return [self.matrix.codes, self.matrix.scales] if isinstance(self.matrix, QuantizedTensor) else [self.matrix]
@@ -113,6 +139,14 @@ class Store:
             load_op(layout.op_name).decode(layout.code, matrix.codes, matrix.scales, None, matrix.group_size, rows, out)
         return out.to(self.dtype)
 
+    def copy_codes(self, other: Store) -> None:
+        """Of a matrix of the same shape and format, whose groups and zero points may differ."""
+        if self.layout == other.layout:
+            for own, given in zip(self.tensors(), other.tensors(), strict=True):
+                own.copy_(given)
+        else:
+            self.matrix = other.converted(self.dtype, self.matrix.device).matrix
+
     def widen(self) -> None:
         with torch.inference_mode(False):
             self.matrix, self.format = self.decode(), None
@@ -142,7 +176,7 @@ class Store:
         if not len(changed):
             return
         old, new, changed = old[changed].float(), new[changed], changed + rows.start
-        encoded = quantize_finite(new, matrix.format)
+        encoded = quantize_finite(new, matrix, matrix.scales[changed])
         wanted, got = new.float() - old, encoded.dequantize(self._decoded_dtype()).float() - old
         kept = (got * wanted).sum(dim=1) / wanted.square().sum(dim=1)
         # The values that a row was quantized from differ from it nearly everywhere, and give the same scales again.
@@ -151,7 +185,7 @@ class Store:
         least = kept.masked_fill(is_source, 1).nan_to_num(1).min().item()
         if least < _LEAST_KEPT and not _lie_between_codes(new.float(), encoded):
             raise RuntimeError(
-                f"this edit is too small for {matrix.format} weights: rounding would keep {max(least, 0):.0%} of it in "
+                f"this edit is too small for {self.format} weights: rounding would keep {max(least, 0):.0%} of it in "
                 "some row\n  fix: edit the model before it is quantized, or call opsmith.restore(model) first"
             )
         matrix.codes[changed], matrix.scales[changed] = encoded.codes, encoded.scales
@@ -164,11 +198,11 @@ def _lie_between_codes(values: Tensor, encoded: QuantizedTensor) -> bool:
     """
     rounded = encoded.dequantize(torch.float32)
     errors = values - rounded
-    moves = _quantized(rounded + 2 * errors, encoded.format).dequantize(torch.float32) - rounded
+    moves = _quantized(rounded + 2 * errors, encoded, encoded.scales).dequantize(torch.float32) - rounded
     return bool((moves * errors > errors.square()).sum() >= _LEAST_BETWEEN_CODES * values.count_nonzero())
 
 
-def quantize_finite(rows: Tensor, format: str) -> QuantizedTensor:
+def quantize_finite(rows: Tensor, like: QuantizedTensor, scales: Tensor | None = None) -> QuantizedTensor:
     if not is_finite(rows):
-        raise ValueError(f"the new values hold NaN or infinity, which {format} weights cannot store")
-    return _quantized(rows, format)
+        raise ValueError(f"the new values hold NaN or infinity, which quantized weights cannot store")
+    return _quantized(rows, like, scales)

@@ -101,8 +101,7 @@ class StoredWeight(StandInTensor):
                 return weight._view(operator, args[1:], kwargs)
             # Quantizing the decoded values would change the scales.
             if operator is _aten.copy_.default and weight._has_codes_like(args[1]):
-                for own, given in zip(weight.store.tensors(), args[1].store.tensors(), strict=True):
-                    own.copy_(given)
+                weight.store.copy_codes(args[1].store)
                 return weight
             dtype = kwargs.get("dtype") or weight.dtype
             keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
@@ -133,7 +132,7 @@ class StoredWeight(StandInTensor):
         if values.dim() != 2 or not values.is_floating_point():
             raise ValueError(f"a quantized weight is a matrix of floats, but got {values.dtype} {list(values.shape)}")
         if values.shape != self.shape or self.is_meta:
-            codes = quantize_finite(values.t() if old.transposed else values, old.matrix.format)
+            codes = quantize_finite(values.t() if old.transposed else values, old.matrix)
             return Store(codes, old.format, old.transposed, values.dtype)
         store = old.converted(values.dtype, values.device)
         store.assign(slice(0, None), values)
