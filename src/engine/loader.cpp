@@ -15,18 +15,20 @@
 namespace opsmith::engine {
 namespace {
 
-constexpr auto kQuantizations = std::to_array<Quantization>({{"int8", "quantizer", 8},
-                                                             {"int4", "quantizer", 4},
-                                                             {"fp8_e4m3", "fp_quantizer", 8},
-                                                             {"fp6_e3m2", "fp_quantizer", 6}});
+// By the names that `weights` takes.
+constexpr auto kQuantizations =
+    std::to_array<std::pair<std::string_view, Quantization>>({{"int8", {"int8", 8}},
+                                                              {"int4", {"int4_zero_point", 4, 64}},
+                                                              {"fp8_e4m3", {"fp8_e4m3", 8}},
+                                                              {"fp6_e3m2", {"fp6_e3m2", 6}}});
 // The head's errors reach the logits undamped, so it is int8 beside any quantization.
-constexpr const Quantization* kHeadQuantization = kQuantizations.data();
+constexpr std::optional<Quantization> kHeadQuantization = kQuantizations[0].second;
 
 // What `dtype` and `weights` come to.
 struct Storage {
   Type dtype = Type::kFloat32;
   Type matrices = Type::kFloat32;  // unless they are quantized
-  const Quantization* quantization = nullptr;
+  std::optional<Quantization> quantization{};
 };
 
 // A float32 checkpoint stays float32 on every device: nothing is rounded unless it is asked for.
@@ -37,8 +39,8 @@ Storage storage_for(const LoadOptions& options, const model::Checkpoint& checkpo
   const Type own = checkpoint.config.dtype.value_or(*checkpoint.blocks[0].output.weight->float_type());
   const Type dtype = options.dtype.value_or(own);
   if (options.weights.empty()) return {dtype, dtype};
-  for (const Quantization& quantization : kQuantizations) {
-    if (options.weights == quantization.format) return {dtype, dtype, &quantization};
+  for (const auto& [name, quantization] : kQuantizations) {
+    if (options.weights == name) return {dtype, dtype, quantization};
   }
 
   const std::optional<Type> narrow = model::float_type_named(options.weights);
@@ -71,8 +73,8 @@ std::vector<Weight> weights_of(const model::Checkpoint& checkpoint, const Storag
       if (tensor != nullptr) weights.push_back({.source = tensor, .type = storage.dtype});
     }
   };
-  const auto add_matrix = [&](const model::Part& part, bool is_transposed, const Quantization* quantization) {
-    const Type type = quantization != nullptr ? *part.weight->float_type() : storage.matrices;
+  const auto add_matrix = [&](const model::Part& part, bool is_transposed, std::optional<Quantization> quantization) {
+    const Type type = quantization ? *part.weight->float_type() : storage.matrices;
     weights.push_back({part.weight, is_transposed, type, quantization});
     add_plain({.bias = part.bias});
   };
@@ -87,7 +89,7 @@ std::vector<Weight> weights_of(const model::Checkpoint& checkpoint, const Storag
   }
   for (const model::Part& part : {checkpoint.final_norm, checkpoint.position_table}) add_plain(part);
   if (checkpoint.token_table.weight != checkpoint.head.weight) add_plain(checkpoint.token_table);
-  add_matrix(checkpoint.head, false, storage.quantization != nullptr ? kHeadQuantization : nullptr);
+  add_matrix(checkpoint.head, false, storage.quantization ? kHeadQuantization : std::nullopt);
   return weights;
 }
 
@@ -149,7 +151,7 @@ class Describer {
 
   const runtime::OwnedHandle* matrix(const model::Part& part) {
     const Weight& weight = *weights_.at(part.weight);
-    if (weight.quantization != nullptr) {
+    if (weight.quantization) {
       return make("quantized_matrix", weight.quantization->format,
                   OpCaller::view(weight.data, Type::kUint8, {weight.rows(), weight.row_bytes()}),
                   OpCaller::view(weight.scales, Type::kFloat32, {weight.rows(), weight.groups()}), weight.columns(),

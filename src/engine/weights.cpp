@@ -5,7 +5,8 @@
 //   GPU, floats      file -> pinned staging -> its place
 //   GPU, quantized   file -> pinned staging -> the GPU's scratch -> encode -> its place
 //
-// A GPU has two staging buffers, so that one is filled while the other is copied.
+// Codes that a checkpoint holds go as floats do, a whole matrix at a time. A GPU has two staging buffers, so that one
+// is filled while the other is copied.
 #include "engine/weights.hpp"
 
 #include <algorithm>
@@ -57,7 +58,7 @@ void read_values(const Weight& weight, int64_t first, int64_t count, std::byte* 
   const auto read = [&](int64_t start, int64_t values, std::byte* place) {
     source.file->read(source.offset + start * size_of(stored), values * size_of(stored), place);
   };
-  if (stored == weight.type && weight.quantization == nullptr) return read(first, count, to);
+  if (stored == weight.type && !weight.quantization) return read(first, count, to);
 
   std::vector<std::byte> batch(std::min(count, kBatchValues) * size_of(stored));
   for (int64_t done = 0; done < count; done += kBatchValues) {
@@ -66,7 +67,7 @@ void read_values(const Weight& weight, int64_t first, int64_t count, std::byte* 
     if (model::cast(batch.data(), stored, to + done * size_of(weight.type), weight.type, values)) continue;
     runtime::refuse(printable(to_utf8(source.file->path())) + ": " + model::shown(source.name) +
                     " holds NaN, infinity or a value that is too large for " +
-                    (weight.quantization != nullptr ? weight.quantization->format : name_of(weight.type)));
+                    (weight.quantization ? weight.quantization->format : name_of(weight.type)));
   }
 }
 
@@ -106,6 +107,12 @@ void read_rows(const Weight& weight, int64_t first, int64_t count, std::byte* to
   });
 }
 
+std::string encoder_of(const Weight& weight) {
+  return std::string_view(weight.quantization->format).starts_with("int") ? "quantizer" : "fp_quantizer";
+}
+
+size_t scale_bytes(const Weight& weight) { return weight.rows() * weight.groups() * sizeof(float); }
+
 class WeightLoader {
  public:
   WeightLoader(OpsmithDevice device, runtime::Allocator& allocator, const runtime::Resources& resources,
@@ -132,13 +139,13 @@ class WeightLoader {
     for (const Weight& weight : weights) {
       total_ += static_cast<int64_t>(weight.source->bytes);
       files.insert(weight.source->file);
-      if (weight.quantization == nullptr || encoders_.contains(weight.quantization)) continue;
-      encoders_[weight.quantization] = provide(weight.quantization->op);
+      if (!weight.quantization || weight.given || encoders_.contains(encoder_of(weight))) continue;
+      encoders_[encoder_of(weight)] = provide(encoder_of(weight));
     }
     advance(0);
 
     allocate(weights);
-    for (const Weight& weight : weights) fill(weight);
+    for (const Weight& weight : weights) weight.given ? fill_given(weight) : fill(weight);
     stream_.wait();
 
     for (const std::shared_ptr<InputFile>& file : files) {
@@ -159,12 +166,13 @@ class WeightLoader {
   }
 
   int64_t piece_rows(const Weight& weight) const {
-    const int64_t bytes = on_cpu_ && weight.quantization != nullptr ? kCpuStagingBytes : kPieceBytes;
+    const int64_t bytes = on_cpu_ && weight.quantization ? kCpuStagingBytes : kPieceBytes;
     if (weight.is_transposed) return weight.rows();
     return std::clamp<int64_t>(bytes / (weight.columns() * size_of(weight.type)), 1, weight.rows());
   }
 
   size_t piece_bytes(const Weight& weight) const {
+    if (weight.given) return scale_bytes(weight) + weight.rows() * weight.row_bytes();
     return piece_rows(weight) * weight.columns() * size_of(weight.type);
   }
 
@@ -192,9 +200,9 @@ class WeightLoader {
     for (Weight& weight : weights) {
       add(weight.data, weight.rows() * weight.row_bytes());
       staged = std::max(staged, piece_bytes(weight));
-      if (weight.quantization == nullptr) continue;
-      add(weight.scales, weight.rows() * weight.groups() * sizeof(float));
-      encoded = std::max(encoded, piece_bytes(weight));
+      if (!weight.quantization) continue;
+      add(weight.scales, scale_bytes(weight));
+      if (!weight.given) encoded = std::max(encoded, piece_bytes(weight));
     }
     require_room(size);
     memory_ = allocator_.allocate(size);
@@ -205,7 +213,7 @@ class WeightLoader {
   }
 
   void fill(const Weight& weight) {
-    const bool is_quantized = weight.quantization != nullptr;
+    const bool is_quantized = weight.quantization.has_value();
     if (on_cpu_) scratch_ = is_quantized ? allocator_.allocate(piece_bytes(weight)) : nullptr;
     for (int64_t first = 0; first < weight.rows(); first += piece_rows(weight)) {
       const int64_t rows = std::min(piece_rows(weight), weight.rows() - first);
@@ -215,12 +223,31 @@ class WeightLoader {
     }
   }
 
+  void fill_given(const Weight& weight) {
+    if (on_cpu_) {
+      weight.given->read(weight.data, weight.scales);
+    } else {
+      Staging& staging = next_staging();
+      std::byte* codes = staging.buffer.get() + scale_bytes(weight);
+      weight.given->read(codes, staging.buffer.get());
+      stream_.copy(weight.data, codes, weight.rows() * weight.row_bytes());
+      stream_.copy(weight.scales, staging.buffer.get(), scale_bytes(weight));
+      staging.copied = stream_.record();
+    }
+    advance(static_cast<int64_t>(weight.source->bytes));
+  }
+
+  // Waits until it is free.
+  Staging& next_staging() {
+    std::swap(staging_[0], staging_[1]);
+    staging_[0].copied.wait();
+    return staging_[0];
+  }
+
   // `to` is on the device.
   void bring(const Weight& weight, int64_t first, int64_t rows, std::byte* to) {
     if (on_cpu_) return read_rows(weight, first, rows, to, resources_.threads);
-    std::swap(staging_[0], staging_[1]);
-    Staging& staging = staging_[0];
-    staging.copied.wait();
+    Staging& staging = next_staging();
     read_rows(weight, first, rows, staging.buffer.get(), resources_.threads);
     stream_.copy(to, staging.buffer.get(), rows * weight.columns() * size_of(weight.type));
     staging.copied = stream_.record();
@@ -229,9 +256,9 @@ class WeightLoader {
   // Both quantizers have one signature: (format, x, group_size, codes, scales, an optional tensor, seed).
   void encode(const Weight& weight, int64_t first, int64_t rows) {
     constexpr int64_t kRoundToNearest = -1;
-    const OpCaller op(*encoders_.at(weight.quantization), resources_);
+    const OpCaller op(*encoders_.at(encoder_of(weight)), resources_);
     op.call("encode", weight.quantization->format,
-            OpCaller::view(scratch_.get(), weight.type, {rows, weight.columns()}), Quantization::kGroupSize,
+            OpCaller::view(scratch_.get(), weight.type, {rows, weight.columns()}), weight.quantization->group_size,
             OpCaller::view(weight.data + first * weight.row_bytes(), Type::kUint8, {rows, weight.row_bytes()}),
             OpCaller::view(weight.scales + first * weight.groups() * sizeof(float), Type::kFloat32,
                            {rows, weight.groups()}),
@@ -243,7 +270,7 @@ class WeightLoader {
   const runtime::Resources& resources_;
   const LoadProgress& progress_;
   runtime::Stream stream_;
-  std::map<const Quantization*, std::shared_ptr<const runtime::OpLibrary>> encoders_;
+  std::map<std::string, std::shared_ptr<const runtime::OpLibrary>> encoders_;
   runtime::Buffer memory_;
   std::array<Staging, 2> staging_;
   runtime::Buffer scratch_;  // the floats that are being quantized

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <vector>
 
 #include "engine/loader.hpp"
@@ -11,13 +13,19 @@
 
 namespace opsmith::engine {
 
-// Symmetric, with a float32 scale for each group of a row.
+// Codes as the op's quantized_matrix takes them, with a float32 word for each group of a row.
 struct Quantization {
-  static constexpr int64_t kGroupSize = 128;
-
   const char* format;
-  const char* op;  // that encodes it
   int64_t bits;
+  int64_t group_size = 128;
+};
+
+// A matrix that a checkpoint holds as codes already.
+struct GivenCodes {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  // Fills the whole matrix's codes and scales, in host memory.
+  std::function<void(std::byte* codes, std::byte* scales)> read;
 };
 
 // A matrix, [rows, columns], or a vector as one row.
@@ -25,17 +33,24 @@ struct Weight {
   const model::StoredTensor* source = nullptr;
   bool is_transposed = false;                  // the source is [columns, rows]
   Type type = Type::kFloat32;                  // of its floats, or of those that are quantized
-  const Quantization* quantization = nullptr;  // null for floats
+  std::optional<Quantization> quantization{};  // none for floats
+  std::optional<GivenCodes> given{};           // with these, `source` only stands for its file and its size
 
   // Where it lies, row-major.
   std::byte* data = nullptr;
   std::byte* scales = nullptr;
 
-  int64_t rows() const { return source->shape.size() == 1 ? 1 : source->shape[is_transposed ? 1 : 0]; }
-  int64_t columns() const { return is_transposed ? source->shape.front() : source->shape.back(); }
-  int64_t groups() const { return (columns() + Quantization::kGroupSize - 1) / Quantization::kGroupSize; }
+  int64_t rows() const {
+    if (given) return given->rows;
+    return source->shape.size() == 1 ? 1 : source->shape[is_transposed ? 1 : 0];
+  }
+  int64_t columns() const {
+    if (given) return given->columns;
+    return is_transposed ? source->shape.front() : source->shape.back();
+  }
+  int64_t groups() const { return (columns() + quantization->group_size - 1) / quantization->group_size; }
   int64_t row_bytes() const {
-    return quantization != nullptr ? (columns() * quantization->bits + 7) / 8 : columns() * size_of(type);
+    return quantization ? (columns() * quantization->bits + 7) / 8 : columns() * size_of(type);
   }
 };
 

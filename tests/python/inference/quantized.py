@@ -13,6 +13,7 @@ from .families import exists
 from .helpers import VOCABULARY, Pair, randomize, reference_copy, tiny_model
 
 FORMATS = {"fp8_e4m3": 8, "fp6_e3m2": 6, "int8": 8, "int4": 4}  # with their bits
+CODES = {"int4": "int4_zero_point"}
 
 
 def small_model(device, family="GPT2", tied=True):
@@ -42,7 +43,7 @@ def matrices_of(model):
 def round_to(model, format):
     for module in (*matrices_of(model), model.lm_head):
         rows = module.weight.data.t() if isinstance(module, Conv1D) else module.weight.data
-        rows.copy_(quantize(rows, "int8" if module is model.lm_head else format, 128).dequantize())
+        rows.copy_(quantize(rows, "int8" if module is model.lm_head else CODES.get(format, format)).dequantize())
     return model
 
 
@@ -52,7 +53,7 @@ def quantize_pair(model, format):
 
 
 def stored_formats(model):
-    return {name: each.quantized.format for name, each in model.named_parameters() if hasattr(each, "quantized")}
+    return {name: each.store.format for name, each in model.named_parameters() if hasattr(each, "quantized")}
 
 
 def assert_same_state(actual, expected):
