@@ -67,7 +67,8 @@ struct ZeroPointEncoding {
 // Chooses each group's range, and rounds its values to the nearest codes.
 struct RangeSearch : ZeroPointEncoding {
   const float* importance = nullptr;  // optional: what a squared error counts for in each column
-  bool tries_present_ranges = false;  // those in `words` are candidates too, and win a tie
+  // A range in `words` stays if it halves the error, as it does for values that it has decoded and few others.
+  bool tries_present_ranges = false;
 
   // Columns [begin, begin + count) of a row or rows: value(i) reads one, and put(i, code) takes its code. Returns the
   // group's word.
@@ -101,6 +102,7 @@ struct RangeSearch : ZeroPointEncoding {
       low.zero = smaller(larger(floorf(centred), Number(0.0F)), Number(top() - 1));
       Range<Number> high{low.scale, low.zero + 1.0F};
       if (candidate < 0) low = high = range_in(present);
+      const float handicap = candidate < 0 ? 4.0F : 1.0F;
 
       const Number inverse = low.inverse();
       Number low_squares = 0.0F;
@@ -113,8 +115,8 @@ struct RangeSearch : ZeroPointEncoding {
         low_squares = low_squares + low_error * low_error * weight;
         high_squares = high_squares + high_error * high_error * weight;
       }
-      consider(low, low_squares);
-      consider(high, high_squares);
+      consider(low, low_squares * handicap);
+      consider(high, high_squares * handicap);
     }
 
     const auto is_finite = is_equal(fault, Number(0.0F));

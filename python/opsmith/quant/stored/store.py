@@ -31,7 +31,7 @@ def _as_floats(rows: Tensor) -> Tensor:
 
 
 def _quantized(rows: Tensor, like: QuantizedTensor, scales: Tensor | None = None) -> QuantizedTensor:
-    """With zero points, a group keeps its range in `scales` unless the search finds a better one."""
+    """With zero points, a group keeps its range in `scales` if that still suits its values."""
     with torch.inference_mode(False):
         encoded = quantize(_as_floats(rows), like.format, like.group_size)
         if scales is not None and find_format(like.format, symmetric=True).has_zero_points:
@@ -198,8 +198,14 @@ def _lie_between_codes(values: Tensor, encoded: QuantizedTensor) -> bool:
     """
     rounded = encoded.dequantize(torch.float32)
     errors = values - rounded
-    moves = _quantized(rounded + 2 * errors, encoded, encoded.scales).dequantize(torch.float32) - rounded
-    return bool((moves * errors > errors.square()).sum() >= _LEAST_BETWEEN_CODES * values.count_nonzero())
+    if find_format(encoded.format, symmetric=True).has_zero_points:
+        # The search would find other ranges.
+        steps = encoded.scales.abs().repeat_interleave(encoded.group_size, dim=1)[:, : values.shape[1]]
+        are_between = errors.abs() > steps / 4
+    else:
+        moves = _quantized(rounded + 2 * errors, encoded).dequantize(torch.float32) - rounded
+        are_between = moves * errors > errors.square()
+    return bool(are_between.sum() >= _LEAST_BETWEEN_CODES * values.count_nonzero())
 
 
 def quantize_finite(rows: Tensor, like: QuantizedTensor, scales: Tensor | None = None) -> QuantizedTensor:
