@@ -82,14 +82,16 @@ need_python() {
 # Usage: run_lock [--upgrade]   Without it, the pins that still suit their NAME.in stay.
 run_lock() {
   need_tools
-  local wanted python
+  local wanted python alone
   for wanted in $LOCKS/*.in; do
     [[ $wanted == */testing.in ]] && continue
     python=3.11 # which the newest packages need
     [[ $wanted =~ /(llm|oldest|tools)\.in$ ]] && python=3.10
+    alone=()
+    [[ $wanted == */makers.in ]] && alone=(--no-deps)
     say "pinning ${wanted##*/}"
     "$TOOLS/uv" pip compile --quiet --universal --python-version $python --no-annotate \
-      --custom-compile-command "./dev lock" --output-file "${wanted%.in}.txt" "$wanted" "$@"
+      --custom-compile-command "./dev lock" --output-file "${wanted%.in}.txt" "$wanted" "${alone[@]}" "$@"
   done
 }
 

@@ -7,6 +7,7 @@ need_environment() {
   say "Python tests in the environment $3"
   [[ -x $1/bin/python ]] || "$TOOLS/uv" venv --quiet --python "$2" "$1"
   install_locked "$1" "$3"
+  [[ $3 != newest ]] || uv_install --python "$1/bin/python" --no-deps --requirements $LOCKS/makers.txt
   install_wheel "$1/bin/python" "${WHEEL:-}"
 }
 

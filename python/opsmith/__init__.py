@@ -10,6 +10,7 @@ __all__ = [
     "__version__",
     "deepspeed",
     "evoformer_attention",
+    "from_pretrained",
     "init_inference",
     "load",
     "optim",
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from opsmith.inference import init_inference, restore
     from opsmith.llm import LLM, SamplingParams
     from opsmith.loader import load
+    from opsmith.pretrained import from_pretrained
 else:
 
     def __getattr__(name: str) -> object:
@@ -35,6 +37,8 @@ else:
             from opsmith.loader import load as value
         elif name == "init_inference":
             from opsmith.inference import init_inference as value
+        elif name == "from_pretrained":
+            from opsmith.pretrained import from_pretrained as value
         elif name == "LLM":
             from opsmith.llm import LLM as value
         elif name == "SamplingParams":

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any, NewType, final
 
 OpCapsule = NewType("OpCapsule", object)
+CheckpointCapsule = NewType("CheckpointCapsule", object)
 EngineCapsule = NewType("EngineCapsule", object)
 Submission = NewType("Submission", object)
 
@@ -51,6 +52,28 @@ def gpu_capabilities() -> list[int]:
 
 def check_sampling_params(params: object, /) -> None:
     """Raises TypeError or ValueError for the settings that the engine would refuse."""
+
+def open_checkpoint(folder: bytes, /) -> CheckpointCapsule:
+    """Checks the config and the tensors' names, types and shapes."""
+
+def describe_checkpoint(checkpoint: CheckpointCapsule, /) -> str:
+    """A JSON object: the `dtype`, whether the head `is_tied`, and an entry for each of the model's `parameters`.
+
+    An entry has the `name` of a tensor and a `shape`; and a `dtype`, or else a `format` and the sizes of its codes.
+    """
+
+def read_floats(checkpoint: CheckpointCapsule, tensor: str, to: tuple[int, int], /) -> None:
+    """`to` is the address and the size of host memory."""
+
+def read_codes(
+    checkpoint: CheckpointCapsule,
+    module: str,
+    codes: tuple[int, int],
+    scales: tuple[int, int],
+    input_order: tuple[int, int],
+    /,
+) -> None:
+    """Repacks a module's matrix into the op's layout, in such memory."""
 
 def open_engine(
     folder: bytes,

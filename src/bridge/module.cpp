@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/text.hpp"
+#include "bridge/checkpoint_object.hpp"
 #include "bridge/engine_object.hpp"
 #include "bridge/families.hpp"
 #include "bridge/fingerprint.hpp"
@@ -136,6 +137,10 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"gpu_capabilities", guarded<gpu_capabilities>, METH_NOARGS, nullptr},
       {"check_sampling_params", guarded<check_sampling_params>, METH_O, nullptr},
       {"generate", guarded<with_state<generate>>, METH_O, nullptr},
+      {"open_checkpoint", guarded<open_checkpoint>, METH_O, nullptr},
+      {"describe_checkpoint", guarded<describe_checkpoint>, METH_O, nullptr},
+      {"read_floats", guarded<read_floats>, METH_VARARGS, nullptr},
+      {"read_codes", guarded<with_state<read_codes>>, METH_VARARGS, nullptr},
       {"open_engine", guarded<with_state<open_engine>>, METH_VARARGS, nullptr},
       {"describe_engine", guarded<describe_engine>, METH_O, nullptr},
       {"engine_stats", guarded<engine_stats>, METH_O, nullptr},

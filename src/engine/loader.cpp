@@ -4,9 +4,11 @@
 #include <array>
 #include <deque>
 #include <map>
+#include <span>
 
 #include "base/text.hpp"
 #include "engine/op_call.hpp"
+#include "engine/repack.hpp"
 #include "engine/weights.hpp"
 #include "model/cast.hpp"
 #include "model/checkpoint.hpp"
@@ -36,9 +38,13 @@ Storage storage_for(const LoadOptions& options, const model::Checkpoint& checkpo
   if (options.dtype && !model::float_type_named(name_of(*options.dtype))) {
     runtime::refuse(std::string("dtype must be float32, float16 or bfloat16, but is ") + name_of(*options.dtype));
   }
-  const Type own = checkpoint.config.dtype.value_or(*checkpoint.blocks[0].output.weight->float_type());
-  const Type dtype = options.dtype.value_or(own);
+  const Type dtype = options.dtype.value_or(checkpoint.dtype());
   if (options.weights.empty()) return {dtype, dtype};
+  if (checkpoint.is_quantized()) {
+    runtime::refuse(
+        "weights is \"" + printable(options.weights) +
+        "\", but the checkpoint is quantized already\n  fix: leave weights out, or load the original model");
+  }
   for (const auto& [name, quantization] : kQuantizations) {
     if (options.weights == name) return {dtype, dtype, quantization};
   }
@@ -65,33 +71,105 @@ int64_t max_length_for(const LoadOptions& options, const model::Config& config) 
   return length;
 }
 
-// The head comes last, when the staging of a whole transposed matrix has been freed.
-std::vector<Weight> weights_of(const model::Checkpoint& checkpoint, const Storage& storage) {
-  std::vector<Weight> weights;
-  const auto add_plain = [&](const model::Part& part) {
-    for (const model::StoredTensor* tensor : {part.weight, part.bias}) {
-      if (tensor != nullptr) weights.push_back({.source = tensor, .type = storage.dtype});
+// Lists what is to be loaded, and in which form.
+class WeightList {
+ public:
+  WeightList(const model::Checkpoint& checkpoint, const Storage& storage, const runtime::Threads& threads)
+      : checkpoint_(checkpoint), storage_(storage), threads_(threads) {}
+
+  // The head comes last, when the staging of a whole transposed matrix has been freed.
+  std::vector<Weight> make() && {
+    for (const model::BlockParts& block : checkpoint_.blocks) {
+      add_matrices(block.qkv);
+      add_matrices({block.output});
+      add_mlp(block);
+      for (const model::Part& part : block.head_norms) add_plain(part);
+      for (const model::Part& part : {block.attention_norm, block.mlp_norm}) add_plain(part);
     }
-  };
-  const auto add_matrix = [&](const model::Part& part, bool is_transposed, std::optional<Quantization> quantization) {
-    const Type type = quantization ? *part.weight->float_type() : storage.matrices;
-    weights.push_back({part.weight, is_transposed, type, quantization});
-    add_plain({.bias = part.bias});
-  };
-  for (const model::BlockParts& block : checkpoint.blocks) {
-    for (const std::vector<model::Part>& matrices : {block.qkv, {block.output}, block.up, {block.down}}) {
-      for (const model::Part& part : matrices) {
-        add_matrix(part, checkpoint.config.family->transposed, storage.quantization);
-      }
-    }
-    for (const model::Part& part : block.head_norms) add_plain(part);
-    for (const model::Part& part : {block.attention_norm, block.mlp_norm}) add_plain(part);
+    for (const model::Part& part : {checkpoint_.final_norm, checkpoint_.position_table}) add_plain(part);
+    if (checkpoint_.token_table.weight != checkpoint_.head.weight) add_plain(checkpoint_.token_table);
+    add_matrix(checkpoint_.head, false, storage_.quantization ? kHeadQuantization : std::nullopt);
+    return std::move(weights_);
   }
-  for (const model::Part& part : {checkpoint.final_norm, checkpoint.position_table}) add_plain(part);
-  if (checkpoint.token_table.weight != checkpoint.head.weight) add_plain(checkpoint.token_table);
-  add_matrix(checkpoint.head, false, storage.quantization ? kHeadQuantization : std::nullopt);
-  return weights;
-}
+
+ private:
+  using Order = std::span<const int32_t>;
+
+  Weight& add(const model::StoredTensor* source, Type type) {
+    Weight& weight = weights_.emplace_back();
+    weight.source = source;
+    weight.type = type;
+    return weight;
+  }
+
+  void add_vector(const model::StoredTensor* tensor) {
+    if (tensor != nullptr) add(tensor, storage_.dtype);
+  }
+
+  // A norm or a table.
+  void add_plain(const model::Part& part) {
+    if (part.packed) return add_packed(part, {}, nullptr);
+    add_vector(part.weight);
+    add_vector(part.bias);
+  }
+
+  void add_matrix(const model::Part& part, bool is_transposed, std::optional<Quantization> quantization,
+                  Order rows = {}) {
+    if (part.packed) return add_packed(part, rows, add_input_order(*part.packed));
+    Weight& weight = add(part.weight, quantization ? *part.weight->float_type() : storage_.matrices);
+    weight.is_transposed = is_transposed;
+    weight.quantization = quantization;
+    add_vector(part.bias);
+  }
+
+  void add_matrices(const std::vector<model::Part>& parts, Order rows = {}) {
+    for (const model::Part& part : parts)
+      add_matrix(part, checkpoint_.config.family->transposed, storage_.quantization, rows);
+  }
+
+  // The inputs of `down` need no gather if the matrices before it make them in its order.
+  void add_mlp(const model::BlockParts& block) {
+    const auto can_be_sorted = [](const model::Part& part) { return part.packed && part.bias == nullptr; };
+    if (block.down.packed && std::ranges::all_of(block.up, can_be_sorted)) {
+      add_matrices(block.up, block.down.packed->input_order);
+      add_packed(block.down, {}, nullptr);
+    } else {
+      add_matrices(block.up);
+      add_matrices({block.down});
+    }
+  }
+
+  void add_packed(const model::Part& part, Order rows, const model::StoredTensor* input_order) {
+    const model::PackedMatrix& matrix = *part.packed;
+    const auto read = [&matrix, rows, threads = threads_](std::byte* codes, std::byte* scales) {
+      repack(matrix, rows, threads, codes, scales);
+    };
+    Weight& weight = add(part.weight, storage_.dtype);
+    weight.quantization = {matrix.format(), matrix.scheme.bits, matrix.group_size()};
+    weight.given = {matrix.rows, matrix.columns, read};
+    weight.input_order = input_order;
+    add_vector(part.bias);
+  }
+
+  // Neighbours with equal orders share one, so that the op gathers their inputs once.
+  const model::StoredTensor* add_input_order(const model::PackedMatrix& matrix) {
+    if (matrix.input_order.empty()) return nullptr;
+    if (last_reordered_ == nullptr || last_reordered_->input_order != matrix.input_order) {
+      const auto read = [bytes = std::as_bytes(Order(matrix.input_order))](std::byte* to, std::byte* /*scales*/) {
+        std::ranges::copy(bytes, to);
+      };
+      add(matrix.group_indices, Type::kInt32).given = {1, matrix.columns, read};
+      last_reordered_ = &matrix;
+    }
+    return last_reordered_->group_indices;
+  }
+
+  const model::Checkpoint& checkpoint_;
+  const Storage& storage_;
+  runtime::Threads threads_;
+  std::vector<Weight> weights_;
+  const model::PackedMatrix* last_reordered_ = nullptr;
+};
 
 // The handles go before the memory that they point into.
 struct LoadedParts {
@@ -152,10 +230,12 @@ class Describer {
   const runtime::OwnedHandle* matrix(const model::Part& part) {
     const Weight& weight = *weights_.at(part.weight);
     if (weight.quantization) {
-      return make("quantized_matrix", weight.quantization->format,
-                  OpCaller::view(weight.data, Type::kUint8, {weight.rows(), weight.row_bytes()}),
-                  OpCaller::view(weight.scales, Type::kFloat32, {weight.rows(), weight.groups()}), weight.columns(),
-                  vector(part.bias));
+      const runtime::OwnedHandle* codes =
+          make("quantized_matrix", weight.quantization->format,
+               OpCaller::view(weight.data, Type::kUint8, {weight.rows(), weight.row_bytes()}),
+               OpCaller::view(weight.scales, Type::kFloat32, {weight.rows(), weight.groups()}), weight.columns(),
+               vector(part.bias));
+      return weight.input_order == nullptr ? codes : make("reordered", codes, vector(weight.input_order));
     }
     return make("matrix", OpCaller::view(weight.data, weight.type, {weight.rows(), weight.columns()}),
                 vector(part.bias));
@@ -168,13 +248,13 @@ class Describer {
   std::map<const model::StoredTensor*, const Weight*> weights_;
 };
 
+}  // namespace
+
 model::Checkpoint checkpoint_in(const std::filesystem::path& folder) try {
   return model::open_checkpoint(folder);
 } catch (const Error& error) {
   runtime::refuse(error.what());
 }
-
-}  // namespace
 
 Model load_model(const std::filesystem::path& folder, const LoadOptions& options, const OpProvider& provide,
                  runtime::Allocator& allocator, const runtime::Resources& resources, const LoadProgress& progress) {
@@ -184,7 +264,7 @@ Model load_model(const std::filesystem::path& folder, const LoadOptions& options
   const int64_t max_length = max_length_for(options, config);
 
   const std::shared_ptr<const runtime::OpLibrary> op = provide("transformer_inference");
-  std::vector<Weight> weights = weights_of(checkpoint, storage);
+  std::vector<Weight> weights = WeightList(checkpoint, storage, resources.threads).make();
   const auto parts = std::make_shared<LoadedParts>();
   parts->memory = load_weights(weights, op->device(), provide, allocator, resources, progress);
   const runtime::OwnedHandle* handle =

@@ -10,6 +10,10 @@
 
 #include "engine/model.hpp"
 
+namespace opsmith::model {
+struct Checkpoint;
+}
+
 namespace opsmith::runtime {
 class Allocator;
 }
@@ -19,7 +23,8 @@ namespace opsmith::engine {
 struct LoadOptions {
   // Of the weights and the KV cache. By default the checkpoint's own.
   std::optional<Type> dtype{};
-  // How the matrices are stored: float16, bfloat16, int8, int4, fp8_e4m3 or fp6_e3m2. Empty for `dtype`.
+  // How the matrices are stored: float16, bfloat16, int8, int4, fp8_e4m3 or fp6_e3m2. Empty for `dtype`, and for a
+  // checkpoint that is quantized already.
   std::string weights{};
   // At most the model's own limit, which is the default.
   std::optional<int64_t> max_model_len{};
@@ -30,6 +35,9 @@ using OpProvider = std::function<std::shared_ptr<const runtime::OpLibrary>(const
 
 // Counts the checkpoint's bytes. It may throw to cancel the load.
 using LoadProgress = std::function<void(int64_t done, int64_t total)>;
+
+// model::open_checkpoint, which throws CallError here.
+model::Checkpoint checkpoint_in(const std::filesystem::path& folder);
 
 // The options, the config and every tensor's name, type and shape are checked before an op is asked for or a weight is
 // read. Throws CallError: OPSMITH_INVALID_ARGUMENT names the option or file at fault. The weights are ready on every

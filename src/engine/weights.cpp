@@ -12,12 +12,11 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <exception>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "engine/op_call.hpp"
+#include "engine/share_out.hpp"
 #include "model/cast.hpp"
 #include "model/messages.hpp"
 #include "runtime/call_error.hpp"
@@ -30,26 +29,6 @@ constexpr int64_t kPieceBytes = int64_t{16} << 20;
 constexpr int64_t kCpuStagingBytes = int64_t{1} << 20;
 constexpr int64_t kBatchValues = int64_t{1} << 15;  // that a thread converts at once, within its cache
 constexpr int64_t kTileRows = 32;                   // of the source, that a thread transposes at once
-
-// Runs body(begin, end) over parts of [0, count), and throws what any of them threw.
-template <class Body>
-void share_out(const runtime::Threads& threads, int64_t count, int64_t grain, Body body) {
-  std::mutex mutex;
-  std::exception_ptr failure;
-  auto guarded = [&](int64_t begin, int64_t end) noexcept {
-    try {
-      body(begin, end);
-    } catch (...) {
-      const std::lock_guard lock(mutex);
-      failure = std::current_exception();
-    }
-  };
-  const OpsmithTask task = [](int64_t begin, int64_t end, void* closure) {
-    (*static_cast<decltype(guarded)*>(closure))(begin, end);
-  };
-  threads.parallel_for(threads.pool, count, grain, task, &guarded);
-  if (failure) std::rethrow_exception(failure);
-}
 
 // Values [first, first + count) of the source, in the weight's type.
 void read_values(const Weight& weight, int64_t first, int64_t count, std::byte* to) {
@@ -111,7 +90,9 @@ std::string encoder_of(const Weight& weight) {
   return std::string_view(weight.quantization->format).starts_with("int") ? "quantizer" : "fp_quantizer";
 }
 
-size_t scale_bytes(const Weight& weight) { return weight.rows() * weight.groups() * sizeof(float); }
+size_t scale_bytes(const Weight& weight) {
+  return weight.quantization ? weight.rows() * weight.groups() * sizeof(float) : 0;
+}
 
 class WeightLoader {
  public:
@@ -231,7 +212,7 @@ class WeightLoader {
       std::byte* codes = staging.buffer.get() + scale_bytes(weight);
       weight.given->read(codes, staging.buffer.get());
       stream_.copy(weight.data, codes, weight.rows() * weight.row_bytes());
-      stream_.copy(weight.scales, staging.buffer.get(), scale_bytes(weight));
+      if (weight.quantization) stream_.copy(weight.scales, staging.buffer.get(), scale_bytes(weight));
       staging.copied = stream_.record();
     }
     advance(static_cast<int64_t>(weight.source->bytes));

@@ -20,7 +20,7 @@ struct Quantization {
   int64_t group_size = 128;
 };
 
-// A matrix that a checkpoint holds as codes already.
+// A matrix that a checkpoint holds as codes already, or the order of its inputs.
 struct GivenCodes {
   int64_t rows = 0;
   int64_t columns = 0;
@@ -31,10 +31,11 @@ struct GivenCodes {
 // A matrix, [rows, columns], or a vector as one row.
 struct Weight {
   const model::StoredTensor* source = nullptr;
-  bool is_transposed = false;                  // the source is [columns, rows]
-  Type type = Type::kFloat32;                  // of its floats, or of those that are quantized
-  std::optional<Quantization> quantization{};  // none for floats
-  std::optional<GivenCodes> given{};           // with these, `source` only stands for its file and its size
+  bool is_transposed = false;                        // the source is [columns, rows]
+  Type type = Type::kFloat32;                        // of its floats, or of those that are quantized
+  std::optional<Quantization> quantization{};        // none for floats
+  std::optional<GivenCodes> given{};                 // with these, `source` only stands for its file and its size
+  const model::StoredTensor* input_order = nullptr;  // optional: the source of the weight that lists it
 
   // Where it lies, row-major.
   std::byte* data = nullptr;

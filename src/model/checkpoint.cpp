@@ -9,7 +9,7 @@ namespace opsmith::model {
 namespace {
 
 bool hold_the_same(const StoredTensor& one, const StoredTensor& other) {
-  if (one.dtype != other.dtype) return false;
+  if (one.dtype != other.dtype || one.shape != other.shape) return false;
   constexpr uint64_t kPiece = uint64_t{1} << 18;
   std::string first;
   std::string second;
@@ -20,6 +20,22 @@ bool hold_the_same(const StoredTensor& one, const StoredTensor& other) {
     other.file->read(other.offset + done, second.size(), second.data());
   }
   return first == second;
+}
+
+bool hold_the_same(const Part& one, const Part& other) {
+  if (!one.packed || !other.packed) return hold_the_same(*one.weight, *other.weight);
+  return one.packed->scheme == other.packed->scheme &&
+         std::ranges::equal(one.packed->tensors, other.packed->tensors,
+                            [](auto* first, auto* second) { return hold_the_same(*first, *second); });
+}
+
+// The scales and zero points with which a quantized checkpoint would round activations or its KV cache.
+bool is_for_activations(std::string_view name) {
+  const std::string_view last = name.substr(name.rfind('.') + 1);
+  for (const std::string start : {"input", "output", "activation", "q", "k", "v", "kv", "prob"}) {
+    if (last == start + "_scale" || last == start + "_zero_point" || last == start + "_scale_ub") return true;
+  }
+  return false;
 }
 
 // Finds the parts by their names, and notes which tensors that leaves.
@@ -34,18 +50,19 @@ class PartFinder {
   Part final_norm() { return norm(base_ + family_.final_norm, config_.width); }
 
   Part position_table() {
-    return family_.position_table.empty() ? Part{} : table(base_ + family_.position_table, config_.max_length);
+    const std::string name = base_ + family_.position_table;
+    return family_.position_table.empty() ? Part{} : named(name, table(name, config_.max_length));
   }
 
   // As in transformers: either of two tied tensors will do, and two that differ are not tied whatever the config says.
   std::pair<Part, Part> token_table_and_head() {
     const std::string table_name = base_ + family_.token_table;
-    const bool lacks_head = config_.ties_head && !tensors_.contains(family_.head + ".weight");
-    const bool lacks_table = config_.ties_head && !lacks_head && !tensors_.contains(table_name + ".weight");
+    const bool lacks_head = config_.ties_head && !has_weight(family_.head);
+    const bool lacks_table = config_.ties_head && !lacks_head && !has_weight(table_name);
     const Part tokens = table(lacks_table ? family_.head : table_name, config_.vocabulary);
-    if (lacks_head || lacks_table) return {tokens, tokens};
-    const Part head = table(family_.head, config_.vocabulary);
-    return {tokens, config_.ties_head && hold_the_same(*tokens.weight, *head.weight) ? tokens : head};
+    Part head = lacks_head || lacks_table ? tokens : weight(family_.head, config_.vocabulary, config_.width, false);
+    if (config_.ties_head && head.weight != tokens.weight && hold_the_same(tokens, head)) head = tokens;
+    return {named(table_name, tokens), modules_[family_.head] = head};
   }
 
   BlockParts block(size_t layer) {
@@ -80,22 +97,60 @@ class PartFinder {
     for (const auto& [name, tensor] : tensors_) {
       // The value head that reinforcement learning adds has no bearing on the logits.
       if (used_.contains(name) || name == base_ + "rotary_emb.inv_freq" || name.starts_with("v_head.")) continue;
-      refuse(tensor, "has no place in the " + family_.model_type +
-                         " that config.json describes, and leaving it out could change the results");
+      if (config_.schemes && is_for_activations(name)) continue;
+      tensor.refuse("has no place in the " + family_.model_type +
+                    " that config.json describes, and leaving it out could change the results");
     }
   }
 
+  std::map<std::string, Part> modules() && { return std::move(modules_); }
+
  private:
-  Part table(const std::string& name, int64_t rows) { return {take(name + ".weight", {rows, config_.width})}; }
+  // For a module of the base.
+  Part named(const std::string& name, const Part& part) {
+    return modules_[family_.base + "." + name.substr(base_.size())] = part;
+  }
+
+  bool has_weight(const std::string& name) const {
+    return tensors_.contains(name + ".weight") || codes_of(tensors_, name) != nullptr;
+  }
+
+  Part table(const std::string& name, int64_t rows) {
+    Part part = weight(name, rows, config_.width, false);
+    if (part.packed && (part.packed->scheme.is_column_major() || !part.packed->input_order.empty())) {
+      part.weight->refuse("is an embedding, which opsmith does not read in AWQ's or GPTQ's layout, or with a g_idx");
+    }
+    return part;
+  }
 
   Part norm(const std::string& name, int64_t width) {
-    return {take(name + ".weight", {width}),
-            family_.norm == NormKind::kLayer ? take(name + ".bias", {width}) : nullptr};
+    return named(name, {take(name + ".weight", {width}),
+                        family_.norm == NormKind::kLayer ? take(name + ".bias", {width}) : nullptr});
   }
 
   Part matrix(const std::string& name, int64_t rows, int64_t columns, bool has_bias) {
-    return {take(name + ".weight", family_.transposed ? std::vector{columns, rows} : std::vector{rows, columns}),
-            has_bias ? take(name + ".bias", {rows}) : nullptr};
+    Part part = weight(name, rows, columns, family_.transposed);
+    if (has_bias) part.bias = take(name + ".bias", {rows});
+    return named(name, part);
+  }
+
+  // Only floats are ever transposed: every scheme has its own layout.
+  Part weight(const std::string& name, int64_t rows, int64_t columns, bool is_transposed) {
+    const StoredTensor* codes = codes_of(tensors_, name);
+    if (codes == nullptr) {
+      return {take(name + ".weight", is_transposed ? std::vector{columns, rows} : std::vector{rows, columns})};
+    }
+    if (!config_.schemes || config_.schemes->empty()) {
+      codes->refuse("is " + codes->dtype +
+                    ", but must be F32, F16 or BF16, as config.json has no \"quantization_config\" for weights");
+    }
+    const auto packed =
+        std::make_shared<const PackedMatrix>(find_packed_matrix(tensors_, *config_.schemes, name, rows, columns));
+    for (const StoredTensor* tensor : packed->tensors) used_.insert(tensor->name);
+    // AutoGPTQ gave every matrix a bias.
+    const auto bias = tensors_.find(name + ".bias");
+    if (bias != tensors_.end() && bias->second.is_all_zeros()) used_.insert(bias->first);
+    return {packed->codes, nullptr, packed};
   }
 
   const StoredTensor* take(const std::string& name, const std::vector<int64_t>& shape) {
@@ -105,16 +160,10 @@ class PartFinder {
                   ", but no safetensors file has it");
     }
     const StoredTensor& tensor = found->second;
-    if (!tensor.float_type()) refuse(tensor, "is " + tensor.dtype + ", but must be F32, F16 or BF16");
-    if (tensor.shape != shape) {
-      refuse(tensor, "has the shape " + shown(tensor.shape) + ", but config.json calls for " + shown(shape));
-    }
+    tensor.require_floats();
+    tensor.require_shape(shape);
     used_.insert(name);
     return &tensor;
-  }
-
-  [[noreturn]] static void refuse(const StoredTensor& tensor, const std::string& fault) {
-    throw Error(printable(to_utf8(tensor.file->path())) + ": " + shown(tensor.name) + " " + fault);
   }
 
   const std::filesystem::path& folder_;
@@ -123,9 +172,19 @@ class PartFinder {
   const StoredTensors& tensors_;
   std::string base_;
   std::set<std::string> used_;
+  std::map<std::string, Part> modules_;
 };
 
 }  // namespace
+
+Type Checkpoint::dtype() const {
+  const Part& floats = blocks[0].output.packed ? final_norm : blocks[0].output;
+  return config.dtype.value_or(*floats.weight->float_type());
+}
+
+bool Checkpoint::is_quantized() const {
+  return std::ranges::any_of(modules, [](const auto& each) { return each.second.packed != nullptr; });
+}
 
 Checkpoint open_checkpoint(const std::filesystem::path& folder) {
   Checkpoint checkpoint;
@@ -139,6 +198,12 @@ Checkpoint open_checkpoint(const std::filesystem::path& folder) {
   checkpoint.position_table = finder.position_table();
   std::tie(checkpoint.token_table, checkpoint.head) = finder.token_table_and_head();
   finder.require_nothing_left();
+  checkpoint.modules = std::move(finder).modules();
+  if (checkpoint.config.schemes && !checkpoint.config.schemes->empty() && !checkpoint.is_quantized()) {
+    throw Error(printable(to_utf8(folder)) +
+                ": config.json has a \"quantization_config\", but no matrix is quantized\n"
+                "  fix: if the weights were decoded on purpose, remove the key");
+  }
   return checkpoint;
 }
 

@@ -2,18 +2,22 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "model/config.hpp"
+#include "model/packed_matrix.hpp"
 #include "model/safetensors.hpp"
 
 namespace opsmith::model {
 
-// A matrix or a norm. Its tensors are floats of the shapes that the config gives. Null is for what it lacks.
+// A matrix or a norm. Its tensors have the shapes that the config gives. Null is for what it lacks.
 struct Part {
-  const StoredTensor* weight = nullptr;
+  const StoredTensor* weight = nullptr;  // floats, or the codes of `packed`
   const StoredTensor* bias = nullptr;
+  std::shared_ptr<const PackedMatrix> packed{};
 };
 
 // As in Family.
@@ -34,7 +38,12 @@ struct Checkpoint {
   Part position_table;
   std::vector<BlockParts> blocks;
   Part final_norm;
-  Part head;  // if tied, it has the token table's weight
+  Part head;                            // if tied, it has the token table's weight
+  std::map<std::string, Part> modules;  // the same parts, by their names in transformers' model with a head
+
+  // The config's, or else the tensors'.
+  Type dtype() const;
+  bool is_quantized() const;
 };
 
 // Throws Error, naming the file and the key or tensor, unless the config and the tensors agree and every tensor that

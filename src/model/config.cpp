@@ -40,12 +40,7 @@ const Family& family_of(const Settings& settings) {
 }
 
 void require_implemented(const Settings& settings, const Family& family) {
-  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-    if (!settings.has(key)) continue;
-    settings.refuse(key,
-                    "opsmith does not read quantized checkpoints\n"
-                    "  fix: load the original model, and quantize it with weights=\"int8\" or weights=\"int4\"");
-  }
+  if (settings.has("quantization")) settings.refuse("quantization", "opsmith does not read MLX's quantized layout");
   const nlohmann::json neutral_values = nlohmann::json::parse(kUnimplemented);
   for (const auto& [key, neutral] : neutral_values.items()) {
     if (settings.has(key) && settings[key] != neutral) settings.refuse(key, "opsmith does not implement that");
@@ -217,6 +212,10 @@ Config parse_config(std::string_view bytes) {
   config.ties_head = settings.flag("tie_word_embeddings", false);
   config.dtype = dtype_in(settings);
   config.eos_tokens = eos_tokens_in(settings, config.vocabulary);
+  // The second is what early versions of compressed-tensors wrote.
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    if (settings.has(key) && !config.schemes) config.schemes = read_schemes(settings.object(key));
+  }
   return config;
 }
 

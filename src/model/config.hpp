@@ -10,6 +10,7 @@
 
 #include "model/family.hpp"
 #include "model/rope.hpp"
+#include "model/schemes.hpp"
 #include "opsmith/tensor.hpp"
 
 namespace opsmith::model {
@@ -38,6 +39,7 @@ struct Config {
   bool ties_head = false;  // to the token table
   std::optional<Type> dtype;
   std::vector<int32_t> eos_tokens;
+  std::optional<std::vector<Scheme>> schemes;  // of a quantized checkpoint; empty if only its activations are
 };
 
 // Throws Error, naming the key, for an unknown architecture, a bad value, or arithmetic that opsmith lacks.

@@ -142,6 +142,29 @@ std::optional<Type> StoredTensor::float_type() const {
   return std::nullopt;
 }
 
+bool StoredTensor::is_all_zeros() const {
+  constexpr uint64_t kPiece = uint64_t{1} << 18;
+  std::string piece;
+  for (uint64_t done = 0; done < bytes; done += kPiece) {
+    piece.resize(std::min(kPiece, bytes - done));
+    file->read(offset + done, piece.size(), piece.data());
+    if (piece.find_first_not_of('\0') != std::string::npos) return false;
+  }
+  return true;
+}
+
+void StoredTensor::refuse(const std::string& fault) const {
+  throw Error(printable(to_utf8(file->path())) + ": " + shown(name) + " " + fault);
+}
+
+void StoredTensor::require_floats() const {
+  if (!float_type()) refuse("is " + dtype + ", but must be F32, F16 or BF16");
+}
+
+void StoredTensor::require_shape(const std::vector<int64_t>& in_config) const {
+  if (shape != in_config) refuse("has the shape " + shown(shape) + ", but config.json calls for " + shown(in_config));
+}
+
 StoredTensors parse_safetensors_header(std::string_view header, uint64_t file_size) {
   nlohmann::json entries;
   try {

@@ -1,4 +1,4 @@
-// Finds the tensors in safetensors files, and reads none of their values. A file is
+// Finds the tensors in safetensors files. A file is
 //
 //   | N: 8 bytes, little-endian | header: N bytes of JSON | the tensors' bytes, with no gap or overlap |
 //
@@ -29,6 +29,20 @@ struct StoredTensor {
 
   // Nothing unless it is float32, float16 or bfloat16.
   std::optional<Type> float_type() const;
+
+  // For a small tensor, whose bytes are a whole number of elements.
+  template <class Element>
+  std::vector<Element> values() const {
+    std::vector<Element> all(bytes / sizeof(Element));
+    file->read(offset, all.size() * sizeof(Element), all.data());
+    return all;
+  }
+  bool is_all_zeros() const;
+
+  // These throw Error with the names of the file and the tensor.
+  [[noreturn]] void refuse(const std::string& fault) const;
+  void require_floats() const;
+  void require_shape(const std::vector<int64_t>& in_config) const;
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;

@@ -82,6 +82,11 @@ std::string Settings::text(const std::string& key) const {
   return (*this)[key].get<std::string>();
 }
 
+Settings Settings::object(const std::string& key) const {
+  if (!(*this)[key].is_object()) refuse(key, "must be an object");
+  return {(*this)[key], path_ + key + "."};
+}
+
 std::vector<double> Settings::positives(const std::string& key, int64_t length) const {
   const nlohmann::json& list = (*this)[key];
   if (!list.is_array() || std::ssize(list) != length || !std::all_of(list.begin(), list.end(), is_positive)) {

@@ -37,6 +37,7 @@ class Settings {
   double positive(const std::string& key, std::optional<double> otherwise = {}) const;
   bool flag(const std::string& key, bool otherwise) const;
   std::string text(const std::string& key) const;
+  Settings object(const std::string& key) const;
   std::vector<double> positives(const std::string& key, int64_t length) const;
 
   // "KEY is VALUE, but " and the rest.

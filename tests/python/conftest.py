@@ -29,6 +29,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture
+def float_products(monkeypatch):
+    """For tests of which values quantized weights have. The CPU's baseline kernels do not round their inputs."""
+    monkeypatch.setenv("OPSMITH_CPU", "baseline")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

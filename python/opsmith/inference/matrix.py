@@ -37,7 +37,8 @@ def _in_place(projection: Projection) -> Tensor:
 
 
 class Matrix:
-    def __init__(self, op: Any, projection: Projection) -> None:
+    def __init__(self, op: Any, projection: Projection, beside: Sequence["Matrix"] = ()) -> None:
+        """It shares an equal input order with one `beside` it, so that the op gathers their input once."""
         store = _packed_store(projection)
         self._weight = _in_place(projection) if store is None else store.matrix
         self.bias = None if projection.bias is None else vector(projection.bias)
@@ -47,22 +48,30 @@ class Matrix:
         self.is_as_torch_reads_it = isinstance(self._weight, Tensor) and self._weight.dtype == self.dtype
         if isinstance(self._weight, QuantizedTensor):
             codes = self._weight
-            self.storage: object = codes.format
-            self.handle = op.quantized_matrix(codes.format, codes.codes, codes.scales, self.columns, self.bias)
+            self._product = op.quantized_matrix(codes.format, codes.codes, codes.scales, self.columns, self.bias)
         else:
-            self.storage = self._weight.dtype
-            self.handle = op.matrix(self._weight, self.bias)
+            self._product = op.matrix(self._weight, self.bias)
+        self.handle, self._order = self._product, None if store is None else store.input_order
+        if (order := self._order) is not None:
+            equal = (each._order for each in beside if each._order is not None and each._order.equal(order))
+            self.handle = op.reordered(self._product, next(equal, order))
+
+    def multiply(self, op: Any, x: Tensor, out: Tensor) -> None:
+        x = x if self._order is None else x.index_select(-1, self._order)
+        op.multiply(x.float().contiguous(), self._product, out)
 
 
 def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:
-    """Matrices that are stored in one way, as the op needs those that share an input. Or UnsupportedError."""
+    """Matrices that share an input, or UnsupportedError. The op is fastest if they are stored in one way."""
     stores = list(map(_packed_store, projections))
     if None in stores:
         # An edit has widened one, and the others follow it.
         for store in stores:
             if store is not None and not store.is_quantized:
                 store.widen()
-    matrices = [Matrix(op, projection) for projection in projections]
-    if len({(matrix.dtype, matrix.storage) for matrix in matrices}) != 1:
-        raise UnsupportedError("matrices that share an input differ in type or format")
+    matrices: list[Matrix] = []
+    for projection in projections:
+        matrices.append(Matrix(op, projection, matrices))
+    if len({matrix.dtype for matrix in matrices}) != 1:
+        raise UnsupportedError("matrices that share an input differ in type")
     return matrices

@@ -53,12 +53,15 @@ class LLM:
         use_tqdm_on_load: bool = True,
         **vllm_keywords: Any,
     ) -> None:
+        quantization = vllm_keywords.pop("quantization", None)
         check_keywords("LLM", vllm_keywords)
         if generation_config not in ("auto", "vllm"):
             raise ValueError(f'generation_config must be "auto" or "vllm", but is {generation_config!r}')
         hub = Hub(revision, download_dir, hf_token)
         is_elsewhere = not skip_tokenizer_init and (tokenizer or tokenizer_revision)
         folder = hub.find(model, weights=True, tokenizer=not (skip_tokenizer_init or is_elsewhere))
+        if quantization is not None and not read_settings(folder / "config.json").get("quantization_config"):
+            check_keywords("LLM", {"quantization": quantization})
         text_folder: Path | None = None
         if is_elsewhere:
             hub = dataclasses.replace(hub, revision=tokenizer_revision or (revision if tokenizer == model else None))

@@ -1,6 +1,7 @@
 # The engine on the real op is tested in ../kernels.
 add_library(hashing_op MODULE hashing_op.cpp)
-add_executable(engine_test engine_test.cpp page_pool_test.cpp scheduler_test.cpp)
+add_executable(engine_test engine_test.cpp page_pool_test.cpp repack_test.cpp scheduler_test.cpp)
+target_include_directories(engine_test PRIVATE ..)
 target_link_libraries(engine_test PRIVATE opsmith_engine GTest::gtest_main)
 target_compile_definitions(engine_test PRIVATE HASHING_OP="$<TARGET_FILE:hashing_op>")
 add_dependencies(engine_test hashing_op)

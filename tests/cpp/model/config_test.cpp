@@ -77,7 +77,7 @@ TEST(Config, RefusesByNameWhatItCannotCompute) {
   EXPECT_TRUE(fails_saying("keep only \"n_embd\"", [] { config_of("gpt2", R"("hidden_size": 8)"); }));
   const Json faults = Json::parse(R"({
     "architectures": ["LlamaForSequenceClassification"], "auto_map": {"AutoModelForCausalLM": "own.Model"},
-    "quantization_config": {"quant_method": "awq"}, "is_causal": false, "partial_rotary_factor": 0.5,
+    "quantization_config": "awq", "is_causal": false, "partial_rotary_factor": 0.5,
     "rope_interleaved": true, "final_logit_softcapping": 30, "hidden_act": "relu2", "sliding_window": 16,
     "layer_types": ["full_attention"], "num_key_value_heads": 5, "num_hidden_layers": 1000000000, "vocab_size": -1,
     "hidden_size": 64.5, "rms_norm_eps": "1e-5", "rope_theta": 0, "rope_scaling": "yarn", "mlp_bias": "false",

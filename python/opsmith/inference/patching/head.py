@@ -64,7 +64,7 @@ class HeadForward(Override):
             self.stats.count("head", "stock")
             return self.stock(input)
         out = input.new_empty((*input.shape[:-1], matrix.rows), dtype=dtype)
-        bound.op.multiply(input.float().contiguous(), matrix.handle, out)
+        matrix.multiply(bound.op, input, out)
         self.stats.count("head", matrix.device_type)
         return out
 

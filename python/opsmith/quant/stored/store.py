@@ -47,6 +47,9 @@ class Store:
     Once `format` is None, `matrix` is that weight itself.
     """
 
+    # For codes from a checkpoint with desc_act: int32, the input that each column of `matrix` belongs to.
+    input_order: Tensor | None = None
+
     def __init__(self, matrix: Tensor | QuantizedTensor, format: str | None, transposed: bool, dtype: torch.dtype):
         self.matrix, self.format, self.transposed, self.dtype = matrix, format, transposed, dtype
 
@@ -92,7 +95,9 @@ class Store:
         with torch.inference_mode(False):
             if isinstance(matrix, QuantizedTensor):
                 moved = matrix.to(device)
-                return Store(copy.deepcopy(moved) if moved is matrix else moved, format, self.transposed, dtype)
+                store = Store(copy.deepcopy(moved) if moved is matrix else moved, format, self.transposed, dtype)
+                store.input_order = None if self.input_order is None else self.input_order.to(device)
+                return store
             if format is not None:
                 format = next((name for name, each in SIXTEEN_BITS.items() if each == dtype), format)
             copied = matrix.to(device, dtype if format is None else SIXTEEN_BITS[format], copy=True)
@@ -119,8 +124,14 @@ class Store:
         if matrix.device.type == "meta":
             return self.geometry()
         whole = rows.indices(matrix.shape[0])[:2] == (0, matrix.shape[0])
-        values = matrix.dequantize(self._decoded_dtype(), rows=None if whole else rows).to(self.dtype)
+        values = self._by_input(matrix.dequantize(self._decoded_dtype(), rows=None if whole else rows))
         return values.t().contiguous() if self.transposed else values
+
+    def _by_input(self, decoded: Tensor) -> Tensor:
+        """Decoded rows of the codes, as rows of the weight."""
+        if self.input_order is not None:
+            decoded = decoded.index_select(-1, self.input_order.argsort())
+        return decoded.to(self.dtype)
 
     def _decoded_dtype(self) -> torch.dtype:
         return self.dtype if self.dtype in FLOAT_TYPES else torch.float32
@@ -137,19 +148,20 @@ class Store:
         if ids.numel():
             rows = ids.long().contiguous().view(-1)
             load_op(layout.op_name).decode(layout.code, matrix.codes, matrix.scales, None, matrix.group_size, rows, out)
-        return out.to(self.dtype)
+        return self._by_input(out)
 
     def copy_codes(self, other: Store) -> None:
         """Of a matrix of the same shape and format, whose groups and zero points may differ."""
-        if self.layout == other.layout:
+        if self.layout == other.layout and self.input_order is other.input_order:
             for own, given in zip(self.tensors(), other.tensors(), strict=True):
                 own.copy_(given)
         else:
-            self.matrix = other.converted(self.dtype, self.matrix.device).matrix
+            copied = other.converted(self.dtype, self.matrix.device)
+            self.matrix, self.input_order = copied.matrix, copied.input_order
 
     def widen(self) -> None:
         with torch.inference_mode(False):
-            self.matrix, self.format = self.decode(), None
+            self.matrix, self.format, self.input_order = self.decode(), None, None
 
     def assign(self, rows: slice, values: Tensor) -> None:
         """Makes these rows of the weight `values`, or raises and changes nothing.
@@ -171,6 +183,8 @@ class Store:
     def _quantize_changes(self, matrix: QuantizedTensor, rows: slice, values: Tensor) -> None:
         old = self.decode(rows)
         old, new = (old.t(), values.t()) if self.transposed else (old, values)
+        if self.input_order is not None:
+            old, new = old.index_select(1, self.input_order), new.index_select(1, self.input_order)
         # The other rows keep their codes: quantizing decoded values again can change a scale.
         changed = (new != old).any(dim=1).nonzero().squeeze(1)
         if not len(changed):

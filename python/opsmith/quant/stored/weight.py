@@ -52,6 +52,8 @@ class StoredWeight(StandInTensor):
         """[outputs, inputs]."""
         if not isinstance(self.store.matrix, QuantizedTensor):
             raise AttributeError("this weight is not quantized")
+        if self.store.input_order is not None:
+            raise AttributeError("this weight was quantized with desc_act, so its codes are not in its columns' order")
         return self.store.matrix
 
     def is_whole(self) -> bool:
@@ -188,7 +190,8 @@ class StoredWeight(StandInTensor):
         if store.format is None or not self.is_whole():
             return self._like_self(self.decoded()).__reduce_ex__(protocol)
         trainable = self.is_trainable() if isinstance(self, nn.Parameter) else None
-        return unpickle_weight, (_PICKLE_VERSION, store.matrix, store.format, store.transposed, self.dtype, trainable)
+        state = (store.matrix, store.format, store.transposed, self.dtype, trainable)
+        return unpickle_weight, (_PICKLE_VERSION, *state, *([] if store.input_order is None else [store.input_order]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_whole():
@@ -248,6 +251,7 @@ def unpickle_weight(version: int, *state: Any) -> Tensor:
             f"the file's stored weights have format version {version}, and this opsmith reads up to {_PICKLE_VERSION}\n"
             "  fix: upgrade opsmith"
         )
-    matrix, format, transposed, dtype, trainable = state
+    matrix, format, transposed, dtype, trainable, *input_order = state
     weight = StoredWeight.whole(Store(matrix, format, transposed, dtype))
+    weight.store.input_order = input_order[0] if input_order else None
     return weight if trainable is None else weight.as_parameter(trainable=trainable)
