@@ -75,6 +75,9 @@ def read_codes(
 ) -> None:
     """Repacks a module's matrix into the op's layout, in such memory."""
 
+def release_free_memory() -> None:
+    """Gives the heap's free pages back to the system."""
+
 def open_engine(
     folder: bytes,
     device: str,

@@ -12,6 +12,7 @@
 #include "bridge/module_state.hpp"
 #include "bridge/op_function.hpp"
 #include "bridge/python.hpp"
+#include "os/virtual_memory.hpp"
 #include "runtime/device.hpp"
 
 namespace opsmith::bridge {
@@ -91,6 +92,11 @@ Ref fingerprint_of(PyObject* module, PyObject* arguments) {
   return Ref::take(PyLong_FromUnsignedLongLong(fingerprint(objects, torch->tensors())));
 }
 
+Ref release_memory(PyObject* /*module*/, PyObject* /*arguments*/) {
+  release_free_memory();
+  return Ref::share(Py_None);
+}
+
 template <Ref (*Body)(PyObject*, PyObject*)>
 PyObject* guarded(PyObject* module, PyObject* arguments) {
   try {
@@ -141,6 +147,7 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"describe_checkpoint", guarded<describe_checkpoint>, METH_O, nullptr},
       {"read_floats", guarded<read_floats>, METH_VARARGS, nullptr},
       {"read_codes", guarded<with_state<read_codes>>, METH_VARARGS, nullptr},
+      {"release_free_memory", guarded<release_memory>, METH_NOARGS, nullptr},
       {"open_engine", guarded<with_state<open_engine>>, METH_VARARGS, nullptr},
       {"describe_engine", guarded<describe_engine>, METH_O, nullptr},
       {"engine_stats", guarded<engine_stats>, METH_O, nullptr},

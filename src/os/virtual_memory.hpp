@@ -16,4 +16,7 @@ std::shared_ptr<std::byte> reserve_addresses(size_t bytes);
 // has no memory for it.
 bool commit_memory(std::byte* start, size_t bytes);
 
+// Gives the system the heap's free pages, where the C library would otherwise keep those that lie between live blocks.
+void release_free_memory();
+
 }  // namespace opsmith

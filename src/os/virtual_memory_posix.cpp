@@ -1,4 +1,7 @@
 #include <sys/mman.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "os/virtual_memory.hpp"
 
@@ -15,5 +18,11 @@ std::shared_ptr<std::byte> reserve_addresses(size_t bytes) {
 }
 
 bool commit_memory(std::byte* start, size_t bytes) { return mprotect(start, bytes, PROT_READ | PROT_WRITE) == 0; }
+
+void release_free_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
 
 }  // namespace opsmith

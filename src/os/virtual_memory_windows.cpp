@@ -13,4 +13,7 @@ bool commit_memory(std::byte* start, size_t bytes) {
   return VirtualAlloc(start, bytes, MEM_COMMIT, PAGE_READWRITE) != nullptr;
 }
 
+// Windows' heap does so by itself.
+void release_free_memory() {}
+
 }  // namespace opsmith

@@ -62,4 +62,7 @@ def load(folder: Path, tokenizer_folder: Path | None, device: Any, options: Engi
             opened = open_on_best() if device in (None, "auto") else open_on(str(device))
         finally:
             progress.close()
-        return Loaded(*opened, tokenizer.result() if tokenizer else None)
+        loaded = Loaded(*opened, tokenizer.result() if tokenizer else None)
+    # Half of what a tokenizer takes while it is parsed is free again.
+    _bridge.release_free_memory()
+    return loaded
