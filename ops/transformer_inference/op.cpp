@@ -4,6 +4,7 @@
 #include "backend.hpp"
 #include "description.hpp"
 #include "sampler.hpp"
+#include "searcher.hpp"
 #include "steps.hpp"
 
 namespace opsmith::inference {
@@ -105,6 +106,10 @@ OPSMITH_OP(
     function<op::forward>("forward",
                           "(Handle model, Handle inputs, Handle batch, Tensor! cache, Tensor rows, Tensor! logits, "
                           "Handle[] sampling, Tensor! workspace) -> int"),
+    function<op::forward_with_states>(
+        "forward_with_states",
+        "(Handle model, Handle inputs, Handle batch, Tensor! cache, Tensor rows, Tensor! logits, Handle[] sampling, "
+        "Tensor! workspace, Tensor!? hidden, Tensor!? block_inputs) -> int"),
     function<op::workspace_size>("workspace_size", "(Handle stack, int tokens) -> int"),
     function<op::step>("step",
                        "(Handle stack, Tensor x, Tensor! cache, int past, Tensor? mask, Tensor! workspace, "
@@ -127,6 +132,14 @@ OPSMITH_OP(
     function<op::sampling_scratch_size>("sampling_scratch_size", "(int rows, int vocabulary) -> int"),
     function<op::make_sampling>("sampling", op::kSamplingSignature),
     function<op::sample_logits>("sample_logits", "(Handle sampling, Tensor logits)"),
+    function<op::guide>("guide", "(Tensor logits, float scale, bool normalizes, Tensor! scores)"),
+    function<op::filter_logits>("filter_logits",
+                                "(Handle sampling, Tensor logits, bool normalizes, int min_kept, Tensor! scores)"),
+    function<op::extend_beams>("extend_beams",
+                               "(Tensor scores, Tensor beam_scores, Tensor? noise, Tensor? stop_tokens, "
+                               "Tensor! candidates, Tensor! totals, Tensor! survivors)"),
+    function<op::fork_pages>("fork_pages",
+                             "(Tensor! cache, Tensor parents, Tensor pasts, Tensor parent_table, Tensor! page_table)"),
     function<op::make_sampler<false>>("sampler", op::kSamplerSignature),
     function<op::make_sampler<true>>("stable_sampler", op::kSamplerSignature),
     function<op::sample>("sample", "(Handle sampler, Tensor logits, Tensor? noise, bool forbid_stop, Tensor! tokens)"))

@@ -21,7 +21,7 @@ void check_settings(const SamplingSettings& settings) {
   require(settings.top_k >= 0 && settings.top_k == std::floor(settings.top_k),
           "top_k must be a whole number from 0 up, but is ", settings.top_k);
   require(settings.top_p >= 0 && settings.top_p <= 1, "top_p must be from 0 to 1, but is ", settings.top_p);
-  require(settings.min_p >= 0 && settings.min_p <= 1, "min_p must be from 0 to 1, but is ", settings.min_p);
+  require(std::abs(settings.min_p) <= 1, "min_p must be from -1 to 1, but is ", settings.min_p);
 }
 
 void check_marks(const Sampling& job) {
@@ -46,12 +46,6 @@ void check_values(const Sampling& job) {
             "streams[", row, ", 0] is ", noise_row, ", but noise has ", job.extents.noise_rows, " rows");
   }
   check_marks(job);
-}
-
-// Null for an absent tensor.
-template <class Element>
-Element* elements_of(const Tensor& tensor, Type type, std::initializer_list<int64_t> shape) {
-  return tensor ? tensor.has_type(type).has_shape(shape).is_contiguous().data<Element>() : nullptr;
 }
 
 bool overlap(const int32_t* one, int64_t one_count, const int32_t* other, int64_t other_count) {

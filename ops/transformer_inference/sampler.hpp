@@ -9,6 +9,12 @@ inline constexpr const char* kSamplingSignature =
     "(Tensor settings, Tensor streams, Tensor? noise, Tensor? mark_starts, Tensor? marks, Tensor? previous, "
     "bool stable_sort, Tensor! scratch, Tensor! picks, Tensor!? top_tokens, Tensor!? top_logprobs) -> Handle";
 
+// Null for an absent tensor.
+template <class Element>
+Element* elements_of(const Tensor& tensor, Type type, std::initializer_list<int64_t> shape) {
+  return tensor ? tensor.has_type(type).has_shape(shape).is_contiguous().data<Element>() : nullptr;
+}
+
 int64_t sampling_scratch_size(const Context& context, int64_t rows, int64_t vocabulary);
 
 Handle* make_sampling(const Context& context, const Tensor& settings, const Tensor& streams, const Tensor& noise,

@@ -1,5 +1,5 @@
 // How a token is picked from a row of logits, for both back ends. The rules are transformers', in vLLM's order:
-// repetition penalty, temperature, min-p, top-k, top-p.
+// repetition penalty, temperature, min-p, top-k, top-p. A negative min-p comes last, as transformers' does.
 //
 // A token's weight is exp(score - best score), and its draw is its weight over standard exponential noise. The largest
 // draw among the tokens that are kept is a sample of their softmax, as in torch.multinomial.
@@ -45,15 +45,18 @@ struct Rules {
   Divisor temperature;
   Divisor repetition_penalty;
   float log_min_p;
+  float log_last_min_p;
   float tail_mass;  // 1 - top_p
   int32_t top_k;    // 0 for no limit
   bool greedy;
 
   OPSMITH_INLINE static Rules of(const SamplingSettings& settings, int64_t vocabulary, bool greedy) {
     const bool has_top_k = settings.top_k >= 1 && settings.top_k < static_cast<double>(vocabulary);
+    const float log_min_p = fminf(logf(fabsf(static_cast<float>(settings.min_p))), 0);
     return {.temperature = Divisor::of(settings.temperature > 0 ? settings.temperature : 1),
             .repetition_penalty = Divisor::of(settings.repetition_penalty),
-            .log_min_p = settings.min_p > 0 ? fminf(logf(static_cast<float>(settings.min_p)), 0) : -INFINITY,
+            .log_min_p = settings.min_p > 0 ? log_min_p : -INFINITY,
+            .log_last_min_p = settings.min_p < 0 ? log_min_p : -INFINITY,
             .tail_mass = static_cast<float>(1 - settings.top_p),
             .top_k = has_top_k ? static_cast<int32_t>(settings.top_k) : 0,
             .greedy = greedy};
@@ -66,6 +69,10 @@ struct Rules {
 
   // Those under which the scores are the logits.
   OPSMITH_INLINE static Rules raw() { return of({}, 0, true); }
+
+  OPSMITH_INLINE bool drops_tokens() const {
+    return top_k > 0 || tail_mass > 0 || fmaxf(log_min_p, log_last_min_p) > -INFINITY;
+  }
 
   OPSMITH_INLINE float score(float logit, bool penalized) const {
     if (penalized) logit = logit < 0.0F ? logit * repetition_penalty.value : repetition_penalty.divide(logit);
@@ -146,7 +153,7 @@ OPSMITH_INLINE int32_t sample_token(Row& row, const Rules& rules, float best) {
   if (rules.top_k > 0) filtered = row.kth_score(rules.top_k, filtered);
   bool cuts = rules.tail_mass > 0;
   const Mass total = cuts ? row.mass_from(filtered) : 0;
-  for (float lowest = filtered;;) {
+  for (float lowest = fmaxf(filtered, best + rules.log_last_min_p);;) {
     const int32_t winner = row.draw(lowest);
     if (!cuts) return winner;
     const float score = row.score_of(winner);

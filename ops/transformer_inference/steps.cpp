@@ -160,7 +160,10 @@ Handle* make_inputs(const Context& context, const Tensor& tokens, const Tensor& 
   embedding.tokens = axis_of(tokens, 0);
   require_step_size(embedding.tokens);
   embedding.ids = indices_of(tokens, embedding.tokens);
-  embedding.positions = positions.has_type(Type::kInt64).has_shape({embedding.tokens}).is_contiguous().data<int64_t>();
+  const bool has_two_kinds = positions.ndim() == 2;
+  const int64_t* rope_positions = has_two_kinds ? elements_of<int64_t>(positions, Type::kInt64, {2, embedding.tokens})
+                                                : elements_of<int64_t>(positions, Type::kInt64, {embedding.tokens});
+  embedding.positions = rope_positions + (has_two_kinds ? embedding.tokens : 0);
   if (previous) {
     inputs.previous_tokens = previous.count();
     embedding.previous = indices_of(previous, previous.count());
@@ -172,8 +175,8 @@ Handle* make_inputs(const Context& context, const Tensor& tokens, const Tensor& 
   if (frequencies) {
     inputs.frequency_count = axis_of(frequencies, -1);
     if (frequencies.ndim() != 1) frequencies.has_shape({embedding.tokens, kAnySize});
-    inputs.rope = {embedding.positions, frequencies_of(frequencies),
-                   frequencies.ndim() == 1 ? 0 : inputs.frequency_count, static_cast<float>(amplitude)};
+    inputs.rope = {rope_positions, frequencies_of(frequencies), frequencies.ndim() == 1 ? 0 : inputs.frequency_count,
+                   static_cast<float>(amplitude)};
   }
   return new Part(context, inputs);
 }
@@ -188,6 +191,13 @@ int64_t forward_workspace_size(const Context& context, const StackHandle& model,
 int64_t forward(const Context& context, const StackHandle& model, const Part<Inputs>& inputs,
                 const Part<RaggedBatch>& batch, const Tensor& cache, const Tensor& rows, const Tensor& logits,
                 const List<Part<Sampling>>& sampling, const Tensor& workspace) {
+  return forward_with_states(context, model, inputs, batch, cache, rows, logits, sampling, workspace, {}, {});
+}
+
+int64_t forward_with_states(const Context& context, const StackHandle& model, const Part<Inputs>& inputs,
+                            const Part<RaggedBatch>& batch, const Tensor& cache, const Tensor& rows,
+                            const Tensor& logits, const List<Part<Sampling>>& sampling, const Tensor& workspace,
+                            const Tensor& hidden, const Tensor& block_inputs) {
   const Stack& stack = model.on(context);
   const Inputs& given = inputs.on(context);
   const RaggedBatch& ragged = batch.on(context);
@@ -213,6 +223,8 @@ int64_t forward(const Context& context, const StackHandle& model, const Part<Inp
               job.tokens() <= own.decodes + int64_t{own.sequences - own.decodes} * own.max_queries,
           "the batch's sequences cannot hold ", job.tokens(), " tokens");
 
+  if (hidden) job.hidden = floats_of(hidden.has_shape({job.tokens(), stack.width()}));
+  if (block_inputs) job.block_inputs = floats_of(block_inputs.has_shape({stack.layers(), job.tokens(), stack.width()}));
   job.row_count = rows.count();
   job.rows = indices_of(rows, job.row_count);
   job.logits = floats_of(logits.has_shape({job.row_count, stack.head.rows}));

@@ -27,6 +27,10 @@ int64_t forward_workspace_size(const Context& context, const StackHandle& model,
 int64_t forward(const Context& context, const StackHandle& model, const Part<Inputs>& inputs,
                 const Part<RaggedBatch>& batch, const Tensor& cache, const Tensor& rows, const Tensor& logits,
                 const List<Part<Sampling>>& sampling, const Tensor& workspace);
+int64_t forward_with_states(const Context& context, const StackHandle& model, const Part<Inputs>& inputs,
+                            const Part<RaggedBatch>& batch, const Tensor& cache, const Tensor& rows,
+                            const Tensor& logits, const List<Part<Sampling>>& sampling, const Tensor& workspace,
+                            const Tensor& hidden, const Tensor& block_inputs);
 
 // A dense batch of embeddings through the blocks and the final norm.
 int64_t workspace_size(const Context& context, const StackHandle& handle, int64_t tokens);

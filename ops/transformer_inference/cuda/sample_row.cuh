@@ -7,7 +7,7 @@
 namespace opsmith::inference {
 
 // Radix select, a byte a pass: the kth largest of the keys that each_key(floor, count) shows to count(key), or 0 if
-// there are fewer. It may leave out the keys below `floor`.
+// there are fewer. It may leave out the keys below `floor`. count(key, times) shows a key so many times.
 template <class EachKey>
 __device__ uint32_t kth_largest(int k, EachKey each_key) {
   constexpr int kPasses = 4;
@@ -24,8 +24,8 @@ __device__ uint32_t kth_largest(int k, EachKey each_key) {
   for (int pass = 0; pass < kPasses; ++pass) {
     const int shift = 24 - 8 * pass;
     int* histogram = histograms + pass * kBins;
-    each_key(prefix, [&](uint32_t key) {
-      if ((key & settled) == prefix) atomicAdd(&histogram[~key >> shift & 0xff], 1);
+    each_key(prefix, [&](uint32_t key, int times = 1) {
+      if ((key & settled) == prefix) atomicAdd(&histogram[~key >> shift & 0xff], times);
     });
     __syncthreads();
     // Every warp finds the bin in which the running count reaches k.

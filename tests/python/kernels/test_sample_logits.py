@@ -20,6 +20,7 @@ SETTINGS = [
     {"top_p": 0.9, "min_p": 0.001, "penalty": 1.2, "temperature": 1.5},
     {"min_p": 0.05},
     {"min_p": 0.2, "top_k": 40, "top_p": 0.7, "temperature": 2.0},
+    {"min_p": -0.1, "top_p": 0.7},
     {"min_p": 1.0},
     {"top_p": 0.0},
 ]
@@ -76,6 +77,7 @@ def reference_scores(logits, settings, penalized=(), forbidden=()):
         scores = transformers.TopKLogitsWarper(top_k)(None, scores[None])[0]
     ascending, order = scores.sort(stable=True)
     scores[order[:-1][ascending.softmax(0).cumsum(0)[:-1] <= 1 - top_p]] = -math.inf
+    scores[(scores - scores.max()).exp() < -min_p] = -math.inf
     return scores
 
 
