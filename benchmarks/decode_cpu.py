@@ -34,7 +34,7 @@ def compare(stock: Any, name: str, tokens: int, repeats: int, weights: str | Non
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["xtts", "gpt2"])
     parser.add_argument("--tokens", type=int, default=64, help="new tokens in a generation")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()

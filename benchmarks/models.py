@@ -8,6 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 SHAPES = {
     "xtts": {"n_layer": 30, "n_embd": 1024, "n_head": 16, "vocab_size": 1026, "n_positions": 1100},
     "gpt2": {"n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50257, "n_positions": 1024},
+    "index_tts": {"n_layer": 24, "n_embd": 1280, "n_head": 20, "vocab_size": 8194, "n_positions": 1024},
 }
 _LLAMA_3 = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 16384}
 LLAMA_SHAPES = {
@@ -16,6 +17,12 @@ LLAMA_SHAPES = {
     "Llama-3-8B": _LLAMA_3 | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
     "SmolLM2-135M": {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
     | {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True},
+    "Qwen2-0.5B": {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936}
+    | {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864, "tie_word_embeddings": True},
+    "Chatterbox": {"num_attention_heads": 16, "vocab_size": 8194}
+    | {"num_hidden_layers": 30, "hidden_size": 1024, "intermediate_size": 4096},
+    "Llama-4x256": {"num_attention_heads": 4, "vocab_size": 32000}
+    | {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024},
 }
 
 XTTS_SAMPLING = {"do_sample": True, "temperature": 0.75, "top_k": 50, "top_p": 0.85, "repetition_penalty": 10.0}

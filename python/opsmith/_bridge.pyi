@@ -4,6 +4,8 @@ from typing import Any, NewType, final
 OpCapsule = NewType("OpCapsule", object)
 CheckpointCapsule = NewType("CheckpointCapsule", object)
 EngineCapsule = NewType("EngineCapsule", object)
+GenerationMemory = NewType("GenerationMemory", object)
+Generation = NewType("Generation", object)
 Submission = NewType("Submission", object)
 
 VERSION: str
@@ -38,11 +40,28 @@ def fingerprint(objects: tuple[object, ...], /) -> int:
     For a plain tensor it covers the address, type, device, shape and strides.
     """
 
-def generate(loop: object, /) -> tuple[bool, list[int]]:
-    """Runs an `engine_loop.Loop` on the C++ engine.
+def generation_memory(allocate: Callable[[int, bool], tuple[object, int]], device: str, /) -> GenerationMemory:
+    """`allocate(bytes, on_host)` returns a tensor, and its address, which is a multiple of 256."""
 
-    Returns whether every sequence met a stop token, and how many steps took each path.
-    """
+def start_generation(model: object, plan: object, memory: GenerationMemory, /) -> tuple[Generation, list[int]]:
+    """This and the next four are the methods of src/engine/generation.hpp. The arguments are `engine_loop`'s."""
+
+def advance_generation(generation: Generation, hidden: object, block_inputs: object, /) -> None: ...
+def pick_tokens(generation: Generation, /) -> None: ...
+def collect_tokens(generation: Generation, /) -> tuple[list[int], list[int], bool]:
+    """Each row's token, each beam's parent, and whether all have finished."""
+
+def stop_rows(generation: Generation, rows: list[int], /) -> bool:
+    """Returns whether all have finished."""
+
+def best_beams(generation: Generation, /) -> list[tuple[list[int], float, list[int]]]:
+    """Each one's new tokens, its score, and the rows that it went through."""
+
+def generation_pages(generation: Generation, /) -> tuple[int, list[int], list[int], list[list[int]]]:
+    """The address, shape and strides of the paged cache, and each row's pages."""
+
+def end_generation(generation: Generation, /) -> list[int]:
+    """Waits for the device, frees the cache, and returns how many steps took each path."""
 
 def families() -> str:
     """A JSON list with an object for each model family: the names and kinds of its parts."""

@@ -1,237 +1,159 @@
 #include "bridge/generate.hpp"
 
-#include <algorithm>
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "bridge/handle_object.hpp"
+#include "bridge/generation_plan.hpp"
 #include "bridge/requests.hpp"
-#include "engine/engine.hpp"
-#include "model/cast.hpp"
-#include "runtime/call_error.hpp"
+#include "bridge/torch_allocator.hpp"
+#include "engine/generation.hpp"
+#include "runtime/device.hpp"
 #include "runtime/isa.hpp"
 
 namespace opsmith::bridge {
 namespace {
 
-// For a scope, whether or not the thread has it already.
-class HeldGil {
- public:
-  HeldGil() = default;
-  HeldGil(const HeldGil&) = delete;
-  HeldGil& operator=(const HeldGil&) = delete;
-  ~HeldGil() { PyGILState_Release(state_); }
+struct Memory {
+  static constexpr const char* kCapsuleName = "opsmith.generation_memory";
 
- private:
-  PyGILState_STATE state_ = PyGILState_Ensure();
+  Memory(PyObject* allocate, OpsmithDevice device)
+      : allocator(std::make_shared<TorchAllocator>(Ref::share(allocate))), buffers(allocator, device) {}
+
+  std::shared_ptr<TorchAllocator> allocator;
+  engine::GenerationMemory buffers;
 };
 
-// The engine's calls of Python. It turns a failure into failed outputs, so the exception itself is kept here: a caller
-// expects torch's own for a lack of memory.
-class TorchCallbacks : public runtime::Allocator {
+class Running {
  public:
-  explicit TorchCallbacks(PyObject* loop) : allocate_(attribute(loop, "allocate")), noise_(attribute(loop, "noise")) {}
+  static constexpr const char* kCapsuleName = "opsmith.generation";
 
-  runtime::Buffer allocate(size_t bytes) override { return buffer(bytes, Py_False); }
-  runtime::Buffer allocate_host(size_t bytes) override { return buffer(bytes, Py_True); }
-  // torch says when there is no more.
-  size_t available() override { return size_t{1} << 44; }
+  Running(const ModuleState& state, PyObject* model, PyObject* plan, PyObject* memory)
+      : kept_(Ref::take(PyTuple_Pack(3, model, plan, memory))),
+        memory_(open_capsule<Memory>(memory)),
+        generation_(std::in_place, to_model(state, model), to_plan(plan), memory_.buffers) {}
 
-  bool has_noise() const { return noise_.get() != Py_None; }
-  const float* noise(int64_t draw) {
-    const HeldGil gil;
-    return static_cast<const float*>(
-        to_pointer(kept_failure(PyObject_CallFunction(noise_.get(), "L", static_cast<long long>(draw))).get()));
+  engine::Generation& generation() {
+    if (!generation_) raise(PyExc_RuntimeError, "the generation has ended");
+    return *generation_;
   }
 
-  // Call it with the GIL held. It throws if a callback has raised an error, unless that was for memory which the engine
-  // has done without.
-  void raise_kept(bool has_failed) {
-    if (!type_) return;
-    PyErr_Restore(type_.release(), value_.release(), traceback_.release());
-    // torch reports a lack of memory as a RuntimeError. A signal's handler may raise anything.
-    if (has_failed || PyErr_ExceptionMatches(PyExc_RuntimeError) == 0) throw PythonError();
-    PyErr_Clear();
+  // Calls work(generation, resources) without the GIL, on torch's current stream.
+  template <class Work>
+  void run(ModuleState& state, Work work) {
+    const Torch* torch = state.torch();
+    if (torch == nullptr) raise(PyExc_RuntimeError, "a generation needs torch to be imported");
+    const OpsmithDevice device = memory_.buffers.stream().device();
+    void* stream = device.type == OPSMITH_DEVICE_CUDA ? torch->current_stream(device.index) : nullptr;
+    const runtime::Resources resources{.isa = runtime::allowed_isa(), .threads = state.threads()};
+    engine::Generation& own = generation();
+    memory_.allocator->run([&] {
+      memory_.buffers.use_stream(stream);
+      work(own, resources);
+    });
   }
 
- private:
-  Ref kept_failure(PyObject* result) {
-    if (result != nullptr) return Ref::take(result);
-    PyObject* type = nullptr;
-    PyObject* value = nullptr;
-    PyObject* traceback = nullptr;
-    PyErr_Fetch(&type, &value, &traceback);
-    const auto own = [](PyObject* object) { return object == nullptr ? Ref() : Ref::take(object); };
-    type_ = own(type);
-    value_ = own(value);
-    traceback_ = own(traceback);
-    throw runtime::CallError(OPSMITH_OUT_OF_MEMORY, "torch has raised an error");
-  }
-
-  runtime::Buffer buffer(size_t bytes, PyObject* on_host) {
-    const HeldGil gil;
-    const auto size = static_cast<unsigned long long>(bytes) + runtime::kBufferAlignment;
-    Ref pair = kept_failure(PyObject_CallFunction(allocate_.get(), "KO", size, on_host));
-    void* start = to_pointer(PyTuple_GetItem(pair.get(), 1));
-    size_t room = size;
-    std::align(runtime::kBufferAlignment, bytes, start, room);
-    return {static_cast<std::byte*>(start), [owner = pair.release()](std::byte* /*start*/) {
-              const HeldGil held;
-              Py_DecRef(owner);
-            }};
-  }
-
-  Ref allocate_;
-  Ref noise_;
-  Ref type_;
-  Ref value_;
-  Ref traceback_;
-};
-
-template <class Convert>
-auto each_of(const Ref& sequence, Convert convert) {
-  const Ref items = Ref::take(PySequence_Tuple(sequence.get()));
-  std::vector<decltype(convert(nullptr))> converted;
-  converted.reserve(static_cast<size_t>(PyTuple_Size(items.get())));
-  for (Py_ssize_t index = 0; index < PyTuple_Size(items.get()); ++index)
-    converted.push_back(convert(PyTuple_GetItem(items.get(), index)));
-  return converted;
-}
-
-Type float_type_of(PyObject* loop, const char* name) {
-  const std::optional<Type> type = model::float_type_named(to_string(attribute(loop, name).get()));
-  if (!type) raise(PyExc_TypeError, std::string("the loop's ") + name + " must be a float type");
-  return *type;
-}
-
-// The loop keeps the handle alive.
-engine::Model model_of_loop(const ModuleState& state, PyObject* loop) {
-  const runtime::OwnedHandle* handle = unwrap_handle(state.handle_type(), attribute(loop, "handle").get());
-  if (handle == nullptr) raise(PyExc_TypeError, "the loop's handle must be a language model's");
-  const auto count = [&](const char* name) { return to_count(attribute(loop, name).get(), name); };
-  engine::Model model{.op = handle->library(),
-                      .handle = {handle, [](const runtime::OwnedHandle* /*borrowed*/) {}},
-                      .layers = count("layers"),
-                      .key_heads = count("key_heads"),
-                      .head_size = count("head_size"),
-                      .width = count("width"),
-                      .vocabulary = count("vocabulary"),
-                      .embeddings = count("embeddings"),
-                      .type = float_type_of(loop, "dtype"),
-                      .window = count("window"),
-                      .max_length = count("max_length")};
-  auto frequencies = each_of(attribute(loop, "frequencies"),
-                             [](PyObject* each) { return static_cast<float>(PyFloat_AsDouble(each)); });
-  if (!frequencies.empty())
-    model.rope.emplace(std::move(frequencies), PyFloat_AsDouble(attribute(loop, "amplitude").get()));
-  return model;
-}
-
-std::vector<engine::Request> requests_of_loop(PyObject* loop) {
-  const engine::SamplingParams params = to_sampling_params(attribute(loop, "params").get());
-  int64_t row = 0;
-  return each_of(attribute(loop, "prompts"), [&](PyObject* prompt) {
-    return engine::Request{.tokens = to_tokens(attribute(prompt, "tokens").get(), "the token ids"),
-                           .embeddings = to_embeddings(attribute(prompt, "embeddings").get()),
-                           .params = params,
-                           .first_position = to_count(attribute(prompt, "first_position").get(), "first_position"),
-                           .also_penalized = to_tokens(attribute(prompt, "also_penalized").get(), "the token ids"),
-                           .noise_row = row++,
-                           // As torch.argmax does.
-                           .allows_invalid_scores = params.temperature == 0};
-  });
-}
-
-// The new tokens as transformers lays them out: a row for each step, in which a sequence that has stopped has padding.
-class TokenRows {
- public:
-  TokenRows(size_t sequences, int64_t pad_token) : lengths_(sequences), running_(sequences), pad_token_(pad_token) {}
-
-  bool is_running() const { return running_ > 0; }
-  bool have_all_stopped() const { return stopped_ == lengths_.size(); }
-
-  void add(size_t sequence, const engine::Output& output) {
-    if (!output.token)
-      throw runtime::CallError(output.status == OPSMITH_OUT_OF_MEMORY ? output.status : OPSMITH_FAILED,
-                               "cannot sample: " + output.error);
-    const size_t step = lengths_[sequence]++;
-    if (step == rows_.size()) rows_.push_back({std::vector(lengths_.size(), pad_token_)});
-    rows_[step].tokens[sequence] = *output.token;
-    ++rows_[step].given;
-    if (output.finish == engine::Finish::kNone) return;
-    ++rows_[step].ended;
-    --running_;
-    if (output.finish == engine::Finish::kStop) ++stopped_;
-  }
-
-  // The next row as a list, or null until every sequence has reached it.
-  Ref take() {
-    if (taken_ == rows_.size() || rows_[taken_].given + ended_before_ < lengths_.size()) return {};
-    const Row row = std::move(rows_[taken_++]);
-    ended_before_ += row.ended;
-    return to_list(row.tokens, from_count);
+  void end() {
+    const ReleasedGil released;
+    generation_.reset();
   }
 
  private:
-  struct Row {
-    std::vector<int64_t> tokens;
-    size_t given = 0;
-    size_t ended = 0;
-  };
-
-  std::vector<Row> rows_;
-  std::vector<size_t> lengths_;
-  size_t running_;
-  size_t stopped_ = 0;
-  size_t taken_ = 0;
-  size_t ended_before_ = 0;
-  int64_t pad_token_;
+  Ref kept_;
+  Memory& memory_;
+  std::optional<engine::Generation> generation_;
 };
+
+engine::Generation& generation_in(PyObject* capsule) { return open_capsule<Running>(capsule).generation(); }
+
+template <class Counts>
+Ref from_counts(const Counts& counts) {
+  return to_list(counts, from_count);
+}
 
 }  // namespace
 
-Ref generate(ModuleState& state, PyObject* loop) {
-  engine::Model model = model_of_loop(state, loop);
-  std::vector<engine::Request> requests = requests_of_loop(loop);
-  const auto callbacks = std::make_shared<TorchCallbacks>(loop);
-  engine::EngineOptions options{.shares_prefixes = false,
-                                .logits_type = float_type_of(loop, "logits_dtype"),
-                                .stable_sort = is_true(attribute(loop, "stable_sort")),
-                                .lockstep = true};
-  if (callbacks->has_noise()) {
-    options.noise = [&](int64_t draw) { return callbacks->noise(draw); };
-    options.noise_rows = std::ssize(requests);
-  }
-  const OpsmithDevice device = model.op->device();
-  const Torch* torch = state.torch();
-  if (torch == nullptr) raise(PyExc_RuntimeError, "generate needs torch to be imported");
-  const runtime::Stream stream(device,
-                               device.type == OPSMITH_DEVICE_CUDA ? torch->current_stream(device.index) : nullptr);
-  const runtime::Resources resources{.isa = runtime::allowed_isa(), .threads = state.threads()};
+Ref generation_memory(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* allocate = nullptr;
+  const char* device = nullptr;
+  if (PyArg_ParseTuple(arguments, "Os", &allocate, &device) == 0) throw PythonError();
+  return make_capsule(std::make_unique<Memory>(allocate, runtime::parse_device(device)));
+}
 
-  TokenRows rows(requests.size(), to_count(attribute(loop, "pad_token").get(), "pad_token"));
-  engine::Engine engine(std::move(model), callbacks, stream, options);
-  const std::vector<engine::RequestId> ids = engine.add(std::move(requests));
-  const Ref on_tokens = attribute(loop, "on_tokens");
-  while (rows.is_running()) {
-    std::vector<engine::Output> outputs;
-    try {
-      const ReleasedGil released;
-      outputs = engine.next(ids, resources);
-    } catch (const runtime::CallError&) {
-      callbacks->raise_kept(true);
-      throw;
-    }
-    callbacks->raise_kept(std::ranges::any_of(outputs, [](const engine::Output& each) { return !each.token; }));
-    if (PyErr_CheckSignals() != 0) throw PythonError();
-    for (const engine::Output& output : outputs)
-      rows.add(static_cast<size_t>(std::ranges::lower_bound(ids, output.request) - ids.begin()), output);
-    while (const Ref row = rows.take()) call(on_tokens, row.get());
+Ref start_generation(ModuleState& state, PyObject* arguments) {
+  PyObject* model = nullptr;
+  PyObject* plan = nullptr;
+  PyObject* memory = nullptr;
+  if (PyArg_ParseTuple(arguments, "OOO", &model, &plan, &memory) == 0) throw PythonError();
+  auto running = std::make_unique<Running>(state, model, plan, memory);
+  std::vector<int64_t> left;
+  running->run(state,
+               [&](engine::Generation& own, const runtime::Resources& resources) { left = own.start(resources); });
+  return Ref::take(PyTuple_Pack(2, make_capsule(std::move(running)).get(), from_counts(left).get()));
+}
+
+Ref advance_generation(ModuleState& state, PyObject* arguments) {
+  PyObject* generation = nullptr;
+  PyObject* hidden = nullptr;
+  PyObject* block_inputs = nullptr;
+  if (PyArg_ParseTuple(arguments, "OOO", &generation, &hidden, &block_inputs) == 0) throw PythonError();
+  engine::States states{to_address(hidden), to_address(block_inputs)};
+  if (hidden != Py_None) states.hidden_type = to_float_type(attribute(hidden, "dtype").get());
+  open_capsule<Running>(generation).run(state, [&](engine::Generation& own, const runtime::Resources& resources) {
+    own.advance(states, resources);
+  });
+  return Ref::share(Py_None);
+}
+
+Ref pick_tokens(ModuleState& state, PyObject* generation) {
+  open_capsule<Running>(generation).run(state, [](engine::Generation& own, const runtime::Resources& resources) {
+    own.pick(resources);
+  });
+  return Ref::share(Py_None);
+}
+
+Ref collect_tokens(PyObject* /*module*/, PyObject* generation) {
+  engine::Generation& own = generation_in(generation);
+  {
+    const ReleasedGil released;
+    own.collect();
   }
-  return Ref::take(Py_BuildValue("OO", rows.have_all_stopped() ? Py_True : Py_False,
-                                 to_list(engine.stats().steps, from_count).get()));
+  return Ref::take(PyTuple_Pack(3, from_counts(own.tokens()).get(), from_counts(own.parents()).get(),
+                                own.is_finished() ? Py_True : Py_False));
+}
+
+Ref stop_rows(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* generation = nullptr;
+  PyObject* rows = nullptr;
+  if (PyArg_ParseTuple(arguments, "OO", &generation, &rows) == 0) throw PythonError();
+  engine::Generation& own = generation_in(generation);
+  for (const int32_t row : to_tokens(rows, "the rows")) own.stop(row);
+  return Ref::share(own.is_finished() ? Py_True : Py_False);
+}
+
+Ref best_beams(PyObject* /*module*/, PyObject* generation) {
+  const std::optional<engine::BeamSearch>& beams = generation_in(generation).beams();
+  if (!beams || !beams->is_done()) raise(PyExc_RuntimeError, "no beam search has finished");
+  return to_list(beams->best(), [](const engine::Hypothesis& each) {
+    return Ref::take(Py_BuildValue("OdO", from_counts(each.tokens).get(), each.score, from_counts(each.rows).get()));
+  });
+}
+
+Ref generation_pages(PyObject* /*module*/, PyObject* generation) {
+  const engine::LockstepBatch& batch = generation_in(generation).batch();
+  const engine::TensorView cache = batch.cache().tensor();
+  const Ref tables = Ref::take(PyList_New(batch.size()));
+  for (int64_t row = 0; row < batch.size(); ++row)
+    PyList_SetItem(tables.get(), row, from_counts(batch.pages(row)).release());
+  return Ref::take(PyTuple_Pack(4, Ref::take(PyLong_FromVoidPtr(cache.data)).get(), from_counts(cache.shape).get(),
+                                from_counts(cache.strides).get(), tables.get()));
+}
+
+Ref end_generation(PyObject* /*module*/, PyObject* generation) {
+  Ref steps = from_counts(generation_in(generation).batch().steps());
+  open_capsule<Running>(generation).end();
+  return steps;
 }
 
 }  // namespace opsmith::bridge

@@ -1,4 +1,4 @@
-// init_inference's `generate`: a batch in lockstep on an engine of its own, with torch's memory, stream and draws.
+// engine::Generation for init_inference, with torch's memory and stream. _bridge.pyi describes the functions.
 #pragma once
 
 #include "bridge/module_state.hpp"
@@ -6,7 +6,14 @@
 
 namespace opsmith::bridge {
 
-// `loop` is an opsmith.inference.engine_loop.Loop. _bridge.pyi describes the result.
-Ref generate(ModuleState& state, PyObject* loop);
+Ref generation_memory(PyObject* module, PyObject* arguments);
+Ref start_generation(ModuleState& state, PyObject* arguments);
+Ref advance_generation(ModuleState& state, PyObject* arguments);
+Ref pick_tokens(ModuleState& state, PyObject* generation);
+Ref collect_tokens(PyObject* module, PyObject* generation);
+Ref stop_rows(PyObject* module, PyObject* arguments);
+Ref best_beams(PyObject* module, PyObject* generation);
+Ref generation_pages(PyObject* module, PyObject* generation);
+Ref end_generation(PyObject* module, PyObject* generation);
 
 }  // namespace opsmith::bridge

@@ -14,13 +14,6 @@ Ref as_python_integer(PyObject* number, const std::string& name) {
   return Ref::take(PyNumber_Index(number));
 }
 
-double to_real(PyObject* number, const std::string& name) {
-  if (PyNumber_Check(number) == 0) raise(PyExc_TypeError, name + " must be a number, but is a " + type_name(number));
-  const double value = PyFloat_AsDouble(number);
-  if (PyErr_Occurred() != nullptr) throw PythonError();
-  return value;
-}
-
 std::optional<uint64_t> to_seed(PyObject* seed) {
   if (seed == Py_None) return std::nullopt;
   return PyLong_AsUnsignedLongLongMask(as_python_integer(seed, "seed").get());
@@ -43,6 +36,13 @@ int64_t to_count(PyObject* number, const std::string& name) {
   int overflow = 0;
   const long long value = PyLong_AsLongLongAndOverflow(as_python_integer(number, name).get(), &overflow);
   if (overflow != 0) runtime::refuse(name + " must fit in 64 bits");
+  return value;
+}
+
+double to_real(PyObject* number, const std::string& name) {
+  if (PyNumber_Check(number) == 0) raise(PyExc_TypeError, name + " must be a number, but is a " + type_name(number));
+  const double value = PyFloat_AsDouble(number);
+  if (PyErr_Occurred() != nullptr) throw PythonError();
   return value;
 }
 

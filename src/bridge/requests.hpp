@@ -13,6 +13,7 @@ namespace opsmith::bridge {
 
 // These raise TypeError or ValueError, and call the value `name`.
 int64_t to_count(PyObject* number, const std::string& name);
+double to_real(PyObject* number, const std::string& name);
 std::optional<int64_t> to_optional_count(PyObject* number_or_none, const std::string& name);
 std::vector<int32_t> to_tokens(PyObject* iterable, const std::string& name);
 

@@ -26,7 +26,8 @@ namespace opsmith::engine {
 class Engine {
  public:
   // Throws CallError for bad options.
-  Engine(Model model, std::shared_ptr<runtime::Allocator> allocator, runtime::Stream stream, EngineOptions options);
+  Engine(Model model, std::shared_ptr<runtime::Allocator> allocator, runtime::Stream stream,
+         const EngineOptions& options);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();

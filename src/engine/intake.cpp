@@ -42,21 +42,8 @@ int64_t checked_prompt_length(const Request& request, const Model& model) {
   return std::ssize(request.embeddings) / model.width;
 }
 
-void check_extras(const Request& request, const EngineOptions& options) {
-  if (request.first_position < -kMaxPositions || request.first_position > kMaxPositions) {
-    refuse("first_position is " + to_string(request.first_position) + ", beyond " + to_string(kMaxPositions));
-  }
-  if (std::ranges::any_of(request.also_penalized, [](int32_t token) { return token < 0; })) {
-    refuse("also_penalized has a negative token");
-  }
-  if (options.noise && (request.noise_row < 0 || request.noise_row > options.noise_rows - request.params.n)) {
-    refuse("noise_row is " + to_string(request.noise_row) + " and n is " + to_string(request.params.n) +
-           ", but the noise has " + to_string(options.noise_rows) + " rows");
-  }
-}
-
 int64_t checked_max_length(const Request& request, int64_t prompt_length, const Intake& intake) {
-  const int64_t room = std::min(intake.model.max_length, kMaxPositions / 2) - request.first_position;
+  const int64_t room = std::min(intake.model.max_length, kMaxPositions / 2);
   if (prompt_length >= room) {
     refuse("the prompt has " + to_string(prompt_length) + " tokens, but the model takes " + to_string(room) +
            " with at least one new token; shorten the prompt");
@@ -67,8 +54,7 @@ int64_t checked_max_length(const Request& request, int64_t prompt_length, const 
   // The last token never enters the cache.
   const int64_t page_size = *intake.options.page_size;
   const auto pages = [&](int64_t length) { return pages_needed(length - 1, page_size, intake.model.window); };
-  // Lockstep stands in for transformers, where a limit may lie far beyond the stop token.
-  if (intake.options.lockstep || pages(wanted) <= intake.page_limit) return wanted;
+  if (pages(wanted) <= intake.page_limit) return wanted;
   const int64_t least =
       max_tokens ? wanted : prompt_length + std::clamp<int64_t>(request.params.min_tokens, 1, room - prompt_length);
   if (pages(least) <= intake.page_limit) return intake.page_limit * page_size + 1;
@@ -81,7 +67,7 @@ int64_t checked_max_length(const Request& request, int64_t prompt_length, const 
 // A root stands for all that the keys and values depend on besides the tokens. Odd ones are common to requests, and
 // even ones belong to one.
 std::optional<PrefixId> root_of(const Request& request, RequestId id, const Intake& intake) {
-  if (intake.options.shares_prefixes && request.embeddings.empty() && request.first_position == 0) {
+  if (intake.options.shares_prefixes && request.embeddings.empty()) {
     const int64_t length = std::ssize(request.tokens);
     const bool scales_rope = intake.model.rope && length >= intake.model.rope->steady_below();
     return -1 - 2 * (scales_rope ? length : 0);
@@ -94,7 +80,6 @@ std::optional<PrefixId> root_of(const Request& request, RequestId id, const Inta
 
 std::vector<SequencePtr> Intake::sequences_of(Request request, RequestId id, uint64_t entropy) const {
   check(request.params);
-  check_extras(request, options);
   Sequence sequence{.request = nullptr, .id = id, .seed = request.params.seed.value_or(entropy)};
   sequence.prompt_length = checked_prompt_length(request, model);
   sequence.max_length = checked_max_length(request, sequence.prompt_length, *this);

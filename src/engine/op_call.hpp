@@ -47,6 +47,11 @@ class OpCaller {
     return tensor;
   }
 
+  // Absent if `data` is null.
+  static std::optional<TensorView> optional_view(const void* data, Type type, std::initializer_list<int64_t> shape) {
+    return data == nullptr ? std::nullopt : std::optional(view(const_cast<void*>(data), type, shape));
+  }
+
   // An argument is a bool, int64_t, double, const char*, TensorView, a pointer to a handle, Handles, or an optional
   // tensor. Throws CallError.
   template <class... Arguments>

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <vector>
 
-#include "opsmith/tensor.hpp"
+#include "opsmith/abi.h"
 
 namespace opsmith::engine {
 
@@ -17,22 +16,13 @@ struct EngineOptions {
   std::optional<int64_t> max_sequences{};    // in one step; by default 32 or 64 on the CPU and 256 on a GPU
   std::optional<int64_t> page_size{};  // positions, a power of two from 16; by default 16 on the CPU and 32 on a GPU
   bool shares_prefixes = true;         // among requests; the samples of one request always share
-  Type logits_type = Type::kFloat32;
-
-  // The rest is for init_inference.
-  bool stable_sort = true;
-  // Standard exponential draws in place of the seeds: float32 [noise_rows, vocabulary] on the device. Asked before
-  // each step that samples, with the number of tokens sampled before; first tokens may take several steps, each of
-  // which asks for draw 0. What it throws comes out of Engine::next. Needs lockstep.
-  std::function<const float*(int64_t draw)> noise{};
-  int64_t noise_rows = 0;
-  // No sequence decodes until every prompt has its first token, and then all do in each step, however many they are.
-  // Nothing is preempted: a sequence that gets no page fails.
-  bool lockstep = false;
   // Queues a step before the tokens of the one before are known, so one step may run after the last stop token. By
   // default on a GPU only, since the CPU runs a step as it is queued.
   std::optional<bool> runs_ahead{};
 };
+
+// Fills in what is missing but the cache's size, for a model of that width. Throws CallError for a bad value.
+EngineOptions with_defaults(EngineOptions options, int64_t width, OpsmithDevice device);
 
 // As of the last step.
 struct Stats {

@@ -35,14 +35,6 @@ struct Request {
   std::vector<int32_t> tokens{};
   std::vector<float> embeddings{};  // [length, width], in place of tokens
   SamplingParams params{};
-
-  // The rest is for init_inference.
-  // The prompt's first position. A negative one has no learned embedding. The model's max_length bounds
-  // first_position plus the number of tokens, the last new one included.
-  int64_t first_position = 0;
-  std::vector<int32_t> also_penalized{};
-  int64_t noise_row = 0;               // sample i reads row noise_row + i of EngineOptions::noise
-  bool allows_invalid_scores = false;  // takes the op's pick where the request would fail
 };
 
 enum class Finish : uint8_t { kNone, kStop, kLength, kAborted, kFailed };

@@ -15,15 +15,6 @@ constexpr int64_t kMinBufferBytes = int64_t{128} << 10;
 
 int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
 
-TensorView tensor_in(std::byte* buffer, const Region& region) {
-  if (region.columns == 0) return OpCaller::view(buffer + region.offset, region.type, {region.rows});
-  return OpCaller::view(buffer + region.offset, region.type, {region.rows, region.columns});
-}
-
-std::optional<TensorView> optional_tensor_in(std::byte* buffer, const Region& region) {
-  return region.rows > 0 ? std::optional(tensor_in(buffer, region)) : std::nullopt;
-}
-
 }  // namespace
 
 std::vector<Logprob> Picks::logprobs(int64_t row, int64_t count) const {
@@ -42,13 +33,13 @@ Runner::~Runner() {
   }
 }
 
-Picks Runner::launch(const Step& step, const KvCache& cache, const Picks* previous, const float* noise,
+Picks Runner::launch(const Step& step, const KvCache& cache, const Picks* previous,
                      const runtime::Resources& resources) {
   const OpCaller op(*model_.op, {.stream = stream_.handle(), .isa = resources.isa, .threads = resources.threads});
   const bool first_is_busy = previous != nullptr && previous->host_ == slots_[0].host_picks.memory.get();
   Slot& slot = slots_[first_is_busy ? 1 : 0];
 
-  const StepInputs inputs(step, model_, noise != nullptr);
+  const StepInputs inputs(step, model_);
   reserve_activations(op, step);
   reserve(slot.host_inputs, inputs.bytes(), true);
   reserve(device_inputs_, inputs.bytes(), false);
@@ -57,7 +48,7 @@ Picks Runner::launch(const Step& step, const KvCache& cache, const Picks* previo
 
   try {
     stream_.copy(device_inputs_.memory.get(), slot.host_inputs.memory.get(), inputs.bytes());
-    picks.path_ = forward(op, step, inputs, cache, previous, noise, picks);
+    picks.path_ = forward(op, step, inputs, cache, previous, picks);
     if (step.rows > 0) stream_.copy(picks.host_, picks.device_, picks.bytes_);
     last_ = picks.done_ = stream_.record();
   } catch (...) {
@@ -90,7 +81,7 @@ void Runner::reserve_activations(const OpCaller& op, const Step& step) {
   const runtime::Result scratch = op.call("sampling_scratch_size", rows, model_.vocabulary);
   BufferLayout layout(runtime::kBufferAlignment);
   workspace_ = layout.add(Type::kFloat32, std::get<int64_t>(workspace));
-  const Region logits = layout.add(options_.logits_type, rows, model_.vocabulary);
+  const Region logits = layout.add(Type::kFloat32, rows, model_.vocabulary);
   scratch_ = layout.add(Type::kFloat32, std::get<int64_t>(scratch));
   activations_ = allocator_.allocate(layout.bytes());
   token_capacity_ = tokens;
@@ -114,13 +105,13 @@ Picks Runner::place_picks(int64_t rows, const StepInputs& inputs, Slot& slot) {
 }
 
 int64_t Runner::forward(const OpCaller& op, const Step& step, const StepInputs& inputs, const KvCache& cache,
-                        const Picks* previous, const float* noise, const Picks& picks) const {
-  const auto input = [&](const Region& region) { return tensor_in(device_inputs_.memory.get(), region); };
+                        const Picks* previous, const Picks& picks) const {
+  const auto input = [&](const Region& region) { return region.tensor_in(device_inputs_.memory.get()); };
   const auto optional_input = [&](const Region& region) {
-    return optional_tensor_in(device_inputs_.memory.get(), region);
+    return region.optional_tensor_in(device_inputs_.memory.get());
   };
   const std::optional<TensorView> previous_tokens =
-      previous ? optional_tensor_in(previous->device_, {0, Type::kInt32, previous->picks_.columns}) : std::nullopt;
+      previous ? Region{0, Type::kInt32, previous->picks_.columns}.optional_tensor_in(previous->device_) : std::nullopt;
 
   const runtime::OwnedHandle batch =
       op.make("batch", input(inputs.query_starts), input(inputs.lengths), input(inputs.page_table), step.decodes,
@@ -131,20 +122,18 @@ int64_t Runner::forward(const OpCaller& op, const Step& step, const StepInputs& 
 
   std::optional<runtime::OwnedHandle> sampling;
   if (step.rows > 0) {
-    const Region draws{0, Type::kFloat32, noise ? options_.noise_rows : 0, model_.vocabulary};
-    sampling.emplace(op.make(
-        "sampling", input(inputs.settings), input(inputs.streams),
-        optional_tensor_in(reinterpret_cast<std::byte*>(const_cast<float*>(noise)), draws),
-        optional_input(inputs.mark_starts), optional_input(inputs.marks), previous_tokens, options_.stable_sort,
-        tensor_in(activations_.get(), scratch_), tensor_in(picks.device_, picks.picks_),
-        optional_tensor_in(picks.device_, picks.top_tokens_), optional_tensor_in(picks.device_, picks.top_logprobs_)));
+    sampling.emplace(op.make("sampling", input(inputs.settings), input(inputs.streams), std::nullopt,
+                             optional_input(inputs.mark_starts), optional_input(inputs.marks), previous_tokens, true,
+                             scratch_.tensor_in(activations_.get()), picks.picks_.tensor_in(picks.device_),
+                             picks.top_tokens_.optional_tensor_in(picks.device_),
+                             picks.top_logprobs_.optional_tensor_in(picks.device_)));
   }
 
   const Region logits{logits_.offset, logits_.type, step.rows, logits_.columns};
   return std::get<int64_t>(op.call("forward", model_.handle.get(), &tokens, &batch, cache.tensor(), input(inputs.rows),
-                                   tensor_in(activations_.get(), logits),
+                                   logits.tensor_in(activations_.get()),
                                    sampling ? OpCaller::Handles{&*sampling} : OpCaller::Handles{},
-                                   tensor_in(activations_.get(), workspace_)));
+                                   workspace_.tensor_in(activations_.get())));
 }
 
 }  // namespace opsmith::engine

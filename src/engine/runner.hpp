@@ -13,7 +13,6 @@
 #include "engine/kv_cache.hpp"
 #include "engine/model.hpp"
 #include "engine/op_call.hpp"
-#include "engine/options.hpp"
 #include "engine/scheduler.hpp"
 #include "engine/step_inputs.hpp"
 #include "runtime/memory.hpp"
@@ -47,16 +46,15 @@ class Picks {
 
 class Runner {
  public:
-  Runner(const Model& model, runtime::Allocator& allocator, runtime::Stream& stream, const EngineOptions& options)
-      : model_(model), allocator_(allocator), stream_(stream), options_(options) {}
+  Runner(const Model& model, runtime::Allocator& allocator, runtime::Stream& stream)
+      : model_(model), allocator_(allocator), stream_(stream) {}
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
   ~Runner();
 
   // Queues the step. `previous` is the one step that has not been waited for, if there is one. If this throws,
   // `previous` is unharmed, and only the cache's slots for this step's tokens may have been written.
-  Picks launch(const Step& step, const KvCache& cache, const Picks* previous, const float* noise,
-               const runtime::Resources& resources);
+  Picks launch(const Step& step, const KvCache& cache, const Picks* previous, const runtime::Resources& resources);
 
  private:
   struct Block {
@@ -71,12 +69,11 @@ class Runner {
   void reserve_activations(const OpCaller& op, const Step& step);
   Picks place_picks(int64_t rows, const StepInputs& inputs, Slot& slot);
   int64_t forward(const OpCaller& op, const Step& step, const StepInputs& inputs, const KvCache& cache,
-                  const Picks* previous, const float* noise, const Picks& picks) const;
+                  const Picks* previous, const Picks& picks) const;
 
   const Model& model_;
   runtime::Allocator& allocator_;
   runtime::Stream& stream_;
-  const EngineOptions& options_;
 
   std::array<Slot, 2> slots_;
   Block device_inputs_;

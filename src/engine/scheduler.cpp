@@ -40,22 +40,16 @@ Step Scheduler::schedule(int64_t token_budget) {
 }
 
 int64_t Scheduler::schedule_running(Step& step, int64_t budget) {
-  const bool prompts_only =
-      options_.lockstep &&
-      (!waiting_.empty() || std::ranges::any_of(running_, [](const auto& other) { return other->sampled() == 0; }));
-  const auto wanted_by = [&](const Sequence& sequence) {
-    return prompts_only && sequence.sampled() > 0 ? 0 : tokens_to_compute(sequence);
-  };
-
   // The decodes' share is set aside, so that a long prompt does not stall them.
-  const int64_t decodes = std::ranges::count_if(running_, [&](const auto& other) { return wanted_by(*other) == 1; });
-  int64_t for_decodes = options_.lockstep ? decodes : std::min(decodes, budget);
+  const int64_t decodes =
+      std::ranges::count_if(running_, [](const auto& other) { return tokens_to_compute(*other) == 1; });
+  int64_t for_decodes = std::min(decodes, budget);
   int64_t for_prompts = std::max<int64_t>(budget - decodes, 0);
 
   const int64_t preemptions_before = preemptions_;
   bool short_of_pages = false;
   for (size_t index = 0; index < running_.size(); ++index) {
-    const int64_t wanted = wanted_by(*running_[index]);
+    const int64_t wanted = tokens_to_compute(*running_[index]);
     int64_t& share = wanted == 1 ? for_decodes : for_prompts;
     const int64_t allowed = std::min(wanted, share);
     if (allowed == 0) continue;
@@ -73,12 +67,12 @@ void Scheduler::admit(Step& step, int64_t budget) {
   int64_t places = running();
   for (const SequencePtr& sequence : running_) places += std::ssize(sequence->held);
 
-  while (budget > 0 && !waiting_.empty() && (options_.lockstep || places < options_.max_sequences)) {
+  while (budget > 0 && !waiting_.empty() && places < options_.max_sequences) {
     const SequencePtr sequence = waiting_.begin()->second;
     if (tokens_to_compute(*sequence) == 0) return;  // preempted with its last token pending
     tables_.match_prefix(*sequence);
     // A spare page for each running sequence makes it unlikely that the newcomer is preempted at once.
-    if (!options_.lockstep && !running_.empty() && tables_.missing(*sequence) + running() > pool_.available()) {
+    if (!running_.empty() && tables_.missing(*sequence) + running() > pool_.available()) {
       tables_.clear(*sequence);
       return;
     }
@@ -103,9 +97,9 @@ int64_t Scheduler::make_room(Step& step, size_t index, int64_t count) {
   Sequence& sequence = *running_[index];
   while (true) {
     if (const int64_t room = tables_.extend(sequence, count); room > 0) return room;
-    if (options_.lockstep || running_.size() == 1) {
-      // A pending token may be a stop token, which needs no page. Lockstep cannot wait to see.
-      if (options_.lockstep || sequence.pending == 0) step.out_of_pages.push_back(running_[index]);
+    if (running_.size() == 1) {
+      // A pending token may be a stop token, which needs no page.
+      if (sequence.pending == 0) step.out_of_pages.push_back(running_[index]);
       return 0;
     }
     requeue_youngest();

@@ -38,7 +38,6 @@ class Scheduler {
   struct Options {
     int64_t max_sequences = 1;
     int64_t window = 0;
-    bool lockstep = false;  // as in EngineOptions
   };
 
   Scheduler(PagePool& pool, const Options& options) : pool_(pool), tables_(pool, options.window), options_(options) {}

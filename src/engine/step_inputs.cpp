@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <span>
 
 namespace opsmith::engine {
@@ -11,10 +10,10 @@ namespace {
 using TokenList = std::span<const int32_t>;
 
 // A pending token is penalized as well.
-std::array<TokenList, 3> penalized_tokens(const Sequence& sequence) {
+std::array<TokenList, 2> penalized_tokens(const Sequence& sequence) {
   const Request& request = *sequence.request;
   if (request.params.repetition_penalty == 1) return {};
-  return {request.also_penalized, request.tokens, sequence.generated};
+  return {request.tokens, sequence.generated};
 }
 
 bool penalizes_pending(const Sequence& sequence) {
@@ -35,11 +34,18 @@ int64_t count_marks(const Sequence& sequence, const Model& model) {
 }
 
 // The length whose RoPE frequencies a token has.
-int64_t rope_length(const Sequence& sequence, int64_t index) {
-  return sequence.request->first_position + std::max(index + 1, sequence.prompt_length);
-}
+int64_t rope_length(const Sequence& sequence, int64_t index) { return std::max(index + 1, sequence.prompt_length); }
 
 }  // namespace
+
+TensorView Region::tensor_in(std::byte* buffer) const {
+  if (columns == 0) return OpCaller::view(buffer + offset, type, {rows});
+  return OpCaller::view(buffer + offset, type, {rows, columns});
+}
+
+std::optional<TensorView> Region::optional_tensor_in(std::byte* buffer) const {
+  return rows > 0 ? std::optional(tensor_in(buffer)) : std::nullopt;
+}
 
 Region BufferLayout::add(Type type, int64_t rows, int64_t columns) {
   const Region region{bytes_, type, rows, columns};
@@ -48,8 +54,7 @@ Region BufferLayout::add(Type type, int64_t rows, int64_t columns) {
   return region;
 }
 
-StepInputs::StepInputs(const Step& step, const Model& model, bool reads_noise)
-    : step_(step), model_(model), reads_noise_(reads_noise) {
+StepInputs::StepInputs(const Step& step, const Model& model) : step_(step), model_(model) {
   int64_t table_width = 0;
   int64_t mark_count = 0;
   bool embeds = false;
@@ -121,7 +126,7 @@ void StepInputs::write_tokens(std::byte* buffer) const {
     const Request& request = *chunk.sequence->request;
     for (int64_t index = chunk.start; index < chunk.start + chunk.count; ++index, ++row) {
       token[row] = chunk.sequence->token(index);
-      position[row] = request.first_position + index;
+      position[row] = index;
       if (token[row] != kEmbeddedToken) continue;
       std::copy_n(&request.embeddings[index * model_.width], model_.width,
                   embeddings.in<float>(buffer) + row * model_.width);
@@ -149,20 +154,19 @@ void StepInputs::write_frequencies(std::byte* buffer) const {
 }
 
 void StepInputs::write_sampling(std::byte* buffer) const {
-  // vLLM's rule. Noise is there to repeat transformers, which has none.
-  const double greedy_below = reads_noise_ ? std::numeric_limits<float>::min() : 1e-5;
+  constexpr double kGreedyBelow = 1e-5;  // vLLM's rule
   auto* setting = settings.in<double>(buffer);
   auto* stream = streams.in<int64_t>(buffer);
   for (const Chunk& chunk : step_.chunks) {
     if (!chunk.samples) continue;
     const Sequence& sequence = *chunk.sequence;
     const SamplingParams& params = sequence.request->params;
-    *setting++ = params.temperature < greedy_below ? 0 : params.temperature;
+    *setting++ = params.temperature < kGreedyBelow ? 0 : params.temperature;
     *setting++ = params.top_k > 0 && params.top_k < model_.vocabulary ? static_cast<double>(params.top_k) : 0;
     *setting++ = params.top_p;
     *setting++ = params.min_p;
     *setting++ = params.repetition_penalty;
-    *stream++ = reads_noise_ ? sequence.request->noise_row + sequence.sample : static_cast<int64_t>(sequence.seed);
+    *stream++ = static_cast<int64_t>(sequence.seed);
     *stream++ = sequence.sampled();
   }
 }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "engine/model.hpp"
+#include "engine/op_call.hpp"
 #include "engine/scheduler.hpp"
 #include "opsmith/tensor.hpp"
 
@@ -22,6 +23,9 @@ struct Region {
   Element* in(std::byte* buffer) const {
     return reinterpret_cast<Element*>(buffer + offset);
   }
+
+  TensorView tensor_in(std::byte* buffer) const;
+  std::optional<TensorView> optional_tensor_in(std::byte* buffer) const;
 };
 
 // Lays regions one after another.
@@ -40,8 +44,7 @@ class BufferLayout {
 // The regions are the op's arguments of the same names.
 class StepInputs {
  public:
-  // With `reads_noise`, a row's stream is its row of noise.
-  StepInputs(const Step& step, const Model& model, bool reads_noise);
+  StepInputs(const Step& step, const Model& model);
 
   int64_t bytes() const { return bytes_; }
   void write(std::byte* buffer) const;
@@ -61,7 +64,6 @@ class StepInputs {
 
   const Step& step_;
   const Model& model_;
-  bool reads_noise_;
   int64_t bytes_ = 0;
 };
 

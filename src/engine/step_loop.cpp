@@ -32,8 +32,8 @@ StepLoop::StepLoop(const Model& model, runtime::Allocator& allocator, runtime::S
       stream_(std::move(stream)),
       cache_(model, allocator, stream_, options),
       pool_(*options.page_size, cache_.page_limit(), [this](int64_t pages) { return cache_.grow(pages); }),
-      scheduler_(pool_, {*options.max_sequences, model.window, options.lockstep}),
-      runner_(model, allocator, stream_, options),
+      scheduler_(pool_, {*options.max_sequences, model.window}),
+      runner_(model, allocator, stream_),
       token_budget_(*options.max_step_tokens) {}
 
 template <class Action>
@@ -77,25 +77,18 @@ StepLoop::Launch StepLoop::launch(const runtime::Resources& resources) {
     Launch next{scheduler_.schedule(token_budget_)};
     const Step& step = next.step;
     if (step.chunks.empty()) return next;
-    const float* noise = noise_for(step);
     const Picks* previous = in_flight_ ? &*in_flight_->picks : nullptr;
-    next.failure = failure_of([&] { next.picks = runner_.launch(step, cache_, previous, noise, resources); });
+    next.failure = failure_of([&] { next.picks = runner_.launch(step, cache_, previous, resources); });
     if (!next.failure) {
       scheduler_.launched(step);
       computed_tokens_ += step.tokens;
       return next;
     }
-    // A smaller step needs smaller buffers. In lockstep, a step of decodes cannot be smaller.
+    // A smaller step needs smaller buffers.
     const int64_t tokens = std::min(token_budget_, step.tokens);
-    const bool can_shrink = tokens > 1 && !(options_.lockstep && step.decodes == step.tokens);
-    if (next.failure->status != OPSMITH_OUT_OF_MEMORY || !can_shrink) return next;
+    if (next.failure->status != OPSMITH_OUT_OF_MEMORY || tokens <= 1) return next;
     token_budget_ = tokens / 2;
   }
-}
-
-const float* StepLoop::noise_for(const Step& step) const {
-  if (!options_.noise || step.rows == 0) return nullptr;
-  return options_.noise(std::ranges::find_if(step.chunks, &Chunk::samples)->sequence->sampled());
 }
 
 void StepLoop::collect(const Launch& launch, std::vector<Output>& outputs) {
@@ -115,9 +108,9 @@ void StepLoop::collect(const Launch& launch, std::vector<Output>& outputs) {
     if (sequence.stage == Sequence::Stage::kEnded) continue;  // while the step ran
     if (sequence.dropped > 0) {
       --sequence.dropped;
-    } else if (picks.is_valid(row) || sequence.request->allows_invalid_scores) {
+    } else if (picks.is_valid(row)) {
       outputs.push_back(accept(sequence, picks, row));
-    } else if (sequence.root && !options_.lockstep) {
+    } else if (sequence.root) {
       // The fault may be another request's. Flash attention multiplies a hidden value by 0, so one that is not finite
       // also spoils the tokens before it in its tile, whose pages are shared.
       sequence.dropped = sequence.pending - 1;

@@ -25,7 +25,7 @@ class StepLoop {
   void end(Sequence& sequence) { scheduler_.end(sequence); }
 
   // Launches a step and appends the outputs of one: the same, or if running ahead, the one before. A lack of memory or
-  // an Error fails the step's sequences. Any other exception, and any from the noise, comes out with nothing launched.
+  // an Error fails the step's sequences. Any other exception comes out with nothing launched.
   void turn(const runtime::Resources& resources, std::vector<Output>& outputs);
 
   // Its limit and its page's size never change.
@@ -47,7 +47,6 @@ class StepLoop {
   static std::optional<Failure> failure_of(Action action);
 
   Launch launch(const runtime::Resources& resources);
-  const float* noise_for(const Step& step) const;
   void collect(const Launch& launch, std::vector<Output>& outputs);
   Output accept(Sequence& sequence, const Picks& picks, int64_t row);
   void fail(Sequence& sequence, const Failure& failure, std::vector<Output>& outputs);

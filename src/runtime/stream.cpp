@@ -54,4 +54,8 @@ void Stream::wait() const {
   if (gpu_) gpu_->call("cuStreamSynchronize", handle());
 }
 
+void Stream::wait_for(const Event& event) const {
+  if (gpu_ && event.handle_) gpu_->call("cuStreamWaitEvent", handle(), event.handle_.get(), 0U);
+}
+
 }  // namespace opsmith::runtime

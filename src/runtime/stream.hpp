@@ -42,6 +42,8 @@ class Stream {
 
   Event record() const;
   void wait() const;
+  // Holds back what is queued from now on until the event, of any stream, has been reached. The host does not wait.
+  void wait_for(const Event& event) const;
 
  private:
   OpsmithDevice device_;

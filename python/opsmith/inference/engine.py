@@ -59,8 +59,10 @@ class Engine(nn.Module):
         return self.module(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes and returns what the model's `generate` does. Plain greedy search and sampling run in a faster loop."""
-        return generation.generate(self.module, args, kwargs)
+        """The model's own, which runs on the C++ engine where the options allow."""
+        # A model that an earlier release pickled lacks it.
+        generation.accelerate_generate(self.module)
+        return self.module.generate(*args, **kwargs)
 
     def stats(self) -> dict[str, Any]:
         """How many calls of the blocks, the head and `generate` took each path, and why some got the stock code."""
@@ -129,6 +131,7 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
     for stack in stacks:
         accelerate_stack(stack)
     for parent in model.modules():
+        generation.accelerate_generate(parent)
         xtts.accelerate_generate(parent)
         head = getattr(parent, "lm_head", None)
         for forward in map(override_of, parent.children()):

@@ -1,41 +1,37 @@
-"""Hands one call of `generate` to the C++ engine, with torch's memory, stream and random draws."""
+"""Drives one generation of the C++ engine, with torch's random draws and the caller's processors and criteria."""
 
 import functools
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from itertools import accumulate, compress
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from opsmith import _bridge
-from opsmith.inference import native, versions
-from opsmith.inference.description import Norm, Projection, UnsupportedError
+from opsmith.inference import generation_rules, native, versions
+from opsmith.inference.description import UnsupportedError
+from opsmith.inference.engine_model import Ends as Ends
+from opsmith.inference.engine_model import LanguageModel
 from opsmith.inference.families.call import too_long
-from opsmith.inference.generation_options import Options
-from opsmith.inference.matrix import Matrix
-from opsmith.inference.stack import Stack, bind_norm
-from opsmith.inference.stats import Stats
+from opsmith.inference.generation_options import Decoding, Prompts, token_list
+from opsmith.inference.generation_rules import NO_LIMIT
+from opsmith.inference.patching import modes, provenance, untouched
+from opsmith.inference.patching.forward import StackForward
+from opsmith.inference.runner import Runner
 
-_NO_LIMIT = 2**30
+# Given the ids so far, it may return logits to use in the place of the engine's. For loops that run the user's code.
+BeforeStep = Callable[[Tensor], Tensor | None]
 
-
-@dataclass(frozen=True)
-class Ends:
-    """What makes a stack of blocks a language model."""
-
-    tables: list[Projection]  # of tokens, and of positions if any
-    head_norm: Norm | None
-    head: Projection
-
-
-@dataclass(frozen=True)
-class Prompt:
-    tokens: Sequence[int] = ()
-    embeddings: bytes = b""  # float32, in their place
-    first_position: int = 0
-    also_penalized: Sequence[int] = ()
+_STOOD_IN_FOR = ("UnbatchedClassifierFreeGuidanceLogitsProcessor", "MaxLengthCriteria", "EosTokenCriteria")
+_LISTS = ("LogitsProcessorList", "StoppingCriteriaList")
+_CALLS = [
+    (kind, "__call__")
+    for name in (*generation_rules.KNOWN.values(), *_STOOD_IN_FOR, *_LISTS)
+    if (kind := getattr(transformers.generation, name, None))
+]
 
 
 @functools.cache
@@ -44,106 +40,250 @@ def _cpu_sort_is_stable() -> bool:
     return bool(torch.zeros(64, device="cpu").sort().indices.diff().eq(1).all())
 
 
-class _Noise:
-    """The draws that torch.multinomial makes, so that a seed gives the tokens that it gives in transformers."""
+def _runner_for(forward: StackForward, length: int) -> Runner:
+    blocks = forward.__self__
+    if modes.is_transforming() or vars(blocks).get("forward") is not forward:
+        raise UnsupportedError("it is being traced, or its stack's forward was replaced")
+    runner = forward.bind()[1]
+    untouched.require_no_hooks([blocks])
+    untouched.require_shipped_code([], provenance.provenance_of(_CALLS))
+    if getattr(blocks.config, "is_causal", None) is False:
+        raise UnsupportedError("its attention looks both ways")
+    forward.family.require_plain_embedding(blocks)
+    rope = runner.stack.rope
+    if not runner.reaches(length) or (rope is not None and length >= rope.steady_below):
+        raise UnsupportedError("its window or RoPE scaling needs transformers' handling of the cache")
+    return runner
 
-    def __init__(self, sequences: int, vocabulary: int, device: torch.device) -> None:
-        self._values = torch.empty((sequences, vocabulary), dtype=torch.float32, device=device)
-        self._generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else None
-        self._draws = 0
-        self._offsets = (0, 0)  # of the generator, around the last draw
 
-    def __call__(self, draw: int) -> int:
-        if draw == self._draws:
-            self._draws += 1
-            before = self._offset()
-            self._values.exponential_()
-            self._offsets = (before, self._offset())
-        return self._values.data_ptr()
+def _on_device(values: Any, device: torch.device) -> Tensor:
+    """Without waiting for the step that is running."""
+    on_host = torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=device.type == "cuda")
 
-    def _offset(self) -> int:
-        return 0 if self._generator is None else self._generator.get_offset()
 
-    def keep(self, draws: int) -> None:
-        """A GPU starts a step before the host knows whether it is needed. That step's draw is taken back."""
-        if self._generator is not None and self._draws > draws and self._offset() == self._offsets[1]:
-            self._generator.set_offset(self._offsets[0])
+class Step:
+    """`hidden` is each row's last hidden state, after the stack's final norm, if it was asked for."""
+
+    def __init__(self, tokens: list[int], hidden: Any, device: torch.device) -> None:
+        self.token_list, self.hidden, self._device = tokens, hidden, device
+
+    @functools.cached_property
+    def tokens(self) -> Tensor:
+        return _on_device(self.token_list, self._device)
 
 
 class Loop:
-    """Making one raises UnsupportedError if the stock loop has to run. The bridge reads its public attributes."""
+    """Making one raises UnsupportedError if the stock loop has to run. It runs once: by `run`, or step by step."""
 
-    def __init__(self, stack: Stack, ends: Ends, options: Options, prompts: list[Prompt]) -> None:
-        op, self._device, self._options = stack.op, stack.device, options
-        *tables, head = matrices = [Matrix(op, each) for each in (*ends.tables, ends.head)]
-        norms = [] if ends.head_norm is None else [ends.head_norm]
-        if {each.device for each in matrices} | {norm.weight.device for norm in norms} != {stack.device}:
-            raise UnsupportedError("its head or an embedding is on another device than its blocks")
-        if head.rows > tables[0].rows or any(
-            each.dtype != stack.dtype or each.columns != head.columns for each in matrices
-        ):
-            raise UnsupportedError("its head or an embedding differs in size or type from the rest")
-        parts = ([table.handle for table in tables], [bind_norm(op, norm) for norm in norms], head.handle)
-        self.handle = op.language_model(stack.handle, *parts)
-        self.layers, self.key_heads, self.head_size = len(stack.windows), stack.heads.keys, stack.heads.size
-        self.width, self.vocabulary, self.embeddings = head.columns, head.rows, tables[0].rows
-        self.window = 0 if 0 in stack.windows else max(stack.windows)
-        logits_dtype = versions.autocast_dtype(stack.device.type) or stack.dtype
-        self.dtype, self.logits_dtype = (str(each).removeprefix("torch.") for each in (stack.dtype, logits_dtype))
-        self.prompts, self.pad_token, self.stable_sort = prompts, options.pad_token, _cpu_sort_is_stable()
+    def __init__(
+        self, forward: StackForward, ends: Ends, prompts: Prompts, decoding: Decoding, *, hidden_states: bool = False
+    ) -> None:
+        guidance, beams, rows = decoding.guidance, decoding.beams, len(prompts.ids)
+        longest = max(prompts.shape[1], guidance.negative.shape[1] if guidance else 0)
+        self.runner = _runner_for(forward, longest + decoding.max_new_tokens - 1)
+        self._stack = stack = self.runner.stack
+        self._model = model = LanguageModel.of(stack, ends)
+        self.prompts, self.decoding, self._stats = prompts, decoding, forward.stats
+        self._wants_hidden = hidden_states or "hidden_states" in decoding.outputs
 
-        self._longest = max(len(each.tokens) for each in prompts)
+        split = generation_rules.split(decoding.processors, prompts.ids.shape[1], for_beams=beams is not None)
+        if "scores" in decoding.outputs:
+            split = generation_rules.Split(list(decoding.processors), [generation_rules.Rules()], 0)
+        self._called = transformers.LogitsProcessorList(split.called)
+        callees = [*split.called, *decoding.criteria, *([] if decoding.streamer is None else [decoding.streamer])]
+        # Such code might change the model, so no step is queued before it has run.
+        self.runs_users_code = not all(provenance.is_shipped_class(type(each)) for each in callees)
+        self._tracks_ids = bool(split.called or decoding.criteria or self.runs_users_code)
+        if prompts.ids.device != stack.device and (decoding.do_sample or self._tracks_ids or decoding.outputs):
+            raise UnsupportedError("its prompt is on another device than the model")
+        if beams and max(2, 1 + len(decoding.stop_tokens)) > model.vocabulary:
+            raise UnsupportedError("its beams need more candidates than there are tokens")
+
+        penalizes = any(stage.penalty != 1 for stage in split.stages)
+        own = self._unpadded(prompts, decoding.copies, token_list(split.unpenalized) if penalizes else None)
+        negatives = self._unpadded(guidance.negative, 1, None) if guidance else []
+        # The last token is never fed back, so it needs no position.
+        self._limit = model.positions or NO_LIMIT
+        self._next = max(each.length if each.next_position is None else each.next_position for each in own + negatives)
+        max_tokens = min(decoding.max_new_tokens, self._limit + 1 - self._next)
+        if beams and beams.early_stopping == "never" and max_tokens < decoding.max_new_tokens:
+            raise UnsupportedError("its beams' maximum length is beyond its positions")
+
+        def floats(count: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.empty((count, model.vocabulary), dtype=dtype, device=stack.device)
+
         # As in a stock call, a module that scales with the length goes back to its first frequencies.
-        rotation = stack.rotation(torch.empty((1, 1, 0), dtype=stack.dtype, device=stack.device), 0)
-        self.frequencies, self.amplitude = ([], 1.0) if rotation is None else (rotation[1].tolist(), rotation[2])
-        # Only a table of positions has an end. The last token is never fed back, so it needs no position.
-        self._limit = tables[1].rows if len(tables) > 1 else _NO_LIMIT
-        self.max_length = self._limit + 1
-        most_tokens = max(1, min(options.most_tokens, self.max_length - self._longest))
-        self.params = SimpleNamespace(
-            temperature=options.temperature if options.do_sample else 0,
-            top_k=options.top_k,
-            top_p=max(options.top_p, sys.float_info.min),
-            min_p=0,
-            repetition_penalty=options.repetition_penalty,
-            max_tokens=most_tokens,
-            min_tokens=max(0, min(options.fewest_tokens, most_tokens)),
-            stop_token_ids=[token for token in options.stop_tokens if 0 <= token < head.rows],
-            ignore_eos=False,
-            n=1,
-            seed=0,
-            logprobs=None,
-        )
-        try:
-            _bridge.check_sampling_params(self.params)
-        except (TypeError, ValueError) as refusal:
-            raise UnsupportedError(f"the engine does not take its options: {refusal}") from None
-        self.noise = _Noise(len(prompts), head.rows, stack.device) if options.do_sample else None
+        nothing = torch.empty((1, 1, 0), dtype=stack.dtype, device=stack.device)
+        rotation, self._hidden_dtype = stack.rotation(nothing, 0), self.runner.output_dtype(nothing)
+        self._rescores = bool(split.called or self.runs_users_code or {"scores", "logits"} & {*decoding.outputs})
+        with torch.inference_mode(False):
+            self._plan = SimpleNamespace(
+                prompts=own,
+                max_tokens=max_tokens,
+                stop_tokens=[token if 0 <= token < NO_LIMIT else -1 for token in decoding.stop_tokens],
+                pad_token=decoding.pad_token,
+                stages=split.stages,
+                penalizes_prompt_once=prompts.penalized_once,
+                beams=beams,
+                negatives=negatives,
+                guidance_scale=guidance.scale if guidance else 1,
+                guidance_normalizes=bool(guidance and guidance.normalizes),
+                computes_finished=bool(self._rescores or hidden_states or decoding.outputs)
+                or decoding.pad_token is None,
+                prefills_at_once="hidden_states" in decoding.outputs,
+                keeps_pages=bool(decoding.outputs or self.runs_users_code),
+                stable_sort=_cpu_sort_is_stable(),
+                frequencies=rotation and rotation.frequencies,
+                amplitude=rotation.amplitude if rotation else 1,
+                logits=floats(rows + len(negatives), versions.autocast_dtype(stack.device.type) or stack.dtype),
+                scores=floats(rows) if guidance or self._rescores else None,
+                # The draws of torch.multinomial, so that a seed gives the tokens that it gives in transformers.
+                noise=floats(rows) if decoding.do_sample else None,
+            )
+        self.outputs: dict[str, Any] = dict.fromkeys(decoding.outputs, ())
         self._rows: list[list[int]] = []
+        self._parents: list[int] = []
 
-    def allocate(self, size: int, on_host: bool) -> tuple[Tensor, int]:
-        device, pinned = (torch.device("cpu"), self._device.type == "cuda") if on_host else (self._device, False)
-        memory = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
-        return memory, memory.data_ptr()
+    def _unpadded(self, prompts: Prompts, copies: int, unpenalized: list[int] | None) -> list[Any]:
+        """Dropping the padding leaves each token the position that transformers gives it."""
+        ids, embeddings, mask, model = prompts.ids, prompts.embeddings, prompts.mask, self._model
+        if any(type(each) not in native.PLAIN_TENSORS for each in (ids, embeddings, mask) if each is not None):
+            raise UnsupportedError("its prompt is not a plain tensor")
+        if ids.dim() != 2 or ids.dtype != torch.int64 or 0 in prompts.shape or prompts.shape[0] != len(ids):
+            raise UnsupportedError("its prompt is not a matrix of int64 token ids")
+        if embeddings is not None and (embeddings.shape[2:], embeddings.device) != ((model.width,), self._stack.device):
+            raise UnsupportedError("its embeddings have another width or device than the model")
+        if mask is not None and mask.shape != prompts.shape:
+            raise UnsupportedError("its attention_mask does not have the prompt's shape")
+        rows = ids[::copies].tolist()
+        masks = [[1] * prompts.shape[1]] * len(rows) if mask is None else mask[::copies].tolist()
+        skipped = [ids.shape[1]] if unpenalized is None else unpenalized[::copies]
+        found = []
+        for index, (row, kept) in enumerate(zip(rows, masks, strict=True)):
+            # transformers adds a mask up to get the positions.
+            if not kept[-1] or not {*kept} <= {0, 1} or (any(self._stack.windows) and kept != sorted(kept)):
+                raise UnsupportedError("its attention_mask is not of 0 and 1, or pads elsewhere than on the left")
+            prompt = SimpleNamespace(length=kept.count(1), copies=copies, next_position=prompts.next_position)
+            prompt.tokens, prompt.embeddings = list(compress(row, kept)) if embeddings is None else (), None
+            if embeddings is not None:
+                own = embeddings[index * copies].detach()
+                own = own[-prompt.length :] if kept == sorted(kept) else own[own.new_tensor(kept).bool()]
+                prompt.embeddings = own.float().contiguous()
+            # transformers skips as many ids as there is padding, even if the ids are only the new ones.
+            skip = skipped[index % len(skipped)]
+            prompt.penalized, prompt.spared = row[skip:], max(0, skip - len(row))
+            found.append(prompt)
+        return found
 
-    def on_tokens(self, row: list[int]) -> None:
-        self._rows.append(row)
-        if self._options.streamer is not None:
-            self._options.streamer.put(torch.tensor(row, dtype=torch.int64, device="cpu"))
+    def _advance(self, counts: list[int]) -> tuple[Any, Any, list[int]]:
+        """Queues a step of so many tokens of each row, and returns its hidden states."""
+        hidden = inputs = None
+        if self._wants_hidden:
+            stack = self._stack
+            hidden = torch.empty((sum(counts), self._model.width), dtype=self._hidden_dtype, device=stack.device)
+            if "hidden_states" in self.outputs:
+                inputs = hidden.new_empty((len(stack.windows), *hidden.shape), dtype=stack.dtype)
+        _bridge.advance_generation(self._generation, hidden, inputs)
+        return hidden, inputs, counts
 
-    def run(self, stats: Stats) -> Tensor:
-        options, prompt = self._options, self._options.prompt
-        if self._longest > self._limit:
-            raise too_long(self._longest, self._limit)
-        if options.streamer is not None:
-            options.streamer.put(prompt.cpu())
-        finished, steps = _bridge.generate(self)
-        if self.noise is not None:
-            self.noise.keep(len(self._rows))
-        if options.streamer is not None:
-            options.streamer.end()
-        for path, count in zip(native.PATHS, steps, strict=False):
-            stats.add("blocks", path, count)
-        if not finished and self.params.max_tokens < options.most_tokens:
-            raise too_long(self._longest + options.most_tokens - 1, self._limit)
-        return torch.cat([prompt, prompt.new_tensor(self._rows).t()], dim=1)
+    def _last_hidden(self, hidden: Any, inputs: Any, counts: list[int]) -> Any:
+        rows = len(self.prompts.ids)
+        if inputs is not None:
+            own = [each[: sum(counts[:rows])] for each in (*inputs, hidden)]
+            if self.prompts.mask is not None and not self.outputs["hidden_states"]:
+                kept = self.prompts.mask.bool()[..., None]
+                own = [each.new_zeros((*kept.shape[:2], each.shape[1])).masked_scatter_(kept, each) for each in own]
+            self.outputs["hidden_states"] += (tuple(each.view(rows, -1, each.shape[-1]) for each in own),)
+        if max(counts) == 1:
+            return hidden[:rows]
+        return hidden[_on_device([end - 1 for end in accumulate(counts[:rows])], hidden.device)]
+
+    def _rescore(self, ids: Tensor, replaced: Tensor | None) -> None:
+        plan = self._plan
+        logits = (plan.logits[: len(ids)] if replaced is None else replaced).to(torch.float32, copy=True)
+        scores = plan.scores.clone() if plan.negatives else logits.log_softmax(-1) if plan.beams else logits
+        if plan.penalizes_prompt_once and self._rows:
+            ids = ids[:, -len(self._rows) :]
+        scores = self._called(ids, scores)
+        plan.scores.copy_(scores)
+        for name, value in (("logits", logits), ("scores", scores)):
+            if name in self.outputs:
+                self.outputs[name] += (value,)
+
+    def _steps(self, counts: list[int], before_step: BeforeStep | None) -> Iterator[Step]:
+        plan, decoding, generation, device = self._plan, self.decoding, self._generation, self._stack.device
+        runs_ahead = device.type == "cuda" and not self.runs_users_code
+        ids, ones, replaced = self.prompts.ids, [1] * len(counts), None
+        criteria = transformers.StoppingCriteriaList(decoding.criteria)
+        queued = self._advance(counts)
+        for left in reversed(range(plan.max_tokens)):
+            if self._rescores:
+                self._rescore(ids, replaced)
+            if plan.noise is not None:
+                plan.noise.exponential_()
+            _bridge.pick_tokens(generation)
+            states = queued
+            if runs_ahead and left:
+                queued = self._advance(ones)
+            tokens, self._parents, finished = _bridge.collect_tokens(generation)
+            self._rows.append(tokens)
+            step = Step(tokens, self._last_hidden(*states) if self._wants_hidden else None, device)
+            if self._tracks_ids:
+                ids = torch.cat(
+                    [ids[_on_device(self._parents, device)] if plan.beams else ids, step.tokens[:, None]], 1
+                )
+            if decoding.streamer is not None:
+                decoding.streamer.put(torch.tensor(tokens, dtype=torch.int64, device="cpu"))
+            yield step
+            if criteria:
+                stops = criteria(ids, self.outputs.get("scores")).expand(len(ids)).tolist()
+                finished = _bridge.stop_rows(generation, list(compress(range(len(ids)), stops)))
+            if not left and plan.max_tokens < decoding.max_new_tokens and (plan.beams or not finished):
+                raise too_long(self._next + decoding.max_new_tokens - 1, self._limit)
+            if finished:
+                return
+            if not runs_ahead and left:
+                replaced = before_step and before_step(ids)
+                queued = self._advance(ones)
+
+    def __iter__(self, before_step: BeforeStep | None = None) -> Iterator[Step]:
+        if self._plan.max_tokens < 1:
+            raise too_long(self._next, self._limit)
+        self._memory = self._model.take_memory()
+        self._generation, counts = _bridge.start_generation(self._model, self._plan, self._memory.capsule)
+        try:
+            yield from self._steps(counts, before_step)
+            if self.decoding.streamer is not None:
+                self.decoding.streamer.end()
+            if "cache" in self.outputs:
+                self.outputs["cache"] = self.dense_cache()
+            self.hypotheses = _bridge.best_beams(self._generation) if self._plan.beams else []
+        finally:
+            for path, count in zip(native.PATHS, _bridge.end_generation(self._generation), strict=False):
+                self._stats.add("blocks", path, count)
+            self._model.idle_memory[:] = [self._memory]
+
+    def run(self, before_step: BeforeStep | None = None) -> Tensor:
+        """The prompts' ids, and the new ones after them."""
+        for _ in self.__iter__(before_step):
+            pass
+        ids, beams = self.prompts.ids, self.decoding.beams
+        if beams is None:
+            return torch.cat([ids, ids.new_tensor(self._rows).t()], dim=1)
+        starts = ids[:: beams.count].repeat_interleave(beams.returned, dim=0)
+        return torch.cat([starts, ids.new_tensor([tokens for tokens, _, _ in self.hypotheses])], dim=1)
+
+    def mask_with(self, new_tokens: int) -> Tensor:
+        mask = self.prompts.ids.new_ones(self.prompts.shape) if self.prompts.mask is None else self.prompts.mask.long()
+        return torch.nn.functional.pad(mask, (0, new_tokens), value=1)
+
+    def dense_cache(self) -> Tensor:
+        """[layers, 2, rows, heads, positions, head size], with the padding, of all but the last token so far."""
+        address, shape, strides, tables = _bridge.generation_pages(self._generation)
+        paged = self._memory.lent[address].view(self._stack.dtype).as_strided(shape, strides)
+        tables = [tables[row] for row in self._parents or range(len(self.prompts.ids))]
+        positions = (self.mask_with(len(self._rows) - 1).cumsum(1) - 1).clamp(min=0)
+        width = max(map(len, tables))
+        table = positions.new_tensor([pages + [0] * (width - len(pages)) for pages in tables])
+        return paged[:, :, table.gather(1, positions // shape[4]), :, positions % shape[4]].permute(2, 3, 0, 4, 1, 5)

@@ -1,46 +1,33 @@
-"""`generate` on the C++ engine, for greedy search and sampling."""
+"""A model's `generate`, with the C++ engine in the place of its loop.
 
-from collections.abc import Sequence
+transformers reads the options, checks them and builds the logits processors, as in any call. It then finds its decoding
+method on a stand-in for the model, which shares the model's attributes but has methods of its own.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+import transformers
+from torch import Tensor, nn
 
-from opsmith.inference import engine_loop, generation_options, versions
+from opsmith.inference.caches import forms
+from opsmith.inference.caches.kv_cache import KvCache
 from opsmith.inference.description import UnsupportedError
-from opsmith.inference.engine_loop import Ends, Prompt
+from opsmith.inference.engine_loop import Ends, Loop
 from opsmith.inference.families import parts
-from opsmith.inference.families.call import check_indices
-from opsmith.inference.generation_options import Options
-from opsmith.inference.patching import modes, provenance, untouched
+from opsmith.inference.generation_options import CACHE_NAMES, Prompts, decoding_of
+from opsmith.inference.patching import provenance, untouched
 from opsmith.inference.patching.forward import StackForward
-from opsmith.inference.patching.override import override_of
-from opsmith.inference.stack import Stack
+from opsmith.inference.patching.override import Override, has_own_method, override_of
+from opsmith.inference.patching.watch import Watch
 
+# From the rows' ids, embeddings and mask. It raises UnsupportedError if the model's `forward` would do something else.
+Describe = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Ends, Prompts]]
 
-def stack_for(model: Any, forward: StackForward, options: Options) -> Stack:
-    """Raises UnsupportedError unless only shipped code would run in the model's `generate`, with nobody watching."""
-    blocks = forward.__self__
-    runner = forward.bind()[1]
-    around = [model, *(each for child in model.children() if child is not blocks for each in child.modules())]
-    untouched.require_no_hooks([blocks, *around])
-    # transformers finds its decoding method by a string.
-    methods = [(type(model), name) for name in ("generate", "_sample", "_greedy_search") if hasattr(model, name)]
-    code = provenance.provenance_of([*methods, *provenance.calling(type(model))])
-    untouched.require_shipped_code([model], code)
-    if getattr(model.config, "is_causal", None) is False:
-        raise UnsupportedError("its attention looks both ways")
-    forward.family.require_plain_embedding(blocks)
-    rope = runner.stack.rope
-    if not runner.reaches(options.longest_input) or (rope is not None and options.longest_input >= rope.steady_below):
-        raise UnsupportedError("its window or RoPE scaling needs transformers' handling of the cache")
-    return runner.stack
-
-
-def options_for(model: Any, forward: StackForward, args: Sequence[Any], kwargs: dict[str, Any]) -> Options:
-    if modes.is_transforming() or vars(forward.__self__).get("forward") is not forward:
-        raise UnsupportedError("it is being traced, or its stack's forward was replaced")
-    return generation_options.resolve(model, args, kwargs)
+_METHODS = ("_sample", "_greedy_search", "_beam_search")
 
 
 def require_shipped(*modules: nn.Module) -> None:
@@ -50,42 +37,148 @@ def require_shipped(*modules: nn.Module) -> None:
     untouched.require_shipped_code(modules, code)
 
 
-def _prompts(options: Options, stack: Stack) -> list[Prompt]:
-    """Without their padding, which leaves each token the position that transformers gives it."""
-    rows = options.prompt.tolist()
-    if options.mask is None:
-        return [Prompt(row) for row in rows]
-    prompts = []
-    for row, kept in zip(rows, options.mask.tolist(), strict=True):
-        if not kept[-1] or (any(stack.windows) and kept != sorted(kept)):
-            raise UnsupportedError("its prompts are padded elsewhere than on the left")
-        penalized = row[kept.index(True) if versions.PENALTY_SKIPS_PADDING else 0 :]
-        prompts.append(Prompt([token for token, keep in zip(row, kept, strict=True) if keep], also_penalized=penalized))
-    return prompts
+@functools.cache
+def _stand_in_class(kind: type) -> Any:
+    def routed(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: self._opsmith_decode(name, args, kwargs)
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ("_opsmith_decode",)}
+    return type(kind.__name__, (kind,), names | {name: routed(name) for name in _METHODS if hasattr(kind, name)})
 
 
-def _plan(model: Any, forward: StackForward, args: Sequence[Any], kwargs: dict[str, Any]) -> engine_loop.Loop:
-    if not isinstance(model, forward.family.generator_class):
-        raise UnsupportedError(f"it is not a {forward.family.generator_class.__name__}")
-    options = options_for(model, forward, args, kwargs)
-    stack, tables = stack_for(model, forward, options), forward.family.tables(forward.__self__)
-    head = parts.projection(model.lm_head, nn.Linear, transposed=False)
-    require_shipped(model.lm_head)
-    ends = Ends([parts.table(table) for table in tables], None, head)
-    check_indices(tables[0], options.prompt, "token")
-    return engine_loop.Loop(stack, ends, options, _prompts(options, stack))
+class _Decode:
+    """One call of a decoding method. Making one raises UnsupportedError if the stock method has to run."""
+
+    def __init__(
+        self, model: Any, forward: StackForward, describe: Describe, name: str, ids: Tensor, arguments: dict[str, Any]
+    ) -> None:
+        self._model, self._method = model, getattr(type(model), name)
+        scorer = arguments["beam_scorer"]
+        scoring = [] if scorer is None else [(type(scorer), "process"), (type(scorer), "finalize")]
+        code = provenance.provenance_of([(type(model), name), *provenance.calling(type(model)), *scoring])
+        untouched.require_shipped_code([model], code)
+        decoding = decoding_of(model, ids, arguments)
+        if "hidden_states" in decoding.outputs and getattr(model.config, "tie_last_hidden_states", None) is False:
+            raise UnsupportedError("its last hidden state is to come before the final norm")
+        cache = next(filter(lambda each: each is not None, map(arguments.get, CACHE_NAMES)), None)
+        ends, prompts = describe(ids, arguments.get("inputs_embeds"), arguments.get("attention_mask"))
+        self._loop = Loop(forward, ends, prompts, decoding)
+        self._dialect = forward.family.dialect
+        form = forms.form_of(cache, returns_tuples=self._dialect.returns_tuples)
+        if form is None:
+            raise UnsupportedError(f"its cache is a {type(cache).__name__} that manages its own memory")
+        self._form, self._stock_cache = form, None
+        self._watch = Watch(model) if self._loop.runs_users_code else None
+
+    def _cache_from(self, dense: Tensor) -> Any:
+        shape = self._loop.runner.cache_shape(dense.shape[2], self._form.limits(len(dense)))
+        return self._form.write(KvCache.copied_from(shape, list(dense), dense.shape[4]))  # type: ignore[arg-type]
+
+    def _logits_after_a_change(self, ids: Tensor) -> Tensor | None:
+        """Once the user's code has changed the model, its `forward` takes the other steps."""
+        model, loop = self._model, self._loop
+        if self._stock_cache is None:
+            if self._watch is None or (self._watch.unchanged(model) and not untouched.is_hooked(model)):
+                return None
+            if loop.decoding.beams or loop.decoding.guidance or loop.decoding.outputs:
+                raise RuntimeError(
+                    "a logits processor, stopping criterion or streamer has changed the model's modules or hooks, "
+                    "which opsmith cannot follow with beams, guidance or return_dict_in_generate"
+                    "\n  fix: call type(model).generate(model, ...), which takes transformers' loop"
+                )
+            self._stock_cache = self._cache_from(loop.dense_cache())
+        mask, cache_name = loop.mask_with(ids.shape[1] - loop.prompts.ids.shape[1]), self._dialect.cache_name
+        inputs = {"attention_mask": mask, "position_ids": mask.sum(1, keepdim=True) - 1, cache_name: self._stock_cache}
+        output = model(input_ids=ids[:, -1:], use_cache=True, return_dict=True, **inputs)
+        self._stock_cache = output[cache_name]
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+    def run(self) -> Any:
+        loop = self._loop
+        sequences = loop.run(self._logits_after_a_change)
+        if not loop.outputs:
+            return sequences
+        classes, beams = sys.modules[self._method.__module__], loop.decoding.beams
+        scores, logits, hidden_states = map(loop.outputs.get, ("scores", "logits", "hidden_states"))
+        # By position, as the cache's name varies.
+        rest = (None, hidden_states, self._cache_from(loop.outputs["cache"]))
+        if beams is None:
+            return classes.GenerateDecoderOnlyOutput(sequences, scores, logits, *rest)
+        _, totals, rows = zip(*loop.hypotheses, strict=True)
+        width = sequences.shape[1] if beams.like_scorer else max(map(len, rows))
+        dtype = torch.int64 if beams.like_scorer else torch.int32
+        indices = sequences.new_tensor([each + [-1] * (width - len(each)) for each in rows], dtype=dtype)
+        sequence_scores = scores and sequences.new_tensor(totals, dtype=torch.float32)
+        traced = None if beams.like_scorer and not scores else indices
+        return classes.GenerateBeamDecoderOnlyOutput(sequences, sequence_scores, scores, logits, traced, *rest)
 
 
-def generate(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """What `model.generate` returns, from the engine where that computes the same."""
-    forward = override_of(getattr(model, "base_model", None))
-    if isinstance(forward, StackForward) and override_of(model) is None:
+def generate(model: Any, forward: StackForward, args: Sequence[Any], kwargs: dict[str, Any], describe: Describe) -> Any:
+    """What the `generate` of the model's class returns. `forward` is that of its stack."""
+    kind, blocks, decoded = type(model), forward.__self__, []
+    try:
+        around = (each for child in model.children() if child is not blocks for each in child.modules())
+        untouched.require_no_hooks([model, *around])
+        if given := [name for name in (*CACHE_NAMES, "position_ids") if kwargs.get(name) is not None]:
+            raise UnsupportedError(f"it was given {', '.join(given)}")
+    except UnsupportedError as reason:
+        forward.stats.count("generate", "stock", str(reason))
+        return kind.generate(model, *args, **kwargs)
+
+    def decode(name: str, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        decoded.append(name)
+        ids, scorer, *_ = *positional, None
+        # Before 4.41 there is a method for each way to decode, and it gets no config.
+        implied = {"beam_scorer": scorer} | (
+            {} if "generation_config" in keywords else {"do_sample": name == "_sample"}
+        )
         try:
-            with torch.no_grad():
-                loop = _plan(model, forward, args, kwargs)
+            ours = _Decode(model, forward, describe, name, ids, implied | keywords)
         except UnsupportedError as reason:
             forward.stats.count("generate", "stock", str(reason))
         else:
             forward.stats.count("generate", "opsmith")
-            return loop.run(forward.stats)
-    return model.generate(*args, **kwargs)
+            return ours.run()
+        return getattr(kind, name)(model, *positional, **keywords)
+
+    stand_in = object.__new__(_stand_in_class(kind))
+    object.__setattr__(stand_in, "__dict__", vars(model))
+    object.__setattr__(stand_in, "_opsmith_decode", decode)
+    result = kind.generate(stand_in, *args, **kwargs)
+    if not decoded:
+        forward.stats.count("generate", "stock", "its way of decoding is not greedy search, sampling or beam search")
+    return result
+
+
+def _forward_in(model: Any) -> StackForward | None:
+    """That of the stack, if the model is a family's own language model."""
+    forward = override_of(getattr(model, "base_model", None))
+    return forward if isinstance(forward, StackForward) and isinstance(model, forward.family.generator_class) else None
+
+
+class ModelGenerate(Override):
+    method = "generate"
+    label = "generate"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.__self__
+        forward = _forward_in(model)
+        if not self.active or forward is None:
+            return self.stock(*args, **kwargs)
+
+        def describe(ids: Tensor, embeddings: Tensor | None, mask: Tensor | None) -> tuple[Ends, Prompts]:
+            if embeddings is not None and ids.shape[1:] not in ((0,), embeddings.shape[1:2]):
+                raise UnsupportedError("its token ids and embeddings differ in length")
+            tables = [parts.table(table) for table in forward.family.tables(forward.__self__)]
+            head = parts.projection(model.lm_head, nn.Linear, transposed=False)
+            require_shipped(model.lm_head)
+            return Ends(tables, None, head), Prompts(ids, embeddings, mask)
+
+        return generate(model, forward, args, kwargs, describe)
+
+
+def accelerate_generate(model: nn.Module) -> None:
+    """Does nothing unless `model` is a family's own language model."""
+    if isinstance(model, transformers.GenerationMixin) and _forward_in(model) and not has_own_method(model, "generate"):
+        ModelGenerate.on(model)

@@ -41,13 +41,13 @@ class Runner:
         self, x: Tensor, kv_cache: KvCache, mask: Masks, rotation: Rotation | None, *, wants_block_inputs: bool
     ) -> Result:
         """Runs `x`, [sequences, queries, width], as the last positions of `kv_cache`. Call it without autograd."""
-        hidden = x.new_empty(x.shape, dtype=self._output_dtype(x))
+        hidden = x.new_empty(x.shape, dtype=self.output_dtype(x))
         together = x.new_empty((len(self.stack.windows), *x.shape)) if wants_block_inputs else None
         self._stats.count("blocks", self.stack.step(x, kv_cache, mask, hidden, together, rotation))
         # One launch copies them all.
         return Result(hidden, () if together is None else torch._foreach_mul(together.unbind(), 1))
 
-    def _output_dtype(self, x: Tensor) -> torch.dtype:
+    def output_dtype(self, x: Tensor) -> torch.dtype:
         norm = self._final_norm
         if norm.bias is None:
             return torch.promote_types(norm.weight.dtype, x.dtype)

@@ -48,6 +48,7 @@ class Stack:
             bind_norm(op, description.final_norm),
         )
         self._workspaces: dict[int, Tensor] = {}
+        self.language_model: Any = None  # engine_model's
 
     def rotation(self, x: Tensor, past: int, positions: Tensor | None = None) -> Rotation | None:
         """None unless the model has RoPE. Without `positions`, they follow `past` others."""

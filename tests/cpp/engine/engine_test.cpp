@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <random>
 #include <thread>
@@ -62,6 +63,7 @@ struct ScarceMemory : runtime::Allocator {
   runtime::Buffer allocate(size_t bytes) override {
     if (bytes > largest_buffer) throw runtime::CallError(OPSMITH_OUT_OF_MEMORY, "no room for a buffer");
     ++allocations;
+    on_allocate();
     return system->allocate(bytes);
   }
   runtime::Buffer allocate_host(size_t bytes) override { return allocate(bytes); }
@@ -74,6 +76,7 @@ struct ScarceMemory : runtime::Allocator {
   size_t largest_buffer = SIZE_MAX;
   size_t largest_arena = SIZE_MAX;
   int64_t allocations = 0;
+  std::function<void()> on_allocate = [] {};
 };
 
 struct Sample {
@@ -84,36 +87,29 @@ struct Sample {
   bool operator==(const Sample&) const = default;
 };
 
-float noise_at(int64_t draw, int64_t row) { return static_cast<float>(100 * draw + row); }
-
 // What the model gives one sample alone, with no pages, steps or batch.
-Sample alone(const Request& request, int32_t index, int64_t window = 0, bool noisy = false) {
+Sample alone(const Request& request, int32_t index, int64_t window = 0) {
   const SamplingParams& params = request.params;
   Tokens tokens = request.tokens;
   for (size_t at = 1; at < request.embeddings.size(); at += 2)
     tokens.push_back(static_cast<int>(request.embeddings[at]));
   const int64_t prompt = std::ssize(tokens);
   uint64_t seen = 0;
-  for (const Tokens& list : {request.tokens, request.also_penalized}) {
-    for (const int32_t token : list) seen |= uint64_t{1} << token;
-  }
+  for (const int32_t token : request.tokens) seen |= uint64_t{1} << token;
   const auto stops = [&](int32_t token) { return std::ranges::count(params.stop_token_ids, token) > 0; };
 
   Sample sample;
   std::vector<uint64_t> keys;
   for (int64_t at = 0; sample.finish == Finish::kNone; ++at) {
-    const int64_t length = request.first_position + std::max(at + 1, prompt);
-    uint64_t key = mix(mix(tokens[at], request.first_position + at), length < kRopeScalesFrom ? 0 : length);
+    const int64_t length = std::max(at + 1, prompt);
+    uint64_t key = mix(mix(tokens[at], at), length < kRopeScalesFrom ? 0 : length);
     for (int64_t before = 0; before < at; ++before) {
       if (window == 0 || at - before < window) key = key * 31 + keys[before];
     }
     keys.push_back(key);
     const int64_t draw = at + 1 - prompt;
     if (draw < 0) continue;
-    if (params.temperature > 0) {
-      key = noisy ? mix(key, std::bit_cast<uint32_t>(noise_at(draw, request.noise_row + index)))
-                  : mix(mix(key, *params.seed + 0x9e3779b97f4a7c15 * index), draw);
-    }
+    if (params.temperature > 0) key = mix(mix(key, *params.seed + 0x9e3779b97f4a7c15 * index), draw);
     auto token = static_cast<int32_t>(mix(key, params.repetition_penalty == 1 ? 0 : seen) % kVocabulary);
     while (draw < params.min_tokens && (token == kEos || stops(token))) token = (token + 1) % kVocabulary;
     tokens.push_back(token);
@@ -142,8 +138,6 @@ std::vector<Request> random_requests(uint32_t seed, size_t count) {
         request.embeddings.insert(request.embeddings.end(), {0, static_cast<float>(token)});
       }
     }
-    if (below(6) == 0) request.first_position = -below(5);
-    if (below(3) == 0) request.also_penalized = {below(kVocabulary)};
     request.params = {.temperature = below(3) / 2.0,
                       .repetition_penalty = 1.0 + below(2),
                       .n = 1 + below(5) / 2,
@@ -183,11 +177,11 @@ class Engines : public testing::TestWithParam<bool> {
 
   Sample generate(const Request& request) { return finish(engine_->add({request}), 1).begin()->second; }
 
-  void expect_as_alone(const std::vector<Request>& requests, bool noisy = false) {
+  void expect_as_alone(const std::vector<Request>& requests) {
     Samples expected;
     for (RequestId id = 0; id < std::ssize(requests); ++id) {
       for (int32_t index = 0; index < requests[id].params.n; ++index) {
-        expected[{id, index}] = alone(requests[id], index, window_, noisy);
+        expected[{id, index}] = alone(requests[id], index, window_);
       }
     }
     EXPECT_TRUE(finish(engine_->add(requests), std::ssize(expected)) == expected);
@@ -320,12 +314,10 @@ TEST_P(Engines, TheModelsLengthCapsMaxTokens) {
 
 TEST_P(Engines, InvalidScoresFailOnlyTheirSample) {
   start();
-  Request tolerant = greedy({kNanToken});
-  tolerant.allows_invalid_scores = true;
-  Samples samples = finish(engine_->add({greedy({kNanToken}), tolerant}), 2);
+  Samples samples = finish(engine_->add({greedy({kNanToken}), greedy({1})}), 2);
   EXPECT_EQ((samples[{0, 0}].finish), Finish::kFailed);
   EXPECT_NE((samples[{0, 0}].error.find("not finite")), std::string::npos);
-  EXPECT_TRUE((samples[{1, 0}]) == alone(tolerant, 0));
+  EXPECT_TRUE((samples[{1, 0}]) == alone(greedy({1}), 0));
 }
 
 TEST_P(Engines, InvalidScoresDoNotSpreadThroughASharedPrefix) {
@@ -394,35 +386,12 @@ TEST_P(Engines, MemoryStaysFlatOverManyRequests) {
   EXPECT_EQ(memory_->allocations, allocations);
 }
 
-TEST_P(Engines, InLockstepEachDrawServesEveryRow) {
-  std::vector<Request> requests = random_requests(3, 6);
-  int64_t rows = 0;
-  for (Request& request : requests) request.noise_row = std::exchange(rows, rows + request.params.n);
-  std::vector<float> noise(rows * kVocabulary);
-  std::vector<int64_t> draws;
-  bool interrupts = true;
-  const auto draw_noise = [&](int64_t draw) {
-    if (interrupts) throw std::logic_error("interrupted");
-    draws.push_back(draw);
-    for (int64_t row = 0; row < rows; ++row) noise[row * kVocabulary] = noise_at(draw, row);
-    return noise.data();
-  };
-  start({.max_step_tokens = 5, .noise = draw_noise, .noise_rows = rows, .lockstep = true});
-  const std::vector<RequestId> ids = engine_->add({greedy({1})});
-  EXPECT_THROW(engine_->next(ids, {}), std::logic_error);
-  engine_->abort(ids[0]);
-  interrupts = false;
-  expect_as_alone(requests, true);
-  EXPECT_EQ(std::ssize(draws) - std::ranges::count(draws, 0), draws.back());
-}
-
 #ifndef _WIN32
 TEST_P(Engines, AChildForkedDuringAStepStartsAfresh) {
-  const float noise[kVocabulary] = {};
   std::vector<RequestId> ids;
   pid_t child = -1;
-  const auto fork_once = [&](int64_t) {
-    if (child != -1) return noise;
+  memory_->on_allocate = [&] {
+    if (child != -1) return;
     child = fork();
     if (child == 0) {
       EXPECT_THROW(engine_->next(ids, {}), Error);
@@ -430,9 +399,8 @@ TEST_P(Engines, AChildForkedDuringAStepStartsAfresh) {
       expect_as_alone({greedy({4, 5})});
       _exit(HasFailure() ? 1 : 0);
     }
-    return noise;
   };
-  start({.noise = fork_once, .noise_rows = 1, .lockstep = true});
+  start();
   ids = engine_->add({greedy({1})});
   EXPECT_TRUE(finish(ids, 1).begin()->second == alone(greedy({1}), 0));
   int status = -1;

@@ -47,10 +47,7 @@ int32_t size(const OpsmithContext* /*context*/, const OpsmithValue* arguments, i
 
 void sample(const Arguments& sampling, int64_t row, uint64_t key, bool invalid) {
   const auto& [settings, streams, noise, starts, marks, previous, stable, scratch, picks, top, logprobs] = sampling;
-  if (settings.at<double>(row) > 0) {
-    key = noise.data ? mix(key, std::bit_cast<uint32_t>(noise.at<float>(streams.at<int64_t>(row))))
-                     : mix(mix(key, streams.at<int64_t>(row)), streams.at<int64_t>(row, 1));
-  }
+  if (settings.at<double>(row) > 0) key = mix(mix(key, streams.at<int64_t>(row)), streams.at<int64_t>(row, 1));
   const auto marked = [&](int64_t list) {
     uint64_t set = 0;
     for (int32_t at = marks.data ? starts.at(list) : 0; marks.data && at < starts.at(list + 1); ++at) {

@@ -76,7 +76,7 @@ struct Simulation {
   Step turn() {
     Step step = scheduler.schedule(budget);
     EXPECT_TRUE(step.out_of_pages.empty());
-    EXPECT_TRUE(options.lockstep || (step.tokens <= budget && scheduler.running() <= options.max_sequences));
+    EXPECT_TRUE(step.tokens <= budget && scheduler.running() <= options.max_sequences);
     std::vector<int32_t> sampled;
     for (int64_t index = 0; index < std::ssize(step.chunks); ++index) {
       const Chunk& chunk = step.chunks[index];
@@ -145,20 +145,6 @@ TEST(Scheduler, AWindowBoundsThePages) {
   run.scheduler.add(samples_of(0, std::vector(50, 5), 200));
   EXPECT_EQ(run.finish(), 249);
   EXPECT_EQ(run.pool.size(), 3);
-}
-
-TEST(Scheduler, InLockstepAllDecodeTogetherOnceEveryPromptIsDone) {
-  Simulation run(100, {.max_sequences = 1, .lockstep = true}, 2, true);
-  for (int32_t id = 0; id < 3; ++id) run.scheduler.add(samples_of(id, std::vector(3 + id * 2, id), 3, 2));
-  for (int64_t first_tokens = 0; first_tokens < 6;) {
-    for (const Chunk& chunk : run.turn().chunks) {
-      ASSERT_LT(chunk.start, chunk.sequence->prompt_length);
-      first_tokens += chunk.samples ? 1 : 0;
-    }
-  }
-  EXPECT_EQ(run.turn().decodes, 6);
-  EXPECT_EQ(run.turn().decodes, 6);
-  EXPECT_EQ(run.finish(), 0);
 }
 
 TEST(Scheduler, ALongRequestEndsThoughShortOnesKeepComing) {

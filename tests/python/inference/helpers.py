@@ -268,3 +268,9 @@ def generate(generator, *inputs, **options):
     """Calls a model's or an engine's `generate` from a fixed seed."""
     torch.manual_seed(0)
     return generator.generate(*inputs, **options)
+
+
+def generate_in_stock_loop(model, *inputs, **options):
+    """The same in transformers' loop, which calls the model's `forward`."""
+    torch.manual_seed(0)
+    return type(model).generate(model, *inputs, **options)

@@ -86,7 +86,7 @@ def test_stats_count_each_path_and_reason(pair, device):
     assert pair.engine.stats() == {"blocks": {}, "head": {}, "generate": {}, "fallbacks": {}}
     step(pair.fast, tokens(2, 70, device))
     pair.engine.generate(tokens(2, 3, device), max_new_tokens=3)
-    pair.engine.generate(tokens(2, 3, device), max_new_tokens=2, no_repeat_ngram_size=2)
+    pair.engine.generate(tokens(2, 3, device), max_new_tokens=2, token_type_ids=tokens(2, 3, device))
     with falls_back_once("training"):
         for _ in range(2):
             pair.fast.train()(tokens(1, 2, device))
@@ -96,7 +96,7 @@ def test_stats_count_each_path_and_reason(pair, device):
         "generate": {"opsmith": 1, "stock": 1},
         "fallbacks": {
             "blocks": {"it is in training mode": 2},
-            "generate": {"it was given no_repeat_ngram_size": 1},
+            "generate": {"it was given token_type_ids": 1},
         },
     }
 

@@ -1,5 +1,6 @@
-"""`engine.generate` takes and returns what `model.generate` does."""
+"""`generate` on the C++ engine takes and returns what transformers' does."""
 
+import itertools
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -10,13 +11,14 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation.streamers import BaseStreamer
 
 import opsmith
-from opsmith.inference.engine_loop import Loop
+from opsmith.inference import engine_model
 
 from .families import SHAPED_LIKE_LLAMA, TRANSFORMERS, VOCABULARY, also_for, for_families
 from .helpers import (
     accelerate,
     assert_close,
     generate,
+    generate_in_stock_loop,
     in_our_loop,
     left_padded,
     needs_transformers,
@@ -63,9 +65,7 @@ def transcript(generator, kind, *inputs, **options):
 
 
 def test_the_default_length(pair, device):
-    """It differs between versions, so the model's own loop decides."""
-    ids = tokens(2, 5, device)
-    assert_close(generate(pair.engine, ids), generate(pair.stock, ids))
+    assert_own_loop_agrees(pair, tokens(2, 5, device))
 
 
 @pytest.mark.parametrize("options", [{"max_new_tokens": 1}, {"max_new_tokens": 70}, {"max_length": 11}], ids=describe)
@@ -203,6 +203,9 @@ def test_greedy_with_a_repetition_penalty(pair, device, penalty):
         {"top_p": 0.7, "top_k": 0},
         {"top_p": 1e-6},
         {"repetition_penalty": 1.8},
+        pytest.param({"top_k": 0, "top_p": 0.7, "min_p": 0.2}, marks=needs_transformers("4.41", "min_p")),
+        {"suppress_tokens": list(range(100)), "begin_suppress_tokens": list(range(100, 200))},
+        {"num_return_sequences": 3},
         XTTS_SAMPLING,
     ],
     ids=describe,
@@ -222,12 +225,12 @@ def test_top_p_cuts_equal_scores_where_stock_does(device, top_k):
 
 
 @for_families("Llama")
-def test_in_bfloat16_the_cpu_draws_the_tokens_of_the_models_own_generate(family):
+def test_in_bfloat16_the_cpu_draws_the_tokens_of_transformers_loop(family):
     model = tiny_model("cpu", family=family, vocab_size=20000, num_hidden_layers=1)
     engine = opsmith.init_inference(model, torch.bfloat16)
     ids, options = tokens(8, 1, "cpu"), {"do_sample": True, "temperature": 0.5, "max_new_tokens": 40}
     with in_our_loop(engine):
-        assert_close(generate(engine, ids, **options), generate(model, ids, **options))
+        assert_close(generate(engine, ids, **options), generate_in_stock_loop(model, ids, **options))
 
 
 def test_sampling_from_gpt2s_vocabulary(device):
@@ -277,7 +280,7 @@ def test_a_streamer_sees_what_it_sees_from_stock(pair, device, rows):
     expected = transcript(pair.stock, BaseStreamer, ids, **options)
     with in_our_loop(pair.engine):
         assert transcript(pair.engine, BaseStreamer, ids, **options) == expected
-    assert transcript(pair.engine, SimpleNamespace, ids, **options) == expected
+        assert transcript(pair.engine, SimpleNamespace, ids, **options) == expected
 
 
 def test_an_error_in_the_streamer_leaves_the_engine_usable(pair, device):
@@ -287,32 +290,36 @@ def test_an_error_in_the_streamer_leaves_the_engine_usable(pair, device):
     assert_own_loop_agrees(pair, tokens(1, 5, device), max_new_tokens=8)
 
 
-def failing_once(error):
-    """The engine asks again for less when it gets no memory for a step."""
-    allocate, errors = Loop.allocate, [error]
+def failing(error, when):
+    allocate = engine_model._allocate
 
-    def fail_or_allocate(loop, size, on_host):
-        if on_host and errors:
-            raise errors.pop()
-        return allocate(loop, size, on_host)
+    def fail_or_allocate(device, lent, size, on_host):
+        if when():
+            raise error
+        return allocate(device, lent, size, on_host)
 
-    return mock.patch.object(Loop, "allocate", fail_or_allocate)
+    return mock.patch.object(engine_model, "_allocate", fail_or_allocate)
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
-def test_a_signals_error_is_not_taken_for_a_lack_of_memory(pair, device, error):
-    with failing_once(error), pytest.raises(error):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.cuda.OutOfMemoryError])
+def test_an_error_while_allocating_comes_out_as_it_is(pair, device, error):
+    calls = itertools.count()
+    with failing(error, lambda: next(calls) == 1), pytest.raises(error):
         pair.engine.generate(tokens(1, 5, device), max_new_tokens=8)
     assert_own_loop_agrees(pair, tokens(1, 5, device), max_new_tokens=8)
 
 
-def test_a_lack_of_memory_that_has_passed_is_forgotten(pair, device):
-    options = {"do_sample": True, "max_new_tokens": 8}
-    with failing_once(torch.cuda.OutOfMemoryError):
-        assert_own_loop_agrees(pair, tokens(1, 5, device), **options)
+def test_the_cache_does_without_room_to_spare(pair, device):
+    calls = itertools.count()
+    with failing(torch.cuda.OutOfMemoryError, lambda: next(calls) == 0):
+        assert_own_loop_agrees(pair, tokens(1, 5, device), do_sample=True, max_new_tokens=40)
+
+
+@pytest.mark.parametrize("beams", [1, pytest.param(2, marks=needs_transformers("4.41", "one method for beams"))])
+def test_scores_that_are_no_distribution(pair, device, beams):
     pair.fast.lm_head.weight[0] = torch.nan
-    with failing_once(torch.cuda.OutOfMemoryError), pytest.raises(RuntimeError, match="cannot sample"):
-        pair.engine.generate(tokens(1, 5, device), **options)
+    with pytest.raises(RuntimeError, match="cannot sample"):
+        pair.engine.generate(tokens(1, 5, device), do_sample=True, num_beams=beams, max_new_tokens=8)
 
 
 def test_keywords_override_a_generation_config_without_changing_it(pair, device):
@@ -355,11 +362,8 @@ class StopAtNineTokens(StoppingCriteria):
 @pytest.mark.parametrize(
     "options",
     [
-        {"num_beams": 3},
-        {"do_sample": True, "num_return_sequences": 3},
         {"do_sample": True, "typical_p": 0.3},
         {"no_repeat_ngram_size": 1},
-        {"suppress_tokens": list(range(150))},
         {"forced_eos_token_id": 3},
         {"use_cache": False},
         {"do_sample": True, "top_p": 1.5},
@@ -373,10 +377,9 @@ class StopAtNineTokens(StoppingCriteria):
     ],
     ids="-".join,
 )
-def test_other_options_give_the_models_result(pair, device, options):
+def test_other_options(pair, device, options):
     ids = tokens(1, 5, device)
-    options = {"max_new_tokens": 20, "pad_token_id": 0, **options}
-    assert_close(generate(pair.engine, ids, **options), generate(pair.stock, ids, **options))
+    assert_own_loop_agrees(pair, ids, **{"max_new_tokens": 20, "pad_token_id": 0, **options})
 
 
 @for_families("Llama")
@@ -390,13 +393,6 @@ def test_other_options_in_the_models_generation_config_count_too(pair, device):
     set_generation_defaults(pair, suppress_tokens=list(range(150)))
     ids = tokens(1, 5, device)
     assert_close(pair.engine.generate(ids, max_new_tokens=8), pair.stock.generate(ids, max_new_tokens=8))
-
-
-def test_return_dict_in_generate(pair, device):
-    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_scores": True}
-    actual, expected = (generator.generate(tokens(2, 5, device), **options) for generator in (pair.engine, pair.stock))
-    assert type(actual) is type(expected)
-    assert_close((actual.sequences, actual.scores), (expected.sequences, expected.scores))
 
 
 def test_no_prompt_starts_from_the_bos_token(pair):

@@ -1,10 +1,11 @@
-"""The model's own `generate` gives the stock tokens with every decoding strategy."""
+"""transformers' loop around the kernels gives the stock tokens with every decoding strategy."""
 
 import pytest
 import torch
 
 from .families import also_for, part_of
-from .helpers import CACHE, accelerate, generate, left_padded, needs_transformers, tiny_model, tokens
+from .helpers import CACHE, accelerate, left_padded, needs_transformers, tiny_model, tokens
+from .helpers import generate_in_stock_loop as generate
 
 
 @also_for("Llama", "Qwen3")

@@ -9,7 +9,7 @@ from opsmith.inference.patching.override import has_own_method, override_of
 from opsmith.inference.patching.provenance import Provenance
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     """transformers leaves hooks behind that only collect outputs for its own `forward`. They do not count."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
@@ -18,7 +18,7 @@ def _is_hooked(module: nn.Module) -> bool:
 def require_no_hooks(modules: Iterable[nn.Module]) -> None:
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         raise UnsupportedError("every module is hooked")
-    for module in filter(_is_hooked, modules):
+    for module in filter(is_hooked, modules):
         raise UnsupportedError(f"a {type(module).__name__} is hooked")
 
 

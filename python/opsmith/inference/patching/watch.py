@@ -19,7 +19,7 @@ def _tables_of(module: nn.Module, *, whole: bool) -> Iterator[Any]:
         yield from (vars(module), module._buffers)
 
 
-def _held_by(parameter: Tensor) -> Iterator[object]:
+def held_by(parameter: Tensor) -> Iterator[object]:
     yield parameter
     if isinstance(parameter, StoredWeight):
         yield from (vars(parameter), vars(parameter.store), *parameter.store.tensors())
@@ -58,7 +58,7 @@ class Watch:
             *(table for module in self._ropes for table in _tables_of(module, whole=False)),
             *settings,
             *(value for table in settings for value in table.values() if isinstance(value, dict | list)),
-            *(held for tensor in self._tensors for held in _held_by(tensor)),
+            *(held for tensor in self._tensors for held in held_by(tensor)),
         )
         # The fingerprint holds addresses, which no other object may take.
         self._pinned = [configs, *(each.copy() for each in self._objects if isinstance(each, dict | list))]

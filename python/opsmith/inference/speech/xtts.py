@@ -1,6 +1,6 @@
 """XTTS's wrapper on the C++ engine. On a GPU, transformers' loop takes three times as long as its step."""
 
-import ctypes
+import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from opsmith.inference import generation
-from opsmith.inference.description import Projection, UnsupportedError
-from opsmith.inference.engine_loop import Ends, Loop, Prompt
+from opsmith.inference.description import UnsupportedError
+from opsmith.inference.engine_loop import Ends
 from opsmith.inference.families import parts
+from opsmith.inference.generation_options import Prompts
 from opsmith.inference.patching.forward import StackForward
 from opsmith.inference.patching.override import Override, has_own_method, override_of
 
@@ -46,35 +47,24 @@ class _BeforeTheBlocks:
         raise UnsupportedError("its wrapper does not run the blocks")
 
 
-def _plan(wrapper: Any, forward: StackForward, args: Any, kwargs: dict[str, Any]) -> Loop:
-    options = generation.options_for(wrapper, forward, args, kwargs)
-    stack = generation.stack_for(wrapper, forward, options)
+def _describe(wrapper: Any, ids: Tensor, embeddings: Tensor | None, mask: Tensor | None) -> tuple[Ends, Prompts]:
     head = parts.require_class(wrapper.lm_head, nn.Sequential)
-    if options.mask is not None or len(head) != 2:
-        raise UnsupportedError("its prompts are padded, or its head is not a norm and a Linear")
+    if embeddings is not None or (mask is not None and not mask.all()) or len(head) != 2:
+        raise UnsupportedError("its prompts are padded or embedded, or its head is not a norm and a Linear")
     generation.require_shipped(*head.modules(), wrapper.embeddings, *wrapper.pos_embedding.modules())
-    prompt = options.prompt.to(stack.device)
-    length, embedder = prompt.shape[1], _BeforeTheBlocks(wrapper)
-
-    # The first new code has position 0 of this table, and the prompt's negative positions add nothing.
     codes, positions = parts.table(wrapper.embeddings), parts.table(wrapper.pos_embedding.emb)
-    later = nn.Parameter(positions.weight.data[length - wrapper.cached_prefix_emb.shape[1] :], requires_grad=False)
-    last = len(later) - 1
+    prompt, length, embedder = ids.to(codes.weight.device), ids.shape[1], _BeforeTheBlocks(wrapper)
+    next_position = length - wrapper.cached_prefix_emb.shape[1]
+    last = len(positions.weight) - 1 - next_position
     if last < 0 or not torch.equal(
-        embedder.embed(prompt[:1, -1:], length + last)[0, 0], codes.weight[prompt[0, -1]] + later[last]
+        embedder.embed(prompt[:1, -1:], length + last)[0, 0], codes.weight[prompt[0, -1]] + positions.weight[-1]
     ):
         raise UnsupportedError("its wrapper gives a code another position than XTTS's does")
-    if wrapper.transformer.wpe(torch.arange(2, device=stack.device)[None]).any():
+    if wrapper.transformer.wpe(torch.arange(2, device=prompt.device)[None]).any():
         raise UnsupportedError("its blocks add positions of their own")
 
-    embeddings = embedder.embed(prompt, 0).to("cpu", torch.float32).contiguous()
-    prompts = [
-        Prompt((), ctypes.string_at(row.data_ptr(), row.nbytes), -length, ids)
-        for row, ids in zip(embeddings, prompt.tolist(), strict=True)
-    ]
-    tables = [codes, Projection(later, None, transposed=False)]
-    ends = Ends(tables, parts.layer_norm(head[0]), parts.projection(head[1], nn.Linear, transposed=False))
-    return Loop(stack, ends, options, prompts)
+    ends = Ends([codes, positions], parts.layer_norm(head[0]), parts.projection(head[1], nn.Linear, transposed=False))
+    return ends, Prompts(ids, embedder.embed(prompt, 0), next_position=next_position)
 
 
 class XttsGenerate(Override):
@@ -86,16 +76,7 @@ class XttsGenerate(Override):
         forward = override_of(wrapper.transformer)
         if not self.active or not isinstance(forward, StackForward):
             return self.stock(*args, **kwargs)
-        # TTS 0.22 passes input_tokens=None, which nothing reads.
-        settings = {name: value for name, value in kwargs.items() if name != "input_tokens" or value is not None}
-        try:
-            with torch.no_grad():
-                loop = _plan(wrapper, forward, args, settings)
-        except UnsupportedError as reason:
-            self.stats.count("generate", "stock", str(reason))
-            return self.stock(*args, **kwargs)
-        self.stats.count("generate", "opsmith")
-        return loop.run(forward.stats)
+        return generation.generate(wrapper, forward, args, kwargs, functools.partial(_describe, wrapper))
 
 
 def accelerate_generate(module: nn.Module) -> None:

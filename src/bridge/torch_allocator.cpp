@@ -1,0 +1,57 @@
+#include "bridge/torch_allocator.hpp"
+
+#include <utility>
+
+namespace opsmith::bridge {
+namespace {
+
+// For a scope, whether or not the thread has it already.
+class HeldGil {
+ public:
+  HeldGil() = default;
+  HeldGil(const HeldGil&) = delete;
+  HeldGil& operator=(const HeldGil&) = delete;
+  ~HeldGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = PyGILState_Ensure();
+};
+
+// Clears it.
+Ref pending_exception() {
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Py_DecRef(type);
+  Py_DecRef(traceback);
+  return Ref::take(value);
+}
+
+}  // namespace
+
+runtime::Buffer TorchAllocator::buffer(size_t bytes, PyObject* on_host) {
+  const HeldGil gil;
+  PyObject* result = PyObject_CallFunction(allocate_.get(), "KO", static_cast<unsigned long long>(bytes), on_host);
+  // A signal's handler may raise anything.
+  if (result == nullptr && PyErr_ExceptionMatches(PyExc_RuntimeError) != 0) {
+    kept_ = pending_exception();
+    throw runtime::CallError(OPSMITH_OUT_OF_MEMORY, "torch has no more memory");
+  }
+  Ref pair = Ref::take(result);
+  auto* start = static_cast<std::byte*>(to_pointer(PyTuple_GetItem(pair.get(), 1)));
+  return {start, [owner = pair.release()](std::byte* /*start*/) {
+            const HeldGil held;
+            Py_DecRef(owner);
+          }};
+}
+
+void TorchAllocator::raise_kept() {
+  const Ref error = std::exchange(kept_, {});
+  if (!error) return;
+  PyErr_SetObject(Ref::take(PyObject_Type(error.get())).get(), error.get());
+  throw PythonError();
+}
+
+}  // namespace opsmith::bridge
