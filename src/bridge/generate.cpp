@@ -15,10 +15,10 @@
 namespace opsmith::bridge {
 namespace {
 
-struct Memory {
+struct LentMemory {
   static constexpr const char* kCapsuleName = "opsmith.generation_memory";
 
-  Memory(PyObject* allocate, OpsmithDevice device)
+  LentMemory(PyObject* allocate, OpsmithDevice device)
       : allocator(std::make_shared<TorchAllocator>(Ref::share(allocate))), buffers(allocator, device) {}
 
   std::shared_ptr<TorchAllocator> allocator;
@@ -31,7 +31,7 @@ class Running {
 
   Running(const ModuleState& state, PyObject* model, PyObject* plan, PyObject* memory)
       : kept_(Ref::take(PyTuple_Pack(3, model, plan, memory))),
-        memory_(open_capsule<Memory>(memory)),
+        memory_(open_capsule<LentMemory>(memory)),
         generation_(std::in_place, to_model(state, model), to_plan(plan), memory_.buffers) {}
 
   engine::Generation& generation() {
@@ -61,7 +61,7 @@ class Running {
 
  private:
   Ref kept_;
-  Memory& memory_;
+  LentMemory& memory_;
   std::optional<engine::Generation> generation_;
 };
 
@@ -78,7 +78,7 @@ Ref generation_memory(PyObject* /*module*/, PyObject* arguments) {
   PyObject* allocate = nullptr;
   const char* device = nullptr;
   if (PyArg_ParseTuple(arguments, "Os", &allocate, &device) == 0) throw PythonError();
-  return make_capsule(std::make_unique<Memory>(allocate, runtime::parse_device(device)));
+  return make_capsule(std::make_unique<LentMemory>(allocate, runtime::parse_device(device)));
 }
 
 Ref start_generation(ModuleState& state, PyObject* arguments) {
