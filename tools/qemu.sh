@@ -1,4 +1,4 @@
-# Runs the kernel tests on this x86-64 processor, on an emulated one without AVX2, and on an emulated Arm.
+# Runs the kernel tests on this x86-64 processor, on an emulated one without AVX2, and on emulated Arms with and without sdot.
 
 readonly QEMU_WORK=$PWD/build/qemu ARM=aarch64-linux-gnu
 
@@ -30,4 +30,6 @@ run_qemu() {
   build_arm_kernels_test
   libraries=$(CXX=$ARM-g++ cpu_libraries "$QEMU_WORK/cache" linux-aarch64)
   test_kernels aarch64 neon "$libraries" qemu-aarch64 -cpu cortex-a72 -L /usr/$ARM "$QEMU_WORK/arm/$KERNELS_TEST"
+  test_kernels "aarch64 with sdot" neon "$libraries" qemu-aarch64 -cpu cortex-a76 -L /usr/$ARM \
+    "$QEMU_WORK/arm/$KERNELS_TEST" --gtest_filter='*CodedProducts*'
 }

@@ -1,4 +1,4 @@
-// Turns quantized weights into vectors of floats. For kernels.cpp only.
+// Turns quantized weights into vectors of floats: with AVX2 or AVX-512, only the small floats. For kernels.cpp only.
 #pragma once
 
 #include "common/simd.hpp"
@@ -72,33 +72,15 @@ OPSMITH_INLINE __m256i as_float16(const uint8_t* run, int64_t first) {
 
 template <Coding Codes>
 OPSMITH_INLINE Vector decode(const uint8_t* run, int64_t index) {
-  if constexpr (Codes == Coding::kInt8) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_16_bytes(run + index * 16)));
-  } else if constexpr (Codes == Coding::kInt4) {
-    const __m512i words = _mm512_mask_blend_epi32(0xff00, _mm512_set1_epi32(word_at(run + index * 8)),
-                                                  _mm512_set1_epi32(word_at(run + index * 8 + 4)));
-    const __m512i shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
-    const Vector values = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
-    return _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), values);
-  } else {
-    return _mm512_cvtph_ps(as_float16<Codes>(run, index * 16));
-  }
+  return _mm512_cvtph_ps(as_float16<Codes>(run, index * 16));
 }
 
 #elif defined(OPSMITH_SIMD_AVX2)
 
 template <Coding Codes>
 OPSMITH_INLINE Vector decode(const uint8_t* run, int64_t index) {
-  if constexpr (Codes == Coding::kInt8) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(run + index * 8))));
-  } else if constexpr (Codes == Coding::kInt4) {
-    const __m256i shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
-    const __m256i tops = _mm256_sllv_epi32(_mm256_set1_epi32(word_at(run + index * 4)), shifts);
-    return _mm256_cvtepi32_ps(_mm256_srai_epi32(tops, 28));
-  } else {
-    const __m256i both = as_float16<Codes>(run, index / 2 * 16);
-    return _mm256_cvtph_ps(index % 2 == 0 ? _mm256_castsi256_si128(both) : _mm256_extracti128_si256(both, 1));
-  }
+  const __m256i both = as_float16<Codes>(run, index / 2 * 16);
+  return _mm256_cvtph_ps(index % 2 == 0 ? _mm256_castsi256_si128(both) : _mm256_extracti128_si256(both, 1));
 }
 
 #elif defined(OPSMITH_SIMD_NEON)

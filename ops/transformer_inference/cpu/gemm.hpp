@@ -32,7 +32,7 @@ OPSMITH_INLINE int64_t depth_of(int64_t columns) {
 }
 
 template <class Unit>
-void pack_inputs(const float* x, const PackedInputs& inputs, int64_t group, int64_t chunk) {
+void pack_inputs(const Linear& /*linear*/, const float* x, const PackedInputs& inputs, int64_t group, int64_t chunk) {
   const float* rows[kLanes];
   for (int64_t lane = 0; lane < kLanes; ++lane) {
     const int64_t token = group * kLanes + lane;
@@ -40,6 +40,34 @@ void pack_inputs(const float* x, const PackedInputs& inputs, int64_t group, int6
   }
   const int64_t columns = inputs.columns_in(chunk);
   pack_group<Unit>(rows, columns, depth_of<Unit>(columns), inputs.at(group, chunk));
+}
+
+template <class Unit>
+int64_t group_words(const Linear& /*linear*/, int64_t chunk_columns) {
+  return chunk_columns / Unit::kWordColumns * kLanes;
+}
+
+// A unit for floats, with the function that packs a matrix's strips for it.
+template <class Unit>
+class FloatStrips : public Unit {
+ public:
+  FloatStrips(const Linear& linear, float* memory)
+      : linear_(linear), pack_(weight_packer<Unit>(linear)), strips_(memory) {}
+
+  void pack(const WeightBlock& block) { pack_(linear_, block, depth_of<Unit>(block.columns), strips_); }
+
+ private:
+  const Linear& linear_;
+  void (*pack_)(const Linear&, const WeightBlock&, int64_t, float*);
+  float* strips_;
+};
+
+// A strip times any number of groups.
+template <class Unit>
+void multiply_groups(const Unit& unit, MicroTile tile, int64_t groups, Prefetcher& upcoming) {
+  for (; groups >= 2; groups -= 2, tile.b += 2 * tile.b_stride, tile.c += 2 * tile.c_stride)
+    unit.template multiply<2>(tile, upcoming);
+  if (groups == 1) unit.template multiply<1>(tile, upcoming);
 }
 
 inline Prefetcher prefetcher_for(const Linear& linear, const WeightBlock& block, int64_t steps) {
@@ -72,7 +100,6 @@ inline void finish_group(const Product& job, const GemmTask& task, int64_t group
 template <class Unit>
 void multiply_block(const Product& job, const PackedInputs& inputs, const GemmTask& task) {
   const Linear& linear = job.linear;
-  const auto pack = weight_packer<Unit>(linear);
   const int64_t pack_rows = linear.column_major ? inference::kPackedRows : Unit::kStripRows;
   const int64_t packs = ceil_div(task.rows, pack_rows);
   const int64_t chunks = inputs.chunks();
@@ -89,12 +116,12 @@ void multiply_block(const Product& job, const PackedInputs& inputs, const GemmTa
   float* sums = task.scratch + inference::kPackedRows * kChunkWords;
   const int64_t computed_rows = round_up(task.rows, Unit::kStripRows);
   const int64_t group_sums = round_up(computed_rows, kLanes) * kLanes;
-  [[maybe_unused]] const Unit unit{};
+  Unit unit(linear, strips);
   WeightBlock next = block_at(0);
   for (int64_t index = 1; index <= packs * chunks; ++index) {
     const WeightBlock block = next;
     const int64_t depth = depth_of<Unit>(block.columns);
-    pack(linear, block, depth, strips);
+    unit.pack(block);
     Prefetcher upcoming;
     if (index < packs * chunks) {
       next = block_at(index);
@@ -104,9 +131,9 @@ void multiply_block(const Product& job, const PackedInputs& inputs, const GemmTa
     const float* groups = inputs.at(task.group, block.column / inputs.chunk_columns);
     for (int64_t row = 0; row < block.rows; row += Unit::kStripRows) {
       float* own = sums + (block.row - task.row + row) * kLanes;
-      multiply_groups<Unit>(
-          {strips + row * depth, groups, inputs.group_words, own, group_sums, depth, block.column > 0}, task.groups,
-          upcoming);
+      multiply_groups(unit,
+                      {strips + row * depth, groups, inputs.group_words, own, group_sums, depth, block.column > 0},
+                      task.groups, upcoming);
     }
   }
   for (int64_t group = 0; group < task.groups; ++group) {
@@ -121,17 +148,24 @@ void multiply_block(const Product& job, const PackedInputs& inputs, const GemmTa
 template <class Unit>
 constexpr GemmKernels gemm_on(int64_t min_tokens) {
   static_assert(inference::kPackedRows % Unit::kStripRows == 0 && inference::kPackedRows % kLanes == 0);
-  return {min_tokens,          kLanes, kGemmGroups, Unit::kStripRows, Unit::kWordColumns, pack_inputs<Unit>,
-          multiply_block<Unit>};
+  return {min_tokens,
+          kLanes,
+          kGemmGroups,
+          Unit::kStripRows,
+          Unit::kWordColumns,
+          kRun,
+          group_words<Unit>,
+          pack_inputs<Unit>,
+          multiply_block<FloatStrips<Unit>>};
 }
 
 inline const GemmKernels& gemm_kernels([[maybe_unused]] bool takes_bfloat16) {
   static constexpr GemmKernels kFma = gemm_on<FmaUnit>(13);
-#ifdef OPSMITH_HAS_BFLOAT16_UNITS
+#ifdef OPSMITH_HAS_AMX
   if (takes_bfloat16) {
     static constexpr GemmKernels kAmx = gemm_on<AmxUnit>(5);
     static constexpr GemmKernels kDot = gemm_on<Avx512Bf16Unit>(7);
-    static const GemmKernels& best = !Avx512Bf16Unit::is_present() ? kFma : AmxUnit::is_present() ? kAmx : kDot;
+    static const GemmKernels& best = !Avx512Bf16Unit::is_present() ? kFma : Tiles::are_present() ? kAmx : kDot;
     return best;
   }
 #endif

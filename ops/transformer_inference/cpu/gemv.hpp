@@ -10,11 +10,16 @@
 namespace opsmith::OPSMITH_ISA {
 
 using inference::kTileRows;
+using inference::RowSlice;
 
-// A few rows times a few tokens, with all the sums in registers.
-struct Tile {
+struct TileRows {
+  int64_t numbers[kTileRows];
   const uint8_t* weights[kTileRows];
   const float* scales[kTileRows];
+};
+
+// A few rows times a few tokens, with all the sums in registers.
+struct Tile : TileRows {
   const float* x;
   int64_t columns;
   int64_t group_runs;
@@ -23,14 +28,14 @@ struct Tile {
 };
 
 template <int64_t Bytes>
-OPSMITH_INLINE void fetch_ahead(const Tile& tile, int64_t offset) {
+OPSMITH_INLINE void fetch_ahead(const TileRows& tile, int64_t offset) {
   constexpr int64_t kAhead = 1024;
   for (const uint8_t* row : tile.weights) prefetch_all(row + offset + kAhead, Bytes);
 }
 
 template <class Run, int Tokens>
 OPSMITH_INLINE void add_run(Vector (&sums)[Tokens][kTileRows], const Tile& tile, int64_t run,
-                            const GroupScale* groups) {
+                            const GroupScale (&groups)[kTileRows]) {
   Run weights[kTileRows];
   for (int r = 0; r < kTileRows; ++r) weights[r].open(tile.weights[r] + run * Run::kBytes);
   OPSMITH_UNROLL
@@ -38,9 +43,7 @@ OPSMITH_INLINE void add_run(Vector (&sums)[Tokens][kTileRows], const Tile& tile,
     const float* x = tile.x + run * kRun + index * kLanes;
     OPSMITH_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
-      Vector weight = weights[r].vector(index);
-      if constexpr (Run::kCoding == Coding::kInt8 || Run::kCoding == Coding::kInt4)
-        weight = add(weight, splat(-groups[r].zero));
+      const Vector weight = groups[r].centred<Run::kCoding>(weights[r].vector(index));
       for (int t = 0; t < Tokens; ++t) sums[t][r] = multiply_add(weight, load(x + t * tile.columns), sums[t][r]);
     }
   }
@@ -54,16 +57,17 @@ void multiply_tile(const Tile& tile) {
   if constexpr (Run::kCoding == Coding::kFloats) {
     for (int64_t run = 0; run < runs; ++run) {
       fetch_ahead<Run::kBytes>(tile, run * Run::kBytes);
-      add_run<Run>(sums, tile, run, nullptr);
+      add_run<Run>(sums, tile, run, {});
     }
   } else {
+    const int64_t group_runs = is_integer(Run::kCoding) ? tile.group_runs : inference::kGroupColumns / kRun;
     for (int64_t group = 0, run = 0; run < runs; ++group) {
       fetch_ahead<inference::kGroupColumns / kRun * Run::kBytes>(tile, run * Run::kBytes);
       GroupScale groups[kTileRows];
       for (int r = 0; r < kTileRows; ++r)
         groups[r] = group_scale<Run::kCoding>(tile.scales[r][group], tile.zero_point_mask);
       Vector unscaled[Tokens][kTileRows] = {};
-      for (const int64_t end = smaller(run + tile.group_runs, runs); run < end; ++run)
+      for (const int64_t end = smaller(run + group_runs, runs); run < end; ++run)
         add_run<Run>(unscaled, tile, run, groups);
       for (int r = 0; r < kTileRows; ++r) {
         const Vector scale = splat(groups[r].scale);
@@ -115,25 +119,7 @@ struct Strip {
   int64_t tokens;
 };
 
-inline void multiply_strip(const Product& job, const Strip& strip) {
-  const Linear& linear = job.linear;
-  const auto multiply_runs = tile_multiplier(linear);
-  const int64_t row_bytes = linear.row_bytes();
-  const int64_t groups = linear.coded() ? linear.groups() : 0;
-  const float* x = job.x + strip.token * linear.columns;
-  float sums[kStripTiles][kStripTokens * kTileRows];
-  for (int64_t index = 0; index < strip.tiles; ++index) {
-    const auto row_of = [&](int stream) { return smaller(strip.row + index + stream * strip.spacing, strip.end - 1); };
-    Tile tile{{}, {}, x, linear.columns, linear.group_columns() / kRun, linear.zero_point_mask(), sums[index]};
-    for (int r = 0; r < kTileRows; ++r) {
-      tile.weights[r] = linear.weight.as<uint8_t>() + row_of(r) * row_bytes;
-      tile.scales[r] = linear.scales + row_of(r) * groups;
-      if (linear.coded()) prefetch(tile.scales[r] + 2 * groups + 32);
-    }
-    multiply_runs(tile, strip.tokens);
-    for (int r = 0; linear.columns % kRun != 0 && r < kTileRows; ++r)
-      add_last_columns(linear, row_of(r), x, strip.tokens, sums[index] + r);
-  }
+inline void finish_strip(const Product& job, const Strip& strip, const float (*sums)[kStripTokens * kTileRows]) {
   for (int64_t place = 0; place < strip.tokens * kTileRows; ++place) {
     const int64_t row = strip.row + place % kTileRows * strip.spacing;
     if (row >= strip.end) continue;
@@ -143,15 +129,48 @@ inline void multiply_strip(const Product& job, const Strip& strip) {
   }
 }
 
-// Memory is read as four long streams, one through each quarter of the range.
-inline void gemv(const Product& job, int64_t begin, int64_t end) {
-  const int64_t spacing = ceil_div<int64_t>(end - begin, kTileRows);
-  for (int64_t done = 0; done < spacing; done += kStripTiles) {
+// Makes a slice's outputs. multiply(rows, first token, tokens, sums) gives a tile's sums, as [tokens, kTileRows].
+template <class Multiply>
+OPSMITH_INLINE void for_each_tile(const Product& job, const RowSlice& slice, Multiply multiply) {
+  const Linear& linear = job.linear;
+  const int64_t row_bytes = linear.row_bytes();
+  const int64_t groups = linear.coded() ? linear.groups() : 0;
+  const int64_t spacing = ceil_div<int64_t>(slice.end - slice.begin, kTileRows);
+  const int64_t last = spacing * (slice.index + 1) / slice.count;
+  for (int64_t done = spacing * slice.index / slice.count; done < last; done += kStripTiles) {
     for (int64_t token = 0; token < job.tokens; token += kStripTokens) {
-      multiply_strip(job, {begin + done, spacing, end, smaller(kStripTiles, spacing - done), token,
-                           smaller(kStripTokens, job.tokens - token)});
+      const Strip strip{slice.begin + done,
+                        spacing,
+                        slice.end,
+                        smaller(kStripTiles, last - done),
+                        token,
+                        smaller(kStripTokens, job.tokens - token)};
+      float sums[kStripTiles][kStripTokens * kTileRows];
+      for (int64_t index = 0; index < strip.tiles; ++index) {
+        TileRows rows;
+        for (int r = 0; r < kTileRows; ++r) {
+          rows.numbers[r] = smaller(strip.row + index + r * spacing, strip.end - 1);
+          rows.weights[r] = linear.weight.as<uint8_t>() + rows.numbers[r] * row_bytes;
+          rows.scales[r] = linear.scales + rows.numbers[r] * groups;
+          prefetch_all(rows.scales[r] + groups + 48, groups);
+        }
+        multiply(rows, token, strip.tokens, sums[index]);
+      }
+      finish_strip(job, strip, sums);
     }
   }
+}
+
+inline void gemv(const Product& job, const RowSlice& slice) {
+  const Linear& linear = job.linear;
+  const auto multiply_runs = tile_multiplier(linear);
+  for_each_tile(job, slice, [&](const TileRows& rows, int64_t token, int64_t tokens, float* sums) {
+    const float* x = job.x + token * linear.columns;
+    Tile tile{rows, x, linear.columns, linear.group_columns() / kRun, linear.zero_point_mask(), sums};
+    multiply_runs(tile, tokens);
+    for (int r = 0; linear.columns % kRun != 0 && r < kTileRows; ++r)
+      add_last_columns(linear, rows.numbers[r], x, tokens, sums + r);
+  });
 }
 
 }  // namespace opsmith::OPSMITH_ISA

@@ -5,6 +5,7 @@
 #include "cpu/flash_attention.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/gemv.hpp"
+#include "cpu/integer_kernels.hpp"
 #include "cpu/kv_append.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/split_k.hpp"
@@ -13,7 +14,8 @@ namespace opsmith::OPSMITH_ISA {
 
 const inference::CpuKernels& inference_kernels() {
   static constexpr inference::CpuKernels kKernels{
-      gemv, multiply_split, reduce_splits, gemm_kernels, append, decode_attention, flash_attention, normalize, convert};
+      gemv,   multiply_split,   reduce_splits,   gemm_kernels, integer_kernels,
+      append, decode_attention, flash_attention, normalize,    convert};
   return kKernels;
 }
 

@@ -13,6 +13,15 @@ inline constexpr int kRun = 32;
 // A GEMV takes this many rows at a time.
 inline constexpr int kTileRows = 4;
 
+// A GEMV reads the rows [begin, end) as kTileRows streams, one through each quarter. This is part `index` of `count`
+// of every stream, so a thread that takes the slices in order finds each one's start prefetched.
+struct RowSlice {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t index = 0;
+  int64_t count = 1;
+};
+
 inline constexpr int64_t kMaxPartialTokens = 32;
 // Threads share out the rows of a column-major matrix in pieces of this many: whole tiles, and whole cache lines of
 // sums.
@@ -43,7 +52,7 @@ struct PackedInputs {
   int64_t tokens = 0;
   int64_t columns = 0;
   int64_t groups = 0;
-  int64_t chunk_columns = 0;  // whole runs
+  int64_t chunk_columns = 0;
   int64_t group_words = 0;
 
   OPSMITH_INLINE int64_t chunks() const { return ceil_div(columns, chunk_columns); }
@@ -72,8 +81,29 @@ struct GemmKernels {
   int64_t max_groups;  // of a task
   int64_t strip_rows;
   int64_t word_columns;
-  void (*pack_inputs)(const float* x, const PackedInputs& inputs, int64_t group, int64_t chunk);
+  int64_t chunk_unit;  // divides a chunk's columns
+  int64_t (*group_words)(const Linear& linear, int64_t chunk_columns);
+  void (*pack_inputs)(const Linear& linear, const float* x, const PackedInputs& inputs, int64_t group, int64_t chunk);
   void (*multiply)(const Product& job, const PackedInputs& inputs, const GemmTask& task);
+};
+
+// Integer kernels quantize their inputs in blocks, none of which crosses a group of the weights.
+inline constexpr int64_t kMaxBlockColumns = 64;
+
+OPSMITH_INLINE int64_t block_columns_of(const Linear& linear) {
+  return linear.group_columns() < kMaxBlockColumns ? linear.group_columns() : kMaxBlockColumns;
+}
+
+// Room for one token's quantized inputs, even if every block is refined. It is whole cache lines.
+OPSMITH_INLINE int64_t gemv_input_words(int64_t columns) {
+  return (ceil_div<int64_t>(columns, kGroupColumns) + 1) * (kGroupColumns + 16);
+}
+
+// Products of int4 or int8 weights by inputs that are quantized to int8.
+struct IntegerKernels {
+  void (*quantize)(const Linear& linear, const float* x, int64_t tokens, float* inputs);  // for the GEMV
+  void (*gemv)(const Product& job, const float* inputs, const RowSlice& slice);
+  GemmKernels gemm;
 };
 
 // The weights that one head has given to some keys add up to total * e^largest.
@@ -108,14 +138,16 @@ struct QueryTile {
 };
 
 struct CpuKernels {
-  // Rows [begin, end) of a product whose x is already normalised. A row's result does not depend on the range.
-  void (*gemv)(const Product& job, int64_t begin, int64_t end);
+  // Some rows of a product whose x is already normalised. A row's result does not depend on the slice.
+  void (*gemv)(const Product& job, const RowSlice& slice);
   // The same for column-major weights, in two passes over whole pieces: one split's sums, then their total and the
   // epilogue. With one split, the first pass does it all.
   void (*multiply_split)(const PartialProduct& job, int64_t split, int64_t begin, int64_t end);
   void (*reduce_splits)(const PartialProduct& job, int64_t begin, int64_t end);
   // The fastest GEMM of this processor. `takes_bfloat16` allows it to round both operands to that.
   const GemmKernels& (*gemm)(bool takes_bfloat16);
+  // Null if the processor has no integer dot products that beat floats.
+  const IntegerKernels* (*integers)();
   // Norms a new token's queries and keys and applies RoPE to them, and stores its keys and values.
   void (*append)(const Attention& job, const Batch& batch, int32_t token);
   void (*decode_attention)(const Attention& job, const Batch& batch, const Span& span);

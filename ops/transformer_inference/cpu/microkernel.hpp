@@ -119,12 +119,4 @@ struct FmaUnit {
   }
 };
 
-// A strip times any number of groups.
-template <class Unit>
-void multiply_groups(MicroTile tile, int64_t groups, Prefetcher& upcoming) {
-  for (; groups >= 2; groups -= 2, tile.b += 2 * tile.b_stride, tile.c += 2 * tile.c_stride)
-    Unit::template multiply<2>(tile, upcoming);
-  if (groups == 1) Unit::template multiply<1>(tile, upcoming);
-}
-
 }  // namespace opsmith::OPSMITH_ISA

@@ -73,7 +73,7 @@ void pack_row_major(const Linear& linear, const WeightBlock& block, int64_t /*de
         const GroupScale group =
             group_scale<Run::kCoding>(scales[run * kRun >> linear.group_shift], linear.zero_point_mask());
         store_run<Unit>(to, [&](int64_t vector) {
-          return times(add(weights.vector(vector), splat(-group.zero)), splat(group.scale));
+          return times(group.centred<Run::kCoding>(weights.vector(vector)), splat(group.scale));
         });
       } else if constexpr (Unit::kWordColumns == 2) {
         memcpy(to, bytes + run * Run::kBytes, Run::kBytes);

@@ -48,6 +48,29 @@ void run_tasks(const Context& context, int64_t tasks, int64_t threads, Body body
   });
 }
 
+// Gives each of `threads` threads a share of the work, in `slices` slices. A thread calls start(thread), and then
+// body(share, slice, thread) for its own slices in order. After that it helps with the others', so a slow core holds up
+// no other, while equal cores each stay with one stretch of memory.
+template <class Start, class Body>
+void run_shares(const Context& context, int64_t threads, int64_t slices, Start start, Body body) {
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> next = 1;
+  };
+  std::vector<Cursor> cursors(slices > 1 ? static_cast<size_t>(threads) : 0);
+  context.parallel_for(threads, 1, [&](int64_t thread, int64_t end) {
+    start(thread);
+    for (int64_t share = thread; share < end; ++share) body(share, 0, thread);
+    for (int64_t turn = 0; turn < std::ssize(cursors); ++turn) {
+      const int64_t share = (thread + turn) % threads;
+      std::atomic<int64_t>& next = cursors[static_cast<size_t>(share)].next;
+      while (next.load(std::memory_order_relaxed) < slices) {
+        const int64_t slice = next.fetch_add(1, std::memory_order_relaxed);
+        if (slice < slices) body(share, slice, thread);
+      }
+    }
+  });
+}
+
 // Floats that start a cache line. They are left uninitialised, so pages that no kernel touches take no memory.
 class Buffer {
  public:

@@ -24,11 +24,39 @@ void for_parts(const Projection& job, int64_t begin, int64_t end, Body body) {
   }
 }
 
-// Shares out `rows` rows of the job's row-major weights, in whole tiles.
-template <class Body>
-void for_rows(const Context& context, int64_t rows, const Projection& job, Body body) {
-  context.parallel_for(ceil_div<int64_t>(rows, kTileRows), grain_for(kTileRows * job.matrices.columns() * job.tokens),
-                       [&](int64_t begin, int64_t end) { body(begin * kTileRows, std::min(end * kTileRows, rows)); });
+// Where part `index` of `count` items starts, if they are cut evenly at multiples of `unit`.
+int64_t cut_at(int64_t index, int64_t parts, int64_t count, int64_t unit) {
+  return std::min(ceil_div(count, unit) * index / parts * unit, count);
+}
+
+// How a GEMV's rows are shared out. A slice takes a few microseconds to read.
+struct RowShares {
+  static constexpr int64_t kSliceBytes = 65536;
+  static constexpr int64_t kMaxSlices = 32;
+
+  RowShares(const Context& context, const Projection& job, int64_t row_count)
+      : rows(row_count),
+        threads(std::min(threads_for(context, rows * job.matrices.columns() * job.tokens),
+                         ceil_div<int64_t>(rows, kTileRows))),
+        slices(threads == 1 ? 1
+                            : std::clamp<int64_t>(rows * job.matrices.parts[0].row_bytes() / threads / kSliceBytes, 1,
+                                                  kMaxSlices)) {}
+
+  int64_t begin(int64_t share) const { return cut_at(share, threads, rows, kTileRows); }
+
+  int64_t rows;
+  int64_t threads;
+  int64_t slices;
+};
+
+// Calls start(thread) on each thread, and body(product, slice, thread) for each slice of the job's row-major weights.
+template <class Start, class Body>
+void for_slices(const Context& context, const Projection& job, const RowShares& shares, Start start, Body body) {
+  run_shares(context, shares.threads, shares.slices, start, [&](int64_t share, int64_t slice, int64_t thread) {
+    for_parts(job, shares.begin(share), shares.begin(share + 1), [&](const Product& part, int64_t begin, int64_t end) {
+      body(part, RowSlice{begin, end, slice, shares.slices}, thread);
+    });
+  });
 }
 
 bool has_column_major(const Matrices& matrices) {
@@ -37,35 +65,50 @@ bool has_column_major(const Matrices& matrices) {
 
 void run_gemv(const Context& context, const Projection& job) {
   const auto gemv = kernels_for(context).gemv;
+  const auto no_start = [](int64_t /*thread*/) {};
   if (!has_column_major(job.matrices)) {
-    return for_rows(context, job.matrices.outputs(), job,
-                    [&](int64_t begin, int64_t end) { for_parts(job, begin, end, gemv); });
+    return for_slices(context, job, {context, job, job.matrices.outputs()}, no_start,
+                      [&](const Product& part, const RowSlice& slice, int64_t /*thread*/) { gemv(part, slice); });
   }
   for (int index = 0; index < job.matrices.count; ++index) {
     const Product part = job.part(index);
     if (part.linear.column_major) {
       multiply_split_k(context, part);
     } else {
-      for_rows(context, part.linear.rows, job, [&](int64_t begin, int64_t end) { gemv(part, begin, end); });
+      const RowShares shares(context, job, part.linear.rows);
+      run_shares(context, shares.threads, shares.slices, no_start,
+                 [&](int64_t share, int64_t slice, int64_t /*thread*/) {
+                   gemv(part, {shares.begin(share), shares.begin(share + 1), slice, shares.slices});
+                 });
     }
   }
 }
 
-// Where part `index` of `count` items starts, if they are cut evenly at multiples of `unit`.
-int64_t cut_at(int64_t index, int64_t parts, int64_t count, int64_t unit) {
-  return std::min(ceil_div(count, unit) * index / parts * unit, count);
+// Each thread quantizes the inputs for itself, which is quicker than waiting for one to pass them round.
+void run_integer_gemv(const Context& context, const IntegerKernels& kernels, const Projection& job, Scratch& scratch) {
+  const RowShares shares(context, job, job.matrices.outputs());
+  const PerThread inputs(scratch.per_thread, shares.threads, job.tokens * gemv_input_words(job.matrices.columns()));
+  for_slices(
+      context, job, shares,
+      [&](int64_t thread) {
+        kernels.quantize(job.matrices.parts[0], job.x.as<float>(), job.tokens, inputs.of(thread));
+      },
+      [&](const Product& part, const RowSlice& slice, int64_t thread) {
+        kernels.gemv(part, inputs.of(thread), slice);
+      });
 }
 
 PackedInputs pack_inputs(const Context& context, const GemmKernels& gemm, const Projection& job, Buffer& memory) {
-  const int64_t columns = job.matrices.columns();
+  const Linear& linear = job.matrices.parts[0];
+  const int64_t columns = linear.columns;
   const int64_t chunks = ceil_div(columns, kChunkWords * gemm.word_columns);
-  const int64_t chunk_columns = ceil_div(columns, chunks * kRun) * kRun;
+  const int64_t chunk_columns = ceil_div(columns, chunks * gemm.chunk_unit) * gemm.chunk_unit;
   const int64_t groups = ceil_div(job.tokens, gemm.group_tokens);
-  const int64_t group_words = chunk_columns / gemm.word_columns * gemm.group_tokens;
+  const int64_t group_words = gemm.group_words(linear, chunk_columns);
   const PackedInputs inputs{
       memory.reserve(chunks * groups * group_words), job.tokens, columns, groups, chunk_columns, group_words};
   for_each(context, groups * chunks, 4 * group_words,
-           [&](int64_t index) { gemm.pack_inputs(job.x.as<float>(), inputs, index / chunks, index % chunks); });
+           [&](int64_t index) { gemm.pack_inputs(linear, job.x.as<float>(), inputs, index / chunks, index % chunks); });
   return inputs;
 }
 
@@ -77,9 +120,11 @@ void run_gemm(const Context& context, const GemmKernels& gemm, const Projection&
       has_column_major(job.matrices) ? kPackedRows / 2 / gemm.strip_rows * gemm.strip_rows : gemm.strip_rows;
   const int64_t units = ceil_div(rows, unit);
   const int64_t token_blocks = ceil_div(inputs.groups, gemm.max_groups);
-  // Blocks are as large as the cache allows, and as many as give every thread the same number.
+  // Blocks are as large as the cache allows, and as many as give every thread the same number. That is at least
+  // four if the blocks stay large, so that fast cores can take more than slow ones.
   const int64_t threads = threads_for(context, rows * inputs.columns * inputs.groups);
-  const int64_t rounds = ceil_div(ceil_div(units, kGemmRows / unit) * token_blocks, threads);
+  const int64_t spare_rounds = threads == 1 ? 1 : std::min<int64_t>(rows * token_blocks / threads / kPackedRows, 4);
+  const int64_t rounds = std::max(ceil_div(ceil_div(units, kGemmRows / unit) * token_blocks, threads), spare_rounds);
   const int64_t row_blocks = std::min(ceil_div(rounds * threads, token_blocks), units);
   const int64_t padded_rows = ceil_div(units, row_blocks) * unit + gemm.group_tokens;
   const int64_t sums = padded_rows * std::min(inputs.groups, gemm.max_groups) * gemm.group_tokens;
@@ -101,6 +146,12 @@ void run_pass(const Context& context, Projection job, Type model_type, Scratch& 
     float* normed = scratch.normed.reserve(job.tokens * job.matrices.columns());
     run(context, Normalization{job.norm, job.x.as<float>(), {}, job.tokens, {normed}});
     job.x = {normed};
+  }
+  const Coding coding = job.matrices.parts[0].coding;
+  const bool has_integer_weights = coding == Coding::kInt8 || coding == Coding::kInt4;
+  if (const IntegerKernels* integers = has_integer_weights ? kernels_for(context).integers() : nullptr) {
+    if (job.tokens >= integers->gemm.min_tokens) return run_gemm(context, integers->gemm, job, scratch);
+    return run_integer_gemv(context, *integers, job, scratch);
   }
   // The CPU has 16-bit units for bfloat16 alone, which would cost a float16 model three bits.
   const GemmKernels& gemm = kernels_for(context).gemm(job.may_round_inputs && model_type == Type::kBfloat16);

@@ -32,6 +32,16 @@ OPSMITH_INLINE void prefetch_all(const Element* from, int64_t count) {
     prefetch(from + index);
 }
 
+// `from`, if as many bytes as `spare` has lie before `end`. Otherwise a copy of what does, followed by zeros.
+template <size_t Bytes>
+OPSMITH_INLINE const uint8_t* readable(const uint8_t* from, const uint8_t* end, uint8_t (&spare)[Bytes]) {
+  if (end - from >= static_cast<int64_t>(Bytes)) [[likely]]
+    return from;
+  memset(spare, 0, Bytes);
+  memcpy(spare, from, static_cast<size_t>(end - from));
+  return spare;
+}
+
 template <class From, class To>
 OPSMITH_OUT_OF_LINE void convert_typed(const From* from, To* to, int64_t count) {
   int64_t index = 0;

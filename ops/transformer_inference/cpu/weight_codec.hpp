@@ -3,19 +3,28 @@
 
 #include <type_traits>
 
+#include "common/simd_math.hpp"
 #include "common/tiles.hpp"
 #include "cpu/decoding.hpp"
 
 namespace opsmith::OPSMITH_ISA {
 
+constexpr bool is_integer(Coding coding) { return coding == Coding::kInt8 || coding == Coding::kInt4; }
+
 // A group's scale and zero point, for values in units of unit_of(coding).
 struct GroupScale {
   float scale;
   float zero;
+
+  template <Coding Codes>
+  OPSMITH_INLINE Vector centred(Vector codes) const {
+    return is_integer(Codes) ? add(codes, splat(-zero)) : codes;
+  }
 };
 
 template <Coding Codes>
 OPSMITH_INLINE GroupScale group_scale(float word, uint32_t zero_point_mask) {
+  if constexpr (!is_integer(Codes)) return {word * unit_of(Codes), 0};
   const auto bits = reinterpret_bits<uint32_t>(word);
   return {reinterpret_bits<float>(bits & ~zero_point_mask) * unit_of(Codes),
           value_of(Codes, bits & zero_point_mask) / unit_of(Codes)};
@@ -70,8 +79,10 @@ class FloatRun {
 // Calls body(std::type_identity<CodedRun<coding>>{}).
 template <class Body>
 OPSMITH_INLINE auto with_coded_run(Coding coding, Body body) {
+#if !defined(OPSMITH_SIMD_AVX2) && !defined(OPSMITH_SIMD_AVX512)  // these always have integer kernels
   if (coding == Coding::kInt8) return body(std::type_identity<CodedRun<Coding::kInt8>>{});
   if (coding == Coding::kInt4) return body(std::type_identity<CodedRun<Coding::kInt4>>{});
+#endif
   if (coding == Coding::kFp8) return body(std::type_identity<CodedRun<Coding::kFp8>>{});
   return body(std::type_identity<CodedRun<Coding::kFp6>>{});
 }

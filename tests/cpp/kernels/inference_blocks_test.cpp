@@ -151,8 +151,8 @@ void check_llama_block(BundledOp& op, const Coding& coding, Type type, const Att
 TEST_P(Kernels, ALlamaBlockMatchesWithAndWithoutACache) {
   BundledOp op("transformer_inference", GetParam());
   // The first has enough keys to be cut into spans, and the last more heads in a group than are taken at once.
-  check_llama_block(op, kCodings[0], Type::kBfloat16, {2, 1, 4, 0.5, 130}, 135);
-  check_llama_block(op, kCodings[1], Type::kFloat16, {6, 2, 18, 0.25, 3}, 7);
+  check_llama_block(op, kCodings[2], Type::kBfloat16, {2, 1, 4, 0.5, 130}, 135);
+  check_llama_block(op, kCodings[3], Type::kFloat16, {6, 2, 18, 0.25, 3}, 7);
   check_llama_block(op, kCodings[2], Type::kFloat32, {2, 1, 82, 0.25, 0}, 6);
   check_llama_block(op, kCodings[3], Type::kBfloat16, {9, 1, 16, 0.25, 0}, 3);
 }

@@ -1,11 +1,10 @@
 #include "inference_reference.hpp"
 
+#include <bit>
 #include <span>
 
 namespace opsmith::kernels {
 namespace {
-
-constexpr int64_t kGroupColumns = 128;
 
 Values product_of(const Values& weights, const Values& biases, const Values& x) {
   const size_t columns = weights.size() / biases.size();
@@ -70,8 +69,8 @@ CodedMatrix::CodedMatrix(const Coding& coding, int64_t rows, int64_t columns, ui
       columns_(columns),
       bias_(Array::random(Type::kBfloat16, {rows}, seed + 100)),
       codes_(Type::kUint8, {rows, (columns * coding.bits + 7) / 8}, random_bytes(rows * columns, seed)),
-      scales_(Array::random(Type::kFloat32, {rows, (columns + kGroupColumns - 1) / kGroupColumns}, seed + 200,
-                            reach / 4 / largest_of(coding), reach / largest_of(coding))) {}
+      scales_(Array::random(Type::kFloat32, {rows, (columns + coding.group_columns - 1) / coding.group_columns},
+                            seed + 200, reach / 4 / largest_of(coding), reach / largest_of(coding))) {}
 
 OpsmithValue CodedMatrix::handle(BundledOp& op) const {
   return op.call("quantized_matrix", coding_.name, codes_, scales_, columns_, bias_);
@@ -86,7 +85,10 @@ Values CodedMatrix::times(const Values& x) const {
   for (size_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns_; ++column) {
       const uint32_t code = bits_at(bytes, row * (bytes.size() / rows) * 8 + column * coding_.bits, coding_.bits);
-      weights.push_back(value_of(coding_, code) * scales[row * (scales.size() / rows) + column / kGroupColumns]);
+      const auto word = std::bit_cast<uint32_t>(
+          static_cast<float>(scales[row * (scales.size() / rows) + column / coding_.group_columns]));
+      const uint32_t zero = coding_.has_zero_points ? word % (1U << coding_.bits) : 0;
+      weights.push_back((value_of(coding_, code) - value_of(coding_, zero)) * std::bit_cast<float>(word - zero));
     }
   }
   return product_of(weights, biases, x);

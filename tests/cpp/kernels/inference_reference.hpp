@@ -30,10 +30,17 @@ struct Coding {
   const char* name;
   int bits;
   FloatFormat format;  // without an exponent for integers
+  int64_t group_columns = 128;
+  bool has_zero_points = false;
 };
 
-inline constexpr Coding kCodings[] = {
-    {"int8", 8, {}}, {"int4", 4, {}}, {"fp8_e4m3", 8, {4, 3}}, {"fp6_e3m2", 6, {3, 2}}};
+inline constexpr Coding kCodings[] = {{"int8", 8, {}},
+                                      {"int4", 4, {}},
+                                      {"fp8_e4m3", 8, {4, 3}},
+                                      {"fp6_e3m2", 6, {3, 2}},
+                                      {"int4_zero_point", 4, {}, 64, true},
+                                      {"int4_zero_point", 4, {}, 32, true},
+                                      {"int8_zero_point", 8, {}, 32, true}};
 
 // Random codes, whose weights lie within about `reach` of zero.
 class CodedMatrix {

@@ -43,16 +43,30 @@ TEST_P(Kernels, ColumnMajorProductsMatch) {
   }
 }
 
+// Inputs that integer kernels round to themselves: in every 32 columns, whole multiples of the first one over 127.
+// Every third 64 columns have an outlier instead, beside multiples of what the refinement's scale will be.
+Array lossless_inputs(int64_t tokens, int64_t columns) {
+  Values values = Array::random(Type::kFloat32, {tokens, columns}, 2, -127, 127).values();
+  for (int64_t at = 0; at < tokens * columns; ++at) {
+    const int64_t column = at % columns;
+    const bool has_outlier = (at / columns + column / 64) % 3 == 0 && column / 64 < columns / 64;
+    const double code = column % 32 < 2 ? 127 : std::nearbyint(values[at]);
+    values[at] = code / 128 / (has_outlier && column % 32 > 0 ? 256 : 1);
+  }
+  return {Type::kFloat32, {tokens, columns}, values};
+}
+
 TEST_P(Kernels, CodedProductsMatch) {
   BundledOp op("transformer_inference", GetParam());
   for (const Coding& coding : kCodings) {
     for (const int64_t columns : kLengths) {
-      const int64_t tokens = 1 + columns % 13;
-      const CodedMatrix matrix(coding, 7, columns, 1, 1);
-      const Array x = Array::random(Type::kFloat32, {tokens, columns}, 2);
-      const Array out(Type::kFloat32, {tokens, 7});
-      op.call("multiply", x, matrix.handle(op), out);
-      EXPECT_TRUE(is_close(out, matrix.times(x.values()), 5e-5)) << coding.name << " " << columns;
+      const CodedMatrix matrix(coding, 13, columns, 1, 1);
+      for (const int64_t tokens : {1 + columns % 2, 9 + columns % 13}) {
+        const Array x = lossless_inputs(tokens, columns);
+        const Array out(Type::kFloat32, {tokens, 13});
+        op.call("multiply", x, matrix.handle(op), out);
+        EXPECT_TRUE(is_close(out, matrix.times(x.values()), 5e-5)) << coding.name << " " << tokens << "x" << columns;
+      }
     }
   }
 }

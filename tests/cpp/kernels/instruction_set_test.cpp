@@ -2,6 +2,10 @@
 #include "os/environment.hpp"
 #include "runtime/isa.hpp"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace opsmith::kernels {
 namespace {
 
@@ -27,6 +31,24 @@ TEST_P(Kernels, ProductsAreSummedInVectorsOfTheChosenWidth) {
   const size_t lanes = GetParam() == OPSMITH_ISA_AVX512 ? 16 : GetParam() == OPSMITH_ISA_AVX2 ? 8 : 4;
   EXPECT_TRUE(shares_a_lane(lanes));
   EXPECT_FALSE(shares_a_lane(lanes / 2));
+}
+
+bool has_integer_dot_products(int32_t isa) {
+#if defined(__aarch64__) && defined(__linux__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return false;
+#endif
+  return isa != OPSMITH_ISA_BASELINE;
+}
+
+// Beside 127, an input of a quarter is lost.
+TEST_P(Kernels, CodedProductsRoundTheirInputsWhereThereAreIntegerDotProducts) {
+  BundledOp op("transformer_inference", GetParam());
+  const Array ones(Type::kUint8, {1, 2}, Values{1, 1});
+  const Array scale(Type::kFloat32, {1, 1}, Values{1});
+  const Array out(Type::kFloat32, {1, 1});
+  op.call("multiply", Array(Type::kFloat32, {1, 2}, Values{127, 0.25}),
+          op.call("quantized_matrix", "int8", ones, scale, int64_t{2}, nullptr), out);
+  EXPECT_EQ(out.values()[0], has_integer_dot_products(GetParam()) ? 127 : 127.25);
 }
 
 }  // namespace

@@ -112,6 +112,7 @@ def test_one_token_takes_the_persistent_kernel_on_hopper(family, weights):
     assert engine.stats()["blocks"] == ({"cuda": 1, "cuda_persistent": 3} if on_hopper else {"cuda": 4})
 
 
+@pytest.mark.usefixtures("float_products")
 @pytest.mark.parametrize("weights", [None, "bfloat16", "int4"])
 @pytest.mark.parametrize("family", ["GPT2", "Llama"])
 def test_restore_leaves_a_stock_model(device, family, weights):

@@ -13,6 +13,8 @@ from opsmith.quant.stored import weight as stored_weight
 from .helpers import assert_close, decode, falls_back_once, randomize, tokens
 from .quantized import assert_same_state, quantize_pair, round_to, small_model, stored_formats
 
+pytestmark = pytest.mark.usefixtures("float_products")
+
 
 @pytest.fixture(params=["GPT2", "Llama"])
 def used(request, device):

@@ -24,6 +24,8 @@ from .helpers import (
 from .quantized import FORMATS, assert_same_state, matrices_of, quantize_pair, small_model, stored_formats
 from .speech_model import WIDTH, SpeechModel
 
+pytestmark = pytest.mark.usefixtures("float_products")
+
 FAMILIES = [
     *[("GPT2", format, True) for format in FORMATS],
     *[("Llama", format, format.startswith("int")) for format in FORMATS],

@@ -23,6 +23,7 @@ from .helpers import (
 )
 from .quantized import FORMATS, assert_same_state, matrices_of, quantize_pair, round_to, small_model
 
+pytestmark = pytest.mark.usefixtures("float_products")
 both_layouts = pytest.mark.parametrize("family", ["GPT2", "Llama"])
 
 

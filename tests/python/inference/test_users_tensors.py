@@ -36,6 +36,7 @@ def test_no_call_moves_a_parameter(device, family):
     assert places() == before
 
 
+@pytest.mark.usefixtures("float_products")
 @pytest.mark.parametrize("weights", [None, "bfloat16", "int8"])
 @also_for("Qwen3")
 def test_weights_at_odd_bytes_as_in_a_mapped_file(family, weights):

@@ -18,6 +18,8 @@ from .families import exists
 from .helpers import as_reference, assert_close, needs_transformers, step
 from .quantized import stored_formats
 
+pytestmark = pytest.mark.usefixtures("float_products")
+
 FOLDER = Path(__file__).parents[2] / "data" / "version1" / "inference"
 
 

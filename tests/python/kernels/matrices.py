@@ -1,7 +1,10 @@
 """Random matrices for the inference op, each with the float64 weights that it stands for."""
 
 from dataclasses import dataclass
+from typing import ClassVar
+from unittest import mock
 
+import input_rounding
 import pytest
 import torch
 from torch.nn import functional
@@ -56,8 +59,16 @@ class Matrix:
     handle: object
     weight: torch.Tensor
     bias: torch.Tensor | None
+    # Where the CPU's integer kernels multiply: the size of a group, and the range of each weight's codes.
+    group: int = 0
+    ranges: torch.Tensor | None = None
+    rounds: ClassVar[bool] = False  # whether a call rounds its inputs as those kernels do
+
+    def inputs(self, x):
+        return input_rounding.rounded(x, self.group) if self.group else x
 
     def __call__(self, x):
+        x = self.inputs(x) if self.rounds else x
         return functional.linear(x, self.weight, None if self.bias is None else self.bias.double())
 
 
@@ -73,7 +84,14 @@ def coded_matrix(backend, name, codes, scales, bias=None, offset=0):
     zeros, scales = (each.repeat_interleave(group, 1)[:, :columns] for each in (values[zeros.long()], scales.double()))
     weight = (values[codes] - zeros) * scales
     handle = backend.op.quantized_matrix(name.partition("/")[0], packed, shifted(words, offset), columns, bias)
+    if name.startswith("int") and input_rounding.is_in_force(backend.device):
+        return Matrix(handle, weight, bias, group, scales.abs() * len(values))
     return Matrix(handle, weight, bias)
+
+
+def with_rounding(compute):
+    with mock.patch.object(Matrix, "rounds", True):
+        return compute()
 
 
 def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0, column_major=False):
@@ -100,17 +118,23 @@ def multiply(backend, x, matrix, dtype=torch.float32):
     return out[:-1]
 
 
-def assert_product(out, x, weight, bias, tolerance):
+def assert_product(out, x, weight, bias, tolerance, slack=0):
     """Each element's error is measured against the size of its own terms."""
     x, weight = x.double(), weight.double()
     expected = functional.linear(x, weight, None if bias is None else bias.double())
     scale = functional.linear(x.square(), weight.square()).sqrt() + expected.abs()
     error = (out.double() - expected).abs()
-    wrong = ~(error <= tolerance * scale)
+    wrong = ~(error <= tolerance * scale + slack)
     assert not wrong.any(), (
         f"{list(x.shape)} by {list(weight.shape)}: {wrong.sum()} wrong, first at {wrong.nonzero()[0].tolist()}, "
         f"by up to {(error / scale)[wrong].max():.1e}"
     )
+
+
+def assert_product_with(out, x, matrix, tolerance):
+    """Integer kernels add an offset to the codes, and take it off in float32: a few roundings of terms of that size."""
+    slack = 2**-22 * functional.linear(x.double().abs(), matrix.ranges) if matrix.group else 0
+    assert_product(out, matrix.inputs(x), matrix.weight, matrix.bias, tolerance, slack)
 
 
 def tolerance_for(backend, storage):
@@ -120,4 +144,4 @@ def tolerance_for(backend, storage):
 
 def check_product(backend, storage, matrix, tokens, size=1):
     x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device) * size
-    assert_product(multiply(backend, x, matrix), x, matrix.weight, matrix.bias, tolerance_for(backend, storage))
+    assert_product_with(multiply(backend, x, matrix), x, matrix, tolerance_for(backend, storage))

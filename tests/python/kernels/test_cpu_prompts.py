@@ -3,7 +3,18 @@
 import instruction_sets
 import pytest
 import torch
-from matrices import FORMATS, GROUPED, STORAGES, TYPES, Matrix, assert_product, check_product, multiply, random_matrix
+from matrices import (
+    FORMATS,
+    GROUPED,
+    STORAGES,
+    TYPES,
+    Matrix,
+    assert_product,
+    assert_product_with,
+    check_product,
+    multiply,
+    random_matrix,
+)
 from transformer import LLAMA, MASKS, Model
 
 pytestmark = [
@@ -38,7 +49,7 @@ def test_gemm_in_bfloat16_adds_in_float32(backend, storage, column_major):
 def test_gemm_of_codes_is_as_precise_as_its_output(backend, name, dtype):
     for rows, columns, tokens in SHAPES[:4]:
         matrix, x = random_matrix(backend, name, rows, columns), torch.randn(tokens, columns)
-        assert_product(multiply(backend, x, matrix, dtype), x, matrix.weight, None, 2 * torch.finfo(dtype).eps)
+        assert_product_with(multiply(backend, x, matrix, dtype), x, matrix, 2 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)

@@ -5,7 +5,8 @@ import random
 
 import pytest
 import torch
-from matrices import STORAGES, random_matrix
+from input_rounding import allowance
+from matrices import STORAGES, random_matrix, with_rounding
 from transformer import AMPLITUDE, CPU_PATH, GENERAL_PATH, LLAMA, PERSISTENT_PATH, Model, handles, runs_hopper_code
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -81,9 +82,15 @@ class Served:
         if change is not None:
             change(inputs, batch)
         rows = torch.randperm(len(inputs[0])).tolist()[:row_count]
-        expected = torch.cat([self.expected(name)[-count:] for name, count in counts.items()])[rows]
+
+        def reference():
+            return torch.cat([self.expected(name)[-count:] for name, count in counts.items()])[rows]
+
+        expected = reference()
         error = (self.run(inputs, batch, rows) - expected).norm(dim=1) / expected.norm(dim=1)
         rounding = {torch.float32: 3e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}[self.cache.dtype]
+        if self.head.group:
+            rounding += allowance(0, (with_rounding(reference) - expected).norm(dim=1) / expected.norm(dim=1))
         assert error.max() < rounding, f"{counts}: token {rows[error.argmax()]} is off by {error.max():.1e}"
 
 

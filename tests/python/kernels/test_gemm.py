@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from matrices import FORMATS, TYPES, Matrix, assert_product, coded_matrix, only_on_gpu, random_matrix, values_of
+from matrices import (
+    FORMATS,
+    TYPES,
+    Matrix,
+    assert_product,
+    assert_product_with,
+    coded_matrix,
+    only_on_gpu,
+    random_matrix,
+    values_of,
+)
 
 KINDS = [*((dtype, layout) for dtype in TYPES for layout in (False, True)), *((name, False) for name in FORMATS)]
 every_kind = pytest.mark.parametrize(("storage", "column_major"), KINDS, ids=str)
@@ -21,11 +31,11 @@ def gemm(backend, x, matrix, dtype=torch.float32):
 def check(backend, storage, matrix, tokens):
     """Into float32, and into 16 bits, where the inputs may be rounded."""
     x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device)
-    assert_product(gemm(backend, x, matrix), x, matrix.weight, matrix.bias, 1e-5)
+    assert_product_with(gemm(backend, x, matrix), x, matrix, 1e-5)
     # Beside codes, a GPU rounds them to float16, and a CPU may to bfloat16.
     is_coarse = storage == torch.bfloat16 or (storage in FORMATS and backend.device == "cpu")
     dtype = torch.bfloat16 if is_coarse else torch.float16
-    assert_product(gemm(backend, x, matrix, dtype), x, matrix.weight, matrix.bias, 2 * torch.finfo(dtype).eps)
+    assert_product_with(gemm(backend, x, matrix, dtype), x, matrix, 2 * torch.finfo(dtype).eps)
 
 
 @every_kind

@@ -9,7 +9,7 @@ from matrices import (
     STORAGES,
     TYPES,
     Matrix,
-    assert_product,
+    assert_product_with,
     check_product,
     coded_matrix,
     group_of,
@@ -33,10 +33,10 @@ def test_every_code_in_every_column(backend, name, columns):
     codes = torch.stack([numbers.roll(column) for column in range(columns)], 1)
     scales = 2.0 ** torch.randint(-20, 20, (len(codes), -(-columns // group_of(name))), device=backend.device)
     matrix = coded_matrix(backend, name, codes, scales)
-    identity = torch.eye(columns, device=backend.device)
+    identity = torch.eye(columns, device=backend.device) * 127  # which int8 holds with a scale of 1
     for tokens in (1, 16):
         decoded = torch.cat([multiply(backend, x, matrix) for x in identity.split(tokens)]).t()
-        torch.testing.assert_close(decoded.double(), matrix.weight, rtol=0, atol=0)
+        torch.testing.assert_close(decoded.double(), matrix.weight * 127, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", FORMATS + GROUPED)
@@ -99,7 +99,7 @@ def test_a_bad_token_does_not_spoil_the_others(backend, storage):
     x[1, 5], x[2, 9] = torch.nan, torch.inf
     out = multiply(backend, x, matrix)
     assert not out[1:3].isfinite().any()
-    assert_product(out[::3], x[::3], matrix.weight, None, tolerance_for(backend, storage))
+    assert_product_with(out[::3], x[::3], matrix, tolerance_for(backend, storage))
 
 
 @pytest.mark.parametrize("name", FORMATS + GROUPED[2:3])
@@ -121,7 +121,7 @@ def test_odd_addresses_and_16_bit_outputs(backend, storage, offset):
         check_product(backend, storage, matrix, tokens)
         x = torch.randn(tokens * 256 + offset, device=backend.device)[offset:].view(tokens, 256)
         tolerance = max(torch.finfo(dtype).eps, tolerance_for(backend, storage))
-        assert_product(multiply(backend, x, matrix, dtype), x, matrix.weight, matrix.bias, tolerance)
+        assert_product_with(multiply(backend, x, matrix, dtype), x, matrix, tolerance)
 
 
 @pytest.mark.parametrize("dtype", TYPES[1:], ids=str)
@@ -144,7 +144,7 @@ def test_many_tokens_into_16_bits(backend, storage, tokens):
     x[0, 700] = torch.nan
     out = multiply(backend, x, matrix, dtype)
     assert out[0].isnan().all()
-    assert_product(out[1:], x[1:], matrix.weight, None, 2 * torch.finfo(dtype).eps)
+    assert_product_with(out[1:], x[1:], matrix, 2 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("storage", COMPACT + GROUPED[:1], ids=str)

@@ -1,11 +1,13 @@
 """A random stack of blocks: given to the inference op, and written out in torch in float64."""
 
+import functools
 import itertools
 import os
 from dataclasses import dataclass
 
 import torch
-from matrices import TYPES, Matrix, random_matrix, shifted
+from input_rounding import allowance
+from matrices import TYPES, Matrix, random_matrix, shifted, with_rounding
 from torch.nn import functional
 
 ACTIVATIONS = {
@@ -46,6 +48,9 @@ class Block:
     up: list[Matrix]
     down: Matrix
 
+    def rounds_inputs(self):
+        return any(matrix.group for matrix in (*self.qkv, self.output, *self.up, self.down))
+
 
 def handles(parts):
     return [part.handle for part in parts]
@@ -55,8 +60,10 @@ def runs_hopper_code():
     return torch.cuda.get_device_capability() == (9, 0) and "9.0" in os.environ.get("TORCH_CUDA_ARCH_LIST", "9.0")
 
 
-def assert_near(found, expected, name, rtol=2e-4):
-    torch.testing.assert_close(found.double(), expected, rtol=rtol, atol=2e-4, msg=lambda text: f"{name}: {text}")
+def assert_near(found, expected, name, rtol=2e-4, slack=0):
+    torch.testing.assert_close(
+        found.double(), expected, rtol=rtol, atol=2e-4 + slack, msg=lambda text: f"{name}: {text}"
+    )
 
 
 @dataclass
@@ -205,14 +212,26 @@ class Model:
         """Each block is checked from the input that it really had, so that a failure names the block at fault."""
         before = cache.clone()
         out, inputs = self.step(x, cache, past, mask, workspace)
-        total, expected = past + x.shape[1], x.double()
+        total = past + x.shape[1]
+        expected = coarse = x.double()
         rounding = max(torch.finfo(cache.dtype).eps, 2e-4)
         case = f"{list(x.shape)} after {past}"
         for layer, block in enumerate(self.blocks):
-            assert_near(inputs[layer], expected, f"{case}, the input of block {layer}")
-            expected, fresh = self.reference(block, inputs[layer].double(), cache[layer], past, mask)
-            assert_near(cache[layer, ..., past:total, :], fresh, f"{case}, the cache of block {layer}", rounding)
-        assert_near(out, self.final(expected), f"{case}, the output")
+            assert_near(
+                inputs[layer], expected, f"{case}, the input of block {layer}", slack=allowance(expected, coarse)
+            )
+            reference = functools.partial(self.reference, block, inputs[layer].double(), cache[layer], past, mask)
+            expected, fresh = reference()
+            coarse, coarse_fresh = with_rounding(reference) if block.rounds_inputs() else (expected, fresh)
+            assert_near(
+                cache[layer, ..., past:total, :],
+                fresh,
+                f"{case}, the cache of block {layer}",
+                rounding,
+                allowance(fresh, coarse_fresh),
+            )
+        expected = self.final(expected)
+        assert_near(out, expected, f"{case}, the output", slack=allowance(expected, self.final(coarse)))
         assert torch.equal(cache[..., :past, :], before[..., :past, :])
         assert cache[..., total:, :].isnan().all()
 

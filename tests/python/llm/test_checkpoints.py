@@ -99,6 +99,7 @@ def test_the_default_type_is_the_checkpoints_and_widening_is_exact(tmp_path, dev
     assert_scores_like(opsmith.LLM(tmp_path, device=device, dtype="float32"), model.float())
 
 
+@pytest.mark.usefixtures("float_products")
 @pytest.mark.parametrize("weights", ["float16", "int8"])
 def test_a_tied_table_of_several_pieces(tmp_path, device, weights):
     model = saved(tmp_path, "Llama", vocab_size=70_001, num_hidden_layers=1)

@@ -53,6 +53,7 @@ def test_a_sliding_window_bounds_the_pages(tmp_path, device):
     assert max(llm.stats()["pages_in_use"] for _ in pieces) in (1, 2, 3)
 
 
+@pytest.mark.usefixtures("float_products")
 @pytest.mark.parametrize("weights", ["float16", "bfloat16", "int8", "int4", "fp8_e4m3", "fp6_e3m2"])
 @pytest.mark.parametrize("family", ["GPT2", "Qwen2"])
 def test_weights_are_stored_as_by_init_inference(tmp_path, device, family, weights):
