@@ -16,6 +16,7 @@ __all__ = [
     "optim",
     "quant",
     "restore",
+    "save_quantized",
 ]
 
 # Type checkers know this name. Importing `typing` for it would slow every start of the program.
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from opsmith.llm import LLM, SamplingParams
     from opsmith.loader import load
     from opsmith.pretrained import from_pretrained
+    from opsmith.saving import save_quantized
 else:
 
     def __getattr__(name: str) -> object:
@@ -45,6 +47,8 @@ else:
             from opsmith.llm import SamplingParams as value
         elif name == "restore":
             from opsmith.inference import restore as value
+        elif name == "save_quantized":
+            from opsmith.saving import save_quantized as value
         elif name == "evoformer_attention":
             from opsmith.evoformer import evoformer_attention as value
         elif name == "deepspeed":

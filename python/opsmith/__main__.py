@@ -1,4 +1,4 @@
-"""Hands over to the native `opsmith` program, which lies in the package. Only `generate` stays in Python."""
+"""Hands over to the native `opsmith` program, which lies in the package. `generate` and `quantize` stay in Python."""
 
 import os
 import signal
@@ -41,6 +41,10 @@ def main() -> NoReturn:
         from opsmith.llm import command
 
         sys.exit(command.main(sys.argv[2:]))
+    if sys.argv[1:2] == ["quantize"]:
+        from opsmith.llm import quantize_command
+
+        sys.exit(quantize_command.main(sys.argv[2:]))
     program = program_path()
     if not program.is_file():
         sys.exit(f"error: there is no {program}\n  fix: run `pip install .` in opsmith's checkout, which builds it")

@@ -7,6 +7,8 @@ EngineCapsule = NewType("EngineCapsule", object)
 GenerationMemory = NewType("GenerationMemory", object)
 Generation = NewType("Generation", object)
 Submission = NewType("Submission", object)
+# Gets the name of a stage of some long work, how much of it is done, and its total.
+OnStage = Callable[[str, int, int], object]
 
 VERSION: str
 
@@ -102,10 +104,39 @@ def open_engine(
     device: str,
     options: object,
     on_build: Callable[[str], object],
-    on_load: Callable[[int, int], object],
+    on_stage: OnStage,
     /,
 ) -> EngineCapsule:
-    """Loads a model, without the GIL. `on_load` gets the bytes done and their total."""
+    """Loads a model, without the GIL."""
+
+def quantize_checkpoint(file: bytes, loading: tuple[bytes, str, object, Callable[[str], object], OnStage], /) -> str:
+    """Loads a model, by the arguments of `open_engine`, and writes it as `write_quantized` does."""
+
+def write_samples(
+    model: object,
+    frequencies: list[float] | None,
+    amplitude: float,
+    max_length: int,
+    bos_token: int | None,
+    allocate: Callable[[int, bool], tuple[object, int]],
+    on_stage: OnStage,
+    /,
+) -> list[list[int]]:
+    """Lets a `LanguageModel` write the token ids that it is calibrated on, without the GIL."""
+
+def write_quantized(
+    dtype: object,
+    tensors: tuple[tuple[object, ...], ...],
+    matrices: tuple[tuple[object, ...], ...],
+    plain_modules: list[str],
+    file: bytes,
+    on_stage: OnStage,
+    /,
+) -> str:
+    """Writes a safetensors file for compressed-tensors, and returns its quantization_config as JSON.
+
+    The tuples have the fields of src/engine/compressed_tensors.hpp. A reader returns a contiguous tensor on the CPU.
+    """
 
 def describe_engine(engine: EngineCapsule, /) -> dict[str, Any]:
     """The model's width, vocabulary, max_length and dtype."""

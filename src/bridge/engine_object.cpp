@@ -9,9 +9,11 @@
 
 #include "base/text.hpp"
 #include "bridge/loaded_op.hpp"
+#include "bridge/quantizing.hpp"
 #include "bridge/requests.hpp"
 #include "engine/engine.hpp"
 #include "engine/loader.hpp"
+#include "engine/quantize_checkpoint.hpp"
 #include "model/cast.hpp"
 #include "probe/driver.hpp"
 #include "runtime/call_error.hpp"
@@ -90,8 +92,73 @@ engine::LoadOptions to_load_options(PyObject* options) {
   if (!load.dtype && dtype != "auto") {
     runtime::refuse("dtype must be float32, float16, bfloat16 or auto, but is " + dtype);
   }
+  const Ref calibration = attribute(options, "calibration");
+  load.calibrates = calibration.get() != Py_False;
+  if (PyList_Check(calibration.get())) {
+    load.samples =
+        from_items(calibration.get(), [](PyObject* ids) { return to_tokens(ids, "calibration's token ids"); });
+  }
   return load;
 }
+
+// What the engine's loader takes.
+struct Loader {
+  engine::LoadOptions options;
+  engine::OpProvider provide{};
+  engine::LoadProgress progress{};
+  std::shared_ptr<runtime::Allocator> allocator;
+  runtime::Stream stream;
+  runtime::Resources resources;
+};
+
+// The arguments of open_engine.
+struct Loading {
+  Loading(ModuleState& state, PyObject* arguments)
+      : resources{.isa = runtime::allowed_isa(), .threads = state.threads()} {
+    const char* path = nullptr;
+    const char* device_name = nullptr;
+    if (PyArg_ParseTuple(arguments, "ysOOO", &path, &device_name, &options, &on_build, &on_stage) == 0) {
+      throw PythonError();
+    }
+    folder = path_from_utf8(path);
+    device = runtime::parse_device(device_name);
+  }
+
+  // Calls `work` without the GIL.
+  void run(const std::function<void(const Loader&)>& work) const {
+    engine::LoadOptions load_options = to_load_options(options);
+    ReleasedGil released;
+    require_device(device);
+    Loader loader{.options = std::move(load_options),
+                  .allocator = runtime::system_allocator(device),
+                  .stream = runtime::Stream(device),
+                  .resources = resources};
+    loader.resources.stream = loader.stream.handle();
+    loader.provide = [&](const std::string& name) {
+      std::shared_ptr<const runtime::OpLibrary> op;
+      call_back(released, [&] { op = LoadedOp(name, Ref::share(on_build)).library_for(device).shared_from_this(); });
+      return op;
+    };
+    // Seldom, since another thread may hold the GIL for long while it reads the tokenizer.
+    using Clock = std::chrono::steady_clock;
+    constexpr std::chrono::milliseconds kInterval{100};
+    auto due = Clock::now() + kInterval;
+    loader.options.on_stage = [&](const char* stage, int64_t done, int64_t total) {
+      if (done < total && Clock::now() < due) return;
+      call_back(released, [&] { report_stage(on_stage, stage, done, total); });
+      due = Clock::now() + kInterval;
+    };
+    loader.progress = [&](int64_t done, int64_t total) { loader.options.on_stage("Loading weights", done, total); };
+    work(loader);
+  }
+
+  std::filesystem::path folder;
+  OpsmithDevice device{};
+  runtime::Resources resources;
+  PyObject* options = nullptr;
+  PyObject* on_build = nullptr;
+  PyObject* on_stage = nullptr;
+};
 
 engine::EngineOptions to_engine_options(PyObject* options) {
   const auto optional = [&](const char* name) { return to_optional_count(attribute(options, name).get(), name); };
@@ -140,47 +207,28 @@ Ref check_sampling_params(PyObject* /*module*/, PyObject* params) {
 }
 
 Ref open_engine(ModuleState& state, PyObject* arguments) {
-  const char* folder = nullptr;
-  const char* device_name = nullptr;
-  PyObject* options = nullptr;
-  PyObject* on_build = nullptr;
-  PyObject* on_load = nullptr;
-  if (PyArg_ParseTuple(arguments, "ysOOO", &folder, &device_name, &options, &on_build, &on_load) == 0) {
-    throw PythonError();
-  }
-  const OpsmithDevice device = runtime::parse_device(device_name);
-  const engine::LoadOptions load_options = to_load_options(options);
-  const engine::EngineOptions engine_options = to_engine_options(options);
-  runtime::Resources resources{.isa = runtime::allowed_isa(), .threads = state.threads()};
-  auto opened = std::make_unique<EngineObject>(EngineObject{.engine = nullptr, .isa = resources.isa});
-  {
-    ReleasedGil released;
-    require_device(device);
-    const auto provide_op = [&](const std::string& name) {
-      std::shared_ptr<const runtime::OpLibrary> op;
-      call_back(released, [&] { op = LoadedOp(name, Ref::share(on_build)).library_for(device).shared_from_this(); });
-      return op;
-    };
-    // Seldom, since another thread may hold the GIL for long while it reads the tokenizer.
-    using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::milliseconds kInterval{100};
-    auto due = Clock::now() + kInterval;
-    const auto report = [&](int64_t done, int64_t total) {
-      if (done < total && Clock::now() < due) return;
-      call_back(released, [&] {
-        if (PyErr_CheckSignals() != 0) throw PythonError();
-        call(Ref::share(on_load), from_count(done).get(), from_count(total).get());
-      });
-      due = Clock::now() + kInterval;
-    };
-    const std::shared_ptr<runtime::Allocator> allocator = runtime::system_allocator(device);
-    const runtime::Stream stream(device);
-    resources.stream = stream.handle();
-    engine::Model model =
-        engine::load_model(path_from_utf8(folder), load_options, provide_op, *allocator, resources, report);
-    opened->engine = std::make_shared<engine::Engine>(std::move(model), allocator, stream, engine_options);
-  }
+  const Loading loading(state, arguments);
+  const engine::EngineOptions options = to_engine_options(loading.options);
+  auto opened = std::make_unique<EngineObject>(EngineObject{.engine = nullptr, .isa = loading.resources.isa});
+  loading.run([&](const Loader& loader) {
+    engine::Model model = engine::load_model(loading.folder, loader.options, loader.provide, *loader.allocator,
+                                             loader.resources, loader.progress);
+    opened->engine = std::make_shared<engine::Engine>(std::move(model), loader.allocator, loader.stream, options);
+  });
   return make_capsule(std::move(opened));
+}
+
+Ref quantize_checkpoint(ModuleState& state, PyObject* arguments) {
+  const char* file = nullptr;
+  PyObject* rest = nullptr;
+  if (PyArg_ParseTuple(arguments, "yO!", &file, &PyTuple_Type, &rest) == 0) throw PythonError();
+  const Loading loading(state, rest);
+  std::string config;
+  loading.run([&](const Loader& loader) {
+    config = engine::quantize_checkpoint(loading.folder, loader.options, path_from_utf8(file), loader.provide,
+                                         *loader.allocator, loader.resources, loader.progress);
+  });
+  return Ref::take(PyUnicode_FromString(config.c_str()));
 }
 
 Ref describe_engine(PyObject* /*module*/, PyObject* engine) {

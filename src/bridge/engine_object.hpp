@@ -10,6 +10,7 @@ Ref gpu_capabilities(PyObject* module, PyObject* arguments);
 Ref check_sampling_params(PyObject* module, PyObject* params);
 
 Ref open_engine(ModuleState& state, PyObject* arguments);
+Ref quantize_checkpoint(ModuleState& state, PyObject* arguments);
 Ref describe_engine(PyObject* module, PyObject* engine);
 Ref engine_stats(PyObject* module, PyObject* engine);
 

@@ -25,12 +25,7 @@ class Fields {
 
   template <class Item>
   std::vector<Item> list(const char* name, Item (*convert)(const Fields&)) const {
-    const Ref items = Ref::take(PySequence_Tuple(get(name).get()));
-    std::vector<Item> converted;
-    converted.reserve(static_cast<size_t>(PyTuple_Size(items.get())));
-    for (Py_ssize_t index = 0; index < PyTuple_Size(items.get()); ++index)
-      converted.push_back(convert(Fields(PyTuple_GetItem(items.get(), index))));
-    return converted;
+    return from_items(get(name).get(), [&](PyObject* item) { return convert(Fields(item)); });
   }
 
  private:

@@ -12,6 +12,7 @@
 #include "bridge/module_state.hpp"
 #include "bridge/op_function.hpp"
 #include "bridge/python.hpp"
+#include "bridge/quantizing.hpp"
 #include "os/virtual_memory.hpp"
 #include "runtime/device.hpp"
 
@@ -157,6 +158,9 @@ PyMODINIT_FUNC PyInit__bridge() {  // NOLINT(readability-identifier-naming,bugpr
       {"generation_pages", guarded<generation_pages>, METH_O, nullptr},
       {"end_generation", guarded<end_generation>, METH_O, nullptr},
       {"open_engine", guarded<with_state<open_engine>>, METH_VARARGS, nullptr},
+      {"quantize_checkpoint", guarded<with_state<quantize_checkpoint>>, METH_VARARGS, nullptr},
+      {"write_samples", guarded<with_state<write_samples>>, METH_VARARGS, nullptr},
+      {"write_quantized", guarded<write_quantized>, METH_VARARGS, nullptr},
       {"describe_engine", guarded<describe_engine>, METH_O, nullptr},
       {"engine_stats", guarded<engine_stats>, METH_O, nullptr},
       {"submit_requests", guarded<submit_requests>, METH_VARARGS, nullptr},

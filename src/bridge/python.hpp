@@ -12,6 +12,7 @@
 #include <string>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 namespace opsmith::bridge {
 
@@ -78,6 +79,16 @@ Ref to_list(const Items& items, Convert convert) {
   return list;
 }
 
+template <class Convert>
+auto from_items(PyObject* iterable, Convert convert) {
+  const Ref items = Ref::take(PySequence_Tuple(iterable));
+  std::vector<decltype(convert(iterable))> converted;
+  converted.reserve(static_cast<size_t>(PyTuple_Size(items.get())));
+  for (Py_ssize_t index = 0; index < PyTuple_Size(items.get()); ++index)
+    converted.push_back(convert(PyTuple_GetItem(items.get(), index)));
+  return converted;
+}
+
 // Clears the pending Python exception and returns the first line of its message. An interrupt or a lack of memory says
 // nothing of the cause, so it stays pending and this throws.
 std::string take_error_message();
@@ -86,6 +97,18 @@ std::string take_error_message();
 
 // Call it while a C++ exception is being handled: sets the Python exception for it, with `prefix` before its message.
 void set_python_error(const std::string& prefix) noexcept;
+
+// Holds the GIL for a scope, whether or not the thread has it already.
+class HeldGil {
+ public:
+  HeldGil() = default;
+  HeldGil(const HeldGil&) = delete;
+  HeldGil& operator=(const HeldGil&) = delete;
+  ~HeldGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = PyGILState_Ensure();
+};
 
 // Lets other Python threads run for a scope.
 class ReleasedGil {

@@ -5,18 +5,6 @@
 namespace opsmith::bridge {
 namespace {
 
-// For a scope, whether or not the thread has it already.
-class HeldGil {
- public:
-  HeldGil() = default;
-  HeldGil(const HeldGil&) = delete;
-  HeldGil& operator=(const HeldGil&) = delete;
-  ~HeldGil() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_ = PyGILState_Ensure();
-};
-
 // Clears it.
 Ref pending_exception() {
   PyObject* type = nullptr;

@@ -23,6 +23,7 @@ Subcommand report_command();
 Subcommand build_command();
 Subcommand cache_command();
 Subcommand generate_command();
+Subcommand quantize_command();
 Subcommand wheel_command();
 Subcommand enable_command();
 Subcommand disable_command();

@@ -47,9 +47,9 @@ ExitStatus run(const Subcommand& command, const Words& words) {
 }
 
 ExitStatus dispatch(const Words& words) {
-  const std::vector<Subcommand> commands = {generate_command(), report_command(),  build_command(), new_command(),
-                                            cache_command(),    explain_command(), exec_command(),  wheel_command(),
-                                            enable_command(),   disable_command()};
+  const std::vector<Subcommand> commands = {generate_command(), quantize_command(), report_command(),  build_command(),
+                                            new_command(),      cache_command(),    explain_command(), exec_command(),
+                                            wheel_command(),    enable_command(),   disable_command()};
   const std::string first = words.empty() ? "" : words[0];
   if (is_help(first)) {
     print_overview(commands);

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/text.hpp"
+#include "engine/calibration.hpp"
 #include "engine/op_call.hpp"
 #include "engine/repack.hpp"
 #include "engine/weights.hpp"
@@ -186,21 +187,27 @@ class Describer {
     for (const Weight& weight : weights) weights_[weight.source] = &weight;
   }
 
-  const runtime::OwnedHandle* language_model() {
+  // Of the blocks from `first` up to `end`.
+  const runtime::OwnedHandle* stack(size_t first, size_t end) {
     OpCaller::Handles attentions;
     OpCaller::Handles mlps;
-    for (const model::BlockParts& block : checkpoint_.blocks) {
-      const model::LayerConfig& layer = config_.layers[attentions.size()];
+    for (size_t index = first; index < end; ++index) {
+      const model::BlockParts& block = checkpoint_.blocks[index];
+      const model::LayerConfig& layer = config_.layers[index];
       attentions.push_back(make("attention_of", norm(block.attention_norm), each(&Describer::matrix, block.qkv),
                                 matrix(block.output), each(&Describer::norm, block.head_norms), config_.heads,
                                 config_.key_heads, layer.scale, layer.window));
       mlps.push_back(make("mlp_of", norm(block.mlp_norm), each(&Describer::matrix, block.up), matrix(block.down),
                           config_.activation.c_str()));
     }
+    return make("stack", attentions, mlps, norm(checkpoint_.final_norm));
+  }
+
+  const runtime::OwnedHandle* language_model() {
     OpCaller::Handles tables = {matrix(checkpoint_.token_table)};
     if (checkpoint_.position_table.weight != nullptr) tables.push_back(matrix(checkpoint_.position_table));
-    return make("language_model", make("stack", attentions, mlps, norm(checkpoint_.final_norm)), tables,
-                OpCaller::Handles{}, matrix(checkpoint_.head));
+    return make("language_model", stack(0, checkpoint_.blocks.size()), tables, OpCaller::Handles{},
+                matrix(checkpoint_.head));
   }
 
  private:
@@ -259,31 +266,56 @@ model::Checkpoint checkpoint_in(const std::filesystem::path& folder) try {
 Model load_model(const std::filesystem::path& folder, const LoadOptions& options, const OpProvider& provide,
                  runtime::Allocator& allocator, const runtime::Resources& resources, const LoadProgress& progress) {
   const model::Checkpoint checkpoint = checkpoint_in(folder);
+  std::vector<Weight> weights = weights_for(checkpoint, options, resources.threads);
+  return load_model(checkpoint, weights, options, provide, allocator, resources, progress);
+}
+
+std::vector<Weight> weights_for(const model::Checkpoint& checkpoint, const LoadOptions& options,
+                                const runtime::Threads& threads) {
+  return WeightList(checkpoint, storage_for(options, checkpoint), threads).make();
+}
+
+Model load_model(const model::Checkpoint& checkpoint, std::vector<Weight>& weights, const LoadOptions& options,
+                 const OpProvider& provide, runtime::Allocator& allocator, const runtime::Resources& resources,
+                 const LoadProgress& progress) {
   const model::Config& config = checkpoint.config;
   const Storage storage = storage_for(options, checkpoint);
   const int64_t max_length = max_length_for(options, config);
+  Samples samples = options.samples ? in_pieces(*options.samples, config) : Samples{};
 
   const std::shared_ptr<const runtime::OpLibrary> op = provide("transformer_inference");
-  std::vector<Weight> weights = WeightList(checkpoint, storage, resources.threads).make();
   const auto parts = std::make_shared<LoadedParts>();
   parts->memory = load_weights(weights, op->device(), provide, allocator, resources, progress);
   const runtime::OwnedHandle* handle =
       Describer({*op, resources}, checkpoint, weights, parts->handles).language_model();
 
   const auto [least, most] = std::ranges::minmax(config.layers, {}, &model::LayerConfig::window);
-  return {.op = op,
-          .handle = std::shared_ptr<const runtime::OwnedHandle>(parts, handle),
-          .layers = std::ssize(config.layers),
-          .key_heads = config.key_heads,
-          .head_size = config.head_size,
-          .width = config.width,
-          .vocabulary = config.vocabulary,
-          .embeddings = config.vocabulary,
-          .type = storage.dtype,
-          .window = least.window == 0 ? 0 : most.window,
-          .max_length = max_length,
-          .eos_tokens = config.eos_tokens,
-          .rope = config.rope};
+  Model model{.op = op,
+              .handle = std::shared_ptr<const runtime::OwnedHandle>(parts, handle),
+              .layers = std::ssize(config.layers),
+              .key_heads = config.key_heads,
+              .head_size = config.head_size,
+              .width = config.width,
+              .vocabulary = config.vocabulary,
+              .embeddings = config.vocabulary,
+              .type = storage.dtype,
+              .window = least.window == 0 ? 0 : most.window,
+              .max_length = config.max_length,
+              .eos_tokens = config.eos_tokens,
+              .rope = config.rope,
+              .bos_token = config.bos_token};
+
+  // The model writes the samples as it is now, rounded with no data, since it may not fit the device at full width.
+  if (options.weights == "int4" && options.calibrates) {
+    if (samples.empty())
+      samples = write_samples(model, {std::shared_ptr<void>(), &allocator}, resources, options.on_stage);
+    const auto describe_block = [&](size_t layer, const std::vector<Weight>& all, auto& handles) {
+      return Describer({*op, resources}, checkpoint, all, handles).stack(layer, layer + 1);
+    };
+    calibrate({checkpoint, weights, model, describe_block}, samples, provide, allocator, resources, options.on_stage);
+  }
+  model.max_length = max_length;
+  return model;
 }
 
 }  // namespace opsmith::engine

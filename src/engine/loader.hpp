@@ -7,8 +7,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "engine/model.hpp"
+#include "engine/samples.hpp"
 
 namespace opsmith::model {
 struct Checkpoint;
@@ -28,6 +30,10 @@ struct LoadOptions {
   std::string weights{};
   // At most the model's own limit, which is the default.
   std::optional<int64_t> max_model_len{};
+  // Whether int4 is calibrated, and on what. By default the model writes its own samples.
+  bool calibrates = true;
+  std::optional<Samples> samples{};
+  StageProgress on_stage{};  // of the work after loading
 };
 
 // Gives the bundled op of that name, loaded for the model's device.
@@ -44,5 +50,13 @@ model::Checkpoint checkpoint_in(const std::filesystem::path& folder);
 // stream when this returns.
 Model load_model(const std::filesystem::path& folder, const LoadOptions& options, const OpProvider& provide,
                  runtime::Allocator& allocator, const runtime::Resources& resources, const LoadProgress& progress);
+
+// The same in two steps, for a caller that needs the weights. The model keeps their memory alive.
+struct Weight;
+std::vector<Weight> weights_for(const model::Checkpoint& checkpoint, const LoadOptions& options,
+                                const runtime::Threads& threads);
+Model load_model(const model::Checkpoint& checkpoint, std::vector<Weight>& weights, const LoadOptions& options,
+                 const OpProvider& provide, runtime::Allocator& allocator, const runtime::Resources& resources,
+                 const LoadProgress& progress);
 
 }  // namespace opsmith::engine

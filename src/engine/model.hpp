@@ -26,6 +26,7 @@ struct Model {
   int64_t max_length = 0;      // of a prompt and its output together
   std::vector<int32_t> eos_tokens{};
   std::optional<model::Rope> rope{};
+  std::optional<int64_t> bos_token{};
 };
 
 }  // namespace opsmith::engine

@@ -53,7 +53,7 @@ class OpCaller {
   }
 
   // An argument is a bool, int64_t, double, const char*, TensorView, a pointer to a handle, Handles, or an optional
-  // tensor. Throws CallError.
+  // tensor or a vector of tensors. Throws CallError.
   template <class... Arguments>
   runtime::Result call(std::string_view function, const Arguments&... arguments) const {
     std::array<Slot, sizeof...(Arguments)> slots;
@@ -73,6 +73,7 @@ class OpCaller {
   struct Slot {
     OpsmithTensor tensor;
     std::vector<OpsmithValue> items;
+    std::vector<Slot> of_items;
   };
 
   static OpsmithValue pack(std::nullopt_t /*none*/, Slot& /*slot*/) { return {}; }
@@ -99,6 +100,12 @@ class OpCaller {
 
   OpsmithValue pack(const std::optional<TensorView>& tensor, Slot& slot) const {
     return tensor ? pack(*tensor, slot) : OpsmithValue{};
+  }
+
+  OpsmithValue pack(const std::vector<TensorView>& tensors, Slot& slot) const {
+    slot.of_items.resize(tensors.size());
+    for (const TensorView& tensor : tensors) slot.items.push_back(pack(tensor, slot.of_items[slot.items.size()]));
+    return {OPSMITH_LIST, std::ssize(slot.items), {.items = slot.items.data()}};
   }
 
   const runtime::OpLibrary& library_;

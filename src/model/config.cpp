@@ -212,6 +212,7 @@ Config parse_config(std::string_view bytes) {
   config.ties_head = settings.flag("tie_word_embeddings", false);
   config.dtype = dtype_in(settings);
   config.eos_tokens = eos_tokens_in(settings, config.vocabulary);
+  if (settings["bos_token_id"].is_number_integer()) config.bos_token = settings["bos_token_id"].get<int64_t>();
   // The second is what early versions of compressed-tensors wrote.
   for (const char* key : {"quantization_config", "compression_config"}) {
     if (settings.has(key) && !config.schemes) config.schemes = read_schemes(settings.object(key));

@@ -39,6 +39,7 @@ struct Config {
   bool ties_head = false;  // to the token table
   std::optional<Type> dtype;
   std::vector<int32_t> eos_tokens;
+  std::optional<int64_t> bos_token;            // not checked, as only calibration starts from it
   std::optional<std::vector<Scheme>> schemes;  // of a quantized checkpoint; empty if only its activations are
 };
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from opsmith.inference import families, native
+from opsmith.inference.calibration import Calibration
 from opsmith.inference.patching.override import override_of
 from opsmith.quant.formats import find_format, load_op
 from opsmith.quant.stored import state_dicts
@@ -25,7 +26,9 @@ def check_format(format: object) -> None:
         raise ValueError(f"weights must be {', '.join(map(repr, FORMATS))} or None, but is {format!r}")
 
 
-def store_weights(model: nn.Module, stacks: Sequence[nn.Module], format: str, dtype: torch.dtype | None) -> None:
+def store_weights(
+    model: nn.Module, stacks: Sequence[nn.Module], format: str, dtype: torch.dtype | None, calibration: Calibration
+) -> None:
     """The model is to be cast to `dtype`. Checks everything first, and frees each matrix once it is stored."""
     names = {module: name for name, module in model.named_modules()}
     formats = _formats(model, stacks, format)
@@ -35,18 +38,21 @@ def store_weights(model: nn.Module, stacks: Sequence[nn.Module], format: str, dt
         load_op(find_format(wanted, symmetric=True).op_name).prepare(str(device))
 
     replace = _replacer(model)
-    for module, wanted in formats.items():
-        transposed = isinstance(module, Conv1D)
-        is_read_in_place = not transposed and SIXTEEN_BITS.get(wanted) == (dtype or module.weight.dtype)
-        if _format_of(module.weight) != wanted and not is_read_in_place:
-            for holder in replace(module.weight, _stored(module.weight, wanted, transposed=transposed)):
+
+    def store(weight: Tensor, wanted: str, transposed: bool, hessian: object = None) -> None:
+        is_read_in_place = not transposed and SIXTEEN_BITS.get(wanted) == (dtype or weight.dtype)
+        if _format_of(weight) != wanted and not is_read_in_place:
+            values = weight.decoded() if isinstance(weight, StoredWeight) else weight
+            stored = StoredWeight.whole(Store.of(values, wanted, transposed=transposed, hessian=hessian))
+            for holder in replace(weight, stored.as_parameter(trainable=weight.requires_grad)):
                 state_dicts.start_decoding(holder)
 
-
-def _stored(weight: Tensor, format: str, *, transposed: bool) -> nn.Parameter:
-    values = weight.decoded() if isinstance(weight, StoredWeight) else weight
-    stored = StoredWeight.whole(Store.of(values, format, transposed=transposed))
-    return stored.as_parameter(trainable=weight.requires_grad)
+    for stack in stacks if format == "int4" and not calibration.is_off else ():
+        if any(_format_of(each.weight) != format for each in projections(stack, names, format)):
+            for projection, hessian in calibration.hessians(model.eval(), stack):
+                store(projection.weight, format, projection.transposed, hessian)
+    for module, wanted in formats.items():
+        store(module.weight, wanted, isinstance(module, Conv1D))
 
 
 def restore_weights(model: nn.Module) -> None:
@@ -123,7 +129,7 @@ def _formats(model: nn.Module, stacks: Sequence[nn.Module], format: str) -> dict
     names = {module: name for name, module in model.named_modules()}
     heads = [each.lm_head for each in _owners(model, stacks) if isinstance(getattr(each, "lm_head", None), nn.Module)]
     head_format = _QUANTIZED_HEAD if format in QUANTIZED else format
-    formats = {part: format for stack in stacks for part in _projections(stack, names, format)}
+    formats = {part: format for stack in stacks for part in projections(stack, names, format)}
     return formats | {part: head_format for head in heads for part in head.modules() if type(part) is nn.Linear}
 
 
@@ -134,7 +140,7 @@ def _not_plain(name: str, format: str) -> ValueError:
     )
 
 
-def _projections(stack: nn.Module, names: dict[nn.Module, str], format: str) -> list[nn.Module]:
+def projections(stack: nn.Module, names: dict[nn.Module, str], format: str) -> list[Any]:
     """Refuses a stack where they are not the stock ones: an adapter's own matrices are Linear too."""
     found = families.family_of(stack).projections(stack)
     for parent in stack.modules():

@@ -10,6 +10,7 @@ from torch import nn
 
 from opsmith import architectures
 from opsmith.inference import converting, generation, native, stats
+from opsmith.inference.calibration import Calibration
 from opsmith.inference.families import rope
 from opsmith.inference.patching.forward import StackForward, accelerate_stack
 from opsmith.inference.patching.head import accelerate_head
@@ -75,8 +76,8 @@ def _require_module(model: object, function: str) -> nn.Module:
     return model.module if isinstance(model, Engine) else model
 
 
-def keeping_fork_safe(model: nn.Module, work: Callable[[], _Result]) -> _Result:
-    """Runs work on the model's weights.
+def keeping_fork_safe(model: nn.Module, work: Callable[[], _Result], stop: Callable[[], object] = bool) -> _Result:
+    """Runs work on the model's weights. After Ctrl-C, `stop` asks it to end soon.
 
     A large operation on the CPU starts OpenMP's pool for the calling thread, and a child that this thread forks then
     hangs in its first operation. Servers fork after loading, so the work gets a thread that ends with it.
@@ -95,21 +96,29 @@ def keeping_fork_safe(model: nn.Module, work: Callable[[], _Result]) -> _Result:
 
     thread = threading.Thread(target=run)
     thread.start()
-    thread.join()
-    return outcome.result()
+    try:
+        return outcome.result()
+    finally:
+        if not outcome.done():
+            stop()
+        thread.join()
 
 
-def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: str | None = None) -> Engine:
+def init_inference(
+    model: nn.Module, dtype: torch.dtype | None = None, weights: str | None = None, calibration: Any = None
+) -> Engine:
     """Speeds up, in place, every GPT-2, Llama, Mistral, Qwen2 and Qwen3 inside `model`, and the `lm_head` beside each.
 
     The model is put in evaluation mode, and cast to `dtype` if one is given. It stays on its device.
     `weights` hands the matrices to opsmith, which stores them as "float16", "bfloat16", "fp8_e4m3", "fp6_e3m2", "int8"
-    or "int4". Without it they are read where they lie.
+    or "int4". Without it they are read where they lie. int4 is calibrated on samples that the model writes itself,
+    unless `calibration` is batches of its inputs, or False.
     """
     model = _require_module(model, "init_inference")
     if dtype is not None and dtype not in native.FLOAT_TYPES:
         raise ValueError(f"dtype must be torch.float32, torch.float16, torch.bfloat16 or None, but is {dtype!r}")
     converting.check_format(weights)
+    samples = Calibration(calibration, weights)
     stacks = architectures.stacks_in(model)
     if not stacks:
         raise ValueError(f"{type(model).__name__} holds no transformers {architectures.NAMES}")
@@ -120,13 +129,13 @@ def init_inference(model: nn.Module, dtype: torch.dtype | None = None, weights: 
 
     def convert() -> None:
         if weights is not None:
-            converting.store_weights(model, stacks, weights, dtype)
+            converting.store_weights(model, stacks, weights, dtype, samples)
         converting.decode_in_state_dicts(model, stacks)
         if dtype is not None:
             with rope.frequencies_kept(stacks):
                 model.to(dtype)
 
-    keeping_fork_safe(model, convert)
+    keeping_fork_safe(model, convert, samples.interrupted.set)
     model.eval()
     for stack in stacks:
         accelerate_stack(stack)

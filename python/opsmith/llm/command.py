@@ -7,7 +7,7 @@ import io
 import signal
 import sys
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, TextIO
 
 from opsmith.llm.llm import LLM
@@ -114,9 +114,14 @@ def main(words: list[str]) -> int:
     for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8")):
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
             stream.reconfigure(encoding=encoding, newline=None)
+    return run_reporting(lambda: _run(arguments))
+
+
+def run_reporting(work: Callable[[], None]) -> int:
+    """Writes its warnings and its error, if any, for a person. Returns the exit status."""
     warnings.showwarning = lambda message, *_: _write(sys.stderr, f"warning: {message}\n")
     try:
-        _run(arguments)
+        work()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:

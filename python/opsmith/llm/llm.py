@@ -39,6 +39,7 @@ class LLM:
         max_model_len: int | None = None,
         kv_cache_memory_bytes: int | None = None,
         *,
+        calibration: Any = None,
         tokenizer: str | os.PathLike[str] | None = None,
         skip_tokenizer_init: bool = False,
         revision: str | None = None,
@@ -73,6 +74,7 @@ class LLM:
         options = EngineOptions(
             dtype=type_name(dtype or "auto"),
             weights=type_name(weights or ""),
+            calibration=calibration,
             max_model_len=max_model_len,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             max_num_seqs=max_num_seqs,

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from opsmith import _bridge
 from opsmith.errors import BuildError
-from opsmith.llm.progress import Progress
+from opsmith.llm.calibration import read_samples
+from opsmith.llm.progress import Stages
 from opsmith.llm.tokenizer import Tokenizer
 from opsmith.loader import show_progress
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,12 @@ class EngineOptions:
 
     dtype: str
     weights: str
-    max_model_len: int | None
-    kv_cache_memory_bytes: int | None
-    max_num_seqs: int | None
-    max_num_batched_tokens: int | None
-    enable_prefix_caching: bool
+    calibration: Any
+    max_model_len: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    enable_prefix_caching: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,27 +48,34 @@ def type_name(dtype: Any) -> str:
     return {"half": "float16", "float": "float32"}.get(name, name)
 
 
-def load(folder: Path, tokenizer_folder: Path | None, device: Any, options: EngineOptions, use_tqdm: bool) -> Loaded:
-    progress = Progress(use_tqdm, desc="Loading weights", unit="B", unit_scale=True)
-
-    def open_on(name: str) -> tuple[_bridge.EngineCapsule, str]:
-        return _bridge.open_engine(os.fsencode(folder), name, options, show_progress, progress.show), name
-
-    def open_on_best() -> tuple[_bridge.EngineCapsule, str]:
-        if capabilities := _bridge.gpu_capabilities():
-            try:
-                return open_on(f"cuda:{capabilities.index(max(capabilities))}")
-            except BuildError as error:
-                warnings.warn(f"the model runs on the CPU, as the GPU cannot be used: {error}", stacklevel=4)
-        return open_on("cpu")
-
-    with ThreadPoolExecutor(1) as beside:
-        tokenizer = beside.submit(Tokenizer, tokenizer_folder) if tokenizer_folder else None
+def on_device(device: Any, work: Callable[[str], _Result]) -> _Result:
+    """Calls `work` with the name of that device, or by default of the best one that the ops can be built for."""
+    if device not in (None, "auto"):
+        return work(str(device))
+    if capabilities := _bridge.gpu_capabilities():
         try:
-            opened = open_on_best() if device in (None, "auto") else open_on(str(device))
-        finally:
-            progress.close()
-        loaded = Loaded(*opened, tokenizer.result() if tokenizer else None)
+            return work(f"cuda:{capabilities.index(max(capabilities))}")
+        except BuildError as error:
+            warnings.warn(f"the model runs on the CPU, as the GPU cannot be used: {error}", stacklevel=4)
+    return work("cpu")
+
+
+def load(folder: Path, tokenizer_folder: Path | None, device: Any, options: EngineOptions, use_tqdm: bool) -> Loaded:
+    """`options.calibration` is still as the user gave it."""
+    with ThreadPoolExecutor(1) as beside, contextlib.closing(Stages(use_tqdm)) as stages:
+        tokenizer = beside.submit(Tokenizer, tokenizer_folder) if tokenizer_folder else None
+
+        def get_tokenizer() -> Tokenizer:
+            if tokenizer is None:
+                raise ValueError("calibration holds a text, but there is no tokenizer\n  fix: pass token ids")
+            return tokenizer.result()
+
+        read = replace(options, calibration=read_samples(options.calibration, options.weights or None, get_tokenizer))
+
+        def open_on(name: str) -> tuple[_bridge.EngineCapsule, str]:
+            return _bridge.open_engine(os.fsencode(folder), name, read, show_progress, stages.show), name
+
+        loaded = Loaded(*on_device(device, open_on), tokenizer.result() if tokenizer else None)
     # Half of what a tokenizer takes while it is parsed is free again.
     _bridge.release_free_memory()
     return loaded

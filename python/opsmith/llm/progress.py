@@ -34,6 +34,24 @@ class Progress:
             self._bar.close()
 
 
+class Stages:
+    """A bar for each stage of one piece of work, in turn."""
+
+    def __init__(self, use_tqdm: bool | Callable[..., Any]) -> None:
+        self._use_tqdm, self._stage, self._progress = use_tqdm, "", Progress(False)
+
+    def show(self, stage: str, done: int, total: int) -> None:
+        if stage != self._stage:
+            self.close()
+            unit = {"Writing samples": " tokens", "Calibrating": " passes"}.get(stage, "B")
+            self._stage, self._progress = stage, Progress(self._use_tqdm, desc=stage, unit=unit, unit_scale=True)
+        self._progress.show(done, total)
+
+    def close(self) -> None:
+        self._progress.close()
+        self._stage = ""
+
+
 def _make_bar(**looks: Any) -> Any:
     with needed_for("showing progress"):
         from tqdm.auto import tqdm

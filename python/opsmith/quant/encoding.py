@@ -63,7 +63,7 @@ def quantize(
 ) -> QuantizedTensor:
     """Encodes `x` with one scale for each `group_size` values along its last axis. No gradient flows through it.
 
-    `group_size` is 128 unless the format has its own. A `seed` turns stochastic rounding on, and `stochastic` alone draws
+    `group_size` is the format's own by default. A `seed` turns stochastic rounding on, and `stochastic` alone draws
     one from torch's generator. `tensor_scale` spares nvfp4 the pass that finds it.
     """
     if not isinstance(x, torch.Tensor):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from opsmith.quant.drafts import replacing
+from opsmith.drafts import replacing
 from opsmith.quant.formats import FLOAT_TYPES
 
 Quantized = TypeVar("Quantized")

@@ -49,7 +49,7 @@ def round_to(model, format):
 
 def quantize_pair(model, format):
     stock = round_to(reference_copy(model), format)
-    return Pair(stock, model, opsmith.init_inference(model, weights=format))
+    return Pair(stock, model, opsmith.init_inference(model, weights=format, calibration=False))
 
 
 def stored_formats(model):

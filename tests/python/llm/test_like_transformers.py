@@ -59,11 +59,12 @@ def test_a_sliding_window_bounds_the_pages(tmp_path, device):
 def test_weights_are_stored_as_by_init_inference(tmp_path, device, family, weights):
     saved = save(tmp_path, family)
     (prompt,) = token_lists(9)
-    (result,) = saved.open(device, weights=weights).generate({"prompt_token_ids": prompt}, greedy(8, logprobs=0))
+    options = {"weights": weights, "calibration": False}
+    (result,) = saved.open(device, **options).generate({"prompt_token_ids": prompt}, greedy(8, logprobs=0))
     output = result.outputs[0]
     ours = torch.tensor([step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)])
     plain = saved.log_softmax(prompt, output.token_ids)[range(8), output.token_ids]
-    opsmith.init_inference(saved.stock.to(device), weights=weights)
+    opsmith.init_inference(saved.stock.to(device), **options)
     stored = saved.log_softmax(prompt, output.token_ids)[range(8), output.token_ids].cpu()
     assert (ours - stored).norm() < 0.1 * (plain - stored).norm()
 

@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 from quant_support import FORMATS, assert_same, every_format, noise
 
-from opsmith.quant import QuantizedTensor, drafts, load, quantize, save
+from opsmith import drafts
+from opsmith.quant import QuantizedTensor, load, quantize, save
 
 # Written by the first release. Users have such files, so never make them anew. NAME/expected holds NAME's values.
 STORED = Path(__file__).parents[2] / "data" / "version1" / "quant" / "tensors.safetensors"

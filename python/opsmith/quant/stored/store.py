@@ -224,5 +224,5 @@ def _lie_between_codes(values: Tensor, encoded: QuantizedTensor) -> bool:
 
 def quantize_finite(rows: Tensor, like: QuantizedTensor, scales: Tensor | None = None) -> QuantizedTensor:
     if not is_finite(rows):
-        raise ValueError(f"the new values hold NaN or infinity, which quantized weights cannot store")
+        raise ValueError("the new values hold NaN or infinity, which quantized weights cannot store")
     return _quantized(rows, like, scales)

@@ -51,7 +51,7 @@ def _remove_if_abandoned(lock: Path) -> None:
 
 
 @contextlib.contextmanager
-def _draft_folder(parent: Path) -> Iterator[Path]:
+def draft_folder(parent: Path) -> Iterator[Path]:
     for other in parent.glob(f"{_PREFIX}*.lock"):
         # It may be another user's, or have gone meanwhile.
         with contextlib.suppress(OSError):
@@ -79,7 +79,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(f"{os.fspath(path)!r} is not a regular file\n  fix: give the name of a file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {str(target.parent)!r} to save in\n  fix: make it first")
-    with _draft_folder(target.parent) as folder:
+    with draft_folder(target.parent) as folder:
         # safetensors may make its file private, so the usual permissions are taken from another.
         draft, usual = folder / "draft", folder / "usual"
         usual.touch()

@@ -1,0 +1,134 @@
+"""Takes samples through a stack's blocks, one block at a time, for the quantizer op's GPTQ."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opsmith import _bridge
+from opsmith.inference import families
+from opsmith.inference.description import Projection, StackDescription, UnsupportedError
+from opsmith.inference.engine_model import Ends, LanguageModel, Memory
+from opsmith.inference.families import parts
+from opsmith.inference.stack import Stack
+from opsmith.llm.calibration import MAX_SAMPLE_LENGTH, MAX_TOKENS, require_int4
+from opsmith.llm.progress import Stages
+from opsmith.quant.formats import load_op
+
+
+class _ReachedError(Exception):
+    """Ends a call of the model at its blocks."""
+
+
+class Calibration:
+    """`given` is `init_inference`'s argument. Setting `interrupted` ends the work at the next sample."""
+
+    def __init__(self, given: Any, weights: object) -> None:
+        if isinstance(given, str | bytes) or not isinstance(given, Iterable | bool | None):
+            raise TypeError(f"calibration must be batches of inputs, None or False, but is a {type(given).__name__}")
+        self.is_off, self.interrupted, self._stages = given is False, threading.Event(), Stages(True)
+        batches = [given] if isinstance(given, Tensor | Mapping) else given
+        self.batches = None if isinstance(given, bool | None) else batches
+        if self.batches is not None:
+            require_int4(weights)
+
+    def _show(self, stage: str, done: int, total: int) -> None:
+        if self.interrupted.is_set():
+            raise KeyboardInterrupt
+        self._stages.show(stage, done, total)
+
+    @torch.no_grad()
+    def hessians(self, model: nn.Module, stack: Any) -> Iterator[tuple[Projection, object]]:
+        """Each matrix, and the Hessian of its input. A block's may be replaced before the next is asked for."""
+        try:
+            whole = families.family_of(stack).describe(stack)
+            samples = (
+                self._own_samples(model, stack, whole) if self.batches is None else self._given_samples(model, stack)
+            )
+            layers = len(whole.blocks)
+            for layer in range(layers):
+                # Taken out of the list, so that its floats can be freed.
+                yield from self._observe(replace(whole, blocks=[whole.blocks.pop(0)]), samples, layer, layers)
+        except UnsupportedError as reason:
+            if self.batches is not None:
+                raise ValueError(f"the kernels cannot run this model for calibration, because {reason}") from None
+        finally:
+            self._stages.close()
+
+    def _observe(
+        self, one: StackDescription, samples: list[Tensor], layer: int, layers: int
+    ) -> list[tuple[Projection, object]]:
+        (block,), stack, op, new = one.blocks, Stack(one), load_op("quantizer"), samples[0].new_empty
+        sharing = (block.qkv, (block.output,), block.up, (block.down,))
+        widths = [first.weight.shape[0 if first.transposed else 1] for first, *_ in sharing]
+        hessians = [op.hessian(new(op.hessian_size(new(1, width))), width) for width in widths]
+        for done, x in enumerate(samples, layer * len(samples)):
+            self._show("Calibrating", done, layers * len(samples))
+            length = x.shape[1]
+            rotation = stack.rotation(x, 0) or (new(0, dtype=torch.int64), None, 1.0)
+            cache = new(1, 2, 1, block.heads.keys, length, block.heads.size, dtype=stack.dtype)
+            workspace = new(stack.op.workspace_size(stack.handle, length))
+            inputs = [new(length, width) for width in widths]
+            stack.op.trace_block(stack.handle, x, *rotation, cache, workspace, inputs)
+            for hessian, values in zip(hessians, inputs, strict=True):
+                op.accumulate(hessian, values)
+        return [(each, hessian) for group, hessian in zip(sharing, hessians, strict=True) for each in group]
+
+    def _own_samples(self, model: nn.Module, stack: Any, description: StackDescription) -> list[Tensor]:
+        """Raises UnsupportedError for a stack that takes no tokens, or has no head to write them with."""
+        tables = [parts.table(table) for table in families.family_of(stack).tables(stack)]
+        owner = next((each for each in model.modules() if stack in each.children()), None)
+        head = getattr(owner, "lm_head", None)
+        # Inside a model of another kind, the stack's own embedding may never have been trained.
+        is_tied = head is None and getattr(model, "base_model", None) is stack and stack.config.tie_word_embeddings
+        ends = Ends(tables, None, tables[0] if is_tied else parts.projection(head, nn.Linear, transposed=False))
+        blocks, bos = Stack(description), getattr(stack.config, "bos_token_id", None)
+        writer = LanguageModel(blocks, ends, None)
+        rotation = blocks.rotation(torch.empty(1, 1, 0, dtype=blocks.dtype, device=blocks.device), 0)
+        rope = (None, 1.0) if rotation is None else (rotation.frequencies.tolist(), rotation.amplitude)
+        limits = (writer.positions or stack.config.max_position_embeddings, bos if isinstance(bos, int) else None)
+        ids = _bridge.write_samples(writer, *rope, *limits, Memory(blocks.device).allocate, self._show)
+        return _first_inputs(stack, (torch.tensor(ids, device=blocks.device),), {})
+
+    def _given_samples(self, model: nn.Module, stack: Any) -> list[Tensor]:
+        samples: list[Tensor] = []
+        device = next(stack.parameters()).device
+
+        def placed(value: Any) -> Any:
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        def capture(_: nn.Module, args: Any, kwargs: Any) -> None:
+            samples.extend(_first_inputs(stack, args, kwargs))
+            raise _ReachedError
+
+        # Kept for the next stack, as an iterator gives them only once.
+        batches, self.batches = self.batches, []
+        with stack.register_forward_pre_hook(capture, with_kwargs=True):
+            for batch in batches:
+                self.batches.append(batch)
+                args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
+                if not all(isinstance(each, Tensor) for each in args[:1]):
+                    raise TypeError("a batch must be a tensor, or a tuple or dict of the model's arguments")
+                keywords = {name: placed(each) for name, each in batch.items()} if isinstance(batch, Mapping) else {}
+                with contextlib.suppress(_ReachedError):
+                    model(*map(placed, args), **keywords)
+                if sum(each.shape[1] for each in samples) > MAX_TOKENS:
+                    raise ValueError(f"calibration must hold at most {MAX_TOKENS:,} tokens")
+        if not samples or not all(each.isfinite().all() for each in samples):
+            raise ValueError(f"calibration must bring inputs to the {type(stack).__name__}, and only finite ones")
+        return samples
+
+
+def _first_inputs(stack: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """What this call would give the first block, without its padding: float32 [1, length, width] each."""
+    call = families.family_of(stack).call(stack, args, kwargs)
+    x, _ = call.first_input(0)
+    mask = call.masks(0, [0], x.device, sliding_cache=False)
+    is_padded = isinstance(mask, Tensor) and mask.dim() == 2
+    rows = [row[kept.bool()] for row, kept in zip(x, mask, strict=True)] if is_padded else x  # type: ignore[arg-type]
+    pieces = (piece for row in rows if len(row) for piece in row.split(MAX_SAMPLE_LENGTH))
+    return [piece[None].to(torch.float32, memory_format=torch.contiguous_format, copy=True) for piece in pieces]
