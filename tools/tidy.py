@@ -3,10 +3,13 @@
 import json
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -67,27 +70,59 @@ def windows_flags():
     ]
 
 
+def cmake_flags(build_folder):
+    """Each source's compiler flags, without its own file names."""
+    flags = {}
+    for entry in json.loads(Path(build_folder, "compile_commands.json").read_text()):
+        words = shlex.split(entry["command"])
+        flags[Path(entry["file"])] = ["--", *words[1 : words.index("-o")]]
+    return flags
+
+
 def all_jobs(build_folder):
+    """Each is a list of sources and their arguments."""
     for manifest in [*ROOT.glob("ops/**/op.json*"), *ROOT.glob("tests/ops/*/op.json")]:
-        yield from op_jobs(manifest)
-    for_windows = windows_flags()
+        yield from (([source], arguments) for source, *arguments in op_jobs(manifest))
+    for_windows, known, alike = windows_flags(), cmake_flags(build_folder), defaultdict(list)
     for source in sorted(
         [*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp"), *ROOT.glob("ops/*/*_windows.cpp")]
     ):
-        is_for_windows = source.stem.removesuffix("_test").endswith("_windows")
-        yield [source, *(for_windows if is_for_windows else ["-p", build_folder])]
+        if source.stem.removesuffix("_test").endswith("_windows"):
+            alike[source.parent, *for_windows].append(source)
+        elif source in known:
+            alike[source.parent, *known[source]].append(source)
+        else:
+            yield [source], ["-p", build_folder]
+    yield from ((sources, arguments) for (_, *arguments), sources in alike.items())
 
 
-def passes(job):
-    program = Path(sys.executable).with_name("clang-tidy")
-    result = subprocess.run([program, "--quiet", *job], capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        print(result.stdout + result.stderr, flush=True)
-    return result.returncode == 0
+def tidy(source, arguments):
+    command = [Path(sys.executable).with_name("clang-tidy"), "--quiet", source, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+
+
+def are_clean_together(sources, arguments):
+    """Most of the time goes to the headers, which sources of one folder share. Their texts are joined, not included,
+    since some checks look only at the main file. An #undef makes the check for repeated includes start anew."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".cpp", dir=ROOT / "build") as joined:
+        joined.write("\n#undef NEXT_SOURCE\n".join(source.read_text(encoding="utf-8") for source in sources))
+        joined.flush()
+        return tidy(joined.name, [*arguments, f"-iquote{sources[0].parent}"]).returncode == 0
+
+
+def faults_of(job):
+    sources, arguments = job
+    if len(sources) > 1 and are_clean_together(sources, arguments):
+        return 0
+    failures = [result.stdout for source in sources if (result := tidy(source, arguments)).returncode != 0]
+    print(*failures, sep="", end="", flush=True)
+    return len(failures)
 
 
 if __name__ == "__main__":
+    jobs = sorted(all_jobs(sys.argv[1]), key=lambda job: -len(job[0]))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(passes, all_jobs(sys.argv[1])))
-    print(f"{sum(results)} of {len(results)} compilations are clean")
-    sys.exit(not all(results))
+        faults = sum(pool.map(faults_of, jobs))
+    count = sum(len(sources) for sources, _ in jobs)
+    print(f"{count - faults} of {count} compilations are clean")
+    sys.exit(faults != 0)
