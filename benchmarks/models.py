@@ -1,8 +1,12 @@
 """The models that are measured, with random weights."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 SHAPES = {
@@ -15,6 +19,10 @@ LLAMA_SHAPES = {
     "Llama-3.2-1B": _LLAMA_3
     | {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True},
     "Llama-3-8B": _LLAMA_3 | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
+    "Qwen2-0.5B": {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936}
+    | {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864, "tie_word_embeddings": True},
+    "Chatterbox": {"num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 8194}
+    | {"num_hidden_layers": 30, "hidden_size": 1024, "intermediate_size": 4096},
     "SmolLM2-135M": {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
     | {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True},
     "Qwen2-0.5B": {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936}
@@ -38,11 +46,12 @@ def make_model(shape: str, device: str) -> GPT2LMHeadModel:
     return model.eval().requires_grad_(False)
 
 
-def make_llama(shape: str, device: str, dtype: torch.dtype) -> LlamaForCausalLM:
+def make_llama(shape: str, device: str, dtype: torch.dtype, **changes: int) -> LlamaForCausalLM:
     """Each weight is written once, where it stays: transformers' initialisation would outlast the measurement."""
     torch.manual_seed(0)
-    last = LLAMA_SHAPES[shape]["vocab_size"] - 1
-    config = LlamaConfig(**LLAMA_SHAPES[shape], bos_token_id=last, eos_token_id=last)
+    sizes = LLAMA_SHAPES[shape] | changes
+    last = sizes["vocab_size"] - 1
+    config = LlamaConfig(**sizes, bos_token_id=last, eos_token_id=last)
     with torch.device("meta"):
         model = LlamaForCausalLM(config).to(dtype)
     model.to_empty(device=device).requires_grad_(False).tie_weights()
@@ -51,6 +60,17 @@ def make_llama(shape: str, device: str, dtype: torch.dtype) -> LlamaForCausalLM:
     model.model.rotary_emb = type(model.model.rotary_emb)(config=config).to(device)
     model.generation_config.pad_token_id = last
     return model.eval()
+
+
+def save_checkpoint(model: Any, folder: Path) -> None:
+    """As `save_pretrained` does, but many shards at once."""
+    model.config.architectures, model.config.dtype = [type(model).__name__], model.dtype
+    model.config.save_pretrained(folder)
+    weights = dict(model.named_parameters())
+    files = {name: f"model-{index:05}.safetensors" for index, name in enumerate(weights)}
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: save_file({name: weights[name].cpu()}, folder / files[name]), weights))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}), encoding="utf-8")
 
 
 def make_prompt(model: Any, sequences: int, length: int) -> dict[str, torch.Tensor]:

@@ -30,6 +30,13 @@ def queued_ms(work: Work, calls: int = 50) -> float:
     return wall_ms(lambda: [work() for _ in range(calls)])[0] / calls
 
 
+def copy_bandwidth() -> float:
+    """The GPU's, in GB/s read and written."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / queued_ms(lambda: target.copy_(source), calls=5) / 1e6
+
+
 def print_heading(machine: str) -> None:
     print(f"{machine}\n\n| Case | Peer | Peer, ms | opsmith, ms | Peer over opsmith |\n|---|---|---|---|---|")
 
