@@ -23,7 +23,7 @@ def _rope(heads: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
 
 
 def _block(x: Tensor, weights: list[Tensor], keys: Tensor, values: Tensor, slots: Tensor, *rope: Tensor) -> Tensor:
-    """`x` is [sequences, queries, width]. The cache is [sequences, positions, key heads, head size], and ends with x."""
+    """`x` is [sequences, queries, width]. The cache is [sequences, positions, key heads, head size], up to x."""
     attention_norm, qkv, output, mlp_norm, gate_and_up, down = weights
     key_heads, head_size = keys.shape[2:]
     heads = functional.linear(_rms_norm(x, attention_norm), qkv).unflatten(-1, (-1, head_size))

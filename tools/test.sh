@@ -106,9 +106,3 @@ test_wheel() {
     require_nothing_built "$folder/cache"
   done
 }
-
-compile_cuda() {
-  need_package
-  say "CUDA back ends"
-  build/wheel/opsmith/bin/opsmith build --backend cuda --arch '7.5;9.0'
-}

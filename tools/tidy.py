@@ -88,9 +88,9 @@ def all_jobs(build_folder):
         [*ROOT.glob("src/**/*.cpp"), *ROOT.glob("tests/cpp/**/*.cpp"), *ROOT.glob("ops/*/*_windows.cpp")]
     ):
         if source.stem.removesuffix("_test").endswith("_windows"):
-            alike[source.parent, *for_windows].append(source)
+            alike[(source.parent, *for_windows)].append(source)
         elif source in known:
-            alike[source.parent, *known[source]].append(source)
+            alike[(source.parent, *known[source])].append(source)
         else:
             yield [source], ["-p", build_folder]
     yield from ((sources, arguments) for (_, *arguments), sources in alike.items())

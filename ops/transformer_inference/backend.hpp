@@ -25,6 +25,9 @@ class Stepper {
 
 std::unique_ptr<Stepper> make_stepper();
 
+// The GPU generation whose code runs, such as 86; 0 on the CPU.
+int architecture_of(const Context& context);
+
 // The floats that a step needs from WorkspaceLayout::backend on, if `rows` of its tokens go through the head. It grows
 // with both.
 int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows);

@@ -40,6 +40,8 @@ Projection product_of(const Tensor& x, const Linear& linear, const Tensor& out) 
   return job;
 }
 
+int64_t architecture(const Context& context, const Tensor& /*on_device*/) { return architecture_of(context); }
+
 void multiply(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out) {
   const Projection job = product_of(x, matrix.on(context), out);
   if (job.tokens > 0) run(context, job, nullptr);
@@ -125,6 +127,7 @@ OPSMITH_OP(
     function<op::trace_block>("trace_block",
                               "(Handle stack, Tensor! x, Tensor positions, Tensor? frequencies, float amplitude, "
                               "Tensor! cache, Tensor! workspace, Tensor![] inputs)"),
+    function<op::architecture>("architecture", "(Tensor on_device) -> int"),
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
     function<op::gemm_workspace_size>("gemm_workspace_size", "(Handle matrix, int tokens) -> int"),
     function<op::multiply_many>("gemm", "(Tensor x, Handle matrix, Tensor! out, Tensor! workspace)"),

@@ -141,7 +141,7 @@ def write_quantized(
 def describe_engine(engine: EngineCapsule, /) -> dict[str, Any]:
     """The model's width, vocabulary, max_length and dtype."""
 
-def engine_stats(engine: EngineCapsule, /) -> dict[str, int]: ...
+def engine_stats(engine: EngineCapsule, /) -> dict[str, Any]: ...
 def submit_requests(engine: EngineCapsule, requests: tuple[tuple[list[int] | bytes, object], ...], /) -> Submission:
     """Adds all or none. Each is token ids or float32 embeddings, and its settings. They end when the result does."""
 

@@ -13,6 +13,7 @@
 #include "bridge/requests.hpp"
 #include "engine/engine.hpp"
 #include "engine/loader.hpp"
+#include "engine/op_call.hpp"
 #include "engine/quantize_checkpoint.hpp"
 #include "model/cast.hpp"
 #include "probe/driver.hpp"
@@ -239,18 +240,25 @@ Ref describe_engine(PyObject* /*module*/, PyObject* engine) {
 }
 
 Ref engine_stats(PyObject* /*module*/, PyObject* engine) {
-  const engine::Stats stats = open_capsule<EngineObject>(engine).engine->stats();
-  return to_dict({{"pages_in_use", stats.pages_in_use},
-                  {"pages_cached", stats.pages_cached},
-                  {"pages_allocated", stats.pages_allocated},
-                  {"page_limit", stats.page_limit},
-                  {"page_bytes", stats.page_bytes},
-                  {"running", stats.running},
-                  {"waiting", stats.waiting},
-                  {"steps", std::reduce(stats.steps.begin(), stats.steps.end())},
-                  {"preemptions", stats.preemptions},
-                  {"computed_tokens", stats.computed_tokens},
-                  {"prefix_hit_tokens", stats.prefix_hit_tokens}});
+  engine::Engine& opened = *open_capsule<EngineObject>(engine).engine;
+  const engine::Stats stats = opened.stats();
+  Ref counts = to_dict({{"pages_in_use", stats.pages_in_use},
+                        {"pages_cached", stats.pages_cached},
+                        {"pages_allocated", stats.pages_allocated},
+                        {"page_limit", stats.page_limit},
+                        {"page_bytes", stats.page_bytes},
+                        {"running", stats.running},
+                        {"waiting", stats.waiting},
+                        {"steps", std::reduce(stats.steps.begin(), stats.steps.end())},
+                        {"preemptions", stats.preemptions},
+                        {"computed_tokens", stats.computed_tokens},
+                        {"prefix_hit_tokens", stats.prefix_hit_tokens}});
+  constexpr size_t kResidentPath = 2;
+  set_item(counts, "resident_steps", from_count(stats.steps.size() > kResidentPath ? stats.steps[kResidentPath] : 0));
+  const engine::OpCaller op(*opened.model().op, {});
+  const auto code = std::get<int64_t>(op.call("architecture", engine::OpCaller::view(nullptr, Type::kFloat32, {0})));
+  if (code != 0) set_item(counts, "gpu_code", interned(name_of(Architecture{static_cast<int>(code)}).c_str()));
+  return counts;
 }
 
 Ref submit_requests(PyObject* /*module*/, PyObject* arguments) {

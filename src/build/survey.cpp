@@ -94,6 +94,8 @@ OpState Survey::state_from_sources(const Manifest& op, Backend backend) {
   try {
     target = target_of(op, backend);
     state.notes = target.notes;
+    if (const int cap = cap_for(backend, target); cap != 0)
+      state.notes.push_back(kFeatureCapVariable + (" holds it to the code of " + name_of(Architecture{cap})));
     const bool has_device = backend == Backend::kCpu || !target.gpus.empty();
     if (has_device && find_library(op, target, state)) return state;
     if (here_) {
@@ -152,10 +154,14 @@ std::string Survey::variable(const std::string& name) const {
   return found == machine_.variables.end() ? "" : found->second;
 }
 
+int Survey::cap_for(Backend backend, const GpuTarget& target) const {
+  return backend == Backend::kCuda ? feature_cap(variable(kFeatureCapVariable), target) : 0;
+}
+
 bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& state) const {
   if (!here_) return false;
   const Folders& folders = here_->folders;
-  const int cap = state.backend == Backend::kCuda ? feature_cap(variable(kFeatureCapVariable), target) : 0;
+  const int cap = cap_for(state.backend, target);
   const Slot slot =
       slot_of(op.name, with_feature_cap(make_blueprint(folders, op, state.backend, host_platform()), cap));
   const auto entry = find_trusted_entry(folders, slot, target);
@@ -164,7 +170,6 @@ bool Survey::find_library(const Manifest& op, const GpuTarget& target, OpState& 
   state.status = Status::kReady;
   state.reason = in_package ? "in the package" : "in the cache";
   if (!entry->architectures.empty()) state.reason += ", for " + join(names_of(entry->architectures), " ");
-  if (cap != 0) state.reason += ", held to " + name_of(Architecture{cap}) + " by " + kFeatureCapVariable;
   state.library = entry->library;
   state.architectures = entry->architectures;
   return true;

@@ -72,6 +72,7 @@ class Survey {
 
   OpState state_from_sources(const Manifest& op, Backend backend);
   GpuTarget target_of(const Manifest& op, Backend backend) const;
+  int cap_for(Backend backend, const GpuTarget& target) const;
   bool find_library(const Manifest& op, const GpuTarget& target, OpState& state) const;
   void require_libraries(const Toolchain& toolchain, const Needs& needs, const Blueprint& op);
   std::string nvcc_flags() const;

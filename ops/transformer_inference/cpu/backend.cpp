@@ -84,6 +84,8 @@ class CpuStepper : public Stepper {
 
 std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CpuStepper>(); }
 
+int architecture_of(const Context& /*context*/) { return 0; }
+
 int64_t backend_workspace(const Stack& /*stack*/, int64_t /*tokens*/, int64_t /*rows*/) { return 0; }
 
 int64_t backend_workspace(const Matrices& /*matrices*/, int64_t /*tokens*/) { return 0; }

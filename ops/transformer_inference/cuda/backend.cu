@@ -164,6 +164,8 @@ class CudaStepper : public Stepper {
 
 std::unique_ptr<Stepper> make_stepper() { return std::make_unique<CudaStepper>(); }
 
+int architecture_of(const Context& context) { return Launcher(context).gpu.architecture; }
+
 int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
   const auto room_for = [](const Matrices& matrices, int64_t count) {
     const int64_t slice = std::min(count, kMaxProjectionTokens);

@@ -67,7 +67,11 @@ class Engine(nn.Module):
 
     def stats(self) -> dict[str, Any]:
         """How many calls of the blocks, the head and `generate` took each path, and why some got the stock code."""
-        return stats.summary(each.stats for each in map(override_of, self.module.modules()) if each is not None)
+        found = stats.summary(each.stats for each in map(override_of, self.module.modules()) if each is not None)
+        on_gpu = next(
+            (torch.empty(0, device=weight.device) for weight in self.module.parameters() if weight.is_cuda), None
+        )
+        return found if on_gpu is None else found | {"gpu_code": f"sm_{native.load_op().architecture(on_gpu)}"}
 
 
 def _require_module(model: object, function: str) -> nn.Module:

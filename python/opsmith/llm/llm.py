@@ -147,7 +147,7 @@ class LLM:
         except (TypeError, ValueError) as error:
             raise ValueError(f"in generation_config.json, {error}\n  fix: pass SamplingParams of your own") from None
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         """The state of the KV cache, and counts of the work done so far."""
         return _bridge.engine_stats(self._engine)
 

@@ -59,5 +59,12 @@ TEST(Plan, ShowsNvccNoTextOfTheUser) {
   EXPECT_TRUE(has(plan.link, "/libcudart_static.a"));
 }
 
+TEST(Plan, AFeatureCapCompilesOlderCodeForTheSameGpus) {
+  const Toolchain toolchain{.architectures = parse_architectures("7.5;9.0;12.0+PTX")};
+  EXPECT_EQ(join(gencode_arguments(toolchain, 86), " "),
+            "-gencode=arch=compute_75,code=sm_75 -gencode=arch=compute_86,code=compute_86 "
+            "-gencode=arch=compute_86,code=sm_90 -gencode=arch=compute_86,code=sm_120");
+}
+
 }  // namespace
 }  // namespace opsmith

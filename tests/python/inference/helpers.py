@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import warnings
 import weakref
@@ -38,6 +39,11 @@ def needs_transformers(version, feature):
 def skip_unless_stock_computes_in(dtype, device):
     if device == "cpu" and dtype == torch.float16 and Version(torch.__version__) < Version("2.2"):
         pytest.skip("needs torch 2.2 for the reference's fp16 products on the CPU")
+
+
+def gpu_code():
+    own = "{}{}".format(*torch.cuda.get_device_capability())
+    return f"sm_{min(int(os.environ.get('OPSMITH_CUDA', '').removeprefix('sm_') or own), int(own))}"
 
 
 @torch.no_grad()

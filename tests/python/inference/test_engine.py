@@ -15,7 +15,7 @@ import opsmith
 from opsmith.inference import versions
 
 from .families import VOCABULARY, also_for, part_of
-from .helpers import accelerate, as_reference, assert_close, decode, falls_back_once, step, tiny_model, tokens
+from .helpers import accelerate, as_reference, assert_close, decode, falls_back_once, gpu_code, step, tiny_model, tokens
 from .quantized import small_model
 
 
@@ -83,14 +83,15 @@ def test_as_an_assistant_model(pair, device):
 
 
 def test_stats_count_each_path_and_reason(pair, device):
-    assert pair.engine.stats() == {"blocks": {}, "head": {}, "generate": {}, "fallbacks": {}}
+    code = {} if device == "cpu" else {"gpu_code": gpu_code()}
+    assert pair.engine.stats() == code | {"blocks": {}, "head": {}, "generate": {}, "fallbacks": {}}
     step(pair.fast, tokens(2, 70, device))
     pair.engine.generate(tokens(2, 3, device), max_new_tokens=3)
     pair.engine.generate(tokens(2, 3, device), max_new_tokens=2, token_type_ids=tokens(2, 3, device))
     with falls_back_once("training"):
         for _ in range(2):
             pair.fast.train()(tokens(1, 2, device))
-    assert pair.engine.stats() == {
+    assert pair.engine.stats() == code | {
         "blocks": {device: 6, "stock": 2},
         "head": {"stock": 3, device: 2},
         "generate": {"opsmith": 1, "stock": 1},
