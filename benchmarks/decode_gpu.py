@@ -1,4 +1,4 @@
-"""XTTS's shape on the GPU: the step in other settings, and generation and prefill beside stock transformers."""
+"""XTTS's shape on the GPU: steps beside torch.compile, and generation and prefill beside stock transformers."""
 
 import argparse
 import copy
@@ -9,6 +9,7 @@ import transformers
 from models import XTTS_SAMPLING, exactly, make_model, make_prompt
 from our_step import OurStep
 from timing import print_heading, print_row, queued_ms, wall_ms
+from torch_step import TorchStep
 
 import opsmith
 
@@ -36,9 +37,22 @@ def compare_prefill(stock: Any, model: Any, name: str) -> None:
         print_row(f"Prefill, {name}, {sequences} x {length}", "stock", *times)
 
 
+def compare_batches(model: Any, batches: list[int]) -> None:
+    """Fails unless the peer gives our logits, within what its 16-bit sums allow."""
+    for batch in batches:
+        step = OurStep(model, batch)
+        peer, logits = TorchStep(model, step.x, step.cache), step()[:, 0].float()
+        peer.replay()
+        if not (error := (peer.logits - logits).norm() / logits.norm()) < 10 * torch.finfo(model.dtype).eps:
+            raise SystemExit(f"the peer's logits differ from opsmith's by {error:.2%} at batch {batch}")
+        print_row(f"Step, fp16, batch {batch}", "compiled graph", queued_ms(peer.replay, calls=20), queued_ms(step))
+
+
 @torch.no_grad()
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 4, 16, 32], help="to time beside torch.compile")
+    arguments = parser.parse_args()
     print_heading(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
 
     stock = make_model("xtts", "cuda").half()
@@ -55,6 +69,7 @@ def main() -> None:
     compare_generation(stock, engine, step_ms)
     compare_prefill(stock, engine.module, "fp16")
     compare_prefill(stock.float(), rounded, "fp32 over fp16 weights")
+    compare_batches(engine.module, arguments.batches)
 
 
 if __name__ == "__main__":
