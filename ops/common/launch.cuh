@@ -3,6 +3,10 @@
 
 #include <cuda_runtime.h>
 
+#include <memory>
+#include <set>
+#include <utility>
+
 #include "common/check.cuh"
 #include "common/gpu_limits.hpp"
 #include "common/graph.cuh"
@@ -102,9 +106,12 @@ struct Launcher {
           "configuring a kernel");
   }
 
+  // Configuring a kernel costs as much as launching it, so a Launcher and its copies do so once.
+  bool is_new(const void* kernel, int setting) const { return configured_->emplace(kernel, setting).second; }
+
   void submit(void* kernel, const Grid& grid, void** arguments, bool overlap) const {
-    if (grid.shared_bytes > 48 * 1024) allow_all_shared_memory(kernel);
-    if (overlap) {
+    if (grid.shared_bytes > 48 * 1024 && is_new(kernel, -1)) allow_all_shared_memory(kernel);
+    if (overlap && is_new(kernel, grid.shared_percent)) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, grid.shared_percent),
             "configuring a kernel");
     }
@@ -125,6 +132,9 @@ struct Launcher {
     const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes, stream, attributes, count};
     check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
   }
+
+  using Settings = std::set<std::pair<const void*, int>>;
+  std::shared_ptr<Settings> configured_ = std::make_shared<Settings>();
 };
 
 }  // namespace opsmith
