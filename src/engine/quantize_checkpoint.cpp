@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "engine/compressed_tensors.hpp"
 #include "engine/weights.hpp"
+#include "model/checkpoint.hpp"
 #include "runtime/call_error.hpp"
 
 namespace opsmith::engine {

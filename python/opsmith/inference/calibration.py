@@ -31,10 +31,10 @@ class Calibration:
         if isinstance(given, str | bytes) or not isinstance(given, Iterable | bool | None):
             raise TypeError(f"calibration must be batches of inputs, None or False, but is a {type(given).__name__}")
         self.is_off, self.interrupted, self._stages = given is False, threading.Event(), Stages(True)
-        batches = [given] if isinstance(given, Tensor | Mapping) else given
-        self.batches = None if isinstance(given, bool | None) else batches
-        if self.batches is not None:
+        self.batches: Iterable[Any] | None = None
+        if isinstance(given, Iterable):
             require_int4(weights)
+            self.batches = [given] if isinstance(given, Tensor | Mapping) else given
 
     def _show(self, stage: str, done: int, total: int) -> None:
         if self.interrupted.is_set():
@@ -82,16 +82,16 @@ class Calibration:
         """Raises UnsupportedError for a stack that takes no tokens, or has no head to write them with."""
         tables = [parts.table(table) for table in families.family_of(stack).tables(stack)]
         owner = next((each for each in model.modules() if stack in each.children()), None)
-        head = getattr(owner, "lm_head", None)
+        head, config = getattr(owner, "lm_head", None), stack.config
         # Inside a model of another kind, the stack's own embedding may never have been trained.
-        is_tied = head is None and getattr(model, "base_model", None) is stack and stack.config.tie_word_embeddings
+        is_tied = head is None and config.tie_word_embeddings and getattr(model, "base_model", None) is stack
         ends = Ends(tables, None, tables[0] if is_tied else parts.projection(head, nn.Linear, transposed=False))
-        blocks, bos = Stack(description), getattr(stack.config, "bos_token_id", None)
+        blocks, bos = Stack(description), getattr(config, "bos_token_id", None)
         writer = LanguageModel(blocks, ends, None)
         rotation = blocks.rotation(torch.empty(1, 1, 0, dtype=blocks.dtype, device=blocks.device), 0)
-        rope = (None, 1.0) if rotation is None else (rotation.frequencies.tolist(), rotation.amplitude)
-        limits = (writer.positions or stack.config.max_position_embeddings, bos if isinstance(bos, int) else None)
-        ids = _bridge.write_samples(writer, *rope, *limits, Memory(blocks.device).allocate, self._show)
+        frequencies, amplitude = (None, 1.0) if rotation is None else (rotation[1].tolist(), rotation[2])
+        limits = (writer.positions or config.max_position_embeddings, bos if isinstance(bos, int) else None)
+        ids = _bridge.write_samples(writer, frequencies, amplitude, *limits, Memory(blocks.device).allocate, self._show)
         return _first_inputs(stack, (torch.tensor(ids, device=blocks.device),), {})
 
     def _given_samples(self, model: nn.Module, stack: Any) -> list[Tensor]:
@@ -106,10 +106,11 @@ class Calibration:
             raise _ReachedError
 
         # Kept for the next stack, as an iterator gives them only once.
-        batches, self.batches = self.batches, []
+        batches, kept = self.batches or (), list[Any]()
+        self.batches = kept
         with stack.register_forward_pre_hook(capture, with_kwargs=True):
             for batch in batches:
-                self.batches.append(batch)
+                kept.append(batch)
                 args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
                 if not all(isinstance(each, Tensor) for each in args[:1]):
                     raise TypeError("a batch must be a tensor, or a tuple or dict of the model's arguments")
@@ -128,7 +129,8 @@ def _first_inputs(stack: Any, args: Any, kwargs: Any) -> list[Tensor]:
     call = families.family_of(stack).call(stack, args, kwargs)
     x, _ = call.first_input(0)
     mask = call.masks(0, [0], x.device, sliding_cache=False)
-    is_padded = isinstance(mask, Tensor) and mask.dim() == 2
-    rows = [row[kept.bool()] for row, kept in zip(x, mask, strict=True)] if is_padded else x  # type: ignore[arg-type]
+    rows = list(x)
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        rows = [row[kept[: len(row)].bool()] for row, kept in zip(rows, mask, strict=True)]
     pieces = (piece for row in rows if len(row) for piece in row.split(MAX_SAMPLE_LENGTH))
     return [piece[None].to(torch.float32, memory_format=torch.contiguous_format, copy=True) for piece in pieces]

@@ -80,7 +80,9 @@ def _require_module(model: object, function: str) -> nn.Module:
     return model.module if isinstance(model, Engine) else model
 
 
-def keeping_fork_safe(model: nn.Module, work: Callable[[], _Result], stop: Callable[[], object] = bool) -> _Result:
+def keeping_fork_safe(
+    model: nn.Module, work: Callable[[], _Result], stop: Callable[[], object] = lambda: None
+) -> _Result:
     """Runs work on the model's weights. After Ctrl-C, `stop` asks it to end soon.
 
     A large operation on the CPU starts OpenMP's pool for the calling thread, and a child that this thread forks then
