@@ -1,6 +1,8 @@
 // Runs an Attention job on the kernels that its plan names.
 #pragma once
 
+#include <optional>
+
 #include "common/launch.cuh"
 #include "cuda/attention/plan.hpp"
 #include "cuda/attention/weight_prefetch.cuh"
@@ -19,7 +21,8 @@ struct AttentionState {
 void launch_decode_attention(const Launcher& launcher, const Attention& job, int64_t tokens, const DecodePlan& plan,
                              const AttentionState& state, const WeightPrefetch& prefetch);
 // These two are for the tokens after the decodes.
-void launch_kv_append(const Launcher& launcher, const Attention& job, const Batch& batch);
+// With a `query_type`, the first also leaves the queries as the second needs them.
+void launch_kv_append(const Launcher& launcher, const Attention& job, const Batch& batch, std::optional<Type> query_type);
 void launch_flash_attention(const Launcher& launcher, const Attention& job, const Batch& batch, Type operand_type);
 // For all tokens. The job's output is float32.
 void launch_unaligned_attention(const Launcher& launcher, const Attention& job, const AttentionState& state);
@@ -30,13 +33,14 @@ inline void launch_attention(Launcher launcher, const Attention& job, const Batc
   if (!plan.is_vectorised) return launch_unaligned_attention(launcher, job, state);
   if (plan.decodes == job.tokens)
     return launch_decode_attention(launcher, job, job.tokens, plan.decode, state, prefetch);
-  launch_kv_append(launcher, job, batch);
   if (plan.flash_sequences == 0) {
+    launch_kv_append(launcher, job, batch, std::nullopt);
     // The decode kernel loads cached keys before it waits, and here some have only just been stored.
     launcher.may_overlap = false;
     return launch_decode_attention(launcher, job, job.tokens, plan.decode, state, prefetch);
   }
   if (plan.decodes > 0) launch_decode_attention(launcher, job, plan.decodes, plan.decode, state, {});
+  launch_kv_append(launcher, job, batch, plan.flash_type);
   launch_flash_attention(launcher, job, batch, plan.flash_type);
 }
 

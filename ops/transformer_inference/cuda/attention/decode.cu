@@ -1,5 +1,7 @@
 // Decode attention: softmax(q Kᵀ) V for single queries over the KV cache. The grid is (token, team, split), and
 // split_kv.cuh says what a block does. With several splits, the last block of a team to finish merges their records.
+#include <cstdlib>
+
 #include "cuda/attention/attention.cuh"
 #include "cuda/attention/mma_scan.cuh"
 #include "cuda/attention/simt_scan.cuh"
@@ -7,19 +9,72 @@
 namespace opsmith::inference {
 namespace {
 
+// The records of one head, `stride` floats apart, whose sums take `size` floats.
+struct Records {
+  const float* first;
+  int count;
+  int stride;
+  int size;
+};
+
+// Four elements of a head, over several records. Another block's are read past the L1 cache.
+struct MergedQuad {
+  float largest = kLowestScore;
+  float total = 0;
+  Quad sums{};
+
+  template <bool OfOtherBlocks>
+  __device__ __forceinline__ MergedQuad(const Records& records, int element, std::bool_constant<OfOtherBlocks>) {
+    const auto read = [&](int index, int offset) {
+      const auto* from = reinterpret_cast<const float4*>(records.first + index * records.stride + offset);
+      return reinterpret_bits<Quad>(OfOtherBlocks ? __ldcg(from) : *from);
+    };
+#pragma unroll(OfOtherBlocks ? 4 : 1)
+    for (int index = 0; index < records.count; ++index) {
+      const Quad part = read(index, element);
+      const Quad ending = read(index, records.size);
+      const float raised = fmaxf(largest, ending.at[0]);
+      const float keep = power<Base::kE>(largest - raised);
+      const float weight = power<Base::kE>(ending.at[0] - raised);
+      largest = raised;
+      total = total * keep + ending.at[1] * weight;
+#pragma unroll
+      for (int lane = 0; lane < 4; ++lane) sums.at[lane] = sums.at[lane] * keep + part.at[lane] * weight;
+    }
+  }
+
+  __device__ __forceinline__ Quad means() const {
+    const float scale = weighted_mean(1, total);
+    return {sums.at[0] * scale, sums.at[1] * scale, sums.at[2] * scale, sums.at[3] * scale};
+  }
+};
+
+template <class Scan>
+constexpr int kPaddedHead = 0;
+template <class Element, int Size>
+constexpr int kPaddedHead<MmaScan<Element, Size>> = Size;
+
 // The bound is on registers: as many threads as fill a multiprocessor's 64K.
 template <class Scan>
 __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSize, 1)
     decode_attention(const __grid_constant__ Attention job, const AttentionState state, const DecodePlan plan,
                      const WeightPrefetch prefetch) {
-  extern __shared__ __align__(16) float decode_room[];
+  constexpr bool kUsesMma = kPaddedHead<Scan> != 0;
+  extern __shared__ __align__(16) char decode_room[];
   let_next_kernel_start();
   const Batch& batch = state.batches[job.batch];
   const KeySplit own(job, batch, Team::numbered(blockIdx.y, blockIdx.z, job.heads, plan), plan.splits,
                      QueryPlace::of(batch, blockIdx.x), threadIdx.x, plan.threads);
   const int size = own.size;
-  const DecodeRoom room{decode_room, size, plan.team_size};
-  Scan scan(batch.mask, own, plan.lanes);
+  const DecodeRoom room{reinterpret_cast<float*>(decode_room + (kUsesMma ? own.warps() * kRingBytes : 0)), size,
+                        plan.team_size};
+  Scan scan = [&] {
+    if constexpr (kUsesMma) {
+      return Scan(batch.mask, own, decode_room);
+    } else {
+      return Scan(batch.mask, own, plan.lanes);
+    }
+  }();
   wait_for_earlier_kernels();
 
   stage_heads(job, own, plan.lanes, room, [](float* head, const SlicePlace& place) { return place.load(head); });
@@ -28,16 +83,33 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
   append_to_cache(own, plan.cache_type, room);
   scan.run(room, job.scoring.scale);
 
-  const int64_t first_out = (own.token * job.heads.queries + own.first_head) * size;
+  const auto of_warps = [&](int head) -> Records {
+    if constexpr (!kUsesMma) return {room.record(head, 0, own.warps()), own.warps(), record_floats(size), size};
+    return {reinterpret_cast<const float*>(decode_room) + head * record_floats(kPaddedHead<Scan>), own.warps(),
+            kRingBytes / sizeof(float), kPaddedHead<Scan>};
+  };
   const int team = blockIdx.x * gridDim.y + blockIdx.y;
-  const auto records_of = [&](int head) {
+  const auto of_splits = [&](int head) {
     const int most_heads = min(plan.team_size, static_cast<int>(job.heads.queries) / static_cast<int>(job.heads.keys));
     return state.records + (team * most_heads + head) * plan.splits * record_floats(size);
   };
-  for_each_merged(own, room, [&](int head, int element, const Merged& merged) {
-    if (plan.splits == 1) return job.out.set(first_out + head * size + element, merged.mean());
-    float* record = records_of(head) + own.split * record_floats(size);
-    merged.record(size, element, [&](int index, float value) { record[index] = value; });
+  const auto for_each_quad = [&](auto body) {
+    const int shift = __ffs(plan.lanes);
+#pragma unroll 1
+    for (int index = threadIdx.x; index < own.heads << shift; index += plan.threads) {
+      if (const int element = 4 * (index & (2 * plan.lanes - 1)); element < size) body(index >> shift, element);
+    }
+  };
+  const auto put = [&](int head, int element, const MergedQuad& merged) {
+    store_quad<true>(job.out, (own.token * job.heads.queries + own.first_head + head) * size + element, 4,
+                     merged.means());
+  };
+  for_each_quad([&](int head, int element) {
+    const MergedQuad merged(of_warps(head), element, std::false_type{});
+    if (plan.splits == 1) return put(head, element, merged);
+    const Floats record{of_splits(head) + own.split * record_floats(size)};
+    store_quad<true>(record, element, 4, merged.sums);
+    if (element == 0) store_quad<true>(record, size, 4, {merged.largest, merged.total, merged.largest, merged.total});
   });
   if (plan.splits == 1) return;
 
@@ -46,16 +118,18 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
   // The count wraps to zero with the last arrival.
   if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(state.arrivals + team, gridDim.z - 1) == gridDim.z - 1)) return;
   __threadfence();
-  for (int index = threadIdx.x; index < own.heads * size; index += plan.threads) {
-    const volatile float* records = records_of(index / size);
-    job.out.set(first_out + index, Merged(records, plan.splits, size, index % size).mean());
-  }
+  for_each_quad([&](int head, int element) {
+    put(head, element, {{of_splits(head), plan.splits, record_floats(size), size}, element, std::true_type{}});
+  });
 }
 
 }  // namespace
 
-void launch_decode_attention(const Launcher& launcher, const Attention& job, int64_t tokens, const DecodePlan& plan,
+void launch_decode_attention(const Launcher& launcher, const Attention& job, int64_t tokens, const DecodePlan& given,
                              const AttentionState& state, const WeightPrefetch& prefetch) {
+  DecodePlan plan = given;
+  const auto knob = [](const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; };  // KNOB
+  if (plan.uses_mma) plan.threads = 32 * knob("ATT_W", 2);  // KNOB
   const auto kernel = with_element(plan.cache_type, [&](auto element) {
     using Element = decltype(element);
     if constexpr (sizeof(Element) == 2) {
@@ -66,8 +140,9 @@ void launch_decode_attention(const Launcher& launcher, const Attention& job, int
                                : decode_attention<SimtScan<Element, kMaxSimtTeam>>;
   });
   const dim3 blocks(static_cast<unsigned>(tokens), plan.teams(job.heads), plan.splits);
-  const auto bytes = static_cast<unsigned>(DecodeRoom::floats(plan, static_cast<int>(job.heads.size)) * sizeof(float));
-  launcher.overlapped(kernel, {blocks, static_cast<unsigned>(plan.threads), bytes}, job, state, plan, prefetch);
+  const int size = static_cast<int>(job.heads.size);
+  const auto bytes = static_cast<unsigned>(plan.uses_mma ? plan.threads / 32 * kRingBytes + (2 + plan.team_size) * size * 4 : DecodeRoom::floats(plan, size) * sizeof(float));
+  launcher.overlapped(kernel, {blocks, static_cast<unsigned>(plan.threads), bytes, 1, plan.uses_mma ? 100 : 50}, job, state, plan, knob("ATT_P", 1) ? prefetch : WeightPrefetch());
 }
 
 }  // namespace opsmith::inference

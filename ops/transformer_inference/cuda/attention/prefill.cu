@@ -1,5 +1,6 @@
-// Attention for prompts, in two kernels. The first appends the new keys and values to the KV cache. The second is flash
-// attention over the cache's pages: O = softmax(Q Kᵀ) V with an online softmax, so that no score reaches memory.
+// Attention for prompts, in two kernels. The first applies the heads' norms and RoPE, appends the new keys and values to
+// the KV cache, and leaves the queries in their place, scaled and in the operands' type. The second is flash attention
+// over the cache's pages: O = softmax(Q Kᵀ) V with an online softmax, so that no score reaches memory.
 //
 // A block takes one key head of one sequence, and a tile of rows. The rows are (token, query head of the GQA group)
 // pairs, so a group reads its keys once:
@@ -22,32 +23,55 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 
-// `lanes` lanes take one key head of one token.
-__global__ void __launch_bounds__(kThreads)
-    append_kv(const __grid_constant__ Attention job, const __grid_constant__ Batch batch, int lanes) {
+constexpr int kHeadsInFlight = 3;
+// The products around these kernels have all of a multiprocessor's shared memory, and changing that takes time.
+constexpr int kSharedPercent = 100;
+
+// A block takes some of one token's heads, numbered keys first, then values, then queries. `lanes` lanes share a head.
+__global__ void __launch_bounds__(kThreads) append_kv(const __grid_constant__ Attention job,
+                                                      const __grid_constant__ Batch batch, int lanes, int heads,
+                                                      Type query_type) {
+  using Of = HeadTransform::Of;
   let_next_kernel_start();
-  const int64_t wanted = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
-  const int64_t item = min(wanted, (job.tokens - batch.decodes) * job.heads.keys - 1);
-  const auto token = static_cast<int>(batch.decodes + item / job.heads.keys);
-  const int64_t key_head = item % job.heads.keys;
+  const int token = batch.decodes + blockIdx.x;
+  const auto key_heads = static_cast<int>(job.heads.keys);
   const QueryPlace query = QueryPlace::of(batch, token);
-  const Floats cached = batch.cache.data + batch.key_offset(job.layer, query.sequence, key_head, query.position);
+  const Floats cached = batch.cache.data + batch.key_offset(job.layer, query.sequence, 0, query.position);
   const SlicePlace place(static_cast<int>(job.heads.size), lanes, threadIdx.x);
   const HeadTransform transform(job, token, place);
+  const auto head_of = [&](int index) -> int {
+    return ((blockIdx.y * kHeadsInFlight + index) * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
+  };
+  const auto source = [&](int head) {
+    return head < 2 * key_heads ? job.key_of(token, head) : job.query_of(token, head - 2 * key_heads);
+  };
   wait_for_earlier_kernels();
-  const HeadSlice value = place.load(job.key_of(token, key_head) + job.heads.key_width());
-  HeadSlice key = place.load(job.key_of(token, key_head));
-  transform.apply(key, HeadTransform::Of::kKey);
-  if (wanted != item) return;
-  place.store(cached, key);
-  place.store(cached + batch.cache.value_offset, value);
+  HeadSlice slices[kHeadsInFlight] = {};
+#pragma unroll
+  for (int index = 0; index < kHeadsInFlight; ++index) {
+    if (head_of(index) < heads) slices[index] = place.load(source(head_of(index)));
+  }
+  // A 16-bit query overwrites other lanes' floats.
+  __syncwarp();
+#pragma unroll
+  for (int index = 0; index < kHeadsInFlight; ++index) {
+    const int head = head_of(index);
+    const Of kind = head < key_heads ? Of::kKey : head < 2 * key_heads ? Of::kValue : Of::kQuery;
+    transform.apply(slices[index], kind);
+    // log2(e), for the softmax's powers of two.
+    const float scale = kind == Of::kQuery ? job.scoring.scale * kLog2E : 1.0F;
+    for (Quad& half : slices[index].halves) half.multiply({scale, scale, scale, scale});
+    const int64_t offset = kind == Of::kKey ? head * batch.cache.head_stride
+                                            : (head - key_heads) * batch.cache.head_stride + batch.cache.value_offset;
+    if (head < heads) place.store(kind == Of::kQuery ? Floats{source(head), query_type} : cached + offset, slices[index]);
+  }
 }
 
 // A block's shared memory, which fits a T4's 64 KB, and twice the 100 KB of a gaming card. Heads are padded with zeros
 // to Size.
 template <class Operand, int Size>
 struct FlashTiles {
-  static constexpr int kWarpRows = 2048 / Size;
+  static constexpr int kWarpRows = 16;
   static constexpr int kRows = kWarps * kWarpRows;
   static constexpr int kKeys = 8192 / Size / sizeof(Operand);
   static constexpr int kStages = sizeof(Operand) == 2 ? 2 : 1;
@@ -57,7 +81,7 @@ struct FlashTiles {
     SharedTile<Operand, kKeys, Size> values;
   };
 
-  SharedTile<Operand, kRows, Size> queries;
+  SharedTile<Operand, kWarpRows, Size> rows[kWarps];  // the queries, and in the end the outputs
   Stage stages[kStages];
 };
 
@@ -92,14 +116,13 @@ class RowTile {
     first_token = batch.first_token(sequence);
     past = batch.past(sequence);
     rows = static_cast<int>(min(int64_t{tile_rows}, int64_t{batch.queries(sequence)} * group_ - first_row));
-    first_query_ = static_cast<int>(first_row / group_);
-    first_member_ = static_cast<int>(first_row % group_);
+    first_row_ = static_cast<unsigned>(first_row);
   }
 
   // Rows past the last repeat it.
   __device__ __forceinline__ Row operator[](int row) const {
-    const unsigned member = first_member_ + min(row, rows - 1);
-    return {first_query_ + static_cast<int>(member / group_), key_head * group_ + static_cast<int>(member % group_)};
+    const unsigned member = first_row_ + min(row, rows - 1);
+    return {static_cast<int>(member / group_), key_head * group_ + static_cast<int>(member % group_)};
   }
   __device__ __forceinline__ int position(int row) const { return past + (*this)[row].query; }
 
@@ -111,40 +134,18 @@ class RowTile {
 
  private:
   int group_;
-  int first_query_;
-  int first_member_;
+  unsigned first_row_;
 };
 
-// With the norm, RoPE and the scale, which includes log2(e) for the softmax's powers of two.
-template <class Operand, int Rows, int Size>
-__device__ __forceinline__ void load_queries(SharedTile<Operand, Rows, Size>& to, const Attention& job,
-                                             const RowTile& tile) {
-  constexpr int kLanes = Size / kLaneElements;
-  constexpr int kRowsAtOnce = kThreads / kLanes;
-  constexpr int kInFlight = 4;
-  const SlicePlace place(static_cast<int>(job.heads.size), kLanes, threadIdx.x);
-  const float scale = place.is_spare ? 0.0F : job.scoring.scale * kLog2E;
-#pragma unroll 1
-  for (int first = threadIdx.x / kLanes; first < Rows; first += kInFlight * kRowsAtOnce) {
-    HeadSlice slices[kInFlight];
-    const auto start = [&](int index) {
-      const RowTile::Row row = tile[first + index * kRowsAtOnce];
-      slices[index] = place.load(job.query_of(tile.first_token + row.query, row.head));
-      return HeadTransform(job, tile.first_token + row.query, place);
-    };
-    const HeadTransform transforms[kInFlight] = {start(0), start(1), start(2), start(3)};
-#pragma unroll
-    for (int index = 0; index < kInFlight; ++index) transforms[index].apply(slices[index], HeadTransform::Of::kQuery);
-#pragma unroll
-    for (int index = 0; index < 2 * kInFlight; ++index) {
-      Quad quad = slices[index / 2].halves[index % 2];
-      quad.multiply({scale, scale, scale, scale});
-      // The spare lanes write the padding.
-      const int column =
-          place.is_spare ? threadIdx.x % kLanes * kLaneElements + index % 2 * 4 : place.offsets[index % 2];
-      Packet<Operand, 4>::rounded(reinterpret_bits<Packet<float, 4>>(quad))
-          .store(to.at(0, first + index / 2 * kRowsAtOnce, 0, column));
-    }
+// Calls body(row, column, address) for each Count elements of a warp's 16 rows. Lane r has row r's address.
+template <int Size, int Count, class Body>
+__device__ __forceinline__ void for_each_piece(void* own_row, Body body) {
+  constexpr int kPieces = Size / Count;
+#pragma unroll 4
+  for (int row = lane_index() / kPieces; row < 16; row += kWarpSize / kPieces) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    auto* address = reinterpret_cast<void*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), row));
+    body(row, lane_index() % kPieces * Count, address);
   }
 }
 
@@ -230,32 +231,8 @@ __device__ __forceinline__ void apply_mask(Fragment<Rows, Keys>& scores, const B
   }
 }
 
-// Neighbouring lanes swap pairs, so that each stores four elements at once.
-template <int Rows, int Size>
-__device__ __forceinline__ void store_rows(const Fragment<Rows, Size>& sums, const float (&totals)[Rows / 8],
-                                           const Attention& job, const RowTile& tile, int first_row) {
-  const bool is_odd = lane_index() % 2 == 1;
-#pragma unroll
-  for (int i = 0; i < sums.kRows; ++i) {
-    const RowTile::Row row = tile[first_row + sums.row(i)];
-    const Floats out =
-        job.out + (int64_t{tile.first_token + row.query} * job.heads.queries + row.head) * job.heads.size;
-    const float scale = weighted_mean(1, totals[i]);
-#pragma unroll
-    for (int j = 0; j < sums.kColumns; j += 4) {
-      const float* own = sums.at[i] + j;
-      const float first = __shfl_xor_sync(kAllLanes, is_odd ? own[0] : own[2], 1);
-      const float second = __shfl_xor_sync(kAllLanes, is_odd ? own[1] : own[3], 1);
-      Quad quad = is_odd ? Quad{first, second, own[2], own[3]} : Quad{own[0], own[1], first, second};
-      quad.multiply({scale, scale, scale, scale});
-      const int column = is_odd ? sums.column(j + 2) - 2 : sums.column(j);
-      if (first_row + sums.row(i) < tile.rows && column < job.heads.size) store_quad<true>(out, column, 4, quad);
-    }
-  }
-}
-
 template <class Operand, int Size>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, sizeof(Operand) == 2 ? 3 : 2)
     flash_attention(const __grid_constant__ Attention job, const __grid_constant__ Batch batch) {
   using Tiles = FlashTiles<Operand, Size>;
   using Scores = Fragment<Tiles::kWarpRows, Tiles::kKeys>;
@@ -279,16 +256,24 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   int first_key = visible.begin & -Tiles::kKeys;
   visible.find_pages(first_key);
-  wait_for_earlier_kernels();
-  load(first_key);
-  load_queries(tiles.queries, job, tile);
-  __syncthreads();
 
   const int first_row = warp_index() * Tiles::kWarpRows;
-  const int first_position = tile.position(first_row);
-  const int last_position = tile.position(first_row + Tiles::kWarpRows - 1);
+  auto& own_tile = tiles.rows[warp_index()];
+  const RowTile::Row own_row = tile[first_row + lane_index() % Tiles::kWarpRows];
+  const int own_token = tile.first_token + own_row.query;
+  const auto position_of = [&](int row) { return tile.past + __shfl_sync(kAllLanes, own_row.query, row); };
+  const int first_position = position_of(0);
+  const int last_position = position_of(Tiles::kWarpRows - 1);
+  wait_for_earlier_kernels();
+  for_each_piece<Size, kPerVector<Operand>>(job.query_of(own_token, own_row.head), [&](int row, int column, void* from) {
+    copy_async(reinterpret_cast<uint4*>(own_tile.at(0, row, 0, column)),
+               reinterpret_cast<const uint4*>(static_cast<Operand*>(from) + column), column < visible.size);
+  });
+  load(first_key);
+  wait_for_copies();
+  __syncwarp();
   LeftOperand<Operand, Tiles::kWarpRows, Size> queries;
-  queries.load(tiles.queries, first_row);
+  queries.load(own_tile, 0);
   OnlineSoftmax<Tiles::kWarpRows, Base::kTwo> softmax(sizeof(Operand) == 2, 1);
   Fragment<Tiles::kWarpRows, Size> sums;
 
@@ -300,9 +285,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       if (batch.mask.data != nullptr) apply_mask(scores, batch, tile, first_row, first_key);
       if (first_key < begin_of(last_position) || end_key > batch.end_of_visible(first_position)) {
         const int own_key = first_key + Scores::column(0);
-        int positions[Scores::kRows];
-#pragma unroll
-        for (int i = 0; i < Scores::kRows; ++i) positions[i] = tile.position(opaque(first_row) + Scores::row(i));
+        const int positions[] = {position_of(Scores::row(0)), position_of(Scores::row(1))};
         scores.for_each([&](float& value, int i, int j) {
           const int offset = j / 2 * 8 + j % 2;
           if (offset < begin_of(positions[i]) - own_key || offset >= batch.end_of_visible(positions[i]) - own_key)
@@ -322,10 +305,20 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
 
-  float totals[Scores::kRows];
-#pragma unroll
-  for (int i = 0; i < Scores::kRows; ++i) totals[i] = softmax.total(i);
-  store_rows(sums, totals, job, tile, first_row);
+  const float scales[] = {weighted_mean(1, softmax.total(0)), weighted_mean(1, softmax.total(1))};
+  sums.for_each([&](float& sum, int i, int /*j*/) { sum *= scales[i]; });
+  __syncwarp();
+  sums.store(own_tile);
+  __syncwarp();
+  with_element(job.out.type, [&](auto element) {
+    using Out = decltype(element);
+    Out* own_out = job.out.as<Out>() + (own_token * job.heads.queries + own_row.head) * job.heads.size;
+    for_each_piece<Size, 4>(own_out, [&](int row, int column, void* to) {
+      const auto wide = reinterpret_bits<Packet<float, 4>>(load_quad<true>(own_tile.at(0, row, 0, column), 4));
+      if (first_row + row < tile.rows && column < visible.size)
+        Packet<Out, 4>::rounded(wide).store(static_cast<Out*>(to) + column);
+    });
+  });
 }
 
 template <class Operand, int Size>
@@ -335,16 +328,18 @@ void launch_flash(const Launcher& launcher, const Attention& job, const Batch& b
   const int64_t tiles = RowTile::tiles_before(job.tokens - batch.decodes, batch.sequences - batch.decodes,
                                               job.heads.group(), Tiles::kRows);
   launcher.overlapped(flash_attention<Operand, Size>,
-                      {static_cast<unsigned>(tiles * job.heads.keys), kThreads, sizeof(Tiles)}, job, batch);
+                      {static_cast<unsigned>(tiles * job.heads.keys), kThreads, sizeof(Tiles), 1, kSharedPercent}, job, batch);
 }
 
 }  // namespace
 
-void launch_kv_append(const Launcher& launcher, const Attention& job, const Batch& batch) {
+void launch_kv_append(const Launcher& launcher, const Attention& job, const Batch& batch,
+                      std::optional<Type> query_type) {
   const int lanes = lanes_for(job.heads);
-  const int64_t threads = (job.tokens - batch.decodes) * job.heads.keys * lanes;
-  launcher.overlapped(append_kv, {static_cast<unsigned>(ceil_div<int64_t>(threads, kThreads)), kThreads}, job, batch,
-                      lanes);
+  const auto heads = static_cast<int>(2 * job.heads.keys + (query_type ? job.heads.queries : 0));
+  const dim3 blocks(static_cast<unsigned>(job.tokens - batch.decodes), ceil_div(heads * lanes, kHeadsInFlight * kThreads));
+  launcher.overlapped(append_kv, {blocks, kThreads, 0, 1, kSharedPercent}, job, batch, lanes, heads,
+                      query_type.value_or(Type::kFloat32));
 }
 
 void launch_flash_attention(const Launcher& launcher, const Attention& job, const Batch& batch, Type operand_type) {
