@@ -40,7 +40,7 @@ class JobLauncher : public StepTypes {
   JobLauncher(const Launcher& launcher, const Stack& stack, const Step& step)
       : launcher_(launcher),
         step_(step),
-        plan_(plan_attention(stack, step, launcher.gpu.architecture, launcher.gpu.multiprocessors)),
+        plan_(plan_attention(stack, step, launcher.gpu)),
         own_(step.workspace + WorkspaceLayout(stack, step.tokens()).backend),
         room_(own_ + OwnLayout::room(stack)) {}
 
@@ -83,10 +83,8 @@ class JobLauncher : public StepTypes {
   void launch(const Launcher& launcher, const RowGather& job, Later) const { launch_row_gather(launcher, job); }
   void launch(const Launcher& launcher, const Sampling& job, Later) const { launch_sampling(launcher, job); }
 
-  void launch(const Launcher& launcher, const Attention& job, Later later) const {
-    const Projection* up = later.size() > 1 ? std::get_if<Projection>(&later[1]) : nullptr;
-    launch_attention(launcher, job, step_.batches[job.batch], plan_, state(),
-                     up == nullptr ? WeightPrefetch() : WeightPrefetch(launcher, up->matrices, job.heads, step_));
+  void launch(const Launcher& launcher, const Attention& job, Later) const {
+    launch_attention(launcher, job, step_.batches[job.batch], plan_, state());
   }
 
   const Launcher& launcher_;

@@ -1,7 +1,5 @@
 // Decode attention: softmax(q Kᵀ) V for single queries over the KV cache. The grid is (token, team, split), and
 // split_kv.cuh says what a block does. With several splits, the last block of a team to finish merges their records.
-#include <cstdlib>
-
 #include "cuda/attention/attention.cuh"
 #include "cuda/attention/mma_scan.cuh"
 #include "cuda/attention/simt_scan.cuh"
@@ -57,10 +55,9 @@ constexpr int kPaddedHead<MmaScan<Element, Size>> = Size;
 // The bound is on registers: as many threads as fill a multiprocessor's 64K.
 template <class Scan>
 __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSize, 1)
-    decode_attention(const __grid_constant__ Attention job, const AttentionState state, const DecodePlan plan,
-                     const WeightPrefetch prefetch) {
+    decode_attention(const __grid_constant__ Attention job, const AttentionState state, const DecodePlan plan) {
   constexpr bool kUsesMma = kPaddedHead<Scan> != 0;
-  extern __shared__ __align__(16) char decode_room[];
+  extern __shared__ __align__(1024) char decode_room[];
   let_next_kernel_start();
   const Batch& batch = state.batches[job.batch];
   const KeySplit own(job, batch, Team::numbered(blockIdx.y, blockIdx.z, job.heads, plan), plan.splits,
@@ -78,8 +75,6 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
   wait_for_earlier_kernels();
 
   stage_heads(job, own, plan.lanes, room, [](float* head, const SlicePlace& place) { return place.load(head); });
-  // Any sooner, the queries would queue behind the weights.
-  prefetch.fetch(reread(batch).max_length);
   append_to_cache(own, plan.cache_type, room);
   scan.run(room, job.scoring.scale);
 
@@ -125,11 +120,8 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
 
 }  // namespace
 
-void launch_decode_attention(const Launcher& launcher, const Attention& job, int64_t tokens, const DecodePlan& given,
-                             const AttentionState& state, const WeightPrefetch& prefetch) {
-  DecodePlan plan = given;
-  const auto knob = [](const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; };  // KNOB
-  if (plan.uses_mma) plan.threads = 32 * knob("ATT_W", 2);  // KNOB
+void launch_decode_attention(const Launcher& launcher, const Attention& job, int64_t tokens, const DecodePlan& plan,
+                             const AttentionState& state) {
   const auto kernel = with_element(plan.cache_type, [&](auto element) {
     using Element = decltype(element);
     if constexpr (sizeof(Element) == 2) {
@@ -140,9 +132,12 @@ void launch_decode_attention(const Launcher& launcher, const Attention& job, int
                                : decode_attention<SimtScan<Element, kMaxSimtTeam>>;
   });
   const dim3 blocks(static_cast<unsigned>(tokens), plan.teams(job.heads), plan.splits);
-  const int size = static_cast<int>(job.heads.size);
-  const auto bytes = static_cast<unsigned>(plan.uses_mma ? plan.threads / 32 * kRingBytes + (2 + plan.team_size) * size * 4 : DecodeRoom::floats(plan, size) * sizeof(float));
-  launcher.overlapped(kernel, {blocks, static_cast<unsigned>(plan.threads), bytes, 1, plan.uses_mma ? 100 : 50}, job, state, plan, knob("ATT_P", 1) ? prefetch : WeightPrefetch());
+  Grid grid{blocks, static_cast<unsigned>(plan.threads)};
+  grid.shared_bytes = plan.uses_mma ? mma_decode_bytes(plan, job.heads)
+                                    : DecodeRoom::floats(plan, static_cast<int>(job.heads.size)) * sizeof(float);
+  // SimtScan's loads pass through the L1 cache.
+  if (plan.uses_mma) grid.shared_percent = kAllShared;
+  launcher.overlapped(kernel, grid, job, state, plan);
 }
 
 }  // namespace opsmith::inference

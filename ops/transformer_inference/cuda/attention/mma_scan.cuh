@@ -13,8 +13,6 @@
 
 namespace opsmith::inference {
 
-inline constexpr int kRingBytes = 16384;
-
 template <class Element, int Size>
 class MmaScan {
  public:
@@ -70,7 +68,8 @@ class MmaScan {
     constexpr int kVectors = Size / kPerVector<Element>;
     if (chunk < chunks_) {
       const int first = first_ + chunk * step();
-      if (chunk % kWarpSize == 0) page_ = own_.cached.page(first + lane_index() * step(), chunk + lane_index() < chunks_);
+      if (chunk % kWarpSize == 0)
+        page_ = own_.cached.page(first + lane_index() * step(), chunk + lane_index() < chunks_);
       const int own_row = lane_index() / kVectors;
       const int column = lane_index() % kVectors * kPerVector<Element>;
       const char* from =
@@ -97,7 +96,9 @@ class MmaScan {
 #pragma unroll
     for (int part = 0; part < Size / 16; ++part) {
       // Lanes past the head's end read its last elements, against keys of zero.
-      const auto pair = [&](int column) { return *reinterpret_cast<const float2*>(query + min(column, own_.size - 2)); };
+      const auto pair = [&](int column) {
+        return *reinterpret_cast<const float2*>(query + min(column, own_.size - 2));
+      };
       const float2 low = pair(16 * part + 2 * t());
       const float2 high = pair(16 * part + 2 * t() + 8);
       queries_[part] = split<Element>({low.x, low.y, high.x, high.y}, scale);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/gpu_limits.hpp"
 #include "stack.hpp"
 
 namespace opsmith::inference {
@@ -18,6 +19,8 @@ inline constexpr int64_t kMaxSlotStride = 1 << 25;
 // The most query heads of a GQA group that one block takes.
 inline constexpr int kMaxSimtTeam = 4;
 inline constexpr int kMaxMmaTeam = 8;
+// The shared memory through which a warp of MmaScan streams its keys and values.
+inline constexpr int kRingBytes = 16384;
 // Split-KV: the most blocks in all, and for one team of one token.
 inline constexpr int kMaxSplitBlocks = 512;
 inline constexpr int kMaxSplits = 32;
@@ -103,16 +106,28 @@ inline DecodePlan plan_simt_decode(Type cache_type, const Heads& heads, int64_t 
   return best;
 }
 
-inline DecodePlan plan_mma_decode(Type cache_type, const Heads& heads, int64_t tokens, int64_t visible, int blocks) {
-  DecodePlan plan{cache_type, true, kDecodeThreads, lanes_for(heads),
+// The warps' rings, then the new key and value and the queries.
+inline int mma_decode_bytes(const DecodePlan& plan, const Heads& heads) {
+  return plan.threads / 32 * kRingBytes + (2 + plan.team_size) * static_cast<int>(heads.size * sizeof(float));
+}
+
+// A block's start and end cost several microseconds, so it gets the most warps with which all blocks run at once. If
+// even single warps would not, or have many keys, two end the last wave sooner.
+inline DecodePlan plan_mma_decode(Type cache_type, const Heads& heads, int64_t tokens, int64_t visible,
+                                  const GpuLimits& gpu) {
+  constexpr int64_t kMaxKeysOfOneWarp = 256;
+  DecodePlan plan{cache_type, true, 0, lanes_for(heads),
                   static_cast<int>(std::min<int64_t>(heads.group(), kMaxMmaTeam))};
   const int64_t teams = tokens * plan.teams(heads);
-  // The larger head's registers leave room for one whole block on a multiprocessor.
-  if (padded_head(heads.size) == kMaxMmaHead) blocks /= 2;
-  // With more and smaller blocks at once, some load while the others start or finish.
-  if (teams > blocks) plan.threads /= 2;
-  // As in SimtScan, a round is 256 bytes of keys and values for each thread.
-  const int64_t rounds = ceil_div<int64_t>(visible, plan.threads * 64 / padded_head(heads.size));
+  const auto blocks_with = [&](int warps) {
+    plan.threads = 32 * warps;
+    return gpu.multiprocessors * gpu.resident_blocks(plan.threads, mma_decode_bytes(plan, heads));
+  };
+  const bool suits_one = visible <= kMaxKeysOfOneWarp && teams > blocks_with(2) && teams <= blocks_with(1);
+  const int warps = teams <= blocks_with(4) ? 4 : suits_one ? 1 : 2;
+  const int blocks = blocks_with(warps);
+  // A round fills the rings once.
+  const int64_t rounds = ceil_div<int64_t>(visible, warps * kRingBytes / (4 * padded_head(heads.size)));
   plan.splits = splits_for(rounds, teams, blocks);
   return plan;
 }
@@ -129,8 +144,7 @@ inline bool is_vectorised(const Step& step, const Heads& heads) {
          std::all_of(step.batches, step.batches + step.batch_count, is_cache_aligned);
 }
 
-// `architecture` is that of the running code, such as 75.
-inline AttentionPlan plan_attention(const Stack& stack, const Step& step, int architecture, int multiprocessors) {
+inline AttentionPlan plan_attention(const Stack& stack, const Step& step, const GpuLimits& gpu) {
   // Flash attention does not split the keys, so a few queries would leave most of the GPU idle.
   constexpr int64_t kMinFlashTokens = 17;
   constexpr int64_t kMaxSmallKeys = 512;
@@ -142,7 +156,7 @@ inline AttentionPlan plan_attention(const Stack& stack, const Step& step, int ar
   plan.is_vectorised = is_vectorised(step, heads);
   if (!plan.is_vectorised) return plan;
 
-  const bool has_mma = type == Type::kFloat16 || (type == Type::kBfloat16 && architecture >= 80);
+  const bool has_mma = type == Type::kFloat16 || (type == Type::kBfloat16 && gpu.architecture >= 80);
   if (heads.size <= kMaxMmaHead && step.tokens() - batch.decodes >= kMinFlashTokens) {
     plan.flash_sequences = batch.sequences - batch.decodes;
     // Flash attention rounds queries and weights to its operands' type, which only a model of that type allows.
@@ -151,9 +165,10 @@ inline AttentionPlan plan_attention(const Stack& stack, const Step& step, int ar
   const int64_t tokens = plan.flash_sequences > 0 ? std::max(batch.decodes, 1) : step.tokens();
   const int64_t visible = max_visible(stack, step);
   // With a multiprocessor for each query head and few keys, only latency counts, and the FMAs have less of it.
-  const bool is_small = tokens * heads.queries <= multiprocessors && visible <= kMaxSmallKeys;
-  plan.decode = (has_mma && heads.size <= kMaxMmaHead && !is_small ? plan_mma_decode : plan_simt_decode)(
-      type, heads, tokens, visible, 2 * multiprocessors);
+  const bool is_small = tokens * heads.queries <= gpu.multiprocessors && visible <= kMaxSmallKeys;
+  plan.decode = has_mma && heads.size <= kMaxMmaHead && !is_small
+                    ? plan_mma_decode(type, heads, tokens, visible, gpu)
+                    : plan_simt_decode(type, heads, tokens, visible, 2 * gpu.multiprocessors);
   return plan;
 }
 

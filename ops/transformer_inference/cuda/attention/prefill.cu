@@ -1,6 +1,6 @@
-// Attention for prompts, in two kernels. The first applies the heads' norms and RoPE, appends the new keys and values to
-// the KV cache, and leaves the queries in their place, scaled and in the operands' type. The second is flash attention
-// over the cache's pages: O = softmax(Q Kᵀ) V with an online softmax, so that no score reaches memory.
+// Attention for prompts, in two kernels. The first applies the heads' norms and RoPE, appends the new keys and values
+// to the KV cache, and leaves the queries in their place, scaled and in the operands' type. The second is flash
+// attention over the cache's pages: O = softmax(Q Kᵀ) V with an online softmax, so that no score reaches memory.
 //
 // A block takes one key head of one sequence, and a tile of rows. The rows are (token, query head of the GQA group)
 // pairs, so a group reads its keys once:
@@ -20,17 +20,13 @@
 namespace opsmith::inference {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
-
+constexpr int kAppendThreads = 128;
 constexpr int kHeadsInFlight = 3;
-// The products around these kernels have all of a multiprocessor's shared memory, and changing that takes time.
-constexpr int kSharedPercent = 100;
 
 // A block takes some of one token's heads, numbered keys first, then values, then queries. `lanes` lanes share a head.
-__global__ void __launch_bounds__(kThreads) append_kv(const __grid_constant__ Attention job,
-                                                      const __grid_constant__ Batch batch, int lanes, int heads,
-                                                      Type query_type) {
+__global__ void __launch_bounds__(kAppendThreads)
+    append_kv(const __grid_constant__ Attention job, const __grid_constant__ Batch batch, int lanes, int heads,
+              Type query_type) {
   using Of = HeadTransform::Of;
   let_next_kernel_start();
   const int token = batch.decodes + blockIdx.x;
@@ -40,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) append_kv(const __grid_constant__ At
   const SlicePlace place(static_cast<int>(job.heads.size), lanes, threadIdx.x);
   const HeadTransform transform(job, token, place);
   const auto head_of = [&](int index) -> int {
-    return ((blockIdx.y * kHeadsInFlight + index) * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
+    return ((blockIdx.y * kHeadsInFlight + index) * kAppendThreads + threadIdx.x) >> (__ffs(lanes) - 1);
   };
   const auto source = [&](int head) {
     return head < 2 * key_heads ? job.key_of(token, head) : job.query_of(token, head - 2 * key_heads);
@@ -63,14 +59,17 @@ __global__ void __launch_bounds__(kThreads) append_kv(const __grid_constant__ At
     for (Quad& half : slices[index].halves) half.multiply({scale, scale, scale, scale});
     const int64_t offset = kind == Of::kKey ? head * batch.cache.head_stride
                                             : (head - key_heads) * batch.cache.head_stride + batch.cache.value_offset;
-    if (head < heads) place.store(kind == Of::kQuery ? Floats{source(head), query_type} : cached + offset, slices[index]);
+    if (head < heads)
+      place.store(kind == Of::kQuery ? Floats{source(head), query_type} : cached + offset, slices[index]);
   }
 }
 
-// A block's shared memory, which fits a T4's 64 KB, and twice the 100 KB of a gaming card. Heads are padded with zeros
-// to Size.
+// A block's shared memory, which fits a T4's 64 KB. Heads are padded with zeros to Size. With fewer rows, tensor cores
+// would wait for the L2 cache.
 template <class Operand, int Size>
 struct FlashTiles {
+  static constexpr int kWarps = sizeof(Operand) == 2 ? 8 : 4;
+  static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kWarpRows = 16;
   static constexpr int kRows = kWarps * kWarpRows;
   static constexpr int kKeys = 8192 / Size / sizeof(Operand);
@@ -151,35 +150,32 @@ __device__ __forceinline__ void for_each_piece(void* own_row, Body body) {
 
 // The keys that any of a block's rows sees, a tile of `Keys` at a time. The cache's other slots may hold NaN, or belong
 // to no page.
-template <int Keys>
+template <class Operand, int Size>
 struct VisibleKeys {
-  static constexpr int kPageRun = 16;
+  using Tiles = FlashTiles<Operand, Size>;
+  static constexpr int kVectors = Size / kPerVector<Operand>;
+  static constexpr int kRowsAtOnce = Tiles::kThreads / kVectors;
 
   CachedHead cached;
   Type type;
   int size;
   int begin;
   int end;
-  int pages[Keys / kPageRun] = {};
+  int pages[Tiles::kKeys / kRowsAtOnce] = {};  // of the thread's keys
 
   __device__ __forceinline__ void find_pages(int first) {
 #pragma unroll
-    for (int run = 0; run < Keys / kPageRun; ++run) {
-      const int start = first + run * kPageRun;
-      pages[run] = cached.page(start, start + kPageRun > begin && start < end);
+    for (int row = 0; row < Tiles::kKeys; row += kRowsAtOnce) {
+      const int key = first + row + threadIdx.x / kVectors;
+      pages[row / kRowsAtOnce] = cached.page(key, key >= begin && key < end);
     }
   }
 
   // Starts to load the tile whose pages were found last, with zeros for the keys that are not visible, and finds the
   // next one's.
-  template <class Operand, int Size>
-  __device__ __forceinline__ void load(SharedTile<Operand, Keys, Size>& keys, SharedTile<Operand, Keys, Size>& values,
-                                       int first) {
-    constexpr int kVectors = Size / kPerVector<Operand>;
-    constexpr int kRowsAtOnce = kThreads / kVectors;
-    const unsigned thread = opaque(static_cast<int>(threadIdx.x));
-    const int own_row = thread / kVectors;
-    const int column = thread % kVectors * kPerVector<Operand>;
+  __device__ __forceinline__ void load(typename Tiles::Stage& stage, int first) {
+    const int own_row = threadIdx.x / kVectors;
+    const int column = threadIdx.x % kVectors * kPerVector<Operand>;
     const auto copy = [&](Operand* to, char* from, bool valid) {
       if (sizeof(Operand) == 2 || type == Type::kFloat32) {
         copy_async(reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(from + column * sizeof(Operand)),
@@ -189,14 +185,14 @@ struct VisibleKeys {
       }
     };
 #pragma unroll
-    for (int row = 0; row < Keys; row += kRowsAtOnce) {
+    for (int row = 0; row < Tiles::kKeys; row += kRowsAtOnce) {
       const int key = first + row + own_row;
       const bool valid = key >= begin && key < end && column < size;
-      char* from = cached.key_in(pages[row / kPageRun], key);
-      copy(keys.at(row & ~7, own_row + (row & 7), 0, column), from, valid);
-      copy(values.at(row & ~7, own_row + (row & 7), 0, column), from + cached.value_offset(), valid);
+      char* from = cached.key_in(pages[row / kRowsAtOnce], key);
+      copy(stage.keys.at(row & ~7, own_row + (row & 7), 0, column), from, valid);
+      copy(stage.values.at(row & ~7, own_row + (row & 7), 0, column), from + cached.value_offset(), valid);
     }
-    find_pages(first + Keys);
+    find_pages(first + Tiles::kKeys);
   }
 };
 
@@ -232,7 +228,7 @@ __device__ __forceinline__ void apply_mask(Fragment<Rows, Keys>& scores, const B
 }
 
 template <class Operand, int Size>
-__global__ void __launch_bounds__(kThreads, sizeof(Operand) == 2 ? 3 : 2)
+__global__ void __launch_bounds__(FlashTiles<Operand, Size>::kThreads, sizeof(Operand) == 2 && Size > 64 ? 1 : 2)
     flash_attention(const __grid_constant__ Attention job, const __grid_constant__ Batch batch) {
   using Tiles = FlashTiles<Operand, Size>;
   using Scores = Fragment<Tiles::kWarpRows, Tiles::kKeys>;
@@ -243,16 +239,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(Operand) == 2 ? 3 : 2)
   if (tile.rows <= 0) return wait_for_earlier_kernels();
 
   const auto begin_of = [&](int position) { return batch.first_visible(position, job.scoring.window); };
-  VisibleKeys<Tiles::kKeys> visible{{batch, job.layer, tile.sequence, tile.key_head},
-                                    batch.cache.data.type,
-                                    static_cast<int>(job.heads.size),
-                                    begin_of(tile.position(0)),
-                                    batch.end_of_visible(tile.position(Tiles::kRows - 1))};
+  VisibleKeys<Operand, Size> visible{{batch, job.layer, tile.sequence, tile.key_head},
+                                     batch.cache.data.type,
+                                     static_cast<int>(job.heads.size),
+                                     begin_of(tile.position(0)),
+                                     batch.end_of_visible(tile.position(Tiles::kRows - 1))};
   const auto stage_of = [&](int first) -> auto& {
     return tiles.stages[static_cast<unsigned>(first) / Tiles::kKeys % Tiles::kStages];
   };
   const auto load = [&](int first) {
-    if (first < visible.end) visible.load(stage_of(first).keys, stage_of(first).values, first);
+    if (first < visible.end) visible.load(stage_of(first), first);
   };
   int first_key = visible.begin & -Tiles::kKeys;
   visible.find_pages(first_key);
@@ -265,10 +261,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(Operand) == 2 ? 3 : 2)
   const int first_position = position_of(0);
   const int last_position = position_of(Tiles::kWarpRows - 1);
   wait_for_earlier_kernels();
-  for_each_piece<Size, kPerVector<Operand>>(job.query_of(own_token, own_row.head), [&](int row, int column, void* from) {
-    copy_async(reinterpret_cast<uint4*>(own_tile.at(0, row, 0, column)),
-               reinterpret_cast<const uint4*>(static_cast<Operand*>(from) + column), column < visible.size);
-  });
+  for_each_piece<Size, kPerVector<Operand>>(
+      job.query_of(own_token, own_row.head), [&](int row, int column, void* from) {
+        copy_async(reinterpret_cast<uint4*>(own_tile.at(0, row, 0, column)),
+                   reinterpret_cast<const uint4*>(static_cast<Operand*>(from) + column), column < visible.size);
+      });
   load(first_key);
   wait_for_copies();
   __syncwarp();
@@ -328,7 +325,8 @@ void launch_flash(const Launcher& launcher, const Attention& job, const Batch& b
   const int64_t tiles = RowTile::tiles_before(job.tokens - batch.decodes, batch.sequences - batch.decodes,
                                               job.heads.group(), Tiles::kRows);
   launcher.overlapped(flash_attention<Operand, Size>,
-                      {static_cast<unsigned>(tiles * job.heads.keys), kThreads, sizeof(Tiles), 1, kSharedPercent}, job, batch);
+                      {static_cast<unsigned>(tiles * job.heads.keys), Tiles::kThreads, sizeof(Tiles), 1, kAllShared},
+                      job, batch);
 }
 
 }  // namespace
@@ -337,8 +335,9 @@ void launch_kv_append(const Launcher& launcher, const Attention& job, const Batc
                       std::optional<Type> query_type) {
   const int lanes = lanes_for(job.heads);
   const auto heads = static_cast<int>(2 * job.heads.keys + (query_type ? job.heads.queries : 0));
-  const dim3 blocks(static_cast<unsigned>(job.tokens - batch.decodes), ceil_div(heads * lanes, kHeadsInFlight * kThreads));
-  launcher.overlapped(append_kv, {blocks, kThreads, 0, 1, kSharedPercent}, job, batch, lanes, heads,
+  const dim3 blocks(static_cast<unsigned>(job.tokens - batch.decodes),
+                    ceil_div(heads * lanes, kHeadsInFlight * kAppendThreads));
+  launcher.overlapped(append_kv, {blocks, kAppendThreads, 0, 1, kAllShared}, job, batch, lanes, heads,
                       query_type.value_or(Type::kFloat32));
 }
 
