@@ -64,11 +64,11 @@ __global__ void __launch_bounds__(kAppendThreads)
   }
 }
 
-// A block's shared memory, which fits a T4's 64 KB. Heads are padded with zeros to Size. With fewer rows, tensor cores
-// would wait for the L2 cache.
+// A block's shared memory, which fits a T4's 64 KB. Heads are padded with zeros to Size. Two blocks fill a
+// multiprocessor's registers, and the more rows they have, the less they wait for the L2 cache.
 template <class Operand, int Size>
 struct FlashTiles {
-  static constexpr int kWarps = sizeof(Operand) == 2 ? 8 : 4;
+  static constexpr int kWarps = sizeof(Operand) == 2 && Size == 64 ? 8 : 4;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kWarpRows = 16;
   static constexpr int kRows = kWarps * kWarpRows;
@@ -228,7 +228,7 @@ __device__ __forceinline__ void apply_mask(Fragment<Rows, Keys>& scores, const B
 }
 
 template <class Operand, int Size>
-__global__ void __launch_bounds__(FlashTiles<Operand, Size>::kThreads, sizeof(Operand) == 2 && Size > 64 ? 1 : 2)
+__global__ void __launch_bounds__(FlashTiles<Operand, Size>::kThreads, 2)
     flash_attention(const __grid_constant__ Attention job, const __grid_constant__ Batch batch) {
   using Tiles = FlashTiles<Operand, Size>;
   using Scores = Fragment<Tiles::kWarpRows, Tiles::kKeys>;
