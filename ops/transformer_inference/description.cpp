@@ -67,6 +67,25 @@ Norm head_norm(const Norm& norm, const Heads& heads) {
   return norm;
 }
 
+// A final norm without weights stands for none.
+Handle* stack_of(const Context& context, const List<Part<AttentionLayer>>& attentions, const List<Part<MlpLayer>>& mlps,
+                 const Norm& final_norm) {
+  require(attentions.size() >= 1 && attentions.size() == mlps.size(),
+          "a stack needs one or more attention layers and as many MLP layers, but got ", attentions.size(), " and ",
+          mlps.size());
+  Stack stack;
+  stack.final_norm = final_norm;
+  if (!final_norm.weight) stack.final_norm.width = attentions[0].on(context).norm.width;
+  for (int64_t layer = 0; layer < attentions.size(); ++layer) {
+    const auto& [attention, mlp] =
+        stack.blocks.emplace_back(Block{attentions[layer].on(context), mlps[layer].on(context)});
+    require(attention.norm.width == stack.width() && mlp.norm.width == stack.width(), "block ", layer,
+            " must have the final norm's width, ", stack.width());
+    require(attention.heads == stack.heads(), "block ", layer, " must have the heads of block 0");
+  }
+  return new StackHandle(context, std::move(stack));
+}
+
 }  // namespace
 
 int64_t axis_of(const Tensor& tensor, int axis) {
@@ -161,19 +180,12 @@ Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<L
 
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
                    const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm) {
-  require(attentions.size() >= 1 && attentions.size() == mlps.size(),
-          "a stack needs one or more attention layers and as many MLP layers, but got ", attentions.size(), " and ",
-          mlps.size());
-  Stack stack;
-  stack.final_norm = final_norm.on(context);
-  for (int64_t layer = 0; layer < attentions.size(); ++layer) {
-    const auto& [attention, mlp] =
-        stack.blocks.emplace_back(Block{attentions[layer].on(context), mlps[layer].on(context)});
-    require(attention.norm.width == stack.width() && mlp.norm.width == stack.width(), "block ", layer,
-            " must have the final norm's width, ", stack.width());
-    require(attention.heads == stack.heads(), "block ", layer, " must have the heads of block 0");
-  }
-  return new StackHandle(context, std::move(stack));
+  return stack_of(context, attentions, mlps, final_norm.on(context));
+}
+
+Handle* stack_without_norm(const Context& context, const List<Part<AttentionLayer>>& attentions,
+                           const List<Part<MlpLayer>>& mlps) {
+  return stack_of(context, attentions, mlps, {});
 }
 
 Handle* language_model(const Context& context, const StackHandle& blocks, const List<Part<Linear>>& tables,
@@ -181,6 +193,7 @@ Handle* language_model(const Context& context, const StackHandle& blocks, const 
   require(tables.size() == 1 || tables.size() == 2, "tables must hold one matrix or two, but holds ", tables.size());
   require(head_norm.size() <= 1, "head_norm must hold no norm or one, but holds ", head_norm.size());
   Stack stack = blocks.on(context);
+  require(static_cast<bool>(stack.final_norm.weight), "the stack of a language model must have a final norm");
   const auto of_width = [&](const Linear& linear, const char* name) {
     require(linear.columns == stack.width(), name, " must have the stack's width, ", stack.width(), ", but has ",
             linear.columns, " columns");

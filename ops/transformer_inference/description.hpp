@@ -55,6 +55,8 @@ Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<L
                const char* activation);
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
                    const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm);
+Handle* stack_without_norm(const Context& context, const List<Part<AttentionLayer>>& attentions,
+                           const List<Part<MlpLayer>>& mlps);
 Handle* language_model(const Context& context, const StackHandle& blocks, const List<Part<Linear>>& tables,
                        const List<Part<Norm>>& head_norm, const Part<Linear>& head);
 

@@ -3,6 +3,7 @@
 
 #include "backend.hpp"
 #include "description.hpp"
+#include "frames.hpp"
 #include "sampler.hpp"
 #include "searcher.hpp"
 #include "steps.hpp"
@@ -96,6 +97,7 @@ OPSMITH_OP(
                                "int key_heads, float scale, int window) -> Handle"),
     function<op::mlp_of>("mlp_of", "(Handle norm, Handle[] up, Handle down, str activation) -> Handle"),
     function<op::make_stack>("stack", "(Handle[] attentions, Handle[] mlps, Handle final_norm) -> Handle"),
+    function<op::stack_without_norm>("stack_without_norm", "(Handle[] attentions, Handle[] mlps) -> Handle"),
     function<op::language_model>("language_model",
                                  "(Handle stack, Handle[] tables, Handle[] head_norm, Handle head) -> Handle"),
     function<op::make_batch>("batch",
@@ -128,6 +130,9 @@ OPSMITH_OP(
                               "(Handle stack, Tensor! x, Tensor positions, Tensor? frequencies, float amplitude, "
                               "Tensor! cache, Tensor! workspace, Tensor![] inputs)"),
     function<op::architecture>("architecture", "(Tensor on_device) -> int"),
+    function<op::make_codebooks>("codebooks", op::kCodebooksSignature),
+    function<op::frame_workspace_size>("frame_workspace_size", "(Handle codebooks, int sequences) -> int"),
+    function<op::frame>("frame", op::kFrameSignature),
     function<op::multiply>("multiply", "(Tensor x, Handle matrix, Tensor! out)"),
     function<op::gemm_workspace_size>("gemm_workspace_size", "(Handle matrix, int tokens) -> int"),
     function<op::multiply_many>("gemm", "(Tensor x, Handle matrix, Tensor! out, Tensor! workspace)"),

@@ -198,7 +198,11 @@ class JobList {
 
   void add_outputs() {
     float* last = narrows_last_mlp() ? last_rows() : residual(stack_.layers());
-    if (step_.hidden) jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.tokens(), step_.hidden});
+    if (step_.hidden && stack_.final_norm.weight) {
+      jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.tokens(), step_.hidden});
+    } else if (step_.hidden) {
+      jobs_.emplace_back(Conversion{last, step_.hidden, step_.tokens() * stack_.width()});
+    }
     if (step_.row_count == 0) return;
     const Floats normed{at(layout_.attended)};
     const int32_t* rows = narrows_last_mlp() ? nullptr : step_.rows;
