@@ -8,6 +8,7 @@ __all__ = [
     "FallbackWarning",
     "SamplingParams",
     "__version__",
+    "declare_stack",
     "deepspeed",
     "evoformer_attention",
     "from_pretrained",
@@ -25,6 +26,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from opsmith import deepspeed, optim, quant
     from opsmith._bridge import VERSION as __version__
+    from opsmith.architectures import declare_stack
     from opsmith.evoformer import evoformer_attention
     from opsmith.inference import init_inference, restore
     from opsmith.llm import LLM, SamplingParams
@@ -49,6 +51,8 @@ else:
             from opsmith.inference import restore as value
         elif name == "save_quantized":
             from opsmith.saving import save_quantized as value
+        elif name == "declare_stack":
+            from opsmith.architectures import declare_stack as value
         elif name == "evoformer_attention":
             from opsmith.evoformer import evoformer_attention as value
         elif name == "deepspeed":

@@ -1,4 +1,4 @@
-"""The transformers models that `init_inference` runs. They are told by name, so nothing has to be imported."""
+"""The stacks of blocks that `init_inference` runs. They are told by name, so nothing has to be imported."""
 
 import json
 from types import SimpleNamespace
@@ -6,22 +6,73 @@ from typing import Any
 
 from opsmith import _bridge
 
+_FAMILIES = {row["model_type"]: row for row in json.loads(_bridge.families())}
 # The families of src/model, by the module and the name of each one's stack of blocks.
-_ROWS = {
-    (f"transformers.models.{row.model_type}.modeling_{row.model_type}", f"{row.class_prefix}Model"): row
-    for row in json.loads(_bridge.families(), object_hook=lambda fields: SimpleNamespace(**fields))
+_STOCK = {
+    (f"transformers.models.{name}.modeling_{name}", f"{row['class_prefix']}Model"): SimpleNamespace(**row, like=None)
+    for name, row in _FAMILIES.items()
 }
-NAMES = " or ".join(", ".join(name for _, name in _ROWS).rsplit(", ", 1))
+NAMES = " or ".join(", ".join(name for _, name in _STOCK).rsplit(", ", 1))
+
+_NAMES_OF_ONE = (
+    *("token_table", "blocks", "final_norm"),
+    *("attention_norm", "attention", "mlp_norm", "mlp", "output", "down"),
+)
+# How many names each may hold.
+_NAMES_OF_SEVERAL = {"qkv": (1, 3), "head_norms": (0, 2), "up": (1, 2)}
+_CHOICES: dict[str, tuple[object, ...]] = {"windows": ("none", "all", "by_layer"), "mrope": (False, True)}
+
+
+def _declared_row(like: object, changes: dict[str, Any]) -> SimpleNamespace:
+    if not isinstance(like, str) or like not in _FAMILIES:
+        raise ValueError(f"like must be one of {', '.join(map(repr, _FAMILIES))}, but is {like!r}")
+    for key, value in changes.items():
+        if key in _NAMES_OF_ONE:
+            fits, needed = isinstance(value, str) and value != "", "the name of an attribute"
+        elif key in _NAMES_OF_SEVERAL:
+            counts = _NAMES_OF_SEVERAL[key]
+            fits = isinstance(value, list | tuple) and len(value) in counts and all(type(x) is str for x in value)
+            needed = f"a list of {counts[0]} or {counts[1]} names"
+        elif key in _CHOICES:
+            fits, needed = value in _CHOICES[key], f"one of {', '.join(map(repr, _CHOICES[key]))}"
+        else:
+            known = ", ".join((*_NAMES_OF_ONE, *_NAMES_OF_SEVERAL, *_CHOICES))
+            raise TypeError(f"declare_stack has no argument {key!r}\n  fix: use {known}")
+        if not fits:
+            raise ValueError(f"{key} must be {needed}, but is {value!r}")
+    return SimpleNamespace(**(_FAMILIES[like] | {"mrope": False} | changes), like=like)
+
+
+QWEN3_TTS = "qwen_tts.core.models.modeling_qwen3_tts"
+# By class, or by its module and name.
+_ROWS: dict[object, SimpleNamespace] = {
+    **dict[object, SimpleNamespace](_STOCK.items()),
+    (QWEN3_TTS, "Qwen3TTSTalkerModel"): _declared_row("qwen3", {"windows": "all", "mrope": True}),
+    (QWEN3_TTS, "Qwen3TTSTalkerCodePredictorModel"): _declared_row("qwen3", {}),
+}
+
+
+def declare_stack(stack_class: type, like: str, **differences: Any) -> None:
+    """Tells `init_inference` that a class computes what the stack of the family `like`, such as "llama", does.
+
+    `differences` name the parts that it keeps under other attributes, as in `blocks="decoder_layers"`. A model of the
+    class gets the kernels only if they agree with its own code in a trial.
+    """
+    if not (isinstance(stack_class, type) and hasattr(stack_class, "forward")):
+        raise TypeError(f"declare_stack needs a subclass of torch.nn.Module, but got {stack_class!r}")
+    if (stack_class.__module__, stack_class.__name__) in _STOCK:
+        raise ValueError(f"{stack_class.__name__} needs no declaration")
+    _ROWS[stack_class] = _declared_row(like, differences)
+
+
+def row_of(kind: type) -> Any:
+    """The names and kinds of the family's parts, or None. Its `like` is None unless the class was declared."""
+    return _ROWS.get(kind) or _ROWS.get((kind.__module__, kind.__name__))
 
 
 def stack_class_of(module: object) -> type | None:
     """The class, such as `LlamaModel`, that makes `module` a stack of blocks that we know."""
-    return next((kind for kind in type(module).__mro__ if (kind.__module__, kind.__name__) in _ROWS), None)
-
-
-def row_of(stack_class: type) -> Any:
-    """The names and kinds of the family's parts."""
-    return _ROWS[stack_class.__module__, stack_class.__name__]
+    return next(filter(row_of, type(module).__mro__), None)
 
 
 def stacks_in(model: Any) -> list[Any]:

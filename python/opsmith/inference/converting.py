@@ -142,10 +142,11 @@ def _not_plain(name: str, format: str) -> ValueError:
 
 def projections(stack: nn.Module, names: dict[nn.Module, str], format: str) -> list[Any]:
     """Refuses a stack where they are not the stock ones: an adapter's own matrices are Linear too."""
-    found = families.family_of(stack).projections(stack)
+    family = families.family_of(stack)
+    found = family.projections(stack)
     for parent in stack.modules():
         for child in parent.children():
-            if child in found and not type(parent).__module__.startswith("transformers."):
+            if child in found and not family.classes.is_own(parent):
                 raise _not_plain(names[parent], format)
             if child not in found and isinstance(child, nn.Linear | Conv1D):
                 raise _not_plain(names[child], format)

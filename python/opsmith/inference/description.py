@@ -71,7 +71,7 @@ class Rope(Protocol):
 @dataclass(frozen=True)
 class StackDescription:
     blocks: list[BlockDescription]
-    final_norm: Norm
+    final_norm: Norm | None
     rope: Rope | None = None
     # Past this many positions the stock code applies some window in a way of its own, and has to run.
     most_positions: int | None = None

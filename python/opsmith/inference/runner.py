@@ -49,7 +49,7 @@ class Runner:
 
     def output_dtype(self, x: Tensor) -> torch.dtype:
         norm = self._final_norm
-        if norm.bias is None:
-            return torch.promote_types(norm.weight.dtype, x.dtype)
+        if norm is None or norm.bias is None:
+            return torch.promote_types(self.stack.dtype if norm is None else norm.weight.dtype, x.dtype)
         # CUDA's autocast runs a LayerNorm in float32.
         return torch.float32 if x.is_cuda and versions.autocast_dtype("cuda") else self.stack.dtype

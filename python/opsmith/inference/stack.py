@@ -42,11 +42,9 @@ class Stack:
         # Where only some layers slide, they have a store of their own in the cache.
         self.stores = tuple(int(window > 0 and 0 in self.windows) for window in self.windows)
         self._window_of_store = [min(self.windows), max(self.windows)]
-        self.handle = op.stack(
-            [_attention_layer(op, block) for block in blocks],
-            [_mlp_layer(op, block) for block in blocks],
-            bind_norm(op, description.final_norm),
-        )
+        layers = [_attention_layer(op, block) for block in blocks], [_mlp_layer(op, block) for block in blocks]
+        norm = self.final_norm = description.final_norm
+        self.handle = op.stack_without_norm(*layers) if norm is None else op.stack(*layers, bind_norm(op, norm))
         self._workspaces: dict[int, Tensor] = {}
         self.language_model: Any = None  # engine_model's
 

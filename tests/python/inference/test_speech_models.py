@@ -1,19 +1,23 @@
-"""The ways in which XTTS, Tortoise and IndexTTS set up and call their GPT-2."""
+"""The ways in which XTTS, Tortoise, IndexTTS and CosyVoice set up and call their language models."""
 
 import pytest
 import torch
 
 import opsmith
 
+from .families import TRANSFORMERS, for_families
 from .helpers import (
+    CACHE,
     MatrixProducts,
     Pair,
+    accelerate,
     assert_as_accurate_as_stock,
     assert_close,
     generate,
     left_padded,
     reference_copy,
     round_weights,
+    tiny_model,
     tokens,
 )
 from .speech_model import START_CODE, STOP_CODE, WIDTH, SpeechModel
@@ -108,3 +112,29 @@ def test_16_bit_weights_under_autocast_with_fp32_positions(dtype):
     exact = reference_copy(stock).double().latents(embeds.double(), codes)
     with torch.autocast(device, dtype):
         assert_as_accurate_as_stock(model.latents(embeds, codes), stock.latents(embeds, codes), exact)
+
+
+def speak_as_cosyvoice(model, device):
+    """Embeddings in, the last hidden state out, and a mask of one column once there is a cache.
+
+    Since transformers 4.53 that hides the cache, so CosyVoice's users patch in a whole mask.
+    """
+    x, cache, states = prefix(1, device), None, []
+    for length in range(20, 24):
+        mask = torch.ones(1, x.shape[1] if TRANSFORMERS.release < (4, 53) else length, dtype=torch.bool, device=device)
+        output = model(
+            inputs_embeds=x, attention_mask=mask, output_hidden_states=True, use_cache=True, **{CACHE: cache}
+        )
+        x, cache = output.hidden_states[-1][:, -1:], output[CACHE]
+        states.append(x)
+    return states
+
+
+@for_families("Qwen2")
+def test_cosyvoices_calls_need_no_head(device, family):
+    pair = accelerate(tiny_model(device, family=family, use_sliding_window=False, sliding_window=None))
+    expected = speak_as_cosyvoice(pair.stock, device)
+    assert_close(speak_as_cosyvoice(pair.fast, device), expected)
+    pair.fast.lm_head = torch.nn.Identity()
+    assert_close(speak_as_cosyvoice(pair.fast, device), expected)
+    assert (sum(pair.engine.stats()["blocks"].values()), pair.engine.stats()["fallbacks"]) == (8, {})

@@ -5,18 +5,25 @@ import functools
 from torch import nn
 
 from opsmith.architectures import row_of, stack_class_of
+from opsmith.inference.families.declared import DeclaredGpt2, DeclaredLlama
 from opsmith.inference.families.family import Family
 from opsmith.inference.families.gpt2 import Gpt2
 from opsmith.inference.families.llama import LlamaShaped
 
 
 @functools.cache
-def _family(stack_class: type) -> Family:
-    return Gpt2(stack_class) if row_of(stack_class).position_table else LlamaShaped(stack_class)
+def _family(stack_class: type, _declaration: str) -> Family:
+    """A class may be declared anew, so its row is part of the key."""
+    row = row_of(stack_class)
+    gpt2, llama = (DeclaredGpt2, DeclaredLlama) if row.like else (Gpt2, LlamaShaped)
+    return gpt2(stack_class) if row.position_table else llama(stack_class)
 
 
 def family_of(model: nn.Module) -> Family:
     stack_class = stack_class_of(model)
     if stack_class is None:
-        raise TypeError(f"{type(model).__name__} is no stack of blocks that opsmith can run")
-    return _family(stack_class)
+        raise TypeError(
+            f"{type(model).__name__} is no stack of blocks that opsmith can run\n"
+            "  fix: call opsmith.declare_stack for its class first"
+        )
+    return _family(stack_class, repr(row_of(stack_class)))

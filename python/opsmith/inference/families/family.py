@@ -1,6 +1,6 @@
 """Finds a model's parts by its family's row, the one that `LLM` finds a checkpoint's tensors by."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,9 @@ from opsmith.inference.description import BlockDescription, Heads, Norm, Project
 from opsmith.inference.families import parts
 from opsmith.inference.families.call import Call, Dialect
 
+# Runs a call of a stack on the kernels.
+Forward = Callable[[nn.Module, Call], Any]
+
 
 class Family:
     """`model` is always the stack of blocks, such as a `LlamaModel`. Subclasses know transformers' code for it."""
@@ -20,8 +23,9 @@ class Family:
     block_class: str  # its name, after the family's prefix
 
     def __init__(self, stack_class: Any) -> None:
-        self.row, self.classes = row_of(stack_class), parts.StockClasses(stack_class)
-        self.stack_class, self.generator_class = stack_class, self.classes.named(self.row.generator)
+        self.row, self.stack_class = row_of(stack_class), stack_class
+        self.classes = (parts.DeclaredClasses if self.row.like else parts.StockClasses)(stack_class)
+        self.generator_class = self.classes.named(self.row.generator)
         self._projection_class = Conv1D if self.row.transposed else nn.Linear
 
     @property
@@ -39,6 +43,13 @@ class Family:
     def require_plain_embedding(self, model: Any) -> None:
         """Raises UnsupportedError if more than the tables' rows goes into the first block."""
 
+    def settings(self, model: Any) -> object:
+        """Of the stack's own attributes, those that a binding depends on."""
+        return None
+
+    def verify(self, model: Any, forward: Forward) -> None:
+        """Raises UnsupportedError if code that is not transformers' turns out to compute something else."""
+
     def is_supported(self) -> bool:
         return self.since <= versions.TRANSFORMERS
 
@@ -47,7 +58,7 @@ class Family:
         blocks = parts.require_class(getattr(model, self.row.blocks), nn.ModuleList)
         final_norm = getattr(model, self.row.final_norm)
         described = [self._block(block, index, model.config) for index, block in enumerate(blocks)]
-        description = StackDescription(described, self._norm(final_norm))
+        description = StackDescription(described, None if type(final_norm) is nn.Identity else self._norm(final_norm))
         parts.require_one_stack(described, (*blocks.modules(), final_norm))
         return description
 
@@ -79,7 +90,8 @@ class Family:
     def _norm(self, part: Any) -> Norm:
         if self.row.norm == "layer":
             return parts.layer_norm(part)
-        return Norm(parts.parameter(self.classes.require(part, "RMSNorm"), "weight"), None, part.variance_epsilon)
+        weight = parts.parameter(self.classes.require(part, "RMSNorm"), "weight")
+        return Norm(weight, None, float(part.variance_epsilon if hasattr(part, "variance_epsilon") else part.eps))
 
     def _projections(self, owner: nn.Module, *names: str) -> tuple[Projection, ...]:
         kind, transposed = self._projection_class, self.row.transposed

@@ -55,12 +55,13 @@ class Gpt2(Family):
         )
 
     def scale_and_window(self, block: Any, index: int, config: Any) -> tuple[float, int]:
-        _require_causal_buffer(block.attn, config)
-        _require_no_dropout(block.attn.attn_dropout, block.attn.resid_dropout, block.mlp.dropout)
-        return _scale(block.attn, config), 0
+        attention, mlp = getattr(block, self.row.attention), getattr(block, self.row.mlp)
+        _require_causal_buffer(attention, config)
+        _require_no_dropout(attention.attn_dropout, attention.resid_dropout, mlp.dropout)
+        return _scale(attention, config), 0
 
     def require_plain_embedding(self, model: Any) -> None:
         _require_no_dropout(model.drop)
 
     def call(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        return Gpt2Call(model, getattr(model, "wte", None), self.dialect, args, kwargs)
+        return Gpt2Call(model, getattr(model, self.row.token_table, None), self.dialect, args, kwargs)

@@ -42,13 +42,17 @@ class LlamaShaped(Family):
         description, config = super().describe(model), model.config
         if len(description.blocks) > config.num_hidden_layers:
             raise UnsupportedError("it has more blocks than its config's num_hidden_layers")
-        holders = [model] if hasattr(model, "rotary_emb") else [each.self_attn for each in model.layers]
+        holders = [model] if hasattr(model, "rotary_emb") else self._attentions(model)
         modules = [self.classes.require(each.rotary_emb, "RotaryEmbedding") for each in holders]
         rope = ModuleRope(modules, description.blocks[0].heads.size)
-        return replace(description, rope=rope, most_positions=None if self._follows_windows else config.sliding_window)
+        most_positions = None if self._follows_windows else getattr(config, "sliding_window", None)
+        return replace(description, rope=rope, most_positions=most_positions)
+
+    def _attentions(self, model: Any) -> list[Any]:
+        return [getattr(block, self.row.attention) for block in getattr(model, self.row.blocks)]
 
     def scale_and_window(self, block: Any, index: int, config: Any) -> tuple[float, int]:
-        attention = block.self_attn
+        attention = getattr(block, self.row.attention)
         if attention.training and getattr(attention, "attention_dropout", 0) > 0:
             raise UnsupportedError("it is in training mode")
         return float(getattr(attention, "scaling", attention.head_dim**-0.5)), self._window(block, index, config)
@@ -58,7 +62,7 @@ class LlamaShaped(Family):
         if window is None or not self._follows_windows:
             return 0
         if self.row.windows == "none":
-            if versions.CACHES_SLIDE:
+            if versions.CACHES_SLIDE or self.row.like:
                 raise UnsupportedError("its config has a sliding_window, which a Llama's cache applies but no mask")
             return 0
         if self.row.windows == "by_layer":
@@ -72,4 +76,4 @@ class LlamaShaped(Family):
         return window
 
     def call(self, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        return LlamaCall(model, model.embed_tokens, self.dialect, args, kwargs)
+        return LlamaCall(model, getattr(model, self.row.token_table, None), self.dialect, args, kwargs)

@@ -1,13 +1,29 @@
-"""What is the Llama-shaped families' own in a call: the positions for RoPE."""
+"""What is the Llama-shaped families' own in a call: the positions for RoPE, and a short mask."""
 
 import torch
+import transformers
 from torch import Tensor
 
+from opsmith.inference import native, versions
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.families.call import Call
 
+# Before, SDPA dropped a single token's mask of ones, whatever its length. CosyVoice relies on that.
+_PADS_SHORT_MASKS_SINCE = (4, 53)
+
 
 class LlamaCall(Call):
+    def _read_mask(self, mask: Tensor, keys: int) -> Tensor:
+        may_be_dropped = (
+            mask.shape[1:] == (1,)
+            and versions.TRANSFORMERS < _PADS_SHORT_MASKS_SINCE
+            and (self.queries, self._attention) == (1, "sdpa")
+            and isinstance(self.cache, tuple | transformers.DynamicCache)
+            and keys < (getattr(self._config, "sliding_window", None) or keys + 1)
+            and native.may_synchronize(mask)
+        )
+        return super()._read_mask(mask.expand(-1, keys) if may_be_dropped and (mask == 1).all() else mask, keys)
+
     def first_input(self, past: int) -> tuple[Tensor, Tensor | None]:
         if len(self._shape) != 2:
             raise ValueError(f"the input must be [sequences, positions], but has shape {tuple(self._shape)}")

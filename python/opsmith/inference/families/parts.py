@@ -38,14 +38,21 @@ _MEANINGS: dict[str, Any] = {
 _IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention")
 
 ATTENTION_CLASSES = ("Attention", "SdpaAttention", "FlashAttention2")
+SCALARS = (bool, int, float, str)
 
 
 class StockClasses:
     """The classes that transformers defines beside a stack's, by what follows the prefix that their names share."""
 
+    package: str | None = None  # whose code counts as shipped too
+
     def __init__(self, stack_class: type) -> None:
         self._module = stack_class.__module__
         self.prefix = stack_class.__name__.removesuffix("Model")
+
+    def is_own(self, part: Any) -> bool:
+        """Whether it is no adapter or wrapper that another library put there."""
+        return type(part).__module__.startswith("transformers.")
 
     def named(self, name: str) -> Any:
         return getattr(sys.modules[self._module], self.prefix + name)
@@ -55,6 +62,26 @@ class StockClasses:
         kind = type(part)
         if kind.__module__ != self._module or kind.__name__.removeprefix(self.prefix) not in names:
             raise UnsupportedError(f"a {self.prefix}{names[0]} was replaced by a {kind.__name__}")
+        return part
+
+
+class DeclaredClasses(StockClasses):
+    """A declared stack's parts may have any class of its package or of transformers. The trial judges them."""
+
+    def __init__(self, stack_class: type) -> None:
+        super().__init__(stack_class)
+        self.package = self._module.partition(".")[0]
+
+    def is_own(self, part: Any) -> bool:
+        return type(part).__module__.partition(".")[0] in (self.package, "transformers")
+
+    def named(self, name: str) -> Any:
+        """No model has this class: what a package puts around its stack is unknown."""
+        return type(f"transformers {name}", (), {})
+
+    def require(self, part: Any, *names: str) -> Any:
+        if not self.is_own(part) and type(part) is not getattr(nn, names[0], None):
+            raise UnsupportedError(f"its {names[0]} is a {type(part).__name__} from another package")
         return part
 
 

@@ -21,6 +21,7 @@ from opsmith.inference.patching import modes, provenance, untouched
 from opsmith.inference.patching.override import Override, has_own_method, override_of
 from opsmith.inference.patching.watch import Watch
 from opsmith.inference.runner import Runner
+from opsmith.inference.stats import Stats
 from opsmith.quant.stored.weight import StoredWeight
 
 _GRADIENTS = "the call records gradients: use torch.no_grad() or torch.inference_mode() if it needs none"
@@ -45,6 +46,7 @@ class _Binding:
     watch: Watch
     code: provenance.Provenance
     runner: Runner | str
+    settings: object
 
 
 class StackForward(Override):
@@ -72,7 +74,11 @@ class StackForward(Override):
             raise UnsupportedError("a torch dispatch or function mode is active")
         with self._binding_lock:
             binding = self._binding
-            if binding is None or not (binding.watch.unchanged(model) and binding.code.unchanged()):
+            if binding is None or not (
+                binding.watch.unchanged(model)
+                and binding.code.unchanged()
+                and binding.settings == self.family.settings(model)
+            ):
                 binding = self._binding = None
                 binding = self._binding = self._bind_afresh(model)
         if isinstance(binding.runner, str):
@@ -85,16 +91,22 @@ class StackForward(Override):
             raise UnsupportedError("its first call came while a CUDA graph was being captured")
         modules = list(model.modules())
         # The family refuses a foreign class in a block, and one outside the blocks is called as it is.
-        kinds = dict.fromkeys([type(model), *filter(provenance.is_shipped_class, map(type, modules))])
+        package = self.family.classes.package
+        kinds = dict.fromkeys(type(each) for each in modules if provenance.is_shipped_class(type(each), package))
+        kinds = {type(model): None} | kinds
         roots = chain(*map(provenance.calling, kinds), forms.updating_methods())
-        code = provenance.provenance_of(roots, parts.implementation_of(model.config))
+        code = provenance.provenance_of(roots, parts.implementation_of(getattr(model, "config", None)), package)
         try:
             untouched.require_no_hooks(modules[1:])
             untouched.require_shipped_code(modules, code, inside=model)
             runner: Runner | str = Runner(self.family.describe(model), self.stats)
+            self.family.verify(model, self._run_once)
         except UnsupportedError as reason:
             runner = str(reason)
-        return _Binding(Watch(model), code, runner)
+        return _Binding(Watch(model), code, runner, self.family.settings(model))
+
+    def _run_once(self, model: nn.Module, call: Call) -> Any:
+        return self._run(Runner(self.family.describe(model), Stats()), call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and not modes.is_transforming():

@@ -4,6 +4,9 @@ It starts from methods such as `forward` and follows the names in their bytecode
 their module and of torch, and to the registered attention and mask functions. Each one must have been compiled from
 a file of those packages, under the name that it is found by. `functools.wraps` copies names but not code, so it
 hides nothing.
+
+The package of a declared class has no shipped state to compare with. Its methods are held to their names, and the rest
+is only watched, since a change leads to a new trial.
 """
 
 import dis
@@ -18,8 +21,11 @@ from typing import Any
 
 from torch import nn
 
-# transformers, what it imports functions from, and the home of XTTS's wrapper.
-_PACKAGES = frozenset({"transformers", "torch", "accelerate", "flash_attn", "huggingface_hub", "kernels", "TTS"})
+_SPEECH_PACKAGES = ("TTS", "chatterbox", "indextts", "qwen_tts")
+# With what transformers imports functions from.
+_PACKAGES = frozenset(
+    {"transformers", "torch", "accelerate", "flash_attn", "huggingface_hub", "kernels", *_SPEECH_PACKAGES}
+)
 _TORCH_NAMESPACES = ("torch", "torch.nn", "torch.nn.functional")
 # Here a function is also held to its name. Helpers elsewhere have aliases of their own.
 _MODELS = (
@@ -27,7 +33,7 @@ _MODELS = (
     "transformers.activations",
     "transformers.pytorch_utils",
     "torch.nn.modules.",
-    "TTS.",
+    *(f"{package}." for package in _SPEECH_PACKAGES),
 )
 _FOLLOWED = (
     *_MODELS,
@@ -49,8 +55,8 @@ def calling(kind: type) -> list[Method]:
     return [(kind, name) for name in _CALLING]
 
 
-def is_shipped_class(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in _PACKAGES
+def is_shipped_class(kind: type, package: str | None = None) -> bool:
+    return (home := kind.__module__.partition(".")[0]) in _PACKAGES or home == package
 
 
 def _module_of(function: FunctionType) -> str:
@@ -125,11 +131,12 @@ class _PatchedError(Exception):
 class Provenance:
     """`patched` names the first function that is not the shipped one. Without one, `methods` has those of each class.
 
-    `attention` is the config's name for its attention function.
+    `attention` is the config's name for its attention function, and `package` that of a declared class.
     """
 
-    def __init__(self, roots: Iterable[Method], attention: str) -> None:
+    def __init__(self, roots: Iterable[Method], attention: str, package: str | None) -> None:
         self._attention = attention
+        self._package = None if package in _PACKAGES else package
         self._owners: list[Any] = []
         self._names: list[str] = []
         self._registries: list[dict[str, Any]] = []
@@ -160,12 +167,15 @@ class Provenance:
         self._names.append(name)
         return True
 
+    def _is_declared(self, layer: Any) -> bool:
+        return inspect.isfunction(layer) and _module_of(layer).partition(".")[0] == self._package
+
     def _originals(self, value: Any, label: str) -> list[Any]:
         """The layers that wrap nothing by name. Raises unless every layer is shipped."""
         layers = _layers(value)
         for layer in filter(inspect.isfunction, layers):
             self._is_new(layer, "__code__")
-        if not all(map(_is_shipped, layers)):
+        if not all(_is_shipped(layer) or self._is_declared(layer) for layer in layers):
             raise _PatchedError(label)
         return [layer for layer in layers if inspect.isroutine(layer) and not hasattr(layer, "__wrapped__")]
 
@@ -183,6 +193,10 @@ class Provenance:
             if not own or inspect.ismethod(vars(definer)[name]):
                 raise _PatchedError(label)
             self._follow(own, kind)
+            # It may call `super()`.
+            for base in definer.__bases__ if any(map(self._is_declared, own)) else ():
+                if hasattr(base, name):
+                    self._method(base, name)
 
     def _function(self, module: ModuleType, name: str, caller: str) -> None:
         if not self._is_new(module, name):
@@ -214,7 +228,8 @@ class Provenance:
 
     def _follow(self, functions: Iterable[Any], kind: type | None) -> None:
         for function in filter(inspect.isfunction, functions):
-            if not (caller := _module_of(function)).startswith(_FOLLOWED):
+            caller = _module_of(function)
+            if not (caller.startswith(_FOLLOWED) or (self._is_declared(function) and caller in sys.modules)):
                 continue
             paths, attributes = _names_in(function.__code__)
             for path in paths:
@@ -230,7 +245,10 @@ class Provenance:
         value = vars(module).get(name)
         if name in ("ALL_ATTENTION_FUNCTIONS", "ALL_MASK_ATTENTION_FUNCTIONS"):
             self._registered(module, name)
-        elif callable(value):
+        elif module.__name__.partition(".")[0] == self._package and not isinstance(value, ModuleType):
+            if (callable(value) or isinstance(value, int | float | str)) and self._is_new(module, name):
+                self._follow(filter(self._is_declared, _layers(value)), None)
+        elif callable(value) and name != "tqdm":  # a progress bar changes no result, and users often replace it
             self._function(module, name, caller)
         elif isinstance(value, ModuleType) and value.__name__ in _TORCH_NAMESPACES and rest:
             self._is_new(module, name)
@@ -249,12 +267,12 @@ def _is_of_another_model(function: Any, caller: str) -> bool:
     return module.startswith("transformers.models.") and module != caller
 
 
-_found: dict[tuple[tuple[Method, ...], str], Provenance] = {}
+_found: dict[tuple[tuple[Method, ...], str, str | None], Provenance] = {}
 
 
-def provenance_of(roots: Iterable[Method], attention: str = "eager") -> Provenance:
+def provenance_of(roots: Iterable[Method], attention: str = "eager", package: str | None = None) -> Provenance:
     """Following the code takes milliseconds, so a result is kept for as long as it holds."""
-    key = (tuple(roots), attention)
+    key = (tuple(roots), attention, package)
     found = _found.get(key)
     if found is None or not found.unchanged():
         found = _found[key] = Provenance(*key)
