@@ -78,6 +78,17 @@ test_as_drop_in() {
   run_pytest build/dropin tests/openfold
 }
 
+# Each package needs its own transformers. One folder serves both, so that torch's bytecode is made once.
+test_speech_packages() {
+  need_package
+  need_environment build/speech python3 qwen-tts
+  uv_install --python build/speech/bin/python --no-deps qwen-tts==0.1.1
+  run_pytest build/speech tests/speech/test_qwen_tts.py
+  need_environment build/speech python3 chatterbox-tts
+  uv_install --python build/speech/bin/python --no-deps chatterbox-tts==0.1.7 s3tokenizer==0.3.0
+  run_pytest build/speech tests/speech/test_chatterbox.py
+}
+
 require_nothing_built() { [[ ! -e $1/ops-v1 ]] || die "the wheel lacks an op, which the tests had to build in $1"; }
 
 # Usage: test_without_compiler LOCK PYTHON_VERSION [TEST ...]

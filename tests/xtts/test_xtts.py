@@ -12,6 +12,7 @@ import torch
 
 import opsmith.deepspeed
 from opsmith.inference.engine_loop import Loop
+from opsmith.inference.speech import xtts
 from opsmith.inference.stack import Stack
 
 example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "xtts.py"))
@@ -37,12 +38,12 @@ def models(tmp_path_factory):
         model = type(source)(source.config)
         model.load_checkpoint(source.config, checkpoint_dir=str(folder), use_deepspeed=use_deepspeed)
         model.gpt.max_gen_mel_tokens = CODES
-        # XTTS gives a wrong size here, on which the beam search of transformers 5 fails.
-        model.gpt.gpt_inference.config.vocab_size = model.gpt.num_audio_tokens
         return model
 
     stock, ours = load(False), load(True)
     stock.gpt.gpt_inference.half().float()
+    # XTTS gives a wrong size here, on which the beam search of transformers 5 fails. Only the reference needs the fix.
+    stock.gpt.gpt_inference.config.vocab_size = stock.gpt.num_audio_tokens
     (folder / "model.pth").unlink()
     return stock, ours
 
@@ -150,21 +151,55 @@ def test_a_streamers_edit_takes_effect(stock, ours, voice, monkeypatch):
 def test_whole_utterance(stock, ours, voice):
     found, expected = (model.inference(*SPEECH, *voice, do_sample=False) for model in (ours, stock))
     assert_close(found["gpt_latents"], expected["gpt_latents"], 1e-4)
+    torch.testing.assert_close(found["wav"], expected["wav"], rtol=0, atol=1e-4)
     assert_close(found["wav"], expected["wav"], 1e-2)
 
 
-def test_streaming(stock, ours, voice):
-    def stream(model):
-        latents = []
-        with model.hifigan_decoder.register_forward_pre_hook(lambda _, inputs: latents.append(inputs[0])):
-            # Newer versions sample whatever do_sample says.
-            chunks = list(model.inference_stream(*SPEECH, *voice, stream_chunk_size=7, top_k=1))
-        return chunks, latents[-1]
+def stream(model, voice, **options):
+    torch.manual_seed(2)
+    latents = []
+    with model.hifigan_decoder.register_forward_pre_hook(lambda _, inputs: latents.append(inputs[0])):
+        chunks = list(model.inference_stream(*SPEECH, *voice, stream_chunk_size=7, **options))
+    return chunks, latents[-1], torch.rand(1, device=model.device)
 
-    (found, found_latents), (expected, expected_latents) = stream(ours), stream(stock)
-    assert len(found) == len(expected) == 2
-    assert_close(found_latents, expected_latents, 1e-4)
-    assert_close(torch.cat(found), torch.cat(expected), 1e-2)
+
+def assert_same_stream(found, expected):
+    assert list(map(len, found[0])) == list(map(len, expected[0]))
+    assert_close(found[1], expected[1], 1e-4)
+    torch.testing.assert_close(torch.cat(found[0]), torch.cat(expected[0]), rtol=0, atol=1e-4)
+    assert found[2] == expected[2]
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": False}], ids=["default", "it samples all the same"])
+def test_streaming_takes_our_loop(stock, ours, voice, monkeypatch, options):
+    steps = count_calls(monkeypatch, Stack, "step")
+    found = stream(ours, voice, **options)
+    assert (len(steps), len(found[0])) == (0, 2)
+    assert_same_stream(found, stream(stock, voice, **options))
+
+
+def test_a_stream_ends_at_the_stop_code(stock, ours, voice, monkeypatch):
+    [expected] = codes(stock, voice, do_sample=False)
+    for model in (stock, ours):
+        monkeypatch.setattr(model.gpt, "stop_audio_token", expected[8])
+    found = stream(ours, voice, top_k=1)
+    assert found[1].shape[1] == 9
+    assert_same_stream(found, stream(stock, voice, top_k=1))
+
+
+def test_a_stream_outlasts_another_that_is_dropped(stock, ours, voice):
+    kept, dropped = (ours.inference_stream(*SPEECH, *voice, stream_chunk_size=7, top_k=1) for _ in range(2))
+    chunks = [next(kept)]
+    next(dropped)
+    dropped.close()
+    expected = torch.cat(stream(stock, voice, top_k=1)[0])
+    torch.testing.assert_close(torch.cat([*chunks, *kept]), expected, rtol=0, atol=1e-4)
+
+
+def test_an_unknown_stream_keeps_its_loop_on_our_kernels(stock, ours, voice, monkeypatch):
+    monkeypatch.setattr(xtts, "_DIGESTS", ())
+    with pytest.warns(opsmith.FallbackWarning, match="differs from the one in coqui-tts 0.28.0"):
+        assert_same_stream(stream(ours, voice), stream(stock, voice))
 
 
 def test_a_copy_generates_from_its_own_prefix(stock, ours, voice, monkeypatch):

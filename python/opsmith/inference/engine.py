@@ -9,23 +9,27 @@ import torch
 from torch import nn
 
 from opsmith import architectures
-from opsmith.inference import converting, generation, native, stats
+from opsmith.inference import converting, generation, native, speech, stats
 from opsmith.inference.calibration import Calibration
 from opsmith.inference.families import rope
 from opsmith.inference.patching.forward import StackForward, accelerate_stack
 from opsmith.inference.patching.head import accelerate_head
 from opsmith.inference.patching.override import override_of
-from opsmith.inference.speech import xtts
 
 _Result = TypeVar("_Result")
 
 
 class Engine(nn.Module):
-    """Stands for the accelerated model, which is `module`. The model's attributes and keys are the engine's too."""
+    """Stands for the accelerated model, which is `module`. The model's attributes and keys are the engine's too.
 
-    def __init__(self, module: nn.Module) -> None:
+    `holder` is a package's object around the model. If there is one, the engine has its attributes and its `generate`.
+    """
+
+    _opsmith_holder: Any = None
+
+    def __init__(self, module: nn.Module, holder: object = None) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._opsmith_holder = module, holder
         self.training = module.training
 
     def __getattr__(self, name: str) -> Any:
@@ -34,12 +38,15 @@ class Engine(nn.Module):
         except AttributeError:
             if name == "module" or name.startswith(("__", "_opsmith")):
                 raise
-            return getattr(self.module, name)
+            return getattr(self._owner_of(name), name)
+
+    def _owner_of(self, name: str) -> Any:
+        return self._opsmith_holder if hasattr(self._opsmith_holder, name) else self.module
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name == "module" or name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-        if not is_own and hasattr(self.module, name):
-            setattr(self.module, name, value)
+        if not is_own and hasattr(self._owner_of(name), name):
+            setattr(self._owner_of(name), name, value)
         else:
             super().__setattr__(name, value)
 
@@ -57,10 +64,12 @@ class Engine(nn.Module):
             state_dict.update({inner + key.removeprefix(prefix): state_dict.pop(key) for key in keys})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        return (self._opsmith_holder if callable(self._opsmith_holder) else self.module)(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own, which runs on the C++ engine where the options allow."""
+        if hasattr(self._opsmith_holder, "generate"):
+            return self._opsmith_holder.generate(*args, **kwargs)
         # A model that an earlier release pickled lacks it.
         generation.accelerate_generate(self.module)
         return self.module.generate(*args, **kwargs)
@@ -74,10 +83,18 @@ class Engine(nn.Module):
         return found if on_gpu is None else found | {"gpu_code": f"sm_{native.load_op().architecture(on_gpu)}"}
 
 
-def _require_module(model: object, function: str) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{function} needs a torch.nn.Module, but got a {type(model).__name__}")
-    return model.module if isinstance(model, Engine) else model
+def _module_and_holder(model: object, function: str) -> tuple[nn.Module, object]:
+    if isinstance(model, Engine):
+        return model.module, model._opsmith_holder
+    if isinstance(model, nn.Module):
+        return model, None
+    attributes = getattr(model, "__dict__", {}).items()
+    held = {each: name for name, each in attributes if isinstance(each, nn.Module) and architectures.stacks_in(each)}
+    if len(held) != 1:
+        choices = f"\n  fix: pass one of its attributes {', '.join(held.values())}" if held else ""
+        needed = "a torch.nn.Module, or an object with one model"
+        raise TypeError(f"{function} needs {needed}, but got a {type(model).__name__}{choices}")
+    return _module_and_holder(next(iter(held)), function)[0], model
 
 
 def keeping_fork_safe(
@@ -111,23 +128,27 @@ def keeping_fork_safe(
 
 
 def init_inference(
-    model: nn.Module, dtype: torch.dtype | None = None, weights: str | None = None, calibration: Any = None
+    model: Any, dtype: torch.dtype | None = None, weights: str | None = None, calibration: Any = None
 ) -> Engine:
     """Speeds up, in place, every GPT-2, Llama, Mistral, Qwen2 and Qwen3 inside `model`, and the `lm_head` beside each.
 
+    `model` is a module, or an object that has one as an attribute, as speech packages load them.
     The model is put in evaluation mode, and cast to `dtype` if one is given. It stays on its device.
     `weights` hands the matrices to opsmith, which stores them as "float16", "bfloat16", "fp8_e4m3", "fp6_e3m2", "int8"
     or "int4". Without it they are read where they lie. int4 is calibrated on samples that the model writes itself,
     unless `calibration` is batches of its inputs, or False.
     """
-    model = _require_module(model, "init_inference")
+    model, holder = _module_and_holder(model, "init_inference")
     if dtype is not None and dtype not in native.FLOAT_TYPES:
         raise ValueError(f"dtype must be torch.float32, torch.float16, torch.bfloat16 or None, but is {dtype!r}")
     converting.check_format(weights)
     samples = Calibration(calibration, weights)
     stacks = architectures.stacks_in(model)
     if not stacks:
-        raise ValueError(f"{type(model).__name__} holds no transformers {architectures.NAMES}")
+        raise ValueError(
+            f"{type(model).__name__} holds no transformers {architectures.NAMES}\n"
+            "  fix: if a class in it computes what one of those does, tell opsmith.declare_stack"
+        )
 
     # A build error should come now, before the model has changed.
     for device in {next(stack.parameters()).device for stack in stacks}:
@@ -147,22 +168,22 @@ def init_inference(
         accelerate_stack(stack)
     for parent in model.modules():
         generation.accelerate_generate(parent)
-        xtts.accelerate_generate(parent)
+        speech.replace_loop(parent)
         head = getattr(parent, "lm_head", None)
         for forward in map(override_of, parent.children()):
             if isinstance(head, nn.Module) and isinstance(forward, StackForward) and forward.family.is_supported():
                 accelerate_head(head)
-    return Engine(model)
+    return Engine(model, holder)
 
 
-def restore(model: nn.Module) -> nn.Module:
+def restore(model: Any) -> Any:
     """Undoes `init_inference` in place, for a model or its engine, and returns the model.
 
     Stored weights become plain parameters with their decoded values. A cast and evaluation mode stay.
     """
-    model = _require_module(model, "restore")
+    model, holder = _module_and_holder(model, "restore")
     keeping_fork_safe(model, lambda: converting.restore_weights(model))
     for override in map(override_of, model.modules()):
         if override is not None:
             override.uninstall()
-    return model
+    return model if holder is None else holder

@@ -49,8 +49,6 @@ def _runner_for(forward: StackForward, length: int) -> Runner:
     untouched.require_shipped_code([], provenance.provenance_of(_CALLS))
     if getattr(blocks.config, "is_causal", None) is False:
         raise UnsupportedError("its attention looks both ways")
-    if runner.stack.final_norm is None:
-        raise UnsupportedError("it has no final norm")
     forward.family.require_plain_embedding(blocks)
     rope = runner.stack.rope
     if not runner.reaches(length) or (rope is not None and length >= rope.steady_below):

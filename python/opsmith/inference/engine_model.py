@@ -46,6 +46,8 @@ class LanguageModel:
     """The bridge reads its attributes. Its CUDA graphs, and the memory that they point to, serve many generations."""
 
     def __init__(self, stack: Stack, ends: Ends, key: object) -> None:
+        if stack.final_norm is None:
+            raise UnsupportedError("it has no final norm")
         op, self.key, self._device = stack.op, key, stack.device
         *tables, head = matrices = [Matrix(op, each) for each in (*ends.tables, ends.head)]
         norms = [] if ends.head_norm is None else [ends.head_norm]

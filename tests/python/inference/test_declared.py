@@ -56,6 +56,13 @@ def test_narrow_weights_pass_the_trial(own, dtype, weights):
     assert engine.stats()["fallbacks"] == {}
 
 
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_int4(own, device, calibrated):
+    engine = opsmith.init_inference(own.fast, weights="int4", calibration=tokens(4, 40, device) if calibrated else None)
+    assert 1e-2 < relative_error(states(engine), states(own.stock)) < 0.5
+    assert engine.stats()["fallbacks"] == {}
+
+
 def interleaved(x, angles):
     return own_model_rotate(torch.cat([x[..., ::2], x[..., 1::2]], -1), angles)
 

@@ -73,7 +73,10 @@ class _Declared(Family):
         self.dialect.signature.bind(model, *args, **kwargs)
         given = dict(zip(self.dialect.positional, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if value is not None}
-        tried = self._tried[model]
+        tried = self._tried.get(model)
+        if tried is None:
+            # Calibration reads a call's inputs before the model is bound.
+            return self._call(model, given)
         untried = {name for name in given.keys() - tried if given[name] is not _NEUTRAL.get(name)}
         if untried:
             raise UnsupportedError(f"its trial did not cover {', '.join(sorted(untried))}")

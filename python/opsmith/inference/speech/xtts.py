@@ -1,7 +1,8 @@
-"""XTTS's wrapper on the C++ engine. On a GPU, transformers' loop takes three times as long as its step."""
+"""XTTS's two loops on the engine's: transformers' `generate`, and its own `sample_stream`."""
 
-import functools
-from types import SimpleNamespace
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,79 +10,69 @@ from torch import Tensor, nn
 
 from opsmith.inference import generation
 from opsmith.inference.description import UnsupportedError
-from opsmith.inference.engine_loop import Ends
-from opsmith.inference.families import parts
-from opsmith.inference.generation_options import Prompts
+from opsmith.inference.engine_loop import Ends, Loop
+from opsmith.inference.generation_options import Prompts, decoding_of
 from opsmith.inference.patching.forward import StackForward
-from opsmith.inference.patching.override import Override, has_own_method, override_of
+from opsmith.inference.patching.override import Override, override_of
+from opsmith.inference.speech import replacing, tortoise
 
-# By name, since its forward is known to embed, run the blocks and apply the head. A subclass's may do more.
-_WRAPPER = ("TTS.tts.layers.xtts.gpt_inference", "GPT2InferenceModel")
-
-
-class _EmbeddedError(Exception):
-    """Carries the embeddings out of the wrapper's `forward`."""
-
-
-class _BeforeTheBlocks:
-    """Stands for the wrapper, and stops its `forward` where the blocks would run."""
-
-    def __init__(self, wrapper: Any) -> None:
-        self._wrapper = wrapper
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._wrapper, name)
-
-    def transformer(self, inputs_embeds: Tensor, **_: object) -> None:
-        raise _EmbeddedError(inputs_embeds)
-
-    def embed(self, codes: Tensor, past: int) -> Tensor:
-        """Some versions take a code's position from the mask's length, and some from the cache's."""
-        mask = codes.new_ones((len(codes), past + codes.shape[1]))
-        cache = SimpleNamespace(get_seq_length=lambda: past) if past else None
-        try:
-            type(self._wrapper).forward(self, codes, past_key_values=cache, attention_mask=mask, return_dict=True)
-        except _EmbeddedError as embedded:
-            embeddings: Tensor = embedded.args[0]
-            return embeddings
-        raise UnsupportedError("its wrapper does not run the blocks")
+_DIGESTS = ("19fd7fd2bd36e866",)
+_KNOWN = "coqui-tts 0.28.0"
+_CALLED_BY_THE_STREAM = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 def _describe(wrapper: Any, ids: Tensor, embeddings: Tensor | None, mask: Tensor | None) -> tuple[Ends, Prompts]:
-    head = parts.require_class(wrapper.lm_head, nn.Sequential)
-    if embeddings is not None or (mask is not None and not mask.all()) or len(head) != 2:
-        raise UnsupportedError("its prompts are padded or embedded, or its head is not a norm and a Linear")
-    generation.require_shipped(*head.modules(), wrapper.embeddings, *wrapper.pos_embedding.modules())
-    codes, positions = parts.table(wrapper.embeddings), parts.table(wrapper.pos_embedding.emb)
-    prompt, length, embedder = ids.to(codes.weight.device), ids.shape[1], _BeforeTheBlocks(wrapper)
-    next_position = length - wrapper.cached_prefix_emb.shape[1]
-    last = len(positions.weight) - 1 - next_position
-    if last < 0 or not torch.equal(
-        embedder.embed(prompt[:1, -1:], length + last)[0, 0], codes.weight[prompt[0, -1]] + positions.weight[-1]
-    ):
-        raise UnsupportedError("its wrapper gives a code another position than XTTS's does")
-    if wrapper.transformer.wpe(torch.arange(2, device=prompt.device)[None]).any():
-        raise UnsupportedError("its blocks add positions of their own")
+    return tortoise.describe(wrapper, wrapper.pos_embedding, wrapper.cached_prefix_emb.shape[1], ids, embeddings, mask)
 
-    ends = Ends([codes, positions], parts.layer_norm(head[0]), parts.projection(head[1], nn.Linear, transposed=False))
-    return ends, Prompts(ids, embedder.embed(prompt, 0), next_position=next_position)
+
+def _plan_stream(wrapper: Any, ids: Tensor, arguments: dict[str, Any]) -> Callable[[], Iterator[tuple[Tensor, Tensor]]]:
+    kind, mixin = type(wrapper), sys.modules["TTS.tts.layers.xtts.stream_generator"].NewGenerationMixin
+    if kind.sample_stream is not mixin.sample_stream:
+        raise UnsupportedError("sample_stream was replaced")
+    replacing.require_known([(mixin, "sample_stream")], _DIGESTS, _KNOWN)
+    skipped = [wrapper, *wrapper.lm_head.modules(), wrapper.embeddings, *wrapper.pos_embedding.modules()]
+    replacing.require_untouched(skipped, [(kind, name) for name in _CALLED_BY_THE_STREAM])
+    decoding = decoding_of(wrapper, ids, arguments | {"beam_scorer": None})
+    if decoding.beams or decoding.guidance or "hidden_states" not in decoding.outputs:
+        raise UnsupportedError("its stream was given beams or guidance, or no output_hidden_states")
+    # It samples whatever the config says.
+    decoding = replace(decoding, do_sample=True, outputs=())
+    ends, prompts = _describe(wrapper, ids, arguments.get("inputs_embeds"), arguments.get("attention_mask"))
+    loop = Loop(replacing.forward_of(wrapper.transformer), ends, prompts, decoding, hidden_states=True)
+
+    @torch.inference_mode()
+    def stream() -> Iterator[tuple[Tensor, Tensor]]:
+        for step in loop:
+            yield step.tokens, wrapper.final_norm(step.hidden)
+
+    return stream
 
 
 class XttsGenerate(Override):
     method = "generate"
     label = "xtts"
 
+    @staticmethod
+    def suits(module: nn.Module) -> bool:
+        is_wrapper = replacing.has_class(module, "TTS.tts.layers.xtts.gpt_inference", "GPT2InferenceModel")
+        return is_wrapper and hasattr(type(module), "generate") and "sample_stream" not in vars(module)
+
+    def _attributes(self) -> dict[str, object]:
+        return super()._attributes() | {"sample_stream": self._sample_stream}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         wrapper = self.__self__
         forward = override_of(wrapper.transformer)
         if not self.active or not isinstance(forward, StackForward):
             return self.stock(*args, **kwargs)
-        return generation.generate(wrapper, forward, args, kwargs, functools.partial(_describe, wrapper))
+        return generation.generate(wrapper, forward, args, kwargs, lambda *prompts: _describe(wrapper, *prompts))
 
-
-def accelerate_generate(module: nn.Module) -> None:
-    """Does nothing unless `module` is XTTS's wrapper."""
-    kind = type(module)
-    is_wrapper = (kind.__module__, kind.__name__) == _WRAPPER and hasattr(kind, "generate")
-    if is_wrapper and not has_own_method(module, "generate"):
-        XttsGenerate.on(module)
+    def _sample_stream(self, input_ids: Tensor, *args: Any, **arguments: Any) -> Any:
+        wrapper = self.__self__
+        if args:
+            return type(wrapper).sample_stream(wrapper, input_ids, *args, **arguments)
+        return replacing.run_or_step_aside(
+            self,
+            lambda: _plan_stream(wrapper, input_ids, arguments),
+            lambda: type(wrapper).sample_stream(wrapper, input_ids, **arguments),
+        )
