@@ -63,26 +63,26 @@ CASES = {
 }
 
 
-def assert_close(found, expected):
+def assert_close(found, expected, tolerance):
     error = (found.float().cpu() - expected).square().mean().sqrt() / expected.std()
-    assert error < TOLERANCE
+    assert error < tolerance
 
 
-def assert_runs_like(model, stock):
+def assert_runs_like(model, stock, tolerance=TOLERANCE):
     engine = opsmith.init_inference(model)
     for prompt in map(torch.tensor, PROMPTS):
-        assert_close(model(prompt[None].to(model.device)).logits, stock(prompt[None]).logits)
+        assert_close(model(prompt[None].to(model.device)).logits, stock(prompt[None]).logits, tolerance)
     assert "stock" not in engine.stats()["blocks"]
 
 
-def assert_generates_like(llm, stock):
+def assert_generates_like(llm, stock, tolerance=TOLERANCE):
     for prompt in PROMPTS:
         output = llm.generate({"prompt_token_ids": prompt}, greedy(6, logprobs=20))[0].outputs[0]
         expected = stock(torch.tensor([prompt + output.token_ids[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
         found = expected.clone()
         for step, entries in enumerate(output.logprobs):
             found[step, list(entries)] = torch.tensor([entry.logprob for entry in entries.values()])
-        assert (found - expected).square().sum().div(6 * 20).sqrt() / expected.std() < TOLERANCE
+        assert (found - expected).square().sum().div(6 * 20).sqrt() / expected.std() < tolerance
 
 
 def assert_same_weights(model, stock):
@@ -101,6 +101,14 @@ def test_weights_are_the_makers_and_logits_are_transformers(tmp_path, device, ca
     assert sum(isinstance(weight, StoredWeight) for weight in model.parameters()) >= 8
     assert_runs_like(model, stock)
     assert_generates_like(opsmith.LLM(tmp_path, device=device), stock)
+
+
+@pytest.mark.parametrize("case", ["GPTQ v2, desc_act", "GPTQ, dynamic, with the head"])
+def test_gathers_in_sixteen_bits(tmp_path, device, case):
+    packer, options = CASES[case]
+    stock = save_packed(tmp_path, packer, **options)
+    assert_runs_like(opsmith.from_pretrained(tmp_path, torch.float16, device), stock, 0.02)
+    assert_generates_like(opsmith.LLM(tmp_path, "float16", device=device), stock, 0.02)
 
 
 def test_schemes_differ_between_modules(tmp_path, device):
