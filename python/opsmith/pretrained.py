@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from opsmith import _bridge
 from opsmith.inference import init_inference, native
 from opsmith.inference.engine import keeping_fork_safe
-from opsmith.llm.files import Hub
+from opsmith.llm.files import Hub, read_settings
 from opsmith.llm.loading import type_name
 from opsmith.quant import QuantizedTensor
 from opsmith.quant.stored.store import Store, is_finite
@@ -76,9 +76,10 @@ class _Reader:
 
 def _model_without_weights(folder: Path, dtype: torch.dtype, *, is_tied: bool) -> Any:
     """Its parameters are on the meta device. Its buffers, which no checkpoint holds, are real."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    settings = read_settings(folder / "config.json")
     for key in ("quantization_config", "compression_config"):
-        vars(config).pop(key, None)
+        settings.pop(key, None)
+    config = transformers.AutoConfig.for_model(**settings)
     config.tie_word_embeddings = is_tied
     setattr(config, "dtype" if "dtype" in vars(config) else "torch_dtype", dtype)
     thread = threading.get_ident()

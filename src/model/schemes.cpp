@@ -1,6 +1,7 @@
 #include "model/schemes.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "model/messages.hpp"
 #include "model/settings.hpp"
@@ -57,7 +58,8 @@ void read_block(const Settings& settings, const std::string& key, Scheme& scheme
     for (const std::string& piece : pieces) sizes.push_back(parse_count(piece).value_or(0));
   }
   const auto is_size = [](const nlohmann::json& size) {
-    return size.is_number_integer() && size.get<double>() >= 1 && size.get<double>() <= Scheme::kAll;
+    const double value = size.is_number() ? size.get<double>() : 0;
+    return value >= 1 && value <= Scheme::kAll && value == std::floor(value);
   };
   if (!sizes.is_array() || sizes.size() != 2 || !std::all_of(sizes.begin(), sizes.end(), is_size)) {
     settings.refuse(key, "must list a block's rows and columns");

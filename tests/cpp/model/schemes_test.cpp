@@ -17,6 +17,7 @@ TEST(Schemes, TakeOlderSpellings) {
   EXPECT_EQ(schemes_of(R"("quant_method": "AWQ", "w_bit": 4, "q_group_size": 64, "version": "GEMM")"),
             schemes_of(R"("quant_method": "awq", "bits": 4, "group_size": 64)"));
   EXPECT_EQ(schemes_of(compressed(R"("strategy": "block", "block_structure": "64x256")"))[0].block_rows, 64);
+  EXPECT_EQ(schemes_of(R"("quant_method": "fp8", "weight_block_size": [64.0, 128.0])")[0].block_rows, 64);
   EXPECT_EQ(schemes_of(compressed(R"("group_size": -1)")), schemes_of(compressed(R"("strategy": "channel")")));
   EXPECT_TRUE(schemes_of(R"("quant_method": "compressed-tensors", "format": "dense", "transform_config": {},
     "sparsity_config": {}, "config_groups": {"g": {"weights": null}}, "kv_cache_scheme": {"num_bits": 8})")

@@ -16,6 +16,7 @@ def test_the_model_is_what_transformers_loads(tmp_path, device, family):
     saved.generation_config.max_new_tokens = 7
     saved.save_pretrained(tmp_path)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, torch_dtype=torch.float32)
+    (file := tmp_path / "config.json").write_text(file.read_text(), encoding="utf-8-sig")
     stock, model = as_reference(stock.to(device)), opsmith.from_pretrained(tmp_path, "float32", device)
     assert (type(model), model.training, model.name_or_path) == (type(stock), False, str(tmp_path))
     assert model.generation_config.max_new_tokens == 7
