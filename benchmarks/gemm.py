@@ -49,7 +49,9 @@ def random_matrix(op: Any, case: Case, rows: int, columns: int) -> tuple[Tensor,
     if not case.int4:
         return weight, op.matrix(weight, None)
     codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8)
-    return weight, op.quantized_matrix("int4", codes, torch.rand(rows, columns // 128) / columns, columns, None)
+    # The low bits of random scales are random zero points.
+    scales = torch.rand(rows, columns // 64) / columns
+    return weight, op.quantized_matrix("int4_zero_point", codes, scales, columns, None)
 
 
 def captured(work: Work) -> Work:

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <mutex>
 #include <span>
+#include <utility>
 
 #include "backend.hpp"
 #include "cuda/attention/attention.cuh"
@@ -34,6 +35,11 @@ bool is_one_of(const Job& job) {
   return (std::holds_alternative<Kinds>(job) || ...);
 }
 
+const Projection* first_projection(std::span<const Job> jobs) {
+  const auto found = std::ranges::find_if(jobs, is_one_of<Projection>);
+  return found == jobs.end() ? nullptr : &std::get<Projection>(*found);
+}
+
 // Launches one step's jobs with the general kernels.
 class JobLauncher : public StepTypes {
  public:
@@ -55,8 +61,18 @@ class JobLauncher : public StepTypes {
   }
 
   void launch_all(Launcher launcher, std::span<const Job> jobs) const {
+    const Projection* before = nullptr;
     for (; !jobs.empty(); jobs = jobs.subspan(1)) {
-      std::visit([&](const auto& job) { launch(launcher, job, jobs.subspan(1)); }, jobs.front());
+      std::visit(
+          [&]<class Kind>(const Kind& job) {
+            if constexpr (std::is_same_v<Kind, Projection>) {
+              launch_projection(launcher, job, room_,
+                                {step_.type, std::exchange(before, &job), first_projection(jobs.subspan(1))});
+            } else {
+              launch(launcher, job, jobs.subspan(1));
+            }
+          },
+          jobs.front());
       // PDL: the first kernel waits for everything before it, so the others find weights, batches and past keys
       // settled.
       launcher.may_overlap = true;
@@ -76,7 +92,6 @@ class JobLauncher : public StepTypes {
     alone.rope = job;
     launch_step_start(launcher, alone);
   }
-  void launch(const Launcher& launcher, const Projection& job, Later) const { launch_projection(launcher, job, room_); }
   void launch(const Launcher& launcher, const Normalization& job, Later) const { launch_normalization(launcher, job); }
   void launch(const Launcher& launcher, const ColumnGather& job, Later) const { launch_column_gather(launcher, job); }
   void launch(const Launcher& launcher, const Conversion& job, Later) const { launch_conversion(launcher, job); }

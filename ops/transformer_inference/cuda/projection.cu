@@ -28,6 +28,11 @@ bool wants_gemm(const Launcher& launcher, const Linear& linear, int64_t tokens, 
   return tokens > kMaxHopperGemvTokens && may_round_inputs && !linear.coded() && gemm::sm90::is_available(launcher);
 }
 
+bool takes_gemm(const Launcher& launcher, const Projection& job) {
+  return suits_gemm(job) && (job.x.type != Type::kFloat32 ||
+                             wants_gemm(launcher, job.matrices.parts[0], job.tokens, job.may_round_inputs));
+}
+
 void launch_part(const Launcher& launcher, const Product& job) {
   if (job.linear.column_major) return launch_column_major_gemv(launcher, job);
   (suits_preloaded_gemv(launcher, job) ? launch_preloaded_gemv : launch_simt_gemv)(launcher, job);
@@ -56,12 +61,15 @@ void launch_gemv(const Launcher& launcher, const Projection& job, float* room) {
 
 }  // namespace
 
-void launch_projection(const Launcher& launcher, const Projection& job, float* room) {
-  const bool is_narrow = job.x.type != Type::kFloat32;
-  if (room != nullptr && suits_gemm(job) &&
-      (is_narrow || wants_gemm(launcher, job.matrices.parts[0], job.tokens, job.may_round_inputs)))
-    return launch_gemm(launcher, job, room);
-  require(!is_narrow, "this matrix takes only float32 inputs");
+void launch_projection(const Launcher& launcher, const Projection& job, float* room, const Surroundings& surroundings) {
+  const auto if_gemm = [&](const Projection* each) {
+    return each != nullptr && takes_gemm(launcher, *each) ? each : nullptr;
+  };
+  if (room != nullptr && takes_gemm(launcher, job)) {
+    return launch_gemm(launcher, job, room,
+                       {surroundings.model_type, if_gemm(surroundings.before), if_gemm(surroundings.after)});
+  }
+  require(job.x.type == Type::kFloat32, "this matrix takes only float32 inputs");
   launch_gemv(launcher, job, room);
 }
 
@@ -81,7 +89,7 @@ Type narrow_type(const Launcher& launcher, const Linear& linear, int64_t tokens,
 int64_t backend_workspace(const Matrices& matrices, int64_t tokens) { return projection_workspace(matrices, tokens); }
 
 void run(const Context& context, const Projection& job, float* workspace) {
-  launch_projection(Launcher(context), job, workspace);
+  launch_projection(Launcher(context), job, workspace, {.model_type = job.out.type});
 }
 
 }  // namespace opsmith::inference

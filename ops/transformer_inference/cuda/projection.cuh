@@ -6,9 +6,17 @@
 
 namespace opsmith::inference {
 
-// `room` holds projection_workspace floats, aligned to 16 bytes, and need not keep anything between jobs. A job with no
-// norm and a float32 input may go without, but then takes a GEMV however many tokens it has.
-void launch_projection(const Launcher& launcher, const Projection& job, float* room);
+// What a projection may know of its step.
+struct Surroundings {
+  Type model_type = Type::kFloat32;  // what inputs and decoded weights are rounded to, if the job allows it
+  // Optional; the last projection and the next. They have the same room, which nothing between them writes.
+  const Projection* before = nullptr;
+  const Projection* after = nullptr;
+};
+
+// `room` holds projection_workspace floats, aligned to 16 bytes. A job with a float32 input may go without, but then
+// reads its weights once for every four tokens.
+void launch_projection(const Launcher& launcher, const Projection& job, float* room, const Surroundings& surroundings);
 
 // In floats, a multiple of 4. It serves any GPU and any smaller number of tokens.
 int64_t projection_workspace(const Matrices& matrices, int64_t tokens);

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from input_rounding import allowance
-from matrices import STORAGES, random_matrix, with_rounding
+from matrices import STORAGES, only_on_gpu, random_matrix, with_rounding
 from transformer import AMPLITUDE, CPU_PATH, GENERAL_PATH, LLAMA, PERSISTENT_PATH, Model, handles, runs_hopper_code
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -142,6 +142,24 @@ def test_tables_and_head_in_every_storage(backend, storage):
     assert served.path == (CPU_PATH if backend.device == "cpu" else GENERAL_PATH)
     served.check({"b": 1})
     assert backend.device == "cpu" or storage == torch.float32 or (served.path == PERSISTENT_PATH) == runs_hopper_code()
+
+
+@only_on_gpu
+@pytest.mark.parametrize("storage", [torch.bfloat16, "int4_zero_point/64"], ids=str)
+@pytest.mark.parametrize("width", [96, 576, 2240])
+def test_an_rms_norm_that_one_gemm_starts_and_the_next_ends(backend, storage, width):
+    """The stream's size differs by token, so each needs its own sum of squares."""
+    model = Model(backend, 2, 64, storage, inner=1088, width=width, **LLAMA)
+    served = Served(model, 16, torch.bfloat16)
+    sizes = torch.logspace(-2, 2, VOCABULARY, device=backend.device)[:, None]
+    served.tables[0].weight = (served.tables[0].weight * sizes * width**0.5).float().double()
+
+    def as_embeddings(inputs, _):
+        inputs[2] = served.tables[0].weight[inputs[0].long()].float()
+        inputs[0][:] = GIVEN
+
+    for counts in ({"a": 35}, {"b": 130, "c": 3}, {"d": 333, "a": 270}):
+        served.check(counts, as_embeddings)
 
 
 def test_many_decodes_of_unequal_lengths(backend):

@@ -4,17 +4,22 @@ import pytest
 import torch
 from matrices import (
     FORMATS,
+    GROUPED,
     TYPES,
     Matrix,
     assert_product,
     assert_product_with,
     coded_matrix,
+    group_of,
     only_on_gpu,
     random_matrix,
     values_of,
 )
 
-KINDS = [*((dtype, layout) for dtype in TYPES for layout in (False, True)), *((name, False) for name in FORMATS)]
+KINDS = [
+    *((dtype, layout) for dtype in TYPES for layout in (False, True)),
+    *((name, False) for name in FORMATS + GROUPED),
+]
 every_kind = pytest.mark.parametrize(("storage", "column_major"), KINDS, ids=str)
 
 
@@ -28,14 +33,19 @@ def gemm(backend, x, matrix, dtype=torch.float32):
     return out[:-1]
 
 
+def rounding_of(backend, storage, dtype):
+    """About nine standard deviations. A GPU rounds a scale and a decoded weight too, beside an input and a sum."""
+    return (3 if storage not in TYPES and backend.device == "cuda" else 2) * torch.finfo(dtype).eps
+
+
 def check(backend, storage, matrix, tokens):
     """Into float32, and into 16 bits, where the inputs may be rounded."""
     x = torch.randn(tokens, matrix.weight.shape[1], device=backend.device)
     assert_product_with(gemm(backend, x, matrix), x, matrix, 1e-5)
-    # Beside codes, a GPU rounds them to float16, and a CPU may to bfloat16.
-    is_coarse = storage == torch.bfloat16 or (storage in FORMATS and backend.device == "cpu")
-    dtype = torch.bfloat16 if is_coarse else torch.float16
-    assert_product_with(gemm(backend, x, matrix, dtype), x, matrix, 2 * torch.finfo(dtype).eps)
+    # Beside codes they take the output's type on a GPU, and a CPU may round them to bfloat16.
+    either = [torch.bfloat16] if backend.device == "cpu" else TYPES[1:]
+    for dtype in [storage] if storage in TYPES[1:] else [torch.float16] if storage in TYPES else either:
+        assert_product_with(gemm(backend, x, matrix, dtype), x, matrix, rounding_of(backend, storage, dtype))
 
 
 @every_kind
@@ -48,12 +58,12 @@ def test_a_small_product(backend, storage, column_major):
 @pytest.mark.parametrize(("rows", "columns"), [(8, 64), (200, 576), (136, 4160), (3000, 192), (20008, 128)])
 def test_every_tiling_and_its_edges(backend, storage, column_major, rows, columns):
     matrix = random_matrix(backend, storage, rows, columns, torch.float16, column_major=column_major)
-    for tokens in (33, 64, 65, 129, 257, 700, 2100):
+    for tokens in (33, 64, 65, 129, 190, 257, 440, 700, 2100):
         check(backend, storage, matrix, tokens)
 
 
 @only_on_gpu
-@pytest.mark.parametrize("storage", [*TYPES, "int8", "int4"], ids=str)
+@pytest.mark.parametrize("storage", [*TYPES, "int8", "int4", *GROUPED[:2]], ids=str)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 32), (1001, 96), (131, 1056)])
 def test_odd_rows_and_a_short_last_k_tile(backend, storage, rows, columns):
     check(backend, storage, random_matrix(backend, storage, rows, columns, torch.float32), 150)
@@ -68,13 +78,28 @@ def test_what_the_gemm_does_not_take_goes_to_a_gemv(backend, column_major, rows,
 
 
 @only_on_gpu
-@pytest.mark.parametrize("name", FORMATS)
-def test_every_code_in_every_column(backend, name):
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("name", FORMATS + GROUPED)
+def test_every_code_in_every_column(backend, name, dtype):
+    """A code less its zero point has at most 8 bits, so with these scales nothing is rounded."""
     values = values_of(name).to(backend.device)
     numbers = (~values.isnan()).nonzero().flatten()
     codes = torch.stack([numbers.roll(column) for column in range(320)], 1)
-    matrix = coded_matrix(backend, name, codes, 2.0 ** torch.randint(-20, 20, (len(codes), 3), device=backend.device))
-    assert torch.equal(gemm(backend, torch.eye(320, device=backend.device), matrix).t().double(), matrix.weight)
+    reach = 4 if dtype == torch.float16 else 20
+    exponents = torch.randint(-reach, reach, (len(codes), -(-320 // group_of(name))), device=backend.device)
+    matrix = coded_matrix(backend, name, codes, 2.0**exponents)
+    out = gemm(backend, torch.eye(320, device=backend.device), matrix, dtype)
+    assert torch.equal(out.t().double(), matrix.weight)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("name", ["int8", "fp8_e4m3"])
+def test_a_scale_below_float16s_range_keeps_its_precision(backend, name):
+    codes = torch.randint(127, (64, 256), device=backend.device)
+    matrix = coded_matrix(backend, name, codes, (torch.rand(64, 2, device=backend.device) + 1) * 1e-6)
+    x = torch.randn(50, 256, device=backend.device) * 100
+    out = gemm(backend, x, matrix, torch.float16)
+    assert_product(out, x, matrix.weight, None, rounding_of(backend, name, torch.float16))
 
 
 @only_on_gpu
@@ -87,7 +112,7 @@ def test_scales_of_any_size_and_sign(backend, dtype):
     out = gemm(backend, x, matrix, dtype)
     spoiled = matrix.weight.isnan().any(1)
     assert out[:, spoiled].isnan().all()
-    assert_product(out[:, ~spoiled], x, matrix.weight[~spoiled], None, max(torch.finfo(dtype).eps, 1e-5))
+    assert_product(out[:, ~spoiled], x, matrix.weight[~spoiled], None, max(rounding_of(backend, "int8", dtype), 1e-5))
 
 
 @only_on_gpu

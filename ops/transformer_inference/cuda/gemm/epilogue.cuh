@@ -1,7 +1,8 @@
 // The end of every GEMM: out = activation(sums + bias) * (the gated partner's sums + bias) + residual.
 //
 // The tensor cores leave a token's sums spread over many warps. They are first staged in shared memory as
-// [tokens][128 rows], so that a warp then reads the residual and writes the output in whole cache lines.
+// [tokens][128 rows], in the model's type, so that a warp then reads the residual and writes the output in whole cache
+// lines.
 #pragma once
 
 #include "common/packets.cuh"
@@ -10,152 +11,323 @@
 
 namespace opsmith::inference::gemm {
 
+inline constexpr int kRun = 4;  // neighbouring tokens that a thread finishes together
+
+template <int Count, class Body>
+__device__ __forceinline__ void unrolled(Body body) {
+#pragma unroll
+  for (int index = 0; index < Count; ++index) body(index);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// By a whole warp. From sm_90 on, where shared memory starts is read from a slow special register, which the compiler
+// would do again in every loop.
+__device__ __forceinline__ char* kept_in_register(char* shared) {
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
+}
+
 // The XOR spreads the eight tokens of one instruction's results over the banks of shared memory.
-__device__ __forceinline__ int staged_index(int token, int row) { return token * kTileRows + (row ^ (token & 6) * 4); }
-
-// A warp's sums for 16 rows from `row` on, with four in `sums` for each 8 tokens.
-template <int Count>
-__device__ __forceinline__ void stage_sums(float* staged, int row, const float (&sums)[Count]) {
-  float* upper = staged + staged_index(lane_index() % 4 * 2, row + lane_index() / 4);
-  float* lower = staged + staged_index(lane_index() % 4 * 2, row + lane_index() / 4 + 8);
-#pragma unroll
-  for (int index = 0; index < Count; ++index)
-    (index % 4 < 2 ? upper : lower)[(index / 4 * 8 + index % 2) * kTileRows] = sums[index];
+template <class Element>
+__device__ __forceinline__ int staged_index(int token, int row) {
+  return token * kTileRows + (row ^ (sizeof(Element) == 4 ? (token & 6) * 4 : (token & 7) * 8));
 }
 
-// Split-K's reduction, for four staged sums: adds `count` others to them, which lie `stride` floats apart.
-__device__ __forceinline__ Quad add_splits(const float* first, const float* others, int count, int stride) {
-  Quad parts[kMaxSplits - 1];
-  Quad sum = load_quad<true>(first, 4);
-#pragma unroll
-  for (int split = 0; split < kMaxSplits - 1; ++split)
-    parts[split] = load_quad<true>(others + split * stride, count - split);
-#pragma unroll
-  for (const Quad& part : parts) sum.add(part);
-  return sum;
+// One MMA's results: 16 rows from `row` on, by 8 tokens from `token` on.
+template <class Element>
+__device__ __forceinline__ void stage_sums(char* staged, int token, int row, const float4& sums) {
+  Element* first = reinterpret_cast<Element*>(staged) + token * kTileRows;
+  const int lane = lane_index();
+  unrolled<2>([&](int half) {
+    const float2 pair = half == 0 ? float2{sums.x, sums.y} : float2{sums.z, sums.w};
+    if constexpr (std::is_same_v<Element, float>) {
+      float* to = first + staged_index<float>(lane % 4 * 2, row + 8 * half + lane / 4);
+      to[0] = pair.x;
+      to[kTileRows] = pair.y;
+    } else {
+      uint32_t word = pack<Element>(pair.x, pair.y);
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+      *reinterpret_cast<uint32_t*>(first + staged_index<Element>(lane / 4, row + 8 * half + lane % 4 * 2)) = word;
+    }
+  });
 }
 
-// A thread's four outputs of a tile. A warp, or half of one if gated, finishes a run of neighbouring tokens at a time.
+// All that a tile's epilogue needs beside its sums. It is fetched into shared memory before or during the main loop.
+struct alignas(128) TileConstants {
+  float biases[kTileRows];
+  float next_norm_weights[kTileRows];
+  float factors[kMaxTileTokens];  // of each token's sums
+  struct {
+    int first_output;
+    int rows_left;  // in its matrix
+  } panels[2];
+  int row_tile;
+  int first_token;
+  int begin;  // of the tile's tokens that this block finishes; a multiple of kRun
+  int end;
+
+  // By three warps or more. It waits for the kernels before.
+  __device__ __forceinline__ void fetch(const Problem& problem, const TileIndex& tile, int own_begin, int own_end,
+                                        int warp, int warps) {
+    const int index = lane_index() * 4;
+    const Panel panel(problem.job.matrices, tile.row_tile, index / kPanelRows);
+    const Linear& linear = problem.job.matrices.parts[panel.part];
+    const int rows_left = static_cast<int>(linear.rows) - panel.first_row;
+    const Floats from = warp == 1 ? linear.bias : warp == 2 ? problem.next_norm.weight : Floats{};
+    const int row = index % kPanelRows;
+    const Quad values = from ? load_quad<false>(from, panel.first_row + row, rows_left - row) : Quad{};
+    if (warp == 1 || warp == 2) store_quad<true>({warp == 1 ? biases : next_norm_weights}, index, 4, values);
+    if (warp == 0 && row == 0) panels[index / kPanelRows] = {panel.first_output, rows_left};
+    if (warp == 0 && index == 0) {
+      row_tile = tile.row_tile;
+      first_token = tile.first_token;
+      begin = own_begin;
+      end = own_end;
+    }
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int token = own_begin + warp * kWarpSize + lane_index(); token < own_end; token += warps * kWarpSize)
+      factors[token] = factor_of(problem, tile.first_token + token);
+  }
+
+ private:
+  __device__ __forceinline__ static float factor_of(const Problem& problem, int token) {
+    if (problem.squares == nullptr) return problem.unscales == nullptr ? 1 : problem.unscales[token];
+    constexpr int kAtOnce = 16;
+    const int count = (problem.shape.k_tiles + 1) / 2;
+    float squares = 0;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kAtOnce) {
+      const float* from = problem.squares + first * problem.shape.tokens + token;
+      float parts[kAtOnce];
+      unrolled<kAtOnce>([&](int at) { parts[at] = first + at < count ? from[at * problem.shape.tokens] : 0; });
+      unrolled<kAtOnce>([&](int at) { squares += parts[at]; });
+    }
+    return problem.job.norm.scale(squares);
+  }
+};
+static_assert(sizeof(TileConstants) == kConstantBytes);
+
+// The blocks of a wave all read their residuals at once, so those are best in the L2 cache by then.
+__device__ __forceinline__ void prefetch_residual(const Projection& job, const TileIndex& tile, int begin, int end,
+                                                  int thread, int threads) {
+  const int64_t outputs = job.matrices.parts[0].rows;
+  const int output = tile.row_tile * kTileRows + thread % 4 * 32;
+  if (job.residual == nullptr || output >= outputs) return;
+#pragma unroll 1
+  for (int token = begin + thread / 4; token < end; token += threads / 4)
+    prefetch_to_l2(job.residual + (tile.first_token + token) * outputs + output);
+}
+
+// Split-K's reduction, by `threads` threads: `bytes` of staged sums become the total of each from(split), in order.
+template <class Element, class From>
+__device__ __forceinline__ void add_splits(char* to, int bytes, int splits, int thread, int threads, From from) {
+  using Vector = Packet<Element, 16 / sizeof(Element)>;
+#pragma unroll 1
+  for (int byte = thread * 16; byte < bytes; byte += threads * 16) {
+    uint4 parts[kMaxSplits] = {};
+    unrolled<kMaxSplits>([&](int split) {
+      if (split < 2 || split < splits) parts[split] = *reinterpret_cast<const uint4*>(from(split) + byte);
+    });
+    Vector total;
+    unrolled<4>([&](int word) {
+      float2 sum{};
+      unrolled<kMaxSplits>([&](int split) {
+        const uint32_t bits = reinterpret_bits<Vector>(parts[split]).words[word];
+        const float2 pair = sizeof(Element) == 4 ? float2{__uint_as_float(bits), 0} : unpack<Element>(bits);
+        sum = {sum.x + pair.x, sum.y + pair.y};
+      });
+      if constexpr (sizeof(Element) == 4) {
+        total.words[word] = __float_as_uint(sum.x);
+      } else {
+        total.words[word] = pack<Element>(sum.x, sum.y);
+      }
+    });
+    total.store(reinterpret_cast<Element*>(to + byte));
+  }
+}
+
+// A thread has four rows of a tile. A warp, or half of one if gated, finishes a run of tokens at a time.
+//
+// One loop does any job. But few warps run it, so each branch and each wait for memory counts. If `IsSpecialised`, the
+// usual jobs of a 16-bit model have loops of their own, and the residual is read further ahead.
+template <bool IsSpecialised>
 class Epilogue {
  public:
-  // Reads constants only.
-  __device__ __forceinline__ Epilogue(const Problem& problem, int row_tile) : problem_(problem) {
-    const Matrices& matrices = problem.job.matrices;
-    const Panel panel(matrices, row_tile, tile_row() / kPanelRows);
-    const int row = panel.first_row + tile_row() % kPanelRows;
-    output_ = panel.first_output + tile_row() % kPanelRows;
-    valid_ = static_cast<int>(matrices.parts[panel.part].rows) - row;
+  // `warps` warps share the tokens. It starts to read the residual, and needs no sums yet.
+  __device__ __forceinline__ Epilogue(const Problem& problem, const TileConstants& constants, int warp, int warps)
+      : problem_(problem), constants_(constants), outputs_(static_cast<int>(problem.job.matrices.outputs())) {
+    const int gated = problem.job.matrices.gated ? 1 : 0;
+    row_ = lane_index() * 4 & (kTileRows - 1) >> gated;
+    // The shuffles tell the compiler that the lanes agree.
+    first_ = __shfl_sync(kAllLanes, constants.begin, 0) + (warp * kRun << gated);
+    end_ = __shfl_sync(kAllLanes, constants.end, 0);
+    step_ = warps * kRun << gated;
+    token_ = first_ + (gated & lane_index() / 16) * kRun;
+    const auto panel = constants.panels[row_ / kPanelRows];
+    rows_left_ = panel.rows_left - row_ % kPanelRows;
+    own_end_ = rows_left_ > 0 ? end_ : 0;
+    index_ = int64_t{constants.first_token + token_} * outputs_ + panel.first_output + row_ % kPanelRows;
+    if (problem.job.residual != nullptr && problem.vectorised)
+      unrolled<kAhead>([&](int runs) { fetch_residuals(residuals_[runs], runs); });
+  }
+
+  __device__ __forceinline__ void run(const char* staged) {
+    if constexpr (IsSpecialised) {
+      const auto in_type = [&]<class Element>(Element) {
+        const Ending ending = problem_.ending;
+        if (ending == Ending::kResidual) return loop<Element, Ending::kResidual>(staged);
+        if (ending == Ending::kWidened) return loop<Element, Ending::kWidened>(staged);
+        if (ending == Ending::kGated) return loop<Element, Ending::kGated>(staged);
+        loop<Element, Ending::kActivated>(staged);
+      };
+      if (problem_.ending != Ending::kAny)
+        return problem_.inputs.type == Type::kFloat16 ? in_type(Float16{}) : in_type(Bfloat16{});
+    }
+    loop<void, Ending::kAny>(staged);
+  }
+
+ private:
+  static constexpr int kAhead = IsSpecialised ? 3 : 1;  // runs of the residual
+  using Quads = Quad[kRun];
+
+  template <class Element, Ending How>
+  __device__ __forceinline__ void loop(const char* staged) {
+    constexpr int kUnrolled = How == Ending::kResidual ? kAhead : 1;
+#pragma unroll 1
+    while (first_ < end_) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Floats bias = matrices.parts[half == 0 ? panel.part : 1].bias;
-      biases_[half] = bias && (half == 0 || matrices.gated) ? load_quad<false>(bias, row, valid_) : Quad{};
+      for (int run = 0; run < kUnrolled && (run == 0 || first_ < end_); ++run) {
+        finish_run<Element, How>(staged, residuals_[run], kUnrolled);
+        first_ += step_;
+        token_ += step_;
+        index_ += int64_t{step_} * outputs_;
+      }
     }
   }
 
-  // Finishes `count` staged tokens, the job's from `first_token` on, with the block's first `threads` threads.
-  template <int Run>
-  __device__ __forceinline__ void run(const float* staged, int first_token, int count, int threads) const {
+  template <class Element, Ending How>
+  __device__ __forceinline__ void finish_run(const char* staged, Quads& residuals, int ahead) {
+    constexpr bool kIsAny = How == Ending::kAny;
     const Projection& job = problem_.job;
-    if (valid_ <= 0) return;
-    const int shift = job.matrices.gated ? 4 : 5;
-    const int step = (threads >> shift) * Run;
-    const auto outputs = static_cast<int>(job.matrices.outputs());
-    int token = static_cast<int>(threadIdx.x >> shift) * Run;
-    int64_t index = int64_t{first_token + token} * outputs + output_;
-
-    // Each run's are fetched while the run before is finished.
-    Quad residuals[Run] = {};
-    float unscales[Run];
-    const auto fetch = [&](int first, int64_t from) {
-      each<Run>([&](int item) { unscales[item] = 1; });
-      if (problem_.unscales != nullptr && first < count) {
-        each<Run / 4>([&](int quad) {
-          const Quad loaded = load_quad<true>(problem_.unscales + first_token + first + 4 * quad, 4);
-          each<4>([&](int at) { unscales[4 * quad + at] = loaded.at[at]; });
-        });
+    Quads values;
+    load_biased<Element>(values, staged, row_);
+    if constexpr (kIsAny) {
+      if (const Logistic gate = logistic_of(job.activation); gate.linear != 0) {
+        apply(gate, values);
+      } else if (job.activation != Activation::kIdentity) {
+        unrolled<kRun>([&](int item) { values[item] = apply_any(job.activation, values[item]); });
       }
-      if (job.residual != nullptr && problem_.vectorised) {
-        const float* row = job.residual + from;
-        each<Run>(
-            [&](int item) { residuals[item] = load_quad_if(first + item < count, row + int64_t{item} * outputs); });
-      }
-    };
-    fetch(token, index);
-#pragma unroll 1
-    for (; token < count; token += step, index += int64_t{step} * outputs) {
-      const float* sums = staged + token * kTileRows;
-      const int row = staged_index(token % 8, tile_row()) % kTileRows;
-      const auto sum_of = [&](int item, int half) {
-        Quad sum = load_quad<true>(sums + staged_index(item, row) + half * kPanelRows, 4);
-        each<4>([&](int at) { sum.at[at] = sum.at[at] * unscales[item] + biases_[half].at[at]; });
-        return sum;
-      };
-      Quad values[Run];
-      each<Run>([&](int item) { values[item] = sum_of(item, 0); });
-      apply(job.activation, values);
-      if (job.matrices.gated) {
-        each<Run>([&](int item) { values[item].multiply(sum_of(item, 1)); });
-      } else if (job.residual != nullptr) {
-        each<Run>([&](int item) { values[item].add(residuals[item]); });
-      }
-      fetch(token + step, index + int64_t{step} * outputs);
-      if (!problem_.vectorised) {
-        each<Run>([&](int item) {
-          if (token + item < count)
-            store_unaligned(job.out, job.residual, index + int64_t{item} * outputs, valid_, values[item]);
-        });
-        continue;
-      }
-      with_element(job.out.type, [&](auto element) {
-        auto* to = job.out.as<decltype(element)>() + index;
-        each<Run>([&](int item) { store_if(token + item < count, to + int64_t{item} * outputs, values[item]); });
+    } else if constexpr (How == Ending::kGated || How == Ending::kActivated) {
+      apply(logistic_of(job.activation), values);
+    }
+    if (kIsAny ? job.matrices.gated : How == Ending::kGated) {
+      Quads partners;
+      load_biased<Element>(partners, staged, row_ + kPanelRows);
+      unrolled<kRun>([&](int item) { values[item].multiply(partners[item]); });
+    } else if (kIsAny ? job.residual != nullptr && problem_.vectorised : How == Ending::kResidual) {
+      unrolled<kRun>([&](int item) { values[item].add(residuals[item]); });
+      fetch_residuals(residuals, ahead);
+    }
+    if constexpr (!kIsAny) {
+      store(job.out.as<std::conditional_t<How == Ending::kResidual || How == Ending::kWidened, float, Element>>(),
+            values);
+      if (std::is_same_v<Element, Bfloat16> && How == Ending::kResidual && problem_.next_norm.weight)
+        start_next_norm(values);
+    } else if (problem_.vectorised) {
+      with_element(job.out.type, [&](auto element) { store(job.out.as<decltype(element)>(), values); });
+      if (!IsSpecialised && problem_.next_norm.weight) start_next_norm(values);
+    } else {
+      unrolled<kRun>([&](int item) {
+        if (has(token_, item))
+          store_unaligned(job.out, job.residual, index_ + int64_t{item} * outputs_, rows_left_, values[item]);
       });
     }
   }
 
- private:
-  __device__ __forceinline__ int tile_row() const {
-    return (lane_index() & (problem_.job.matrices.gated ? 15 : 31)) * 4;
-  }
-
-  template <int Count, class Body>
+  template <class Body>
   __device__ __forceinline__ static void each(Body body) {
-#pragma unroll
-    for (int index = 0; index < Count; ++index) body(index);
+    unrolled<4 * kRun>([&](int index) { body(index / 4, index % 4); });
   }
 
-  // The common activations are named, so that each compiles to its few instructions with no branch among them.
-  template <int Run>
-  __device__ __forceinline__ static void apply(Activation activation, Quad (&values)[Run]) {
-    const auto to_all = [&](Activation named) {
-      each<4 * Run>([&](int at) { values[at / 4].at[at % 4] = activate(named, values[at / 4].at[at % 4]); });
+  __device__ __forceinline__ bool has(int token, int item) const { return own_end_ - token > item; }
+
+  // The run's sums for four rows, times their tokens' factors, plus the biases. `Element` is void if not known.
+  template <class Element>
+  __device__ __forceinline__ void load_biased(Quads& sums, const char* staged, int row) const {
+    // A run that lies past the end reads the warp's first again.
+    const int token = token_ < end_ ? token_ : first_;
+    const auto load = [&]<class Staged>(Staged) {
+      unrolled<kRun>([&](int item) {
+        // Since `token` is a multiple of 4, an item's swizzle differs from the first's by a constant.
+        const int index =
+            (staged_index<Staged>(token, row) ^ staged_index<Staged>(item, 0) % kTileRows) + item * kTileRows;
+        const auto packet = Packet<Staged, 4>::load(reinterpret_cast<const Staged*>(staged) + index);
+        if constexpr (sizeof(Staged) == 4) {
+          sums[item] = reinterpret_bits<Quad>(packet);
+        } else {
+          const float2 low = unpack<Staged>(packet.words[0]);
+          const float2 high = unpack<Staged>(packet.words[1]);
+          sums[item] = {low.x, low.y, high.x, high.y};
+        }
+      });
     };
-    if (activation == Activation::kIdentity) return;
-    if (activation == Activation::kSilu) return to_all(Activation::kSilu);
-    if (activation == Activation::kGeluTanh) return to_all(Activation::kGeluTanh);
-    each<Run>([&](int item) { values[item] = apply_any(activation, values[item]); });
+    if constexpr (std::is_void_v<Element>) {
+      with_element(problem_.staged_type(), load);
+    } else {
+      load(Element{});
+    }
+    const Quad factors = load_quad<true>(constants_.factors + token, 4);
+    const Quad biases = load_quad<true>(constants_.biases + row, 4);
+    each([&](int item, int at) { sums[item].at[at] = sums[item].at[at] * factors.at[item] + biases.at[at]; });
+  }
+
+  __device__ __forceinline__ void fetch_residuals(Quads& residuals, int runs_ahead) const {
+    const float* from = problem_.job.residual + index_ + int64_t{runs_ahead * step_} * outputs_;
+    unrolled<kRun>([&](int item) {
+      auto& [a, b, c, d] = residuals[item].at;
+      asm volatile("{ .reg .pred has; setp.ne.u32 has, %5, 0; @has ld.global.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+                   : "+f"(a), "+f"(b), "+f"(c), "+f"(d)
+                   : "l"(from + int64_t{item} * outputs_), "r"(uint32_t{has(token_ + runs_ahead * step_, item)})
+                   : "memory");
+    });
+  }
+
+  __device__ __forceinline__ static void apply(Logistic gate, Quads& values) {
+    constexpr float kLog2E = 1.4426950409F;
+    each([&](int item, int at) {
+      float& x = values[item].at[at];
+      float sigmoid = 1 + quick_exp2((-kLog2E * gate.cubic * x * x - kLog2E * gate.linear) * x);
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+      x *= sigmoid;
+    });
   }
 
   __device__ __noinline__ static Quad apply_any(Activation activation, Quad quad) {
-    each<4>([&](int at) { quad.at[at] = activate(activation, quad.at[at]); });
+    unrolled<4>([&](int at) { quad.at[at] = activate(activation, quad.at[at]); });
     return quad;
   }
 
   // Takes no branch.
   template <class Element>
-  __device__ __forceinline__ static void store_if(bool valid, Element* to, const Quad& quad) {
-    if constexpr (std::is_same_v<Element, float>) {
-      asm volatile(
-          "{ .reg .pred valid; setp.ne.u32 valid, %0, 0; @valid st.global.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-              uint32_t{valid}),
-          "l"(to), "f"(quad.at[0]), "f"(quad.at[1]), "f"(quad.at[2]), "f"(quad.at[3])
-          : "memory");
-    } else {
-      asm volatile("{ .reg .pred valid; setp.ne.u32 valid, %0, 0; @valid st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(
-                       uint32_t{valid}),
-                   "l"(to), "r"(pack<Element>(quad.at[0], quad.at[1])), "r"(pack<Element>(quad.at[2], quad.at[3]))
-                   : "memory");
-    }
+  __device__ __forceinline__ void store(Element* out, const Quads& values) const {
+    unrolled<kRun>([&](int item) {
+      const auto& [a, b, c, d] = values[item].at;
+      Element* to = out + index_ + int64_t{item} * outputs_;
+      if constexpr (std::is_same_v<Element, float>) {
+        asm volatile("{ .reg .pred has; setp.ne.u32 has, %0, 0; @has st.global.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+                         uint32_t{has(token_, item)}),
+                     "l"(to), "f"(a), "f"(b), "f"(c), "f"(d)
+                     : "memory");
+      } else {
+        asm volatile("{ .reg .pred has; setp.ne.u32 has, %0, 0; @has st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(
+                         uint32_t{has(token_, item)}),
+                     "l"(to), "r"(pack<Element>(a, b)), "r"(pack<Element>(c, d))
+                     : "memory");
+      }
+    });
   }
 
   __device__ __noinline__ static void store_unaligned(Floats out, const float* residual, int64_t index, int valid,
@@ -164,10 +336,35 @@ class Epilogue {
     store_quad<false>(out, index, valid, quad);
   }
 
+  __device__ __forceinline__ void start_next_norm([[maybe_unused]] Quads& values) const {
+#if __CUDA_ARCH__ >= 800
+    const Quad weights = load_quad<true>(constants_.next_norm_weights + row_, 4);
+    float squares[kRun];
+    unrolled<kRun>([&](int item) {
+      squares[item] = rows_left_ > 0 ? values[item].dot(values[item]) : 0;
+      values[item].multiply(weights);
+    });
+    store(problem_.next_norm.weighted, values);
+    constexpr int kItemLanes = kWarpSize / kRun;
+    const float sum = sum_one_each(squares);
+    const int token = token_ + lane_index() / kItemLanes;
+    if (token < end_ && lane_index() % kItemLanes == 0)
+      problem_.next_norm.squares[constants_.row_tile * problem_.shape.tokens + constants_.first_token + token] = sum;
+#endif
+  }
+
   const Problem& problem_;
-  int output_;
-  int valid_;  // how many rows the matrix has from this thread's first on
-  Quad biases_[2];
+  const TileConstants& constants_;
+  int outputs_;
+  int row_;  // in the tile
+  int rows_left_;
+  int first_;  // of the warp's tokens
+  int token_;  // of the thread's
+  int step_;
+  int end_;
+  int own_end_;    // 0 if the thread's rows lie past the matrix
+  int64_t index_;  // of the run's first output
+  Quads residuals_[kAhead] = {};
 };
 
 }  // namespace opsmith::inference::gemm

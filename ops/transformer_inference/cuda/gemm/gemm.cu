@@ -1,9 +1,9 @@
 // Decides the form of a GEMM's operands, and launches its prologue and its kernel.
 //
-//     weights                            inputs              tensor cores take
-//     16-bit, of the model's type        rounded             both as they are
-//     codes, in a 16-bit model           rounded             float16, with a scale for each row and k-tile
-//     any other                          two parts           the same; float32 weights also in two parts
+//     case                                            inputs                weights
+//     a 16-bit model, with its own type or codes      rounded to its type   as they are, or decoded to its type
+//     the same in bfloat16 on sm_75                   scaled into float16   float16, scaled for each row and k-tile
+//     any other                                       the same, two parts   the same; float32 also in two parts
 #include "cuda/gemm/gemm.cuh"
 
 #include "cuda/gemm/problem.cuh"
@@ -13,13 +13,16 @@ namespace opsmith::inference {
 namespace gemm {
 namespace {
 
+constexpr int64_t kMaxFusedNormWidth = 16384;
+
 int row_tiles_of(const Matrices& matrices) {
   int panels = 0;
   for (int part = 0; part < matrices.count; ++part) panels += panels_of(matrices.parts[part]);
   return ceil_div(panels, 2);
 }
 
-// Offsets in the workspace, in floats, each a whole number of cache lines. The inputs come first.
+// Offsets in the workspace, in floats, each a whole number of cache lines. The inputs come first. A FusedNorm lies in
+// the same place, for the GEMM that writes it as for the one that reads it.
 struct Layout {
   int64_t input_pitch;
   int64_t unscales;
@@ -27,37 +30,86 @@ struct Layout {
   int64_t end;
 
   Layout(const Matrices& matrices, int64_t tokens)
-      : input_pitch(ceil_div<int64_t>(matrices.columns(), kTileColumns) * kTileColumns),
-        unscales(tokens * input_pitch),
-        partial_sums(unscales + ceil_div<int64_t>(tokens, 32) * 32) {
-    const int64_t sums =
-        ceil_div<int64_t>(tokens, 2 * kWarpTokens) * 2 * kWarpTokens * row_tiles_of(matrices) * kTileRows;
-    end = partial_sums + std::min(kMaxSplits * sums, kMaxPartialSums);
+      : input_pitch(ceil_div<int64_t>(matrices.columns(), kTileColumns) * kTileColumns) {
+    const int64_t fused_width = matrices.count == 1 ? std::min(matrices.outputs(), kMaxFusedNormWidth) : 0;
+    unscales = tokens * std::max(input_pitch, ceil_div<int64_t>(fused_width, 32) * 32);
+    partial_sums = unscales + ceil_div<int64_t>(tokens, 32) * 32;
+    const int64_t sums = (tokens + kMaxTileTokens) * row_tiles_of(matrices) * kTileRows;
+    end = partial_sums + std::min(kMaxSplits * sums, kMaxPartialFloats);
   }
 };
 
-Problem problem_of(const Launcher& launcher, const Projection& job, float* room) {
-  const Matrices& matrices = job.matrices;
-  const Linear& linear = matrices.parts[0];
-  const Layout layout(matrices, job.tokens);
-  const bool is_native =
-      linear.bits() == 16 && (linear.weight.type == Type::kFloat16 || launcher.gpu.architecture >= 80);
-  const bool is_rounded = job.may_round_inputs && linear.bits() < 32;
-  const Shape shape{.tokens = static_cast<int>(job.tokens),
-                    .row_tiles = row_tiles_of(matrices),
-                    .k_tiles = static_cast<int>(layout.input_pitch / kTileColumns),
-                    .weight_bits = static_cast<int>(linear.bits()),
-                    .input_parts = is_rounded ? 1 : 2,
-                    .decodes = !(is_native && is_rounded)};
-  const Type operand = shape.decodes ? Type::kFloat16 : linear.weight.type;
-  const bool vectorised = job.out.aligned_to(4) && is_aligned(job.residual, 16) &&
-                          std::all_of(matrices.parts, matrices.parts + matrices.count,
-                                      [](const Linear& part) { return part.rows % 4 == 0; });
-  if (!shape.decodes && !job.norm.weight && job.x.type == operand)
-    return {job, shape, job.x, static_cast<int>(linear.columns), nullptr, vectorised};
-  float* unscales = operand == Type::kFloat16 ? room + layout.unscales : nullptr;
-  return {job, shape, {room, operand}, static_cast<int>(layout.input_pitch), unscales, vectorised};
+FusedNorm fused_norm_of(const Projection& job, float* room) {
+  return {job.norm.weight, reinterpret_cast<Bfloat16*>(room), room + job.tokens * job.norm.width / 2};
 }
+
+bool is_vectorised(const Projection& job) {
+  return job.out.aligned_to(4) && is_aligned(job.residual, 16) &&
+         std::all_of(job.matrices.parts, job.matrices.parts + job.matrices.count,
+                     [](const Linear& part) { return part.rows % 4 == 0; });
+}
+
+Ending ending_of(const Projection& job, Type model_type) {
+  if (!is_vectorised(job)) return Ending::kAny;
+  if (job.out.type == Type::kFloat32 && job.activation == Activation::kIdentity && !job.matrices.gated)
+    return job.residual == nullptr ? Ending::kWidened : Ending::kResidual;
+  if (job.out.type != model_type || job.residual != nullptr || logistic_of(job.activation).linear == 0)
+    return Ending::kAny;
+  return job.matrices.gated ? Ending::kGated : Ending::kActivated;
+}
+
+class Planner {
+ public:
+  Planner(const GpuLimits& gpu, const Surroundings& surroundings) : gpu_(gpu), surroundings_(surroundings) {}
+
+  Problem problem_of(const Projection& job, float* room) const {
+    const Linear& linear = job.matrices.parts[0];
+    const Layout layout(job.matrices, job.tokens);
+    Problem problem{.job = job,
+                    .shape = {.tokens = static_cast<int>(job.tokens),
+                              .row_tiles = row_tiles_of(job.matrices),
+                              .k_tiles = static_cast<int>(layout.input_pitch / kTileColumns),
+                              .weight_bits = static_cast<int>(linear.bits()),
+                              .input_parts = job.may_round_inputs ? 1 : 2,
+                              .is_scaled = is_scaled(job)},
+                    .inputs = {room, is_scaled(job) ? Type::kFloat16 : surroundings_.model_type},
+                    .input_pitch = static_cast<int>(linear.columns),
+                    .vectorised = is_vectorised(job),
+                    .ending = ending_of(job, surroundings_.model_type)};
+    if (fuses_norm(surroundings_.before, &job)) {
+      problem.squares = fused_norm_of(job, room).squares;
+    } else if (has_ready_inputs(job)) {
+      problem.inputs = job.x;
+    } else {
+      problem.input_pitch = static_cast<int>(layout.input_pitch);
+    }
+    if (is_scaled(job)) problem.unscales = room + layout.unscales;
+    if (fuses_norm(&job, surroundings_.after)) problem.next_norm = fused_norm_of(*surroundings_.after, room);
+    return problem;
+  }
+
+ private:
+  bool is_scaled(const Projection& job) const {
+    return !job.may_round_inputs || (surroundings_.model_type == Type::kBfloat16 && gpu_.architecture < 80);
+  }
+
+  bool has_ready_inputs(const Projection& job) const {
+    return !is_scaled(job) && !job.norm.weight && job.x.type == surroundings_.model_type;
+  }
+
+  // The first one's own inputs must not lie in the room.
+  bool fuses_norm(const Projection* first, const Projection* second) const {
+    if (first == nullptr || second == nullptr || surroundings_.model_type != Type::kBfloat16) return false;
+    const Norm& norm = second->norm;
+    return norm.weight && !norm.centres() && norm.width <= kMaxFusedNormWidth && !is_scaled(*second) &&
+           second->x == first->out && second->tokens == first->tokens && norm.width == first->matrices.outputs() &&
+           first->matrices.count == 1 && has_ready_inputs(*first) &&
+           ending_of(*first, Type::kBfloat16) == Ending::kResidual;
+  }
+
+  const GpuLimits& gpu_;
+  const Surroundings& surroundings_;
+};
 
 }  // namespace
 }  // namespace gemm
@@ -77,16 +129,17 @@ bool suits_gemm(const Projection& job) {
 
 int64_t gemm_workspace(const Matrices& matrices, int64_t tokens) { return gemm::Layout(matrices, tokens).end; }
 
-void launch_gemm(Launcher launcher, const Projection& job, float* room) {
+void launch_gemm(Launcher launcher, const Projection& job, float* room, const Surroundings& surroundings) {
   using namespace gemm;
-  const Problem problem = problem_of(launcher, job, room);
-  if (problem.inputs.data == room) {
+  const Problem problem = Planner(launcher.gpu, surroundings).problem_of(job, room);
+  if (problem.inputs.data == room && problem.squares == nullptr) {
     launch_prologue(launcher, problem);
     launcher.may_overlap = true;
   }
-  const GpuLimits& gpu = launcher.gpu;
-  if (sm90::is_available(launcher)) return sm90::launch(launcher, problem, sm90::tile(problem.shape, gpu));
-  launch_mma(launcher, problem, tile(problem.shape, gpu), room + Layout(job.matrices, job.tokens).partial_sums);
+  if (sm90::is_available(launcher))
+    return sm90::launch(launcher, problem, sm90::tile(problem.shape, launcher.gpu, sm90::clusters_of(launcher)));
+  portable::launch(launcher, problem, portable::tile(problem.shape, launcher.gpu),
+                   room + Layout(job.matrices, job.tokens).partial_sums);
 }
 
 }  // namespace opsmith::inference

@@ -1,8 +1,7 @@
 // The GEMM: projections of many tokens, on tensor cores, for weights of every type, layout and format.
 #pragma once
 
-#include "common/launch.cuh"
-#include "jobs.hpp"
+#include "cuda/projection.cuh"
 
 namespace opsmith::inference {
 
@@ -14,6 +13,7 @@ bool suits_gemm(const Projection& job);
 // In floats, for any GPU.
 int64_t gemm_workspace(const Matrices& matrices, int64_t tokens);
 
-void launch_gemm(Launcher launcher, const Projection& job, float* room);
+// Of the surrounding projections, only those that are GEMMs too may be given.
+void launch_gemm(Launcher launcher, const Projection& job, float* room, const Surroundings& surroundings);
 
 }  // namespace opsmith::inference

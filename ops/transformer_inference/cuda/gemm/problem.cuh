@@ -1,4 +1,4 @@
-// What every GEMM kernel is given: a projection, whose inputs the prologue has turned into 16-bit numbers.
+// What every GEMM kernel is given: a projection, whose inputs have become 16-bit numbers.
 #pragma once
 
 #include "common/launch.cuh"
@@ -7,19 +7,44 @@
 
 namespace opsmith::inference::gemm {
 
+// An RMSNorm with no kernel of its own. The GEMM that writes its input x also writes x times its weight, and the sums
+// of x's squares. The GEMM after it multiplies the former, and its epilogue scales each token by the latter.
+struct FusedNorm {
+  Floats weight;
+  Bfloat16* weighted = nullptr;  // [tokens, width]. float16 would lack the range
+  float* squares = nullptr;      // [width / kTileRows, tokens], rounded up
+};
+
+// The epilogues that a 16-bit model's blocks have. All are vectorised.
+enum class Ending : uint8_t {
+  kAny,
+  kWidened,    // to float32
+  kResidual,   // added, in float32
+  kActivated,  // by a Logistic, in the model's type
+  kGated,      // likewise
+};
+
 struct Problem {
   Projection job;
   Shape shape;
-  Floats inputs;    // [input parts, tokens, input_pitch], float16 or bfloat16
-  int input_pitch;  // a multiple of 8. Past the matrix's columns, the inputs are zero
-  float* unscales;  // optional; what each token's sums are multiplied by
-  bool vectorised;  // whether any four outputs from a multiple of four on can be moved as one vector
+  Floats inputs;            // [input parts, tokens, input_pitch], float16 or bfloat16
+  int input_pitch = 0;      // a multiple of 8. Past the matrix's columns, the inputs are zero
+  bool vectorised = false;  // whether any four outputs from a multiple of four on can be moved as one vector
+  Ending ending = Ending::kAny;
+  float* unscales = nullptr;       // optional; what each token's sums are multiplied by
+  const float* squares = nullptr;  // if the job's own norm is a FusedNorm
+  FusedNorm next_norm;             // optional
+
+  // The model's.
+  OPSMITH_INLINE Type staged_type() const {
+    return shape.input_parts == 2 ? Type::kFloat32 : shape.is_scaled ? Type::kBfloat16 : inputs.type;
+  }
 };
 
 OPSMITH_INLINE int panels_of(const Linear& linear) { return ceil_div(static_cast<int>(linear.rows), kPanelRows); }
 
 // Half a tile: 64 rows of one matrix. A gated tile has the same rows of the gate and of the matrix that it multiplies.
-// Otherwise panels go through one matrix after another, and the last tile's second may lie past the end.
+// Otherwise panels go through one matrix after another, and the last may lie past the end.
 struct Panel {
   int part = 0;
   int first_row;
@@ -28,10 +53,13 @@ struct Panel {
   __device__ __forceinline__ Panel(const Matrices& matrices, int row_tile, int half) {
     int index = matrices.gated ? row_tile : 2 * row_tile + half;
     if (matrices.gated) part = half;
-#pragma unroll 1
-    for (; !matrices.gated && part + 1 < matrices.count && index >= panels_of(matrices.parts[part]); ++part) {
-      index -= panels_of(matrices.parts[part]);
-      first_output += static_cast<int>(matrices.parts[part].rows);
+#pragma unroll
+    for (int earlier = 0; earlier + 1 < Matrices::kMaxParts; ++earlier) {
+      const Linear& linear = matrices.parts[earlier];
+      if (matrices.gated || earlier + 1 >= matrices.count || index < panels_of(linear)) break;
+      index -= panels_of(linear);
+      first_output += static_cast<int>(linear.rows);
+      ++part;
     }
     first_row = index * kPanelRows;
     first_output += first_row;
@@ -41,7 +69,10 @@ struct Panel {
 // Writes `problem.inputs` and, if there are any, its `unscales`.
 void launch_prologue(const Launcher& launcher, const Problem& problem);
 
-// The portable kernel. With split-K, `partial_sums` has room for each split's whole tiles.
-void launch_mma(Launcher launcher, const Problem& problem, const Tiling& tiling, float* partial_sums);
+namespace portable {
 
+// With split-K, `partial_sums` has room for each split's whole tiles.
+void launch(Launcher launcher, const Problem& problem, const Tiling& tiling, float* partial_sums);
+
+}  // namespace portable
 }  // namespace opsmith::inference::gemm

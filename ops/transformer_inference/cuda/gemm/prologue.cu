@@ -1,8 +1,10 @@
-// The start of every GEMM: norms each token's inputs and turns them into the 16-bit numbers that tensor cores take.
+// A GEMM's prologue: norms each token's inputs and turns them into the 16-bit numbers that tensor cores take.
 //
-// A block takes a token, and a thread 8 neighbouring columns at a time. float16 inputs are scaled by a power of two for
-// each token, so that none overflows, and the epilogue undoes that.
-#include "cuda/gemm/weights.cuh"
+// A block takes a token, and a thread 8 neighbouring columns at a time. Unless float16 is the model's own type, float16
+// inputs are scaled by a power of two for each token, so that none overflows, and the epilogue undoes that.
+#include "common/warp.cuh"
+#include "cuda/gemm/problem.cuh"
+#include "cuda/split_operands.cuh"
 
 namespace opsmith::inference::gemm {
 namespace {
@@ -22,25 +24,9 @@ struct Octet {
 
 template <class Operand>
 __device__ __forceinline__ void store_octet(const Problem& problem, int column, Octet x, float scale) {
-  const bool coded = problem.job.matrices.parts[0].coded();
-  if (coded) {
-    const Quad first{x[0], x[4], x[1], x[5]};
-    x.halves[1] = {x[2], x[6], x[3], x[7]};
-    x.halves[0] = first;
-  }
-  Operand* row = problem.inputs.as<Operand>() + int64_t{blockIdx.x} * problem.input_pitch;
+  Operand* to = problem.inputs.as<Operand>() + int64_t{blockIdx.x} * problem.input_pitch + column;
   const auto store = [&](int part, const uint4& pairs) {
-    Operand* to = row + int64_t{part} * problem.shape.tokens * problem.input_pitch;
-    if (!coded) {
-      *reinterpret_cast<uint4*>(to + column) = pairs;
-      return;
-    }
-    const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const int place = column / kTileColumns * kTileColumns + place_beside_codes(column % kTileColumns / 8, pair);
-      *reinterpret_cast<uint32_t*>(to + place) = words[pair];
-    }
+    *reinterpret_cast<uint4*>(to + int64_t{part} * problem.shape.tokens * problem.input_pitch) = pairs;
   };
   if (problem.shape.input_parts == 1) {
     const auto pair = [&](int first) { return pack<Operand>(x[first] * scale, x[first + 1] * scale); };
@@ -96,13 +82,16 @@ __global__ void __launch_bounds__(kMaxThreads) prologue(const __grid_constant__ 
     return for_each_octet(problem.input_pitch,
                           [&](int column, Octet x) { store_octet<Bfloat16>(problem, column, normed(column, x), 1); });
   }
-  float largest = 0;
-  for_each_octet(columns, [&](int column, Octet x) {
-    x = normed(column, x);
-    largest = fmaxf(largest, fmaxf(x.halves[0].largest_magnitude(), x.halves[1].largest_magnitude()));
-  });
-  const Float16Range range = Float16Range::for_magnitude(reduce_block(largest, Max{}));
-  if (threadIdx.x == 0) problem.unscales[blockIdx.x] = range.unscale;
+  Float16Range range;
+  if (problem.unscales != nullptr) {
+    float largest = 0;
+    for_each_octet(columns, [&](int column, Octet x) {
+      x = normed(column, x);
+      largest = fmaxf(largest, fmaxf(x.halves[0].largest_magnitude(), x.halves[1].largest_magnitude()));
+    });
+    range = Float16Range::for_magnitude(reduce_block(largest, Max{}));
+    if (threadIdx.x == 0) problem.unscales[blockIdx.x] = range.unscale;
+  }
   for_each_octet(problem.input_pitch,
                  [&](int column, Octet x) { store_octet<Float16>(problem, column, normed(column, x), range.scale); });
 }

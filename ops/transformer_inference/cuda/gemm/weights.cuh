@@ -1,110 +1,148 @@
-// A panel of weights, from shared memory into the A operand of mma.sync or wgmma.
+// A warp's 16 rows of a k-tile, from shared memory into the A operand of mma.sync or wgmma.
 //
-// A k-tile of a panel is 64 lines as memory has them: rows, or a column-major matrix's columns. Lines of codes follow
-// one another. Lines of floats are cut into pieces of 128 bytes and swizzled, as TMA does it.
+// A k-tile of a panel is 64 swizzled lines as memory has them: rows, or a column-major matrix's columns. Lines of
+// float32 are cut in two, and their second halves follow all the first.
 #pragma once
 
-#include "common/warp_gemm.cuh"
-#include "cuda/gemm/problem.cuh"
-#include "cuda/weight_codec.cuh"
+#include "cuda/gemm/codes.cuh"
+#include "cuda/split_operands.cuh"
 
 namespace opsmith::inference::gemm {
 
-using PanelTile = SharedTile<Float16, kPanelRows, kTileColumns>;
-
 inline constexpr int kKSteps = kTileColumns / 16;  // instructions along a k-tile
 
-__device__ __forceinline__ unsigned swizzled(unsigned line, unsigned byte) {
-  return byte / 128 * kPanelBytes + line * 128 + (byte % 128 ^ line % 8 * 16);
-}
+// Lane 4g + t has its share of rows g and g + 8.
+using WeightFragment = uint4[kKSteps];
 
-// The instruction leaves the order of a k-tile's columns free, so long as both operands agree. Lane t of a quad decodes
-// the codes of columns 16t to 16t + 15, as two octets, and the prologue lays the inputs to match: this is where the
-// k-tile's octet number `octet` has its elements `pair` and `pair` + 4.
-__device__ __forceinline__ int place_beside_codes(int octet, int pair) {
-  return octet % 2 * 32 + pair * 8 + octet / 2 * 2;
-}
-
-// One instruction's operand of 16-bit weights, as they are.
-__device__ __forceinline__ uint4 load_weights(const char* panel, int row, int step, bool column_major) {
-  const int lane = lane_index();
-  const int first =
-      column_major ? swizzled(lane / 16 * 8 + lane % 8, 2 * (row + (lane & 8))) : swizzled(row + lane % 16, lane & 16);
-  const char* from = panel + (column_major ? first + step * 16 * 128 : first ^ step * 32);
-  return column_major ? load_matrices<true>(from) : load_matrices<false>(from);
-}
-
-// float32, beside the ways of storing weights that the GEMV's tensor cores also take.
-struct Float32Storage {
-  static constexpr bool kCoded = false;
-  static constexpr int kBits = 32;
+// The words of those two rows' groups, for each half of the k-tile.
+struct GroupWords {
+  uint32_t at[2][2];  // [row, half]
 };
 
-template <class Body>
-__device__ __forceinline__ void with_any_storage(const Linear& linear, Body body) {
-  if (!linear.coded() && linear.weight.type == Type::kFloat32) return body(Float32Storage{});
-  with_storage(linear.coding, linear.weight.type, body);
+// One instruction's 16-bit weights, as they are.
+__device__ __forceinline__ uint4 load_weights(const char* panel, int row, int step, bool column_major,
+                                              int lane = lane_index()) {
+  if (column_major)
+    return load_matrices<true>(panel + swizzled(lane / 16 * 8 + lane % 8, 2 * (row + (lane & 8))) +
+                               step * 16 * kLineBytes);
+  return load_matrices<false>(panel + row * kLineBytes + (swizzled(lane % 16, lane & 16) ^ step * 32));
 }
 
-// The scales of a lane's two rows of codes, for one k-tile after another, each fetched a k-tile early.
-class GroupScales {
- public:
-  // `row` is the warp's first, in the matrix.
-  __device__ __forceinline__ GroupScales(const Linear& linear, int row, int k_tile)
-      : k_tile_(k_tile), groups_(linear.coded() ? static_cast<int>(linear.groups()) : 0) {
+__device__ __forceinline__ void set_half(WeightFragment& weights, int half, const uint32_t (&upper)[4],
+                                         const uint32_t (&lower)[4]) {
+  weights[2 * half] = {upper[0], lower[0], upper[1], lower[1]};
+  weights[2 * half + 1] = {upper[2], lower[2], upper[3], lower[3]};
+}
+
+// Half a k-tile of codes, as weights that are rounded to the model's type.
+template <Coding Codes, class Operand>
+__device__ __forceinline__ void decode_half(WeightFragment& weights, const char* panel, int row, int half,
+                                            const GroupWords& groups, uint32_t zero_point_mask) {
+  using Share = CodeShare<Codes, std::conditional_t<Codes == Coding::kInt4, Operand, Float16>>;
+  const auto decoded = [&](int which) {
+    const uint32_t group = groups.at[which][half];
+    Share share(panel + (row + 8 * which) * 8 * bits_of(Codes), lane_index(), half,
+                Share::zeros_of(group, zero_point_mask));
+    share.template multiply<Operand>(Share::scale_of(group, zero_point_mask));
+    return share;
+  };
+  set_half(weights, half, decoded(0).pairs, decoded(1).pairs);
+}
+
+// An int4 group's word, made ready for decode_int4_half: its zeros and its scale, as 16 bits each.
+template <class Operand>
+__device__ __forceinline__ uint32_t ready_int4_word(uint32_t group, uint32_t zero_point_mask) {
+  using Share = CodeShare<Coding::kInt4, Operand>;
+  return pack<Operand>(0, Share::scale_of(group, zero_point_mask)) | Share::zeros_of(group, zero_point_mask) & 0xffff;
+}
+
+template <class Operand>
+__device__ __forceinline__ void decode_int4_half(WeightFragment& weights, const char* panel, int row, int half,
+                                                 const GroupWords& ready) {
+  const auto decoded = [&](int which) {
+    uint32_t zeros;
+    uint32_t scales;
+    // These cost nothing, since the arithmetic can take either half of a register twice.
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high}; }"
+        : "=r"(zeros), "=r"(scales)
+        : "r"(ready.at[which][half]));
+    CodeShare<Coding::kInt4, Operand> share(panel + (row + 8 * which) * kTileColumns / 2, lane_index(), half, zeros);
+    share.multiply_pairs(scales);
+    return share;
+  };
+  set_half(weights, half, decoded(0).pairs, decoded(1).pairs);
+}
+
+// A whole k-tile of any codes but int4, which has main loops of its own.
+template <class Operand>
+__device__ __forceinline__ void decode_wide_codes(WeightFragment& weights, const Linear& linear, const char* panel,
+                                                  int row, const GroupWords& groups) {
+  with_wide_coding(linear.coding, [&](auto codes) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int own = min(row + 8 * half + lane_index() / 4, static_cast<int>(linear.rows) - 1);
-      rows_[half] = linear.scales + int64_t{own} * groups_;
-      asm("" : "+l"(rows_[half]));  // or the compiler works it out again for each k-tile
+    for (int half = 0; half < 2; ++half)
+      decode_half<codes.value, Operand>(weights, panel, row, half, groups, linear.zero_point_mask());
+  });
+}
+
+// Any weights, as float16 numbers and a scale for each row. Codes are exact. bfloat16 and float32 are scaled into
+// float16's range, and float32 is split in two.
+class ScaledWeights {
+ public:
+  WeightFragment leading;
+  WeightFragment remainder = {};  // of float32 weights only
+  float scales[2];                // what the two rows' sums are multiplied by
+
+  // A k-tile with two groups is multiplied twice, each time with zeros for the other's codes.
+  __device__ __forceinline__ static int passes(const Linear& linear) {
+    return linear.coded() && linear.group_columns() < kTileColumns ? 2 : 1;
+  }
+
+  __device__ __forceinline__ void from_codes(const Linear& linear, const char* panel, int row, const GroupWords& groups,
+                                             int pass) {
+    if (linear.coding == Coding::kInt4) {
+      decode_codes<Coding::kInt4>(linear, panel, row, groups, pass);
+    } else {
+      with_wide_coding(linear.coding, [&](auto codes) { decode_codes<codes.value>(linear, panel, row, groups, pass); });
     }
-    fetch();
+#pragma unroll
+    for (int step = 0; step < kKSteps; ++step) {
+      if (passes(linear) == 2 && step / 2 != pass) leading[step] = {};
+    }
   }
 
-  __device__ __forceinline__ float2 take() {
-    const float2 taken = next_;
-    ++k_tile_;
-    fetch();
-    return taken;
-  }
-
- private:
-  __device__ __forceinline__ void fetch() {
-    const unsigned group = k_tile_ / (kGroupColumns / kTileColumns);
-    if (group < groups_) next_ = {__ldg(rows_[0] + group), __ldg(rows_[1] + group)};
-  }
-
-  const float* rows_[2];
-  unsigned k_tile_;
-  unsigned groups_;
-  float2 next_{1, 1};
-};
-
-// A warp's 16 rows of a k-tile. Lane 4g + t has its share of rows g and g + 8.
-struct WeightFragment {
-  uint4 leading[kKSteps];
-  uint4 remainder[kKSteps];  // of float32 weights only
-  float scales[2];           // what the two rows' sums are multiplied by
-
-  // Any weights, as float16 numbers and a scale. Codes are exact. bfloat16 and float32 are scaled into float16's range,
-  // and float32 is split in two.
-  template <class Stored>
-  __device__ __forceinline__ void decode(const char* panel, int row, bool column_major, GroupScales& group_scales) {
-    if constexpr (Stored::kCoded) {
-      decode_codes<Stored>(panel, row, group_scales.take());
-    } else if constexpr (Stored::kBits == 32) {
+  __device__ __forceinline__ void from_floats(const Linear& linear, const char* panel, int row) {
+    if (linear.weight.type == Type::kFloat32) {
       Quad values[2][kKSteps];
-      load_floats(panel, row + lane_index() / 4, column_major, values);
+      load_floats(panel, row + lane_ / 4, linear.column_major, values);
       rescale<true>(values);
     } else {
 #pragma unroll
-      for (int step = 0; step < kKSteps; ++step) leading[step] = load_weights(panel, row, step, column_major);
+      for (int step = 0; step < kKSteps; ++step)
+        leading[step] = load_weights(panel, row, step, linear.column_major, lane_);
       scales[0] = scales[1] = 1;
-      if constexpr (std::is_same_v<typename Stored::Operand, Bfloat16>) convert_bfloat16();
+      if (linear.weight.type == Type::kBfloat16) convert_bfloat16();
     }
   }
 
  private:
+  template <Coding Codes>
+  __device__ __forceinline__ void decode_codes(const Linear& linear, const char* panel, int row,
+                                               const GroupWords& groups, int pass) {
+    const uint32_t mask = linear.zero_point_mask();
+    const uint32_t words[] = {pass == 0 ? groups.at[0][0] : groups.at[0][1],
+                              pass == 0 ? groups.at[1][0] : groups.at[1][1]};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto share = [&](int which) {
+        return CodeShare<Codes>(panel + (row + 8 * which) * 8 * bits_of(Codes), lane_, half,
+                                CodeShare<Codes>::zeros_of(words[which], mask));
+      };
+      set_half(leading, half, share(0).pairs, share(1).pairs);
+    }
+#pragma unroll
+    for (int which = 0; which < 2; ++which) scales[which] = CodeShare<Codes>::scale_of(words[which], mask);
+  }
+
   __device__ __forceinline__ void convert_bfloat16() {
     Quad values[2][kKSteps];
     const auto widened = [](uint32_t first, uint32_t second) {
@@ -120,38 +158,18 @@ struct WeightFragment {
     rescale<false>(values);
   }
 
-  template <class Stored>
-  __device__ __forceinline__ void decode_codes(const char* panel, int row, float2 group_scales) {
-    constexpr int kWords = Stored::kBits / 2;  // of a lane's 16 codes
-    using Words = std::conditional_t<kWords == 2, uint2, std::conditional_t<kWords == 3, uint3, uint4>>;
-    typename Stored::Share shares[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Words words = reinterpret_cast<const Words*>(panel)[(row + 8 * half) * 4 + lane_index()];
-      memcpy(shares[half].words, &words, sizeof words);
-      scales[half] = (half == 0 ? group_scales.x : group_scales.y) * Stored::kUnit;
-    }
-#pragma unroll
-    for (int octet = 0; octet < 2; ++octet) {
-      const uint4 upper = shares[0].octet(octet);
-      const uint4 lower = shares[1].octet(octet);
-      leading[2 * octet] = {upper.x, lower.x, upper.y, lower.y};
-      leading[2 * octet + 1] = {upper.z, lower.z, upper.w, lower.w};
-    }
-  }
-
-  __device__ __forceinline__ static void load_floats(const char* panel, int own_row, bool column_major,
-                                                     Quad (&values)[2][kKSteps]) {
+  __device__ __forceinline__ void load_floats(const char* panel, int own_row, bool column_major,
+                                              Quad (&values)[2][kKSteps]) const {
     const auto for_each_pair = [&](auto load_pair) {
 #pragma unroll
       for (int pair = 0; pair < 4 * kKSteps; ++pair) {
-        const float2 loaded = load_pair(own_row + pair % 2 * 8, pair / 2 * 8 + lane_index() % 4 * 2);
+        const float2 loaded = load_pair(own_row + pair % 2 * 8, pair / 2 * 8 + lane_ % 4 * 2);
         values[pair % 2][pair / 4].at[pair & 2] = loaded.x;
         values[pair % 2][pair / 4].at[(pair & 2) + 1] = loaded.y;
       }
     };
-    const auto at = [&](int line, int element) {
-      return reinterpret_cast<const float*>(panel + swizzled(line, 4 * element));
+    const auto at = [&](unsigned line, unsigned element) {
+      return reinterpret_cast<const float*>(panel + element / 32 * kPanelBytes + swizzled(line, element % 32 * 4));
     };
     if (column_major) {
       for_each_pair([&](int row, int column) { return float2{*at(column, row), *at(column + 1, row)}; });
@@ -179,6 +197,9 @@ struct WeightFragment {
       if constexpr (HasRemainder) remainder[step] = {upper.y, lower.y, upper.w, lower.w};
     }
   }
+
+  // The compiler would otherwise keep the addresses for every kind of weights in registers.
+  unsigned lane_ = opaque(lane_index()) & 31;
 };
 
 }  // namespace opsmith::inference::gemm

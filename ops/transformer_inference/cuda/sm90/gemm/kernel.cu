@@ -1,127 +1,140 @@
 // Hopper's GEMM: TMA fills a ring of k-tiles, and wgmma multiplies them.
 //
-// One thread of a block is the producer. Each of two warpgroups, the consumers, multiplies a panel of 64 weight rows by
-// all the tile's tokens: straight from shared memory, or decoded through registers. Blocks are persistent, and the next
-// tile's first stages load during the epilogue:
+// Blocks are persistent, and their warps specialised, so that a tile's epilogue overlaps the next one's main loop:
 //
-//     | stage 0 | stage 1 | stage 2 | stage 3 |      | barriers
-//     | other splits' sums |       staged sums       |
+//     producer         | load 0     | load 1     | load 2     |
+//     consumers          | multiply 0 | multiply 1 | multiply 2 | finish 2 |
+//     epilogue warps                  | finish 0 | | finish 1 |
 //
-// With split-K, a tile's blocks are a cluster and have no other tile. Each finishes a share of its tokens.
+// With split-K, a tile's blocks are a cluster and have no other tile. Each finishes a share of its tokens, and reads
+// the others' sums for those from their shared memory.
 #include "cuda/sm90/gemm/kernel.cuh"
 
-#include "cuda/gemm/epilogue.cuh"
-#include "cuda/sm90/gemm/mainloop.cuh"
+#include <map>
+#include <mutex>
+
+#include "common/cluster.cuh"
+#include "cuda/sm90/gemm/consumer.cuh"
+#include "cuda/sm90/gemm/producer.cuh"
 
 namespace opsmith::inference::gemm::sm90 {
 namespace {
 
-// Consumers that decode, or have many sums, take over the registers of a whole producer warpgroup (setmaxnreg). The
-// others keep to 128, as if they were 512 threads, which leaves some for the prologue that runs alongside.
-constexpr bool takes_all_registers(int tile_tokens, bool decodes) { return decodes || tile_tokens == 256; }
-constexpr int threads_of(int tile_tokens, bool decodes) {
-  return kConsumers + (takes_all_registers(tile_tokens, decodes) ? 4 : 1) * kWarpSize;
-}
+constexpr int kSharedBytes = kRingBytes + kConstantBytes + kBarrierBytes;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// Every block reads its residual at the same time, at a tile's end, so it is best in the L2 cache by then.
-__device__ __forceinline__ void prefetch_residual(const Projection& job, int row_tile, int first_token, int count) {
-  const int64_t outputs = job.matrices.outputs();
-  const int output = row_tile * kTileRows + threadIdx.x % 4 * 32;
-  if (job.residual == nullptr || output >= outputs) return;
-#pragma unroll 1
-  for (int token = threadIdx.x / 4; token < count; token += kConsumers / 4)
-    prefetch_to_l2(job.residual + (first_token + token) * outputs + output);
+[[maybe_unused]] constexpr int kWorkerWarps = kConsumerWarps + kEpilogueWarps;
+
+// By the epilogue warps, during the tile's main loop.
+__device__ __forceinline__ void prepare(const Block& block, int unit, int warp) {
+  const TileIndex tile = block.tile(unit);
+  const int share = ceil_div<unsigned>(tile.tokens, kRun * block.tiling.splits) * kRun;
+  const int begin = block.split * share;
+  const int end = tile.row_tile < block.problem.shape.row_tiles ? min(begin + share, tile.tokens) : 0;
+  block.constants().fetch(block.problem, tile, begin, end, warp, kEpilogueWarps);
+  arrive_as_warp(block.barriers().prepared);
+  prefetch_residual(block.problem.job, tile, begin, end, warp * kWarpSize + lane_index(), kEpilogueWarps * kWarpSize);
 }
 
-// Sends each other split its share of the `tokens` staged tokens, and adds what they send to this one's.
-template <int Tokens>
-__device__ __forceinline__ void reduce_splits(const Block<Tokens>& block, int tokens, int share) {
-  const int splits = block.tiling.splits;
-  auto* staged = reinterpret_cast<float*>(block.staged());
-  auto* slots = reinterpret_cast<float*>(block.ring);
-  const auto floats_of = [&](int split) { return max(min(share, tokens - split * share), 0) * kTileRows; };
-  const int slot_floats = share * kTileRows;
-  TmaBarrier& received = block.barriers().received;
-  wait_for_cluster();
-  if (const int other = threadIdx.x / kWarpSize; other < splits && elect_one()) {
-    if (other == block.split) {
-      received.commit((splits - 1) * floats_of(other) * 4);
-    } else if (floats_of(other) > 0) {
-      const int slot = block.split - (block.split > other ? 1 : 0);
-      send(other, slots + slot * slot_floats, staged + other * slot_floats, floats_of(other) * 4, received);
-    }
+// Adds the other splits' sums to this block's share of its own.
+template <bool IsScaled>
+__device__ __forceinline__ void reduce_splits(const Block& block) {
+  const Shape& shape = block.problem.shape;
+  char* share = block.staged() + shape.staged_bytes(block.constants().begin);
+  const auto add = [&]<class Element>(Element) {
+    add_splits<Element>(share, shape.staged_bytes(block.constants().end - block.constants().begin), block.tiling.splits,
+                        threadIdx.x, kWorkerWarps * kWarpSize,
+                        [&](int split) { return in_cluster_block(share, split * block.tiling.sharers + block.side); });
+  };
+  meet_in_cluster();
+  if constexpr (IsScaled) {
+    add(float{});
+  } else {
+    block.problem.inputs.type == Type::kFloat16 ? add(Float16{}) : add(Bfloat16{});
   }
-  received.wait(0);
-  arrive_in_cluster();
-  float* own = staged + block.split * slot_floats;
-#pragma unroll 2
-  for (int at = threadIdx.x * 4; at < floats_of(block.split); at += kConsumers * 4)
-    store_quad<true>({own}, at, 4, add_splits(own + at, slots + at, splits - 1, slot_floats));
-  synchronize_consumers();
+  synchronize_warps<2, kWorkerWarps>();
 }
 
-template <int Tokens, bool Decodes>
-__device__ __forceinline__ void consume(const Block<Tokens>& block, int warp) {
-  const Problem& problem = block.problem;
-  const bool is_split = block.tiling.splits > 1;
-  Cursor cursor;
-  block.for_each_tile([&](const TileIndex& tile, int) {
-    const int tokens = min(Tokens, problem.shape.tokens - tile.first_token);
-    const int share = share_of(tokens, block.tiling.splits);
-    const int begin = block.split * share;
-    const int count = min(share, tokens - begin);
-    const Epilogue epilogue(problem, tile.row_tile);
-    wait_for_earlier_kernels();
-    prefetch_residual(problem.job, tile.row_tile, tile.first_token + begin, count);
+// Multiplies and stages all the block's tiles, and returns how many came before the last.
+template <Method How>
+__device__ __forceinline__ int consume(const Block& block, int warp) {
+  Consumer consumer(block, warp);
+#pragma unroll 1
+  for (int unit = blockIdx.y, number = 0;; ++number) {
+    consumer.run<How>(unit, [&] {
+      // A lone tile's sums go over stages that the other warpgroup may still be reading.
+      if (block.tiling.clusters == block.tiling.units) synchronize_warps<1, kConsumerWarps>();
+      block.barriers().prepared.wait(number);
+    });
+    unit += gridDim.y;
+    if (unit >= block.tiling.units) return number;
+    arrive_as_warp(block.barriers().staged);
+  }
+}
 
-    float sums[Tokens / 2] = {};
-    multiply<Decodes>(block, cursor, warp, tile.row_tile, sums);
-    if (is_split) arrive_in_cluster();  // this block's ring is free for the others' sums
+// The epilogue warps finish every tile, and the consumers join them for the last. Both run the same code, so that it is
+// compiled and fetched once.
+template <Method How>
+__device__ __forceinline__ void finish(const Block& block, int warp, int number) {
+  const Tiling& tiling = block.tiling;
+  Barriers& barriers = block.barriers();
+#pragma unroll 1
+  for (int unit = blockIdx.y + number * gridDim.y; unit < tiling.units; unit += gridDim.y, ++number) {
+    const bool is_last = unit + static_cast<int>(gridDim.y) >= tiling.units;
+    if (warp < kConsumerWarps) {
+      wait_for_earlier_kernels();
+    } else {
+      prepare(block, unit, warp - kConsumerWarps);
+      barriers.prepared.wait(number);
+    }
 
-    auto* staged = reinterpret_cast<float*>(block.staged());
-    synchronize_consumers();
-    stage_sums(staged, warp * 16, sums);
-    fence_for_tma();
-    synchronize_consumers();
-    if (is_split) reduce_splits(block, tokens, share);
-    epilogue.run<Tokens == 256 ? 8 : 4>(staged + begin * kTileRows, tile.first_token + begin, count, kConsumers);
-    __syncwarp();
-    release(block.barriers().drained);
-  });
-  // A block must outlast the copies of its sums.
-  if (is_split) wait_for_cluster();
+    Epilogue<How != Method::kScaledFloats> epilogue(block.problem, block.constants(),
+                                                    is_last ? warp : warp - kConsumerWarps,
+                                                    is_last ? kWorkerWarps : kEpilogueWarps);
+    is_last ? synchronize_warps<2, kWorkerWarps>() : barriers.staged.wait(number);
+    if (tiling.splits > 1) reduce_splits<How == Method::kScaledFloats>(block);
+    if (is_last && tiling.cluster() > 1) arrive_in_cluster();
+    epilogue.run(block.staged());
+    if (!is_last) synchronize_warps<3, kEpilogueWarps>();
+  }
+  // A block must outlast the others' use of its shared memory.
+  if (tiling.cluster() > 1) wait_in_cluster();
 }
 
 #endif
 
-template <int Tokens, bool Decodes>
-__global__ void __launch_bounds__(takes_all_registers(Tokens, Decodes) ? threads_of(Tokens, Decodes) : 512, 1)
+// The kernel for kInt4 serves kWideCodes too, and that for kScaledFloats serves kScaledCodes.
+template <Method How>
+__global__ void __launch_bounds__(kThreads, 1)
     gemm([[maybe_unused]] const __grid_constant__ Problem problem,
          [[maybe_unused]] const __grid_constant__ Tiling tiling, [[maybe_unused]] const __grid_constant__ Maps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) char ring[];
+  extern __shared__ __align__(1024) char shared[];
   let_next_kernel_start();
-  const Block<Tokens> block{problem, tiling, ring};
+  const Block block{problem, tiling, kept_in_register(shared)};
   const int warp = warp_index();
-  if (warp == 0) block.barriers().initialise(lane_index());
+  if (warp == kProducerWarp) {
+    block.barriers().initialise(lane_index(), tiling.sharers);
+    asm volatile("bar.arrive 0, %0;" ::"n"(kThreads) : "memory");
+    if (tiling.sharers > 1) meet_in_cluster();
+    if (elect_one()) produce<How == Method::kScaledFloats>(block, maps);
+    return;
+  }
   if (warp == 1 && lane_index() < problem.job.matrices.count) prefetch_map(maps.weights[lane_index()]);
   if (warp == 2 && lane_index() < problem.shape.input_parts) prefetch_map(maps.inputs[lane_index()]);
-  __syncthreads();
+  synchronize_warps<0, kThreads / kWarpSize>();
+  if (tiling.sharers > 1) meet_in_cluster();
 
-  if (warp >= kConsumerWarps) {
-    if constexpr (takes_all_registers(Tokens, Decodes)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == kConsumerWarps && elect_one()) produce(block, maps);
-    __syncwarp();
-    for (int phase = 0; phase < 2 && tiling.splits > 1; ++phase) {
-      arrive_in_cluster();
-      wait_for_cluster();
-    }
-  } else {
-    if constexpr (takes_all_registers(Tokens, Decodes)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<Tokens, Decodes>(block, warp);
+  int number = 0;
+  if (warp < kConsumerWarps) {
+    constexpr Method kOther = How == Method::kInt4           ? Method::kWideCodes
+                              : How == Method::kScaledFloats ? Method::kScaledCodes
+                                                             : How;
+    const bool is_other = How == Method::kInt4 ? problem.shape.weight_bits > 4 : problem.shape.coded();
+    number = kOther != How && is_other ? consume<kOther>(block, warp) : consume<How>(block, warp);
   }
+  finish<How>(block, warp, number);
 #endif
 }
 
@@ -132,14 +145,38 @@ __global__ void __launch_bounds__(kWarpSize) wgmma_probe() {}
 __global__ void wgmma_probe() {}
 #endif
 
-}  // namespace
-
-bool is_available(const Launcher& launcher) {
-  if (launcher.gpu.architecture != 90) return false;
+// All zero if the code has no wgmma.
+Clusters query_clusters(const Launcher& launcher) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, wgmma_probe), "loading the kernels");
-  return attributes.maxThreadsPerBlock == kWarpSize;
+  if (attributes.maxThreadsPerBlock != kWarpSize) return {};
+  check(cudaFuncSetAttribute(gemm<Method::kFloats>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             launcher.gpu.block_shared_bytes),
+        "configuring a kernel");
+  Clusters clusters{0, launcher.gpu.multiprocessors};
+  for (unsigned size = 2; size <= kMaxCluster; ++size) {
+    cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {size, 1, 1};
+    const cudaLaunchConfig_t config{size, kThreads, kSharedBytes, nullptr, &attribute, 1};
+    if (cudaOccupancyMaxActiveClusters(&clusters[size], gemm<Method::kFloats>, &config) == cudaSuccess) continue;
+    cudaGetLastError();
+    clusters[size] = 0;
+  }
+  return clusters;
 }
+
+}  // namespace
+
+const Clusters& clusters_of(const Launcher& launcher) {
+  static std::mutex mutex;
+  static std::map<int, Clusters> of_device;
+  const std::lock_guard lock(mutex);
+  const auto known = of_device.find(launcher.device);
+  return (known == of_device.end() ? of_device.emplace(launcher.device, query_clusters(launcher)).first : known)
+      ->second;
+}
+
+bool is_available(const Launcher& launcher) { return launcher.gpu.architecture == 90 && clusters_of(launcher)[1] > 0; }
 
 void launch(const Launcher& launcher, const Problem& problem, const Tiling& tiling) {
   const Shape& shape = problem.shape;
@@ -149,22 +186,21 @@ void launch(const Launcher& launcher, const Problem& problem, const Tiling& tili
     const Linear& part = matrices.parts[index];
     const int64_t lines = part.column_major ? part.columns : part.rows;
     maps.weights[index] = map_of_lines(part.weight.data, lines, part.rows * part.row_bytes() / lines, kPanelRows,
-                                       std::min(8 * shape.weight_bits, 128));
+                                       std::min(8 * shape.weight_bits, kLineBytes));
   }
   for (int part = 0; part < shape.input_parts; ++part) {
     const Floats inputs = problem.inputs + int64_t{part} * shape.tokens * problem.input_pitch;
-    maps.inputs[part] =
-        map_of_lines(inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch}, tiling.tile_tokens, 128);
+    maps.inputs[part] = map_of_lines(inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch},
+                                     tiling.tile_tokens / tiling.sharers, kLineBytes);
   }
-  const auto kernel = tiling.tile_tokens == 256   ? (shape.decodes ? gemm<256, true> : gemm<256, false>)
-                      : tiling.tile_tokens == 128 ? (shape.decodes ? gemm<128, true> : gemm<128, false>)
-                                                  : (shape.decodes ? gemm<64, true> : gemm<64, false>);
-  const int64_t tiles = std::min<int64_t>(tiles_of(shape, tiling.tile_tokens), launcher.gpu.multiprocessors);
-  const Grid grid{.blocks = static_cast<unsigned>(tiles * tiling.splits),
-                  .threads = static_cast<unsigned>(threads_of(tiling.tile_tokens, shape.decodes)),
-                  .shared_bytes = kRingBytes + kBarrierBytes,
-                  .cluster = static_cast<unsigned>(tiling.splits),
+  const Grid grid{.blocks = dim3(tiling.cluster(), tiling.clusters),
+                  .threads = kThreads,
+                  .shared_bytes = kSharedBytes,
+                  .cluster = static_cast<unsigned>(tiling.cluster()),
                   .shared_percent = 100};
+  const auto kernel = shape.is_scaled ? gemm<Method::kScaledFloats>
+                      : shape.coded() ? gemm<Method::kInt4>
+                                      : gemm<Method::kFloats>;
   launcher.overlapped(kernel, grid, problem, tiling, maps);
 }
 

@@ -9,6 +9,8 @@ namespace opsmith::inference::gemm::sm90 {
 // Whether the running code was compiled for sm_90a. PTX for compute_90 has no wgmma.
 bool is_available(const Launcher& launcher);
 
+const Clusters& clusters_of(const Launcher& launcher);
+
 void launch(const Launcher& launcher, const Problem& problem, const Tiling& tiling);
 
 }  // namespace opsmith::inference::gemm::sm90

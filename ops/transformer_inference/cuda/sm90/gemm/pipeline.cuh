@@ -1,97 +1,128 @@
-// The mbarriers by which one producer thread and eight consumer warps share a ring of stages, and the TMA copies that
-// fill it.
+// The barriers by which a block's warps share a ring of stages, and the TMA copies that fill it.
 #pragma once
 
 #include "common/tma.cuh"
+#include "cuda/gemm/epilogue.cuh"
 #include "cuda/sm90/gemm/tiling.hpp"
 
 namespace opsmith::inference::gemm::sm90 {
 
+// A block's warps, in order: the consumers, the epilogue's, and the producer.
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kConsumers = kConsumerWarps * 32;
+inline constexpr int kEpilogueWarps = 3;
+inline constexpr int kProducerWarp = kConsumerWarps + kEpilogueWarps;
+inline constexpr int kThreads = (kProducerWarp + 1) * 32;
 
 struct Barriers {
-  TmaBarrier full[kMaxRingStages];   // a stage's copies have landed
-  TmaBarrier empty[kMaxRingStages];  // the consumers have read it
-  TmaBarrier drained;                // they have read the sums that they staged over the ring's end
-  TmaBarrier received;               // the other splits' sums have landed
+  TmaBarrier full[kMaxStages];   // a stage's copies have landed
+  TmaBarrier empty[kMaxStages];  // the consumers have read it, those of a block that shares its inputs too
+  TmaBarrier prepared;           // the tile's constants are there, and the sums of the tile before have been read
+  TmaBarrier staged;             // its own sums are staged
 
-  // By a whole warp.
-  __device__ __forceinline__ void initialise(int lane) {
-    if (lane < kMaxRingStages) full[lane].initialise();
-    if (lane < kMaxRingStages) empty[lane].initialise(kConsumerWarps);
-    if (lane == 0) drained.initialise(kConsumerWarps);
-    if (lane == 0) received.initialise();
+  // By a whole warp, a lane for each.
+  __device__ __forceinline__ void initialise(int lane, int sharers) {
+    static_assert(2 * kMaxStages + 2 <= 32);
+    const int arrivals = lane < kMaxStages        ? 1
+                         : lane < 2 * kMaxStages  ? kConsumerWarps * sharers
+                         : lane == 2 * kMaxStages ? kEpilogueWarps
+                                                  : kConsumerWarps;
+    if (lane < 2 * kMaxStages + 2) reinterpret_cast<TmaBarrier*>(this)[lane].initialise(arrivals);
+    __syncwarp();
   }
 };
 static_assert(sizeof(Barriers) <= kBarrierBytes);
 
-// A place in the ring. Each tile starts at stage 0, which the staged sums of the tile before leave free, so each stage
-// keeps a phase of its own.
+// A place in the ring.
 struct Cursor {
   int stage = 0;
-  uint32_t phases = 0;
+  int phase = 0;
 
-  __device__ __forceinline__ int phase() const { return static_cast<int>(phases >> stage & 1); }
   __device__ __forceinline__ void advance(int stages) {
-    phases ^= 1U << stage;
-    stage = stage + 1 == stages ? 0 : stage + 1;
+    if (++stage < stages) return;
+    stage = 0;
+    phase ^= 1;
   }
 };
 
-// By a whole consumer warp.
-__device__ __forceinline__ void release(TmaBarrier& barrier) {
+// One arrival for a whole warp.
+__device__ __forceinline__ void arrive_as_warp(TmaBarrier& barrier) {
+  __syncwarp();
   if (elect_one()) barrier.arrive();
 }
 
-__device__ __forceinline__ void synchronize_consumers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
+// The same barrier in the cluster's block number `block`.
+__device__ __forceinline__ uint32_t address_in(int block, TmaBarrier& barrier) {
+  uint32_t there;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(shared_address(&barrier)), "r"(block));
+  return there;
 }
 
-// The halves of a cluster's barrier. It orders no stores, which would mean waiting for all those to global memory.
+__device__ __forceinline__ void arrive_if(bool does, uint32_t address) {
+  asm volatile(
+      "{ .reg .pred does; setp.ne.u32 does, %1, 0; @does mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(address),
+      "r"(uint32_t{does})
+      : "memory");
+}
+
+template <int Number, int Warps>
+__device__ __forceinline__ void synchronize_warps() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Number), "n"(Warps * 32) : "memory");
+}
+
+// A barrier for the cluster's threads that have not exited. It orders no stores, which would mean waiting for all those
+// to global memory; a block's own barrier before it settles those to shared memory.
 __device__ __forceinline__ void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-__device__ __forceinline__ void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-// Between a thread's ordinary use of shared memory and TMA's.
-__device__ __forceinline__ void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+__device__ __forceinline__ void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+__device__ __forceinline__ void meet_in_cluster() {
+  arrive_in_cluster();
+  wait_in_cluster();
 }
 
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Starts the copy of a map's box, from byte `byte` of line `line` on.
-__device__ __forceinline__ void load_box(void* to, const TensorMap& map, int byte, int line, TmaBarrier& barrier) {
+// For the L2 cache.
+__device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
+  uint64_t policy;
+  if (is_read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Starts the copy of a map's box, from byte 2 * `pair` of line `line` on.
+__device__ __forceinline__ void load_box(void* to, const TensorMap& map, int pair, int line, TmaBarrier& barrier,
+                                         uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          shared_address(to)),
-      "l"(&map), "r"(byte / 2), "r"(line), "r"(shared_address(&barrier))
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(pair), "r"(line), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
 
-// Starts a copy from this block's shared memory. `to` and `barrier` stand for those of the cluster's block `block`.
-__device__ __forceinline__ void send(int block, void* to, const void* from, int bytes, TmaBarrier& barrier) {
+// The same, into each of the cluster's blocks that has its bit in `blocks`.
+__device__ __forceinline__ void multicast_box(void* to, const TensorMap& map, int pair, int line, TmaBarrier& barrier,
+                                              uint16_t blocks) {
   asm volatile(
-      "{\n\t.reg .b32 to, barrier_there;\n\t"
-      "mapa.shared::cluster.u32 to, %1, %0;\n\t"
-      "mapa.shared::cluster.u32 barrier_there, %4, %0;\n\t"
-      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%2], %3, [barrier_there];\n}" ::
-          "r"(block),
-      "r"(shared_address(to)), "r"(shared_address(from)), "r"(bytes), "r"(shared_address(&barrier))
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(pair), "r"(line), "r"(shared_address(&barrier)), "h"(blocks)
       : "memory");
 }
 
-// A matrix of `lines` lines of `pitch` bytes, read in boxes of `box_lines` by `box_bytes`. Those of 128 are swizzled.
+// A matrix of `lines` lines of `pitch` bytes, read in boxes of `box_lines` by `box_bytes`.
 inline TensorMap map_of_lines(const void* data, int64_t lines, int64_t pitch, int box_lines, int box_bytes) {
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(pitch / 2), static_cast<cuuint64_t>(lines)};
   const cuuint64_t strides[] = {static_cast<cuuint64_t>(pitch)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / 2), static_cast<cuuint32_t>(box_lines)};
-  return encode_tensor_map(data, 2, sizes, strides, box,
-                           box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  const CUtensorMapSwizzle swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                     : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                       : CU_TENSOR_MAP_SWIZZLE_NONE;
+  return encode_tensor_map(data, 2, sizes, strides, box, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 }  // namespace opsmith::inference::gemm::sm90
