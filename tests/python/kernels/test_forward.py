@@ -145,11 +145,11 @@ def test_tables_and_head_in_every_storage(backend, storage):
 
 
 @only_on_gpu
-@pytest.mark.parametrize("storage", [torch.bfloat16, "int4_zero_point/64"], ids=str)
+@pytest.mark.parametrize("storage", [torch.bfloat16, "int4/32", "int8"], ids=str)
 @pytest.mark.parametrize("width", [96, 576, 2240])
 def test_an_rms_norm_that_one_gemm_starts_and_the_next_ends(backend, storage, width):
     """The stream's size differs by token, so each needs its own sum of squares."""
-    model = Model(backend, 2, 64, storage, inner=1088, width=width, **LLAMA)
+    model = Model(backend, 2, 64, storage, inner=1088, width=width, sharpness=0.5, **LLAMA)
     served = Served(model, 16, torch.bfloat16)
     sizes = torch.logspace(-2, 2, VOCABULARY, device=backend.device)[:, None]
     served.tables[0].weight = (served.tables[0].weight * sizes * width**0.5).float().double()

@@ -85,6 +85,7 @@ class Model:
     gated: bool = False
     rotary: bool = False
     head_norms: bool = False
+    sharpness: float = 2  # of attention's scores, which magnifies every rounding before them
     windows: tuple[int, ...] = (0,)  # the layers take them in turn
     dtype: torch.dtype | None = None  # of norms and biases
     column_major: tuple[bool, ...] = (False,)  # the matrices take them in turn
@@ -96,7 +97,7 @@ class Model:
         self.key_heads = self.key_heads or self.heads
         self.dtype = self.dtype or (self.storage if self.storage in TYPES else torch.bfloat16)
         self.layouts = itertools.cycle(self.column_major)
-        self.scale = 2 / self.head_size**0.5
+        self.scale = self.sharpness / self.head_size**0.5
         self.frequencies = 1e4 ** -torch.linspace(0, 1, self.head_size // 2, device=self.backend.device)
         self.blocks = [self.block(self.windows[layer % len(self.windows)]) for layer in range(self.layers)]
         self.final = self.norm(self.width, self.rms)
