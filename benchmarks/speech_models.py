@@ -72,7 +72,7 @@ def qwen_codec(small: bool) -> Any:
             if name.endswith("embedding_sum"):
                 parameter.normal_()
             elif parameter.dim() == 3:
-                parameter.normal_(std=0.5 * parameter[0].numel() ** -0.5)
+                parameter.normal_(std=parameter[0].numel() ** -0.5)
     return codec.eval()
 
 

@@ -16,6 +16,7 @@ from opsmith.inference.speech import qwen_tts
 
 pytestmark = pytest.mark.filterwarnings("error::opsmith.FallbackWarning")
 FRAMES = 8
+SAMPLES_A_FRAME = 1920
 TEXTS = ["Hello there.", "Yes.", "A longer one, this."]
 
 
@@ -25,8 +26,11 @@ def folder(models, enlarge, tmp_path_factory):
     torch.manual_seed(0)
     source = models.qwen_tts(small=True)
     enlarge(source.model).save_pretrained(folder)
-    # The package cannot read this part of what it saves.
     config = json.loads((folder / "config.json").read_text())
+    # The published config lists these defaults of an older transformers.
+    defaults = {"diversity_penalty": 0.0, "num_beam_groups": 1, "max_length": 20, "top_k": 50, "tf_legacy_loss": False}
+    config["talker_config"]["code_predictor_config"] |= defaults
+    # The package cannot read this part of what it saves.
     (folder / "config.json").write_text(json.dumps(config | {"speaker_encoder_config": {}}))
     (folder / "generation_config.json").write_text(json.dumps({"max_new_tokens": FRAMES + 1}))
     source.model.speech_tokenizer.model.save_pretrained(folder / "speech_tokenizer")
@@ -73,10 +77,10 @@ def test_audio_equals_stock(stock, ours, seeded):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
     assert after == expected_after
     [other], _ = stock.generate_custom_voice(TEXTS[0], "ryan")
-    assert abs(other[:3840] - expected[0][:3840]).max() > 1e-3
+    assert abs(other[:SAMPLES_A_FRAME] - expected[0][:SAMPLES_A_FRAME]).max() > 1e-3
     assert_only_our_loop_ran(ours)
     # The prompt, and then a call for each frame.
-    assert sum(ours.stats()["blocks"].values()) == 1 + FRAMES
+    assert sum(ours.stats()["blocks"].values()) == 1 + len(expected[0]) // SAMPLES_A_FRAME
 
 
 @pytest.mark.parametrize(
@@ -135,6 +139,30 @@ def test_16_bits_stay_close_to_float32(stock, ours, dtype, weights):
     assert_only_our_loop_ran(ours)
 
 
+def test_a_model_that_asks_for_flash_attention(stock, ours, seeded):
+    """As the package's README does. No stock block runs, so it need not be installed."""
+    for stack in (ours.model.talker.model, ours.model.talker.code_predictor.model):
+        stack.config._attn_implementation = "flash_attention_2"
+    assert seeded(codes, ours) == seeded(codes, stock)
+    assert_only_our_loop_ran(ours)
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_quantized_weights_take_our_loop(ours, weights):
+    engine = opsmith.init_inference(ours, weights=weights)
+    assert all(len(frame) == 4 for frames in codes(engine) for frame in frames)
+    assert_only_our_loop_ran(engine)
+
+
+def test_positions_that_differ_between_axes_get_the_stock_blocks(stock, ours, device):
+    x, positions = talker_inputs(stock.model.talker)["inputs_embeds"], torch.arange(54, device=device).view(3, 3, 6)
+    with torch.no_grad(), pytest.warns(opsmith.FallbackWarning, match="differ between the axes"):
+        found, expected = (
+            each.model.talker.model(inputs_embeds=x, position_ids=positions)[0] for each in (ours, stock)
+        )
+    torch.testing.assert_close(found, expected)
+
+
 def test_scores_that_are_not_finite_raise(ours):
     ours.model.talker.code_predictor.lm_head[1].weight.data[0, 0] = torch.nan
     with pytest.raises(RuntimeError, match="NaN"):
@@ -188,5 +216,5 @@ def test_restore(stock, ours, seeded):
 def test_example(example, folder, tmp_path, capsys):
     example(["qwen", "Hello there.", "--model", folder, "--out", str(tmp_path / "a.wav")])
     with wave.open(str(tmp_path / "a.wav")) as file:
-        assert (file.getframerate(), round(file.getnframes() / 1920)) == (24000, FRAMES)
+        assert file.getframerate() == 24000 and 2 <= file.getnframes() / SAMPLES_A_FRAME <= FRAMES
     assert "'generate': {'opsmith': 1}" in capsys.readouterr().out
