@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import opsmith.deepspeed
-from opsmith.inference.engine_loop import Loop
+from opsmith import _bridge
 from opsmith.inference.speech import xtts
 from opsmith.inference.stack import Stack
 
@@ -88,7 +88,7 @@ def assert_close(found, expected, share):
 
 
 def test_greedy_codes_come_from_our_kernels_and_equal_stock(stock, ours, voice, monkeypatch):
-    steps, picks = count_calls(monkeypatch, Stack, "step"), count_calls(monkeypatch, Loop, "on_tokens")
+    steps, picks = count_calls(monkeypatch, Stack, "step"), count_calls(monkeypatch, _bridge, "pick_tokens")
     found = codes(ours, voice, do_sample=False)
     assert (len(steps), len(picks)) == (0, CODES)
     assert found == codes(stock, voice, do_sample=False)
@@ -211,14 +211,19 @@ def test_a_copy_generates_from_its_own_prefix(stock, ours, voice, monkeypatch):
 def test_eval_builds_a_new_wrapper_that_still_runs_on_the_kernels(stock, ours, voice, monkeypatch):
     monkeypatch.setitem(ours.gpt._modules, "gpt_inference", ours.gpt.gpt_inference)
     ours.eval()
-    assert codes(ours, voice, do_sample=False) == codes(stock, voice, do_sample=False)
+    expected = codes(stock, voice, do_sample=False)
+    assert codes(ours, voice, do_sample=False) == expected
+    opsmith.init_inference(ours.gpt)
+    picks = count_calls(monkeypatch, _bridge, "pick_tokens")
+    assert (codes(ours, voice, do_sample=False), len(picks)) == (expected, CODES)
 
 
 def test_example(device, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["xtts.py", "--small", "--codes", "4", "--runs", "1"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
-    picks = count_calls(monkeypatch, Loop, "on_tokens")
+    picks = count_calls(monkeypatch, _bridge, "pick_tokens")
     example["main"]()
     rows = capsys.readouterr().out.splitlines()[-3:]
     assert [row[:24].strip() for row in rows] == ["GPT part", "whole utterance", "first audio, streaming"]
-    assert len(picks) == 2 * 4
+    # A warm-up and a run, of the utterance and of the stream.
+    assert len(picks) == 2 * 2 * 4
