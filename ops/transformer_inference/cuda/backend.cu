@@ -1,7 +1,7 @@
 // Puts a step's jobs on the caller's stream, in three parts:
 //
 //   the start    one kernel: the embedding, RoPE's table, and a copy of the batches in the workspace
-//   the blocks   a kernel or a few for each job. Decodes alone replay a graph, and on Hopper one token is one kernel
+//   the blocks   a kernel or a few for each job. Decodes alone replay a graph, and a few of them are one kernel
 //   the end      the final norm, the head and sampling. They are in no graph, so their tensors may move freely
 #include <algorithm>
 #include <mutex>
@@ -13,7 +13,7 @@
 #include "cuda/graph_cache.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/projection.cuh"
-#include "cuda/sm90/step.cuh"
+#include "cuda/resident/step.cuh"
 
 namespace opsmith::inference {
 namespace {
@@ -121,7 +121,7 @@ StepStart take_start(std::span<const Job>& jobs, const Step& step, const Attenti
   take(start.rope);
   std::ranges::copy(step.batches, start.batches);
   start.batches_copy = state.batches;
-  start.fills[0] = {state.arrivals, kMaxSplitBlocks, 0};
+  start.fill = {state.arrivals, kMaxSplitBlocks, 0};
   return start;
 }
 
@@ -151,7 +151,7 @@ class CudaStepper : public Stepper {
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.
     const std::lock_guard lock(mutex_);
-    const bool is_persistent = persistent_.try_run(launcher, stack, step, start, blocks, general.state().records);
+    const bool is_persistent = resident_.try_run(launcher, stack, step, start, blocks, general.state().records);
     if (!is_persistent) {
       launch_step_start(launcher, start);
       // A step with prompts seldom comes again in the same shape.
@@ -170,7 +170,7 @@ class CudaStepper : public Stepper {
  private:
   std::mutex mutex_;
   GraphCache<GraphKey> graphs_;
-  sm90::PersistentStep persistent_;
+  resident::ResidentStep resident_;
 };
 
 }  // namespace
@@ -193,7 +193,8 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
     room = std::max({room, room_for(attention.qkv, tokens), room_for(Matrices::only(attention.output), tokens),
                      room_for(mlp.up, tokens), room_for(Matrices::only(mlp.down), tokens)});
   }
-  return std::max(OwnLayout::room(stack) + room, OwnLayout::kRecords + sm90::PersistentStep::exchange_floats(stack));
+  return std::max(OwnLayout::room(stack) + room,
+                  OwnLayout::kRecords + resident::ResidentStep::exchange_floats(stack, tokens));
 }
 
 // They lie in device memory, and reading them would wait for the stream.

@@ -30,15 +30,12 @@ __device__ __forceinline__ void embed(const Embedding& job) {
     const int64_t token = piece / pieces;
     const int64_t column = piece % pieces * kThreads + threadIdx.x;
     if (column >= job.width) continue;
-    const float value = job.value(token, job.row_of(token), column);
-    constexpr int kUsualNan = 0x7fc00000;
-    job.out[token * job.width + column] = isnan(value) ? __int_as_float(kUsualNan) : value;
+    job.out[token * job.width + column] = job.value(token, job.row_of(token), column);
   }
 }
 
 __global__ void start_step(const __grid_constant__ StepStart job) {
-  for (const StepStart::Fill& fill : job.fills)
-    for_each_item(fill.count, [&](int64_t index) { fill.words[index] = fill.value; });
+  for_each_item(job.fill.count, [&](int64_t index) { job.fill.words[index] = job.fill.value; });
   // A small step's parts go to different blocks, so that their latencies overlap.
   if (job.batches_copy != nullptr && blockIdx.x == gridDim.x / 2 && threadIdx.x == 0) {
 #pragma unroll
@@ -132,7 +129,7 @@ __global__ void normalize(Normalization job) {
 void launch_step_start(const Launcher& launcher, const StepStart& job) {
   constexpr int64_t kWordsEach = 8;
   const int64_t items = std::max(job.embedding.tokens * job.embedding.width + job.rope.tokens * job.rope.size,
-                                 job.fills[0].count / kWordsEach);
+                                 job.fill.count / kWordsEach);
   launcher.launch(start_step, grid_for(launcher, items), job);
 }
 

@@ -14,11 +14,11 @@ struct StepStart {
     uint32_t value = 0;
   };
 
-  Embedding embedding;  // any NaN comes out as the usual one, so that kernels may use another as a sentinel
+  Embedding embedding;
   RopeTable rope;
   Batch batches[Step::kMaxBatches];
   Batch* batches_copy = nullptr;
-  Fill fills[2] = {};  // the longer first
+  Fill fill;
 };
 
 void launch_step_start(const Launcher& launcher, const StepStart& job);

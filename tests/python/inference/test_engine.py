@@ -92,7 +92,7 @@ def test_stats_count_each_path_and_reason(pair, device):
         for _ in range(2):
             pair.fast.train()(tokens(1, 2, device))
     assert pair.engine.stats() == code | {
-        "blocks": {device: 6, "stock": 2},
+        "blocks": ({"cpu": 6} if device == "cpu" else {"cuda": 3, "cuda_persistent": 3}) | {"stock": 2},
         "head": {"stock": 3, device: 2},
         "generate": {"opsmith": 1, "stock": 1},
         "fallbacks": {
@@ -104,13 +104,12 @@ def test_stats_count_each_path_and_reason(pair, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "weights"), [("GPT2", "bfloat16"), ("Llama", None)])
-def test_one_token_takes_the_persistent_kernel_on_hopper(family, weights):
+def test_decoding_takes_the_resident_kernel(family, weights):
     sizes = {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 2048, "num_key_value_heads": 4}
     model = tiny_model("cuda", family=family, **({"n_embd": 1024, "n_head": 16} if family == "GPT2" else sizes))
     engine = opsmith.init_inference(model, torch.bfloat16, weights)
     engine.generate(tokens(1, 4, "cuda"), max_new_tokens=4)
-    on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    assert engine.stats()["blocks"] == ({"cuda": 1, "cuda_persistent": 3} if on_hopper else {"cuda": 4})
+    assert engine.stats()["blocks"] == {"cuda": 1, "cuda_persistent": 3}
 
 
 @pytest.mark.usefixtures("float_products")

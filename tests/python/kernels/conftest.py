@@ -16,7 +16,7 @@ import opsmith
 class Backend:
     op: object
     device: str
-    avoids_persistent: bool = False  # whether its models are made unfit for Hopper's persistent kernel
+    avoids_persistent: bool = False  # whether its models are made unfit for the resident kernel
 
 
 def pytest_runtest_setup(item):

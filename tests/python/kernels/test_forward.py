@@ -7,7 +7,7 @@ import pytest
 import torch
 from input_rounding import allowance
 from matrices import STORAGES, only_on_gpu, random_matrix, with_rounding
-from transformer import AMPLITUDE, CPU_PATH, GENERAL_PATH, LLAMA, PERSISTENT_PATH, Model, handles, runs_hopper_code
+from transformer import AMPLITUDE, CPU_PATH, GENERAL_PATH, LLAMA, PERSISTENT_PATH, Model, handles
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -136,12 +136,22 @@ def test_prompts_and_decodes_in_one_step(backend, options, page_size, cache_type
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_tables_and_head_in_every_storage(backend, storage):
-    served = Served(Model(backend, 2, 64, storage, layers=1, inner=128), head_norm=True)
+    served = Served(Model(backend, 2, 64, storage, layers=1, inner=128, persistent=True), head_norm=True)
     served.check({"a": 3, "b": 70})
-    served.check({"a": 1, "b": 1})
     assert served.path == (CPU_PATH if backend.device == "cpu" else GENERAL_PATH)
-    served.check({"b": 1})
-    assert backend.device == "cpu" or storage == torch.float32 or (served.path == PERSISTENT_PATH) == runs_hopper_code()
+    for decodes in ({"a": 1, "b": 1}, {"b": 1}):
+        served.check(decodes)
+        assert served.path == (CPU_PATH if backend.device == "cpu" else PERSISTENT_PATH)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_few_decodes_of_unequal_lengths(backend, persistent):
+    options = {"key_heads": 2, "inner": 96, "windows": (0, 21), "persistent": persistent}
+    served = Served(Model(backend, 4, 32, **options, **LLAMA), pages=100)
+    served.check(dict(enumerate([1, 15, 16, 600, 33, 2, 130, 31])))
+    for count in (8, 5, 3, 4):
+        served.check(dict.fromkeys(range(count), 1))
+        assert backend.device == "cpu" or (served.path == PERSISTENT_PATH) == persistent
 
 
 @only_on_gpu
@@ -259,13 +269,14 @@ def test_bad_indices_are_refused_before_anything_is_written(backend, part, index
 
 
 def test_full_and_sliding_layers_with_a_cache_each(backend):
-    model = Model(backend, 4, 64, torch.float16, layers=3, inner=64, key_heads=2, windows=(6, 0), **LLAMA)
+    model = Model(
+        backend, 4, 64, torch.float16, layers=3, inner=64, key_heads=2, windows=(6, 0), persistent=True, **LLAMA
+    )
     dropped = 20
     for sequences, queries in [(1, 1), (2, 1), (2, 70)]:
         x, whole = model.tokens(sequences, queries), model.cache(sequences, 30, queries)
         mask = torch.rand(sequences, 30 + queries, device=backend.device) < 0.8
         caches = [whole[1:2].clone(), whole[::2, ..., dropped:, :].clone()]
-        model.persistent = True
         model.check(x, whole.clone(), 30, mask)
         expected, _ = model.step(x, whole, 30, mask)
         out = torch.full_like(x, torch.nan)

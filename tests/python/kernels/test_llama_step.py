@@ -33,7 +33,7 @@ def test_each_difference_from_gpt2_alone(backend, feature):
 @pytest.mark.parametrize(("head_size", "width", "inner"), [(6, 37, 51), (32, 160, 288)])
 def test_every_storage(backend, storage, head_size, width, inner):
     options = LLAMA | {"biases": True, "head_norms": True}
-    options["persistent"] = width % 32 == 0 and storage not in (torch.float32, "fp6_e3m2")
+    options["persistent"] = width % 32 == 0 and storage != "fp6_e3m2"
     model = Model(backend, 6, head_size, storage, key_heads=2, width=width, inner=inner, **options)
     for sequences, queries, past in [(1, 1, 5), (2, 1, 0), (3, 3, 70), (16, 1, 9), (1, 33, 2)]:
         model.check_random(sequences, queries, past, cache_type=model.dtype)

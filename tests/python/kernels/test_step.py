@@ -43,7 +43,7 @@ def test_activations(backend, activation):
 @pytest.mark.parametrize("column_major", [(True,), (True, False), (False,)], ids=["columns", "mixed", "rows"])
 def test_tensors_in_either_layout_at_any_address(backend, dtype, family, column_major):
     for offset in (0, 1, 4):
-        persistent = dtype != torch.float32 and not any(column_major) and offset == 0
+        persistent = not any(column_major) and offset * torch.finfo(dtype).bits % 128 == 0
         options = {"column_major": column_major, "offset": offset, "persistent": persistent}
         model = Model(backend, 2, 32, dtype, inner=224, **options, **family)
         for sequences, queries in [(1, 1), (3, 1), (2, 19)]:
@@ -52,9 +52,11 @@ def test_tensors_in_either_layout_at_any_address(backend, dtype, family, column_
 
 @pytest.mark.parametrize("which", range(14))
 def test_one_column_major_matrix_among_row_major_ones(backend, which):
-    """Were it read as the others are, by the persistent kernel or with the rest of its list, it would be scrambled."""
+    """Were it read as the others are, by the resident kernel or with the rest of its list, it would be scrambled."""
     layouts = tuple(index == which for index in range(14))
-    model = Model(backend, 2, 32, torch.float16, inner=64, column_major=layouts, **LLAMA)
+    model = Model(
+        backend, 2, 32, torch.float16, inner=64, column_major=layouts, persistent=True, most_decodes=0, **LLAMA
+    )
     for sequences in (1, 2):
         model.check_random(sequences, 1, 5)
 

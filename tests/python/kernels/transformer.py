@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from dataclasses import dataclass
 
 import torch
@@ -56,10 +55,6 @@ def handles(parts):
     return [part.handle for part in parts]
 
 
-def runs_hopper_code():
-    return torch.cuda.get_device_capability() == (9, 0) and "9.0" in os.environ.get("TORCH_CUDA_ARCH_LIST", "9.0")
-
-
 def assert_near(found, expected, name, rtol=2e-4, slack=0):
     torch.testing.assert_close(
         found.double(), expected, rtol=rtol, atol=2e-4 + slack, msg=lambda text: f"{name}: {text}"
@@ -90,7 +85,8 @@ class Model:
     dtype: torch.dtype | None = None  # of norms and biases
     column_major: tuple[bool, ...] = (False,)  # the matrices take them in turn
     offset: int = 0  # of every tensor from an aligned address, in elements
-    persistent: bool = False  # whether Hopper must run a step of one token as one kernel, or must not
+    persistent: bool = False  # whether a GPU must run a few decodes as one kernel, or must use the general ones
+    most_decodes: int = 8  # that it must run so
 
     def __post_init__(self):
         self.width = self.width or self.heads * self.head_size
@@ -125,8 +121,9 @@ class Model:
 
     def block(self, window):
         qkv = [count * self.head_size for count in (self.heads, self.key_heads, self.key_heads)]
-        # The persistent kernel takes one type for all norms. The general kernels are the same for any.
-        odd_type = TYPES[TYPES.index(self.dtype) - 1] if self.backend.avoids_persistent else None
+        # The resident kernel takes one type for all norms. The general kernels are the same for any.
+        is_general = self.backend.device == "cuda" and not self.is_persistent()
+        odd_type = TYPES[TYPES.index(self.dtype) - 1] if is_general else None
         return Block(
             self.norm(self.width, self.rms),
             [self.matrix(rows, self.width) for rows in (qkv if self.split else [sum(qkv)])],
@@ -162,11 +159,14 @@ class Model:
     def workspace(self, tokens):
         return torch.full((self.backend.op.workspace_size(self.handle, tokens),), torch.nan, device=self.backend.device)
 
+    def is_persistent(self):
+        return self.persistent and not self.backend.avoids_persistent
+
     def path_for(self, x):
         if self.backend.device == "cpu":
             return CPU_PATH
-        suits = self.persistent and not self.backend.avoids_persistent and x.shape[:2] == (1, 1)
-        return PERSISTENT_PATH if suits and runs_hopper_code() else GENERAL_PATH
+        suits = self.is_persistent() and x.shape[1] == 1 and len(x) <= self.most_decodes
+        return PERSISTENT_PATH if suits else GENERAL_PATH
 
     def step(self, x, cache, past, mask=None, workspace=None, keep_inputs=True):
         out = torch.full_like(x, torch.nan)

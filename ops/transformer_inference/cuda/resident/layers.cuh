@@ -1,4 +1,4 @@
-// Reads a step's jobs as the layers that the persistent kernel fuses. The checks name every field of a job in a
+// Reads a step's jobs as the layers that the resident kernel fuses. The checks name every field of a job in a
 // structured binding, so a new field does not compile until it is either refused here or taught to the kernel.
 #pragma once
 
@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "cuda/sm90/program.cuh"
+#include "cuda/resident/program.cuh"
 
-namespace opsmith::inference::sm90 {
+namespace opsmith::inference::resident {
 
 // Points into the job list.
 struct LayerJobs {
@@ -19,10 +19,7 @@ struct LayerJobs {
 // The kernel takes every layer's shapes, types and settings from the first.
 class Likeness {
  public:
-  explicit Likeness(const LayerJobs& first)
-      : first_(first),
-        storage_(first.phases[kQkv]->matrices.parts[0]),
-        small_type_(first.phases[kQkv]->norm.weight.type) {}
+  explicit Likeness(const LayerJobs& first) : first_(first), vector_type_(first.phases[kQkv]->norm.weight.type) {}
 
   bool holds(const LayerJobs& layer) const {
     for (int phase = 0; phase < kPhases; ++phase) {
@@ -31,24 +28,24 @@ class Likeness {
     [[maybe_unused]] const auto& [qkv, out, rope, batch, cache_layer, tokens, heads, scoring] = *layer.attention;
     [[maybe_unused]] const auto& [query_norm, key_norm, scale, window] = scoring;
     const Attention& usual = *first_.attention;
-    return tokens == 1 && rope == usual.rope && heads == usual.heads && holds(query_norm, usual.scoring.query_norm) &&
-           holds(key_norm, usual.scoring.key_norm);
+    return tokens == usual.tokens && rope == usual.rope && heads == usual.heads &&
+           holds(query_norm, usual.scoring.query_norm) && holds(key_norm, usual.scoring.key_norm);
   }
 
  private:
-  bool is_small(Floats values) const { return !values || (values.type == small_type_ && is_aligned(values.data, 16)); }
+  bool is_usual(Floats vector) const { return !vector || (vector.type == vector_type_ && is_aligned(vector.data, 16)); }
 
   bool holds(const Norm& norm, const Norm& usual) const {
-    const auto& [weight, bias, width, epsilon] = norm;
-    return is_small(weight) && is_small(bias) && epsilon == usual.epsilon && (!bias || width <= kWidestLayerNorm);
+    [[maybe_unused]] const auto& [weight, bias, width, epsilon] = norm;
+    return is_usual(weight) && is_usual(bias) && epsilon == usual.epsilon && norm.centres() == usual.centres();
   }
 
-  bool holds(const Linear& linear, const Linear& usual) const {
+  bool holds(const Linear& linear, const Matrices& usual, int part) const {
     [[maybe_unused]] const auto& [weight, bias, rows, columns, coding, scales, column_major, has_zero_points,
                                   group_shift, input_order] = linear;
-    return linear.stored_as(storage_) && rows == usual.rows && columns == usual.columns && !column_major &&
-           has_whole_pieces(linear) && linear.row_bytes() % 16 == 0 && rows % kBandRows == 0 &&
-           is_aligned(scales, 16) && is_small(bias);
+    const Linear& storage = first_.phases[kQkv]->matrices.parts[0];
+    return linear.stored_as(storage) && column_major == storage.column_major && columns == usual.columns() &&
+           rows == usual.parts[part].rows && has_whole_stages(linear) && input_order == nullptr && is_usual(bias);
   }
 
   bool holds(const Projection& job, int phase) const {
@@ -57,28 +54,27 @@ class Likeness {
     const Projection& usual = *first_.phases[phase];
     const bool is_known = phase == kUp ? count == (gated ? 2 : 1)
                                        : !gated && activation == Activation::kIdentity && (count == 1 || phase == kQkv);
-    if (!is_known || tokens != 1 || static_cast<bool>(norm.weight) != has_norm(phase) || !holds(norm, usual.norm) ||
-        count != usual.matrices.count || activation != usual.activation) {
+    if (!is_known || tokens != first_.attention->tokens || static_cast<bool>(norm.weight) != has_norm(phase) ||
+        !holds(norm, usual.norm) || count != usual.matrices.count || activation != usual.activation) {
       return false;
     }
     for (int part = 0; part < count; ++part) {
-      if (!holds(parts[part], usual.matrices.parts[part])) return false;
+      if (!holds(parts[part], usual.matrices, part)) return false;
     }
     return true;
   }
 
   const LayerJobs& first_;
-  const Linear& storage_;
-  Type small_type_;
+  Type vector_type_;
 };
 
-// Whether the jobs take the residual stream at `input` to the row after it, each feeding the next.
+// Whether the jobs take the residual stream at `input` to the rows after it, each feeding the next.
 inline bool is_chained(const LayerJobs& layer, float* input) {
   const auto& [qkv, output, up, down] = layer.phases;
   return qkv->x == Floats{input} && qkv->residual == nullptr && qkv->out == Floats{layer.attention->qkv} &&
          output->x == layer.attention->out && output->residual == input && up->x == output->out &&
          up->residual == nullptr && down->x == up->out && down->residual == output->out.data &&
-         down->out == Floats{input + qkv->matrices.columns()};
+         down->out == Floats{input + qkv->tokens * qkv->matrices.columns()};
 }
 
 // Empty unless the kernel computes just what these jobs do: any job, data flow or setting that it does not know is
@@ -99,4 +95,4 @@ inline std::vector<LayerJobs> layers_of(std::span<const Job> jobs) {
   return layers;
 }
 
-}  // namespace opsmith::inference::sm90
+}  // namespace opsmith::inference::resident

@@ -1,12 +1,16 @@
-"""Steps of one token through compact weights in whole multiples of 64, which Hopper runs as one kernel.
+"""Steps of a few decoding tokens through weights in whole multiples of 64, which a GPU runs as one resident kernel.
 
-On a GPU each also runs on the general path, which other GPUs take. `Model.step` asserts which path ran.
+On a GPU each also runs on the general path. `Model.step` asserts which path ran.
 """
+
+import subprocess
+import sys
+from pathlib import Path
 
 import instruction_sets
 import pytest
 import torch
-from matrices import COMPACT, TYPES
+from matrices import COMPACT, GROUPED, STORAGES, TYPES
 from transformer import ACTIVATIONS, LLAMA, MASKS, Model
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -71,14 +75,39 @@ def test_every_head_size_in_every_group(backend, head_size, group):
 
 
 @only_on_gpu
-@pytest.mark.parametrize("storage", COMPACT, ids=str)
+@pytest.mark.parametrize("storage", [*STORAGES, *GROUPED[:2]], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_real_shapes(backend, storage, name):
-    # The input of the widest MLP leaves no room for a ring that also holds scales.
-    persistent = name != "llama_70b" or storage in TYPES
-    model = Model(backend, storage=storage, persistent=persistent, **MODELS[name])
+    model = Model(backend, storage=storage, persistent=True, **MODELS[name])
     for past in PASTS:
         model.check_random(1, 1, past, cache_type=model.dtype)
+    if model.width <= 2048:
+        model.check_random(2, 1, 300, cache_type=model.dtype)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("storage", [*STORAGES, *GROUPED], ids=str)
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+def test_every_batch_size(backend, storage, family):
+    model = small(backend, storage, family, head_size=32, heads=6, **({} if family == "gpt2" else {"key_heads": 6}))
+    for sequences in range(1, 10):
+        model.check_random(sequences, 1, 90 * sequences, model.mask(torch.bool, sequences, 1, 90 * sequences))
+
+
+@only_on_gpu
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("name", ["xtts", "gpt2_xl", "qwen3_600m"])
+def test_column_major_weights(backend, dtype, name):
+    model = Model(backend, storage=dtype, persistent=True, column_major=(True,), **MODELS[name])
+    for sequences in (1, 2, 3):
+        model.check_random(sequences, 1, 70, cache_type=dtype)
+
+
+@only_on_gpu
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_32768_positions(backend, sequences):
+    model = Model(backend, storage=torch.bfloat16, persistent=True, **MODELS["qwen3_600m"])
+    model.check_random(sequences, 1, 32767, cache_type=torch.bfloat16)
 
 
 @everywhere
@@ -199,3 +228,35 @@ def test_two_streams_at_once(backend):
                 outputs.append(model.step(*run)[0])
     torch.cuda.synchronize()
     assert all(torch.equal(output, expected[index % 2]) for index, output in enumerate(outputs))
+
+
+SHARING = """
+import sys, torch, opsmith
+from types import SimpleNamespace
+from transformer import LLAMA, Model
+
+backend = SimpleNamespace(op=opsmith.load("transformer_inference"), device="cuda", avoids_persistent=False)
+model = Model(backend, 16, 64, torch.bfloat16, layers=8, inner=4096, persistent=True, **LLAMA)
+step = (model.tokens(2), model.cache(2, 700, 1), 700, None, model.workspace(2))
+expected = model.step(*step)[0]
+print(flush=True)
+sys.stdin.readline()
+outputs = [model.step(*step)[0] for _ in range(2000)]
+assert (torch.stack(outputs) == expected).all()
+"""
+
+
+@pytest.mark.gpu
+def test_two_processes_share_a_gpu():
+    """They start their steps together, so the GPU switches between them in the middle of kernels."""
+    command = [sys.executable, "-c", f"import sys; sys.path += {[str(Path(__file__).parent), *sys.path]!r}{SHARING}"]
+    processes = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
+    try:
+        assert all(process.stdout.readline() for process in processes)
+        for process in processes:
+            process.stdin.close()
+        assert [process.wait(120) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+            process.stdout.close()
