@@ -114,16 +114,19 @@ struct Tally {
   int32_t ties = 0;
 };
 
+// Rounded where torch's softmax and cumsum round, so that a cut which falls exactly on a token goes the same way.
+OPSMITH_INLINE bool outweighs_tail(Mass from_here_down, Mass total, float tail_mass) {
+  return static_cast<float>(from_here_down * (1.0F / static_cast<float>(total))) > tail_mass;
+}
+
 // Top-p sorts the scores in ascending order, and drops them while their cumulative probability is at most 1 - top_p.
 // The last always stays. This gives how many of a tie stay, each of which has `weight`.
 OPSMITH_INLINE int32_t ties_in_nucleus(const Tally& tally, float weight, Mass total, float tail_mass) {
-  // Rounded where torch's softmax and cumsum round, so that a cut which falls exactly on a token goes the same way.
-  const float unit = 1.0F / static_cast<float>(total);
   int32_t kept = tally.above == 0 ? 1 : 0;
   for (int32_t most = tally.ties; kept < most;) {
     const int32_t middle = kept + (most - kept) / 2;
     const Mass from_here_down = total - tally.mass_above - static_cast<Mass>(middle) * weight;
-    if (static_cast<float>(from_here_down * unit) > tail_mass) {
+    if (outweighs_tail(from_here_down, total, tail_mass)) {
       kept = middle + 1;
     } else {
       most = middle;

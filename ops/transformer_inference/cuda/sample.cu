@@ -37,7 +37,8 @@ __device__ __forceinline__ void pick_token(const Sampling& job, int64_t row, con
                                            SummarizedRow& scores) {
   const Best best = scores.best();
   const bool valid = is_distribution(best.value());
-  const int32_t token = valid && !rules.greedy ? sample_token(scores, rules, best.value()) : best.token();
+  int32_t token = valid && !rules.greedy ? scores.sample_few() : best.token();
+  if (token < 0) token = sample_token(scores, rules, best.value());
   if (threadIdx.x == 0) job.record(row, token, !valid, !rules.greedy);
 }
 

@@ -58,6 +58,20 @@ __device__ uint32_t kth_largest(int k, EachKey each_key) {
   return prefix;
 }
 
+// By bisection, a score from `lowest` to `best` that at least k of the threads' `own` reach, and not many more; or
+// `lowest`. If each is the best of other tokens, the k best tokens all reach it.
+__device__ __forceinline__ float floor_among_threads(int k, float own, float lowest, float best) {
+  const uint32_t key = to_ordered(own);
+  uint32_t low = to_ordered(lowest);
+  for (uint32_t high = to_ordered(best); low < high;) {
+    const uint32_t middle = high - (high - low) / 2;
+    const int count = __syncthreads_count(key >= middle);
+    (count < k ? high : low) = count < k ? middle - 1 : middle;
+    if (count >= k && count <= k + k / 8) break;
+  }
+  return from_ordered(low);
+}
+
 class SummarizedRow {
  public:
   __device__ SummarizedRow(const Sampling& job, int64_t row, const RowPlan& plan, const ChunkSummary* summaries)
@@ -75,13 +89,66 @@ class SummarizedRow {
     return score_with(plan_.rules, logit, marks, token % kChunkTokens / kWarpSize);
   }
 
-  // If k chunks each hold a score from some floor up, the k best all lie there, and few others do.
+  // A score that the k best reach, and few others. The chunks' best scores give it, if there are enough of them.
   __device__ float floor_of_best(int k, float lowest) const {
-    if (k > chunks_) return lowest;
-    const uint32_t key = kth_largest(k, [&](uint32_t /*floor*/, auto count) {
-      for_each_summary([&](const ChunkSummary& summary) { count(to_ordered(summary.best)); });
+    float own = -INFINITY;
+    if (2 * k <= chunks_) {
+      for_each_summary([&](const ChunkSummary& summary) { own = fmaxf(own, summary.best); });
+    } else if (k <= static_cast<int>(blockDim.x)) {
+      for_each_score(lowest, [&](float score, int32_t /*token*/) { own = fmaxf(own, score); });
+    } else {
+      return lowest;
+    }
+    return floor_among_threads(k, own, lowest, best_.value());
+  }
+
+  // sample_token's pick under a small top-k, with a thread for each token that may be kept. -1 if there are too many.
+  __device__ int32_t sample_few() const {
+    constexpr int kMost = 256;
+    __shared__ unsigned long long found[kMost];  // in any order; a stable ascending sort would order them as numbers
+    __shared__ float2 sorted[kMost];             // each score and its weight, the best first
+    __shared__ int count;
+    const Rules& rules = plan_.rules;
+    const int most = min(kMost, static_cast<int>(blockDim.x));
+    if (rules.top_k == 0 || rules.top_k > most) return -1;
+    if (threadIdx.x == 0) count = 0;
+    __syncthreads();
+    const float filtered = fmaxf(best_.value() + rules.log_min_p, -FLT_MAX);
+    for_each_score(floor_of_best(rules.top_k, filtered), [&](float score, int32_t token) {
+      const int place = atomicAdd(&count, 1);
+      if (place < most) found[place] = static_cast<unsigned long long>(to_ordered(score)) << 32 | token;
     });
-    return fmaxf(lowest, from_ordered(key));
+    __syncthreads();
+    if (count > most) return -1;
+
+    const bool has_one = static_cast<int>(threadIdx.x) < count;
+    const unsigned long long own = found[has_one ? threadIdx.x : 0];
+    const float score = from_ordered(static_cast<uint32_t>(own >> 32));
+    const auto token = static_cast<int32_t>(own);
+    const float noise = Noise::of(job_, row_).at(token);
+    int rank = 0;
+    if (has_one) {
+#pragma unroll 8
+      for (int other = 0; other < count; ++other) rank += found[other] > own ? 1 : 0;
+      sorted[rank] = {score, weight_of(score)};
+    }
+    __syncthreads();
+    Best drawn;
+    if (has_one) {
+      const float kth = sorted[min(rules.top_k, count) - 1].x;
+      float total = 0;
+      float above = 0;
+#pragma unroll 8
+      for (int place = 0; place < count; ++place) {
+        above = place == rank ? total : above;
+        total += sorted[place].x >= kth ? sorted[place].y : 0.0F;
+      }
+      const bool is_in_nucleus =
+          rank == 0 || !(rules.tail_mass > 0) || outweighs_tail(total - above, total, rules.tail_mass);
+      if (is_in_nucleus && score >= fmaxf(kth, best_.value() + rules.log_last_min_p))
+        drawn.see(quick::divide(weight_of(score), noise), token);
+    }
+    return drawn.of_block().token();
   }
 
   __device__ float kth_score(int k, float lowest) const {

@@ -84,9 +84,7 @@ struct FilteredRow {
   }
 
   __device__ float kth_score(int k, float lowest) const {
-    // If k threads each hold a score from some floor up, the k best all lie there.
-    const uint32_t floor = kth_largest(k, [&](uint32_t /*floor*/, auto add) { add(to_ordered(own_best)); });
-    return where_sum_reaches(k, 0, fmaxf(lowest, from_ordered(floor)));
+    return where_sum_reaches(k, 0, floor_among_threads(k, own_best, lowest, best));
   }
 
   __device__ float nucleus(float top_p, float lowest) const {
