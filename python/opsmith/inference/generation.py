@@ -1,10 +1,5 @@
-"""A model's `generate`, with the C++ engine in the place of its loop.
+"""A model's `generate`, with the C++ engine in the place of its loop. transformers still reads the options."""
 
-transformers reads the options, checks them and builds the logits processors, as in any call. It then finds its decoding
-method on a stand-in for the model, which shares the model's attributes but has methods of its own.
-"""
-
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +14,7 @@ from opsmith.inference.description import UnsupportedError
 from opsmith.inference.engine_loop import Ends, Loop
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import CACHE_NAMES, Prompts, decoding_of
-from opsmith.inference.patching import provenance, untouched
+from opsmith.inference.patching import provenance, stand_in, untouched
 from opsmith.inference.patching.forward import StackForward
 from opsmith.inference.patching.override import Override, has_own_method, override_of
 from opsmith.inference.patching.watch import Watch
@@ -27,23 +22,12 @@ from opsmith.inference.patching.watch import Watch
 # From the rows' ids, embeddings and mask. It raises UnsupportedError if the model's `forward` would do something else.
 Describe = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Ends, Prompts]]
 
-_METHODS = ("_sample", "_greedy_search", "_beam_search")
-
 
 def require_shipped(*modules: nn.Module) -> None:
     """For modules whose work the engine does without calling them."""
     kinds = dict.fromkeys(map(type, modules))
     code = provenance.provenance_of([method for kind in kinds for method in provenance.calling(kind)])
     untouched.require_shipped_code(modules, code)
-
-
-@functools.cache
-def _stand_in_class(kind: type) -> Any:
-    def routed(name: str) -> Callable[..., Any]:
-        return lambda self, *args, **kwargs: self._opsmith_decode(name, args, kwargs)
-
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ("_opsmith_decode",)}
-    return type(kind.__name__, (kind,), names | {name: routed(name) for name in _METHODS if hasattr(kind, name)})
 
 
 class _Decode:
@@ -126,7 +110,7 @@ def generate(model: Any, forward: StackForward, args: Sequence[Any], kwargs: dic
         forward.stats.count("generate", "stock", str(reason))
         return kind.generate(model, *args, **kwargs)
 
-    def decode(name: str, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    def decode(name: str, positional: Sequence[Any], keywords: dict[str, Any], add_cache: Any) -> Any:
         decoded.append(name)
         ids, scorer, *_ = *positional, None
         # Before 4.41 there is a method for each way to decode, and it gets no config.
@@ -140,12 +124,10 @@ def generate(model: Any, forward: StackForward, args: Sequence[Any], kwargs: dic
         else:
             forward.stats.count("generate", "opsmith")
             return ours.run()
+        add_cache(keywords)
         return getattr(kind, name)(model, *positional, **keywords)
 
-    stand_in = object.__new__(_stand_in_class(kind))
-    object.__setattr__(stand_in, "__dict__", vars(model))
-    object.__setattr__(stand_in, "_opsmith_decode", decode)
-    result = kind.generate(stand_in, *args, **kwargs)
+    result = stand_in.generate_with(decode, model, args, kwargs)
     if not decoded:
         forward.stats.count("generate", "stock", "its way of decoding is not greedy search, sampling or beam search")
     return result
