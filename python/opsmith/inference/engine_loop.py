@@ -25,6 +25,8 @@ from opsmith.inference.runner import Runner
 # Given the ids so far, it may return logits to use in the place of the engine's. For loops that run the user's code.
 BeforeStep = Callable[[Tensor], Tensor | None]
 
+# Where a step is worth queueing before the last one's tokens are known, though it may turn out not to be needed.
+_ASYNCHRONOUS = ("cuda",)
 _STOOD_IN_FOR = ("UnbatchedClassifierFreeGuidanceLogitsProcessor", "MaxLengthCriteria", "EosTokenCriteria")
 _LISTS = ("LogitsProcessorList", "StoppingCriteriaList")
 _CALLS = [
@@ -213,7 +215,7 @@ class Loop:
 
     def _steps(self, counts: list[int], before_step: BeforeStep | None) -> Iterator[Step]:
         plan, decoding, generation, device = self._plan, self.decoding, self._generation, self._stack.device
-        runs_ahead = device.type == "cuda" and not self.runs_users_code
+        runs_ahead = device.type in _ASYNCHRONOUS and not self.runs_users_code
         ids, ones, replaced = self.prompts.ids, [1] * len(counts), None
         criteria = transformers.StoppingCriteriaList(decoding.criteria)
         queued = self._advance(counts)

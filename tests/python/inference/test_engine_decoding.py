@@ -5,6 +5,7 @@ import torch
 import transformers
 from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
+from opsmith.inference import engine_loop
 from opsmith.inference.engine_loop import Ends, Loop
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import Decoding, Guidance, Prompts
@@ -29,6 +30,12 @@ DRAWS_BEAMS = needs_transformers("4.41", "one method for beams")
 # So many that beams and rows end at different times.
 STOPS = {"eos_token_id": list(range(3, VOCABULARY, 14)), "pad_token_id": 1}
 EVERYTHING = dict.fromkeys(["return_dict_in_generate", "output_scores", "output_logits", "output_hidden_states"], True)
+
+
+@pytest.fixture(autouse=True)
+def steps_are_queued_ahead(monkeypatch):
+    """As on a GPU. test_engine_generate.py has the CPU's order."""
+    monkeypatch.setattr(engine_loop, "_ASYNCHRONOUS", ("cpu", "cuda"))
 
 
 def describe(options):
@@ -165,6 +172,18 @@ def test_stats_say_why_transformers_loop_ran(pair, device, options, reason):
     assert_close(getattr(actual, "sequences", actual), getattr(expected, "sequences", expected))
     [found] = pair.engine.stats()["fallbacks"]["generate"]
     assert reason in found
+
+
+def test_a_remembered_config_follows_lengths_and_edits(pair, device):
+    ids = tokens(2, 5, device)
+    for length in (3, 9):
+        assert_close(*both(pair, device, ids, max_new_tokens=length))
+    pair.change_both(lambda model: setattr(model.generation_config, "suppress_tokens", [0]))
+    both(pair, device, ids, max_new_tokens=9)
+    pair.change_both(lambda model: model.generation_config.suppress_tokens.extend(range(150)))
+    assert both(pair, device, ids, max_new_tokens=9)[0][:, 5:].min() >= 150
+    with pytest.raises(ValueError, match="max_new_tokens"):
+        pair.fast.generate(ids, max_new_tokens=0)
 
 
 def test_a_new_head_is_noticed(pair, device):
