@@ -72,7 +72,8 @@ class Engine(nn.Module):
             return self._opsmith_holder.generate(*args, **kwargs)
         # A model that an earlier release pickled lacks it.
         generation.accelerate_generate(self.module)
-        return self.module.generate(*args, **kwargs)
+        generate: Any = self.module.generate
+        return generate(*args, **kwargs)
 
     def stats(self) -> dict[str, Any]:
         """How many calls of the blocks, the head and `generate` took each path, and why some got the stock code."""

@@ -46,7 +46,7 @@ def _runner_for(forward: StackForward, length: int) -> Runner:
     blocks = forward.__self__
     if modes.is_transforming() or vars(blocks).get("forward") is not forward:
         raise UnsupportedError("it is being traced, or its stack's forward was replaced")
-    runner = forward.bind()[1]
+    runner: Runner = forward.bind()[1]
     untouched.require_no_hooks([blocks])
     untouched.require_shipped_code([], provenance.provenance_of(_CALLS))
     if getattr(blocks.config, "is_causal", None) is False:
@@ -92,7 +92,7 @@ class Loop:
         split = generation_rules.split(decoding.processors, prompts.ids.shape[1], for_beams=beams is not None)
         if "scores" in decoding.outputs:
             split = generation_rules.Split(list(decoding.processors), [generation_rules.Rules()], 0)
-        self._called = transformers.LogitsProcessorList(split.called)
+        self._called: Any = transformers.LogitsProcessorList(split.called)
         callees = [*split.called, *decoding.criteria, *([] if decoding.streamer is None else [decoding.streamer])]
         # Such code might change the model, so no step is queued before it has run.
         self.runs_users_code = not all(provenance.is_shipped_class(type(each)) for each in callees)

@@ -56,7 +56,7 @@ class _Decode:
 
     def _cache_from(self, dense: Tensor) -> Any:
         shape = self._loop.runner.cache_shape(dense.shape[2], self._form.limits(len(dense)))
-        return self._form.write(KvCache.copied_from(shape, list(dense), dense.shape[4]))  # type: ignore[arg-type]
+        return self._form.write(KvCache.copied_from(shape, list(dense), dense.shape[4]))
 
     def _logits_after_a_change(self, ids: Tensor) -> Tensor | None:
         """Once the user's code has changed the model, its `forward` takes the other steps."""

@@ -76,7 +76,7 @@ def token_list(value: Any) -> list[int]:
 
 def _guidance_of(processor: Any, model: Any, ids: Tensor) -> Guidance | None:
     """None leaves it to be called. It gives padding positions, which the engine does not."""
-    kind = transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor
+    kind: Any = transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor
     if type(processor) is not kind or vars(processor.model) is not vars(model) or processor.guidance_scale == 1:
         return None
     context = processor.unconditional_context

@@ -77,7 +77,7 @@ def _subclass_of(kind: type, *preparations: Any) -> Any:
 
 
 def generate_with(decode: Decode, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    kind = type(model)
+    kind: Any = type(model)
     names = ("_prepare_generation_config", "_prepare_cache_for_generation")
     stand_in = object.__new__(_subclass_of(kind, *(getattr(kind, name, None) for name in names)))
     is_plain = len(args) <= 1 and all(kwargs.get(name) is None for name in ("assistant_model", "custom_generate"))
