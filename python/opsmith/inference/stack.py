@@ -10,6 +10,8 @@ from opsmith.inference.caches.kv_cache import KvCache
 from opsmith.inference.description import BlockDescription, Norm, Projection, Rotation, StackDescription
 from opsmith.inference.matrix import matrices_alike, vector
 
+_COUNTED = 4096
+
 
 def bind_norm(op: Any, norm: Norm) -> Any:
     if norm.bias is None:
@@ -46,6 +48,8 @@ class Stack:
         norm = self.final_norm = description.final_norm
         self.handle = op.stack_without_norm(*layers) if norm is None else op.stack(*layers, bind_norm(op, norm))
         self._workspaces: dict[int, Tensor] = {}
+        # A slice of it spares a decoding step a kernel. A user's CUDA graph might outlive it, and so gets none.
+        self._counting = torch.arange(_COUNTED if self.rope else 0, device="cpu").view(-1, 1, 1).to(self.device)
         self.language_model: Any = None  # engine_model's
 
     def rotation(self, x: Tensor, past: int, positions: Tensor | None = None) -> Rotation | None:
@@ -53,7 +57,9 @@ class Stack:
         if self.rope is None:
             return None
         sequences, queries, _ = x.shape
-        if positions is None:
+        if positions is None and sequences == queries == 1 and past < _COUNTED and native.may_synchronize(x):
+            positions = self._counting[past]
+        elif positions is None:
             positions = torch.arange(past, past + queries, device=x.device).expand(sequences, -1).contiguous()
         return self.rope.at(x, positions)
 
