@@ -25,10 +25,6 @@ LLAMA_SHAPES = {
     | {"num_hidden_layers": 30, "hidden_size": 1024, "intermediate_size": 4096},
     "SmolLM2-135M": {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
     | {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True},
-    "Qwen2-0.5B": {"num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936}
-    | {"num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864, "tie_word_embeddings": True},
-    "Chatterbox": {"num_attention_heads": 16, "vocab_size": 8194}
-    | {"num_hidden_layers": 30, "hidden_size": 1024, "intermediate_size": 4096},
     "Llama-4x256": {"num_attention_heads": 4, "vocab_size": 32000}
     | {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024},
 }
