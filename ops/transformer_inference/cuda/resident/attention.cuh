@@ -14,7 +14,7 @@ inline int attention_bytes(const DecodePlan& plan, int size) {
 
 // By the whole block, before a barrier.
 __device__ __forceinline__ void set_up_attention(const Program& program) {
-  constexpr int kBatchWords = sizeof(Control::batches) / sizeof(int);
+  constexpr int kBatchWords = Step::kMaxBatches * sizeof(Batch) / 4;
   if (threadIdx.x < kBatchWords)
     reinterpret_cast<int*>(control().batches)[threadIdx.x] = reinterpret_cast<const int*>(program.batches)[threadIdx.x];
   const int own_task = kThreads - 1 - static_cast<int>(threadIdx.x);

@@ -102,12 +102,12 @@ struct Program {
   PhaseShape shapes[kPhases];
   Activation activation;
   Logistic logistic;
-  Type operand;  // what the inputs become: floats, or pairs of 16-bit parts for the tensor cores
-  int bits;      // of a weight
+  Type operand = Type::kFloat16;  // what the inputs become: floats, or pairs of 16-bit parts for the tensor cores
+  int bits;                       // of a weight
   int group_shift;
   uint32_t zero_point_mask;
   uint32_t code_offset;  // that makes an integer code unsigned
-  Type vector_type;
+  Type vector_type = Type::kFloat16;
   int vector_bytes[kLayerVectors];
   float* stream;  // the first layer's input, [tokens][width]. Each layer's output follows its input
 

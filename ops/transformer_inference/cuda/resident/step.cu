@@ -69,7 +69,8 @@ std::vector<Program> with_layers(Program program, const std::vector<LayerJobs>& 
 PhaseShape shape_of(const Projection& job, const PhaseTiling& tiling, int band_rows) {
   const Matrices& matrices = job.matrices;
   const Linear& storage = matrices.parts[0];
-  PhaseShape shape{tiling};
+  PhaseShape shape{};
+  static_cast<PhaseTiling&>(shape) = tiling;
   shape.columns = static_cast<int>(storage.columns);
   for (int part = 0; part < matrices.count; ++part) shape.rows[part] = static_cast<int>(matrices.parts[part].rows);
   shape.outputs = static_cast<int>(matrices.outputs());
