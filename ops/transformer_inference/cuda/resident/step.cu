@@ -109,6 +109,21 @@ void set_vector_bytes(Program& program) {
   std::fill(program.vector_bytes + kHeadNorms, program.vector_bytes + kLayerVectors, bytes(program.heads.size));
 }
 
+// Its room must leave most of the shared memory to the ring, which limits the largest heads.
+DecodePlan attention_plan(const Stack& stack, const Step& step, const GpuLimits& gpu) {
+  const int most_floats = gpu.block_shared_bytes / 12;
+  const auto plan_for = [&](const Heads& heads) {
+    return plan_simt_decode(step.batches[0].cache.data.type, heads, step.tokens(), max_visible(stack, step),
+                            gpu.multiprocessors);
+  };
+  const Heads& heads = stack.heads();
+  DecodePlan plan = plan_for(heads);
+  if (DecodeRoom::floats(plan, static_cast<int>(heads.size)) > most_floats)
+    plan = plan_for({heads.queries, heads.queries, heads.size});
+  plan.splits = std::min(plan.splits, most_floats / record_floats(heads.size));
+  return plan;
+}
+
 // All that the programs depend on, beside the stack.
 struct Setting {
   const Batch* batches;
@@ -202,8 +217,7 @@ bool ResidentStep::try_run(const Launcher& launcher, const Stack& stack, const S
                            std::span<const Job> blocks, float* exchange) {
   const int64_t tokens = step.tokens();
   if (tokens > kMaxTokens || step.batches[0].decodes != tokens || !is_vectorised(step, stack.heads())) return false;
-  const DecodePlan attention = plan_simt_decode(step.batches[0].cache.data.type, stack.heads(), tokens,
-                                                max_visible(stack, step), launcher.gpu.multiprocessors);
+  const DecodePlan attention = attention_plan(stack, step, launcher.gpu);
   const std::vector<Program>& programs = plans_->find(
       launcher.gpu, blocks,
       {start.batches_copy, exchange, tokens, blocks.size(), step.batch_count, start.rope.out != nullptr, attention});
