@@ -63,3 +63,12 @@ def test_a_checkpoint_of_codes_loads(case):
     opsmith.init_inference(model, weights=expected["weights"])
     model.load_state_dict(torch.load(FOLDER / f"{case}.codes.pt"))
     assert_whole(model, expected)
+
+
+@needs_transformers("5.27", "its own classes in these files")
+def test_symmetric_int4_codes_keep_their_values_in_a_model_with_zero_points():
+    loaded, _ = torch.load(FOLDER / "llama_int4.pickled.pt", weights_only=False)
+    old = getattr(loaded, "module", loaded)
+    model = opsmith.init_inference(type(old)(old.config), weights="int4", calibration=False).module
+    model.load_state_dict(dict(old.named_parameters(remove_duplicate=False)))
+    assert_whole(model, expected_of("llama_int4"))
