@@ -57,7 +57,7 @@ class Stopwatch:
 def measure(stock: Any, storage: str, memory: Memory, arguments: argparse.Namespace) -> tuple[float, int, float]:
     """The time and the bytes of a greedy token, and the bandwidth meanwhile: a shared machine's drifts."""
     weights = None if storage in TYPES else storage
-    engine = opsmith.init_inference(copy.deepcopy(stock), TYPES.get(storage), weights)
+    engine = opsmith.init_inference(copy.deepcopy(stock), TYPES.get(storage), weights, calibration=False)
     prompt = make_prompt(stock, 1, arguments.prompt)
     watches = [Stopwatch() for _ in range(arguments.repeats)]
     bandwidths = []

@@ -74,7 +74,9 @@ class Shape:
                 subprocess.run([sys.executable, "-m", "opsmith", *command], check=True, capture_output=True)
                 print(f"Quantizing {self.name} to int4 took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
         with mock.patch.dict(os.environ, OPSMITH_CUDA=cap):
-            return opsmith.LLM(folder, dtype, weights, "cuda:0", enable_prefix_caching=False, use_tqdm_on_load=False)
+            return opsmith.LLM(
+                folder, dtype, weights, "cuda:0", calibration=False, enable_prefix_caching=False, use_tqdm_on_load=False
+            )
 
     def generation(self, llm: Any, lengths: list[tuple[int, int]]) -> Any:
         """Of requests with these numbers of tokens in and out."""

@@ -20,8 +20,15 @@ def our_ms(stock: Any, storage: str, arguments: argparse.Namespace) -> list[list
     one_token = opsmith.SamplingParams(temperature=0, max_tokens=1)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         model.save_pretrained(folder)
-        llm = opsmith.LLM(folder, weights=weights, device="cpu", enable_prefix_caching=False, use_tqdm_on_load=False)
-        engine = opsmith.init_inference(model, weights=weights)
+        llm = opsmith.LLM(
+            folder,
+            weights=weights,
+            calibration=False,
+            device="cpu",
+            enable_prefix_caching=False,
+            use_tqdm_on_load=False,
+        )
+        engine = opsmith.init_inference(model, weights=weights, calibration=False)
 
         def measure(prompt: dict[str, torch.Tensor]) -> list[float]:
             ids = {"prompt_token_ids": prompt["input_ids"][0].tolist()}

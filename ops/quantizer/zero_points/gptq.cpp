@@ -56,11 +56,13 @@ void Hessian::accumulate(const Context& context, const float* x, int64_t tokens)
 
 // A blocked Cholesky factorization, from the last columns to the first.
 void Hessian::factor(const Context& context, const HessianBlock& block) const {
-  // The fewer inputs there are to a column, the more of their correlation is chance.
-  const float damping = 0.08F + 0.4F * static_cast<float>(block.size) / static_cast<float>(tokens_);
+  // The fewer inputs there are to a column, the more of their correlation is chance. With a handful, so is their size.
+  const auto tokens = static_cast<float>(tokens_);
+  const float own_share = 0.08F + 0.4F * static_cast<float>(block.size) / tokens;
+  const float median_share = std::max(0.01F, 8 / tokens * (1 + own_share));
   run(context, CopyDiagonal{block}, block.size);
   run(context, OrderColumns{block}, block.size);
-  run(context, DampColumn{block, damping}, block.size);
+  run(context, DampColumn{block, own_share, median_share}, block.size);
   for (int64_t end = block.size; end > 0; end -= FactorPanel::kColumns) {
     const int64_t begin = std::max<int64_t>(end - FactorPanel::kColumns, 0);
     if (end < block.size) {

@@ -75,7 +75,8 @@ struct OrderColumns {
 // gets a share of itself, and a little of the median.
 struct DampColumn {
   HessianBlock block;
-  float damping;
+  float own_share;
+  float median_share;
 
   OPSMITH_INLINE void operator()(int64_t place) const {
     const float largest = block.diagonal[block.order[0]];
@@ -88,7 +89,7 @@ struct DampColumn {
       block.row(earlier)[place] = own > 0 ? sum * unit : 0.0F;
     }
     const float median = block.diagonal[block.order[block.size / 2]] * unit;
-    block.importance[column] = own * unit * (1 + damping) + larger(0.01F * median, kLeastPivot);
+    block.importance[column] = own * unit * (1 + own_share) + larger(median_share * median, kLeastPivot);
     block.row(place)[place] = block.importance[column];
   }
 

@@ -84,7 +84,8 @@ class Calibration:
         owner = next((each for each in model.modules() if stack in each.children()), None)
         head, config = getattr(owner, "lm_head", None), stack.config
         # Inside a model of another kind, the stack's own embedding may never have been trained.
-        is_tied = head is None and getattr(model, "base_model", None) is stack and config.tie_word_embeddings
+        is_base = getattr(model, "base_model", None) is stack
+        is_tied = head is None and is_base and getattr(config, "tie_word_embeddings", False)
         ends = Ends(tables, None, tables[0] if is_tied else parts.projection(head, nn.Linear, transposed=False))
         blocks, bos = Stack(description), getattr(config, "bos_token_id", None)
         writer = LanguageModel(blocks, ends, None)

@@ -43,9 +43,12 @@ def _parser() -> argparse.ArgumentParser:
 def _read_text(name: str) -> str:
     try:
         with Path(name).expanduser().open(encoding="utf-8-sig") as file:
-            return file.read(MAX_CHARACTERS + 1)
+            text = file.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8: {error}\n  fix: save it as UTF-8") from None
+    if not text.strip():
+        raise ValueError(f"{name} holds no text to calibrate on")
+    return text
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -108,7 +108,8 @@ def gptq(weights, x, zero, scale):
     """As its paper has it, by the inverse Hessian, with the op's order and damping."""
     hessian = x.double().t() @ x.double()
     diagonal, order = hessian.diag().sort(descending=True, stable=True)
-    damping = (0.08 + 0.4 * x.shape[1] / len(x)) * diagonal + 0.01 * diagonal[len(order) // 2]
+    share = 0.08 + 0.4 * x.shape[1] / len(x)
+    damping = share * diagonal + max(0.01, 8 * (1 + share) / len(x)) * diagonal[len(order) // 2]
     factor = torch.linalg.cholesky((hessian[order][:, order] + damping.diag()).inverse(), upper=True)
     rest, codes = weights.double()[:, order], torch.empty_like(scale)
     for place, column in enumerate(order.tolist()):
@@ -141,6 +142,13 @@ def test_a_wide_matrix_is_calibrated_in_blocks(device):
     for block in (slice(64, 2050), slice(2050, None)):
         ours, theirs = ((x[:, block].double() @ each[:, block].t()).norm() for each in errors)
         assert ours < 0.6 * theirs
+
+
+def test_one_input_does_next_to_no_harm(backend):
+    weights, x = torch.randn(64, 256), torch.randn(1, 256).to(backend.device)
+    found = (encode(backend.op, weights.to(x), hessian=each) for each in (hessian_of(backend.op, x), None))
+    ours, nearest = ((values_of(*each, 256) - weights).norm() for each in found)
+    assert ours < 1.01 * nearest
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf, 1e30])

@@ -139,6 +139,7 @@ def test_the_command_names_what_it_refuses_and_changes_nothing(tmp_path, source,
     assert quantize(source.folder, "--weights=int8", "--out", tmp_path / "done", "--device=cpu") == 0
     (tmp_path / "utf16").write_text(PROSE, encoding="utf-16")
     (tmp_path / "text").write_text(PROSE, encoding="utf-8")
+    (tmp_path / "blank").write_text("\n")
     gpt2, ragged = save(tmp_path / "gpt2", "GPT2"), save(tmp_path / "ragged", "Llama", intermediate_size=72)
     before, out = contents_of(source.folder), tmp_path / "out"
     for words, message in [
@@ -149,6 +150,7 @@ def test_the_command_names_what_it_refuses_and_changes_nothing(tmp_path, source,
         ([gpt2.folder], "cannot hold GPT-2's Conv1D"),
         ([ragged.folder], 'down_proj" has 72'),
         ([source.folder, "--calibration", tmp_path / "utf16"], "is not UTF-8"),
+        ([source.folder, "--calibration", tmp_path / "blank"], "holds no text"),
         ([source.folder, "--calibration", tmp_path / "text", "--weights=int8"], "calibration is for"),
     ]:
         assert quantize("--weights=int4", "--device=cpu", "--out", out, *words) == 1
