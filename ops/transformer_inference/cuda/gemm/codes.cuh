@@ -83,8 +83,8 @@ struct CodeShare {
 
   // From a group's word, what is added to the pairs of integers, and what any pairs are then multiplied by.
   __device__ __forceinline__ static uint32_t zeros_of(uint32_t group, uint32_t zero_point_mask) {
-    if (Codes != Coding::kInt4) return twice(group & zero_point_mask ^ 0x80) + twice(0xc800);
-    return twice(group & zero_point_mask ^ 8) + twice(kIsBfloat16 ? 0xc180 : 0xd800);
+    if (Codes != Coding::kInt4) return twice((group & zero_point_mask) ^ 0x80) + twice(0xc800);
+    return twice((group & zero_point_mask) ^ 8) + twice(kIsBfloat16 ? 0xc180 : 0xd800);
   }
   __device__ __forceinline__ static float scale_of(uint32_t group, uint32_t zero_point_mask) {
     return __uint_as_float(group & ~zero_point_mask) * kUnit;

@@ -1,114 +1,12 @@
 // The end of every GEMM: out = activation(sums + bias) * (the gated partner's sums + bias) + residual.
-//
-// The tensor cores leave a token's sums spread over many warps. They are first staged in shared memory as
-// [tokens][128 rows], in the model's type, so that a warp then reads the residual and writes the output in whole cache
-// lines.
 #pragma once
 
-#include "common/packets.cuh"
-#include "common/warp_gemm.cuh"
-#include "cuda/gemm/problem.cuh"
+#include "cuda/gemm/staged_sums.cuh"
+#include "cuda/gemm/tile_constants.cuh"
 
 namespace opsmith::inference::gemm {
 
 inline constexpr int kRun = 4;  // neighbouring tokens that a thread finishes together
-
-template <int Count, class Body>
-__device__ __forceinline__ void unrolled(Body body) {
-#pragma unroll
-  for (int index = 0; index < Count; ++index) body(index);
-}
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// By a whole warp. From sm_90 on, where shared memory starts is read from a slow special register, which the compiler
-// would do again in every loop.
-__device__ __forceinline__ char* kept_in_register(char* shared) {
-  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
-}
-
-// The XOR spreads the eight tokens of one instruction's results over the banks of shared memory.
-template <class Element>
-__device__ __forceinline__ int staged_index(int token, int row) {
-  return token * kTileRows + (row ^ (sizeof(Element) == 4 ? (token & 6) * 4 : (token & 7) * 8));
-}
-
-// One MMA's results: 16 rows from `row` on, by 8 tokens from `token` on.
-template <class Element>
-__device__ __forceinline__ void stage_sums(char* staged, int token, int row, const float4& sums) {
-  Element* first = reinterpret_cast<Element*>(staged) + token * kTileRows;
-  const int lane = lane_index();
-  unrolled<2>([&](int half) {
-    const float2 pair = half == 0 ? float2{sums.x, sums.y} : float2{sums.z, sums.w};
-    if constexpr (std::is_same_v<Element, float>) {
-      float* to = first + staged_index<float>(lane % 4 * 2, row + 8 * half + lane / 4);
-      to[0] = pair.x;
-      to[kTileRows] = pair.y;
-    } else {
-      uint32_t word = pack<Element>(pair.x, pair.y);
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-      *reinterpret_cast<uint32_t*>(first + staged_index<Element>(lane / 4, row + 8 * half + lane % 4 * 2)) = word;
-    }
-  });
-}
-
-// All that a tile's epilogue needs beside its sums. It is fetched into shared memory before or during the main loop.
-struct alignas(128) TileConstants {
-  float biases[kTileRows];
-  float next_norm_weights[kTileRows];
-  float factors[kMaxTileTokens];  // of each token's sums
-  struct {
-    int first_output;
-    int rows_left;  // in its matrix
-  } panels[2];
-  int row_tile;
-  int first_token;
-  int begin;  // of the tile's tokens that this block finishes; a multiple of kRun
-  int end;
-
-  // By three warps or more. It waits for the kernels before.
-  __device__ __forceinline__ void fetch(const Problem& problem, const TileIndex& tile, int own_begin, int own_end,
-                                        int warp, int warps) {
-    const int index = lane_index() * 4;
-    const Panel panel(problem.job.matrices, tile.row_tile, index / kPanelRows);
-    const Linear& linear = problem.job.matrices.parts[panel.part];
-    const int rows_left = static_cast<int>(linear.rows) - panel.first_row;
-    const Floats from = warp == 1 ? linear.bias : warp == 2 ? problem.next_norm.weight : Floats{};
-    const int row = index % kPanelRows;
-    const Quad values = from ? load_quad<false>(from, panel.first_row + row, rows_left - row) : Quad{};
-    if (warp == 1 || warp == 2) store_quad<true>({warp == 1 ? biases : next_norm_weights}, index, 4, values);
-    if (warp == 0 && row == 0) panels[index / kPanelRows] = {panel.first_output, rows_left};
-    if (warp == 0 && index == 0) {
-      row_tile = tile.row_tile;
-      first_token = tile.first_token;
-      begin = own_begin;
-      end = own_end;
-    }
-    wait_for_earlier_kernels();
-#pragma unroll 1
-    for (int token = own_begin + warp * kWarpSize + lane_index(); token < own_end; token += warps * kWarpSize)
-      factors[token] = factor_of(problem, tile.first_token + token);
-  }
-
- private:
-  __device__ __forceinline__ static float factor_of(const Problem& problem, int token) {
-    if (problem.squares == nullptr) return problem.unscales == nullptr ? 1 : problem.unscales[token];
-    constexpr int kAtOnce = 16;
-    const int count = (problem.shape.k_tiles + 1) / 2;
-    float squares = 0;
-#pragma unroll 1
-    for (int first = 0; first < count; first += kAtOnce) {
-      const float* from = problem.squares + first * problem.shape.tokens + token;
-      float parts[kAtOnce];
-      unrolled<kAtOnce>([&](int at) { parts[at] = first + at < count ? from[at * problem.shape.tokens] : 0; });
-      unrolled<kAtOnce>([&](int at) { squares += parts[at]; });
-    }
-    return problem.job.norm.scale(squares);
-  }
-};
-static_assert(sizeof(TileConstants) == kConstantBytes);
 
 // The blocks of a wave all read their residuals at once, so those are best in the L2 cache by then.
 __device__ __forceinline__ void prefetch_residual(const Projection& job, const TileIndex& tile, int begin, int end,
@@ -119,34 +17,6 @@ __device__ __forceinline__ void prefetch_residual(const Projection& job, const T
 #pragma unroll 1
   for (int token = begin + thread / 4; token < end; token += threads / 4)
     prefetch_to_l2(job.residual + (tile.first_token + token) * outputs + output);
-}
-
-// Split-K's reduction, by `threads` threads: `bytes` of staged sums become the total of each from(split), in order.
-template <class Element, class From>
-__device__ __forceinline__ void add_splits(char* to, int bytes, int splits, int thread, int threads, From from) {
-  using Vector = Packet<Element, 16 / sizeof(Element)>;
-#pragma unroll 1
-  for (int byte = thread * 16; byte < bytes; byte += threads * 16) {
-    uint4 parts[kMaxSplits] = {};
-    unrolled<kMaxSplits>([&](int split) {
-      if (split < 2 || split < splits) parts[split] = *reinterpret_cast<const uint4*>(from(split) + byte);
-    });
-    Vector total;
-    unrolled<4>([&](int word) {
-      float2 sum{};
-      unrolled<kMaxSplits>([&](int split) {
-        const uint32_t bits = reinterpret_bits<Vector>(parts[split]).words[word];
-        const float2 pair = sizeof(Element) == 4 ? float2{__uint_as_float(bits), 0} : unpack<Element>(bits);
-        sum = {sum.x + pair.x, sum.y + pair.y};
-      });
-      if constexpr (sizeof(Element) == 4) {
-        total.words[word] = __float_as_uint(sum.x);
-      } else {
-        total.words[word] = pack<Element>(sum.x, sum.y);
-      }
-    });
-    total.store(reinterpret_cast<Element*>(to + byte));
-  }
 }
 
 // A thread has four rows of a tile. A warp, or half of one if gated, finishes a run of tokens at a time.

@@ -33,7 +33,7 @@ struct Problem {
   Ending ending = Ending::kAny;
   float* unscales = nullptr;       // optional; what each token's sums are multiplied by
   const float* squares = nullptr;  // if the job's own norm is a FusedNorm
-  FusedNorm next_norm;             // optional
+  FusedNorm next_norm{};           // optional
 
   // The model's.
   OPSMITH_INLINE Type staged_type() const {

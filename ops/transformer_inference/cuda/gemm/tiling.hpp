@@ -28,14 +28,14 @@ inline constexpr int kMaxSplits = 8;
 inline constexpr int64_t kMaxPartialFloats = int64_t{1} << 22;
 
 struct Shape {
-  int tokens;
-  int row_tiles;
-  int k_tiles;
-  int weight_bits;
-  int input_parts;  // 2 if each input is a leading part and a remainder
+  int tokens = 0;
+  int row_tiles = 0;
+  int k_tiles = 0;
+  int weight_bits = 16;
+  int input_parts = 1;  // 2 if each input is a leading part and a remainder
   // Whether the weights become float16 numbers and a scale for each row and k-tile, which multiplies that k-tile's
   // sums. Otherwise both operands have the model's type.
-  bool is_scaled;
+  bool is_scaled = false;
 
   OPSMITH_INLINE bool coded() const { return weight_bits < 16; }
   OPSMITH_INLINE int weight_panel_bytes() const { return kPanelBytes / 16 * weight_bits; }

@@ -53,7 +53,7 @@ __device__ __forceinline__ void decode_half(WeightFragment& weights, const char*
 template <class Operand>
 __device__ __forceinline__ uint32_t ready_int4_word(uint32_t group, uint32_t zero_point_mask) {
   using Share = CodeShare<Coding::kInt4, Operand>;
-  return pack<Operand>(0, Share::scale_of(group, zero_point_mask)) | Share::zeros_of(group, zero_point_mask) & 0xffff;
+  return pack<Operand>(0, Share::scale_of(group, zero_point_mask)) | (Share::zeros_of(group, zero_point_mask) & 0xffff);
 }
 
 template <class Operand>

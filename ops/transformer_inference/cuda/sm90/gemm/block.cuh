@@ -13,14 +13,14 @@ struct Block {
   const Problem& problem;
   const Tiling& tiling;
   char* ring;
-  int rank = blockIdx.x;                 // a row of the grid is a cluster
-  int side = rank & tiling.sharers - 1;  // among those that share inputs
-  int split = rank >> tiling.sharers - 1;
+  int rank = blockIdx.x;                   // a row of the grid is a cluster
+  int side = rank & (tiling.sharers - 1);  // among those that share inputs
+  int split = rank >> (tiling.sharers - 1);
   KRange k_tiles{problem.shape, tiling, split};
 
   __device__ __forceinline__ TileIndex tile(int unit) const {
     const Shape& shape = problem.shape;
-    TileIndex index(unit, shape.row_tiles + tiling.sharers - 1 >> tiling.sharers - 1, shape.tokens, tiling);
+    TileIndex index(unit, (shape.row_tiles + tiling.sharers - 1) >> (tiling.sharers - 1), shape.tokens, tiling);
     index.row_tile = index.row_tile * tiling.sharers + side;
     return index;
   }

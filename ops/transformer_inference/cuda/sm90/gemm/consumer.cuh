@@ -43,7 +43,7 @@ class GroupQueue {
       do {
         GroupWords words;
         unrolled<4>([&](int at) {
-          words.at[at / 2][at % 2] = __shfl_sync(kAllLanes, held[at / 2], half + at % 2 >> shift_, 4);
+          words.at[at / 2][at % 2] = __shfl_sync(kAllLanes, held[at / 2], (half + at % 2) >> shift_, 4);
         });
         body(words);
         half += 2;

@@ -155,7 +155,8 @@ Clusters query_clusters(const Launcher& launcher) {
         "configuring a kernel");
   Clusters clusters{0, launcher.gpu.multiprocessors};
   for (unsigned size = 2; size <= kMaxCluster; ++size) {
-    cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeClusterDimension;
     attribute.val.clusterDim = {size, 1, 1};
     const cudaLaunchConfig_t config{size, kThreads, kSharedBytes, nullptr, &attribute, 1};
     if (cudaOccupancyMaxActiveClusters(&clusters[size], gemm<Method::kFloats>, &config) == cudaSuccess) continue;

@@ -56,7 +56,7 @@ __device__ __forceinline__ void produce(const Block& block, const Maps& maps) {
         if (tiling.sharers == 1)
           return load_box(to, maps.inputs[part], column, tile.first_token, barriers.full[stage], input_policy);
         multicast_box(to, maps.inputs[part], column, tile.first_token + own_token, barriers.full[stage],
-                      3 << block.rank - block.side);
+                      3 << (block.rank - block.side));
       });
       column += kTileColumns;
     };
