@@ -1,6 +1,7 @@
 #include "cuda/projection.cuh"
 
 #include <algorithm>
+#include <optional>
 
 #include "backend.hpp"
 #include "cuda/gemm/gemm.cuh"
@@ -10,80 +11,69 @@
 namespace opsmith::inference {
 namespace {
 
-// A matrix of up to this many weights fits the registers of a large GPU, all at once.
-constexpr int64_t kMaxPreloadedWeights = 5'000'000;
-constexpr int64_t kMaxPreloadedTokens = 16;
-
-// Beyond these the GEMM is faster than a GEMV in float32 arithmetic, and than one on tensor cores. Hopper's takes over
-// sooner if it has nothing to decode.
-constexpr int64_t kMaxSimtTokens = 8;
-constexpr int64_t kMaxGemvTokens = 32;
+// Hopper's GEMM is faster than the GEMV beyond this.
 constexpr int64_t kMaxHopperGemvTokens = 16;
 
-constexpr int64_t kMaxGateTokens = 128;
-
 bool wants_gemm(const Launcher& launcher, const Linear& linear, int64_t tokens, bool may_round_inputs) {
-  if (linear.column_major || !has_tensor_cores_for(launcher, linear)) return tokens > kMaxSimtTokens;
-  if (tokens > kMaxGemvTokens) return true;
-  return tokens > kMaxHopperGemvTokens && may_round_inputs && !linear.coded() && gemm::sm90::is_available(launcher);
+  if (tokens > gemv::max_tokens(launcher, linear, may_round_inputs)) return true;
+  return tokens > kMaxHopperGemvTokens && gemm::sm90::is_available(launcher);
 }
 
 bool takes_gemm(const Launcher& launcher, const Projection& job) {
-  return suits_gemm(job) && (job.x.type != Type::kFloat32 ||
-                             wants_gemm(launcher, job.matrices.parts[0], job.tokens, job.may_round_inputs));
+  return suits_gemm(job) && wants_gemm(launcher, job.matrices.parts[0], job.tokens, job.may_round_inputs);
 }
 
-void launch_part(const Launcher& launcher, const Product& job) {
-  if (job.linear.column_major) return launch_column_major_gemv(launcher, job);
-  (suits_preloaded_gemv(launcher, job) ? launch_preloaded_gemv : launch_simt_gemv)(launcher, job);
+// The same job for at most `count` tokens from `first` on.
+Projection for_tokens(Projection job, int64_t first, int64_t count) {
+  job.tokens = std::min(job.tokens - first, count);
+  job.x = job.x + first * job.matrices.columns();
+  job.out = job.out + first * job.matrices.outputs();
+  if (job.residual != nullptr) job.residual += first * job.matrices.outputs();
+  return job;
 }
 
-void launch_gemv(const Launcher& launcher, const Projection& job, float* room) {
-  const Product first = job.part(0);
-  const bool is_small = job.matrices.count == 1 && first.linear.rows * first.linear.columns <= kMaxPreloadedWeights &&
-                        job.tokens <= kMaxPreloadedTokens;
-  if (!(is_small && suits_preloaded_gemv(launcher, first)) && suits_streamed_gemv(launcher, job))
-    return launch_streamed_gemv(launcher, job, room);
-  if (!job.matrices.gated || job.out.type == Type::kFloat32) {
-    for (int index = 0; index < job.matrices.count; ++index) launch_part(launcher, job.part(index));
-    return;
-  }
-  // The gate's float32 outputs do not fit `out`, so they wait in `room`.
-  for (int64_t token = 0; token < job.tokens; token += kMaxGateTokens) {
-    Product gate = first.for_tokens(token, kMaxGateTokens);
-    Product up = job.part(1).for_tokens(token, kMaxGateTokens);
-    gate.out = {room};
-    up.factor = room;
-    launch_part(launcher, gate);
-    launch_part(launcher, up);
-  }
+int64_t gemv_tokens(const Launcher& launcher, const Projection& job, bool has_room) {
+  if (!gemv::is_fast_for(job)) return job.tokens;
+  return has_room ? gemv::max_tokens(launcher, job.matrices.parts[0], job.may_round_inputs) : gemv::kMaxUnroundedTokens;
+}
+
+// Of a job that is one GEMV.
+std::optional<gemv::Plan> plan_of(const Launcher& launcher, const Projection* job, bool has_room, Type model_type) {
+  if (job == nullptr || (has_room && takes_gemm(launcher, *job)) || job->tokens > gemv_tokens(launcher, *job, has_room))
+    return {};
+  return gemv::plan(launcher, *job, has_room, model_type);
 }
 
 }  // namespace
 
 void launch_projection(const Launcher& launcher, const Projection& job, float* room, const Surroundings& surroundings) {
+  const bool has_room = room != nullptr;
   const auto if_gemm = [&](const Projection* each) {
     return each != nullptr && takes_gemm(launcher, *each) ? each : nullptr;
   };
-  if (room != nullptr && takes_gemm(launcher, job)) {
+  if (has_room && takes_gemm(launcher, job)) {
     return launch_gemm(launcher, job, room,
                        {surroundings.model_type, if_gemm(surroundings.before), if_gemm(surroundings.after)});
   }
-  require(job.x.type == Type::kFloat32, "this matrix takes only float32 inputs");
-  launch_gemv(launcher, job, room);
+  const auto plan = [&](const Projection* each) { return plan_of(launcher, each, has_room, surroundings.model_type); };
+  if (const auto whole = plan(&job))
+    return gemv::launch(launcher, *whole, room, plan(surroundings.before), plan(surroundings.after));
+  const int64_t count = gemv_tokens(launcher, job, has_room);
+  for (int64_t first = 0; first < job.tokens; first += count) {
+    const Projection slice = for_tokens(job, first, count);
+    gemv::launch(launcher, gemv::plan(launcher, slice, has_room, surroundings.model_type), room, {}, {});
+  }
 }
 
 int64_t projection_workspace(const Matrices& matrices, int64_t tokens) {
-  const int64_t for_gemv = streamed_gemv_floats(tokens, matrices.columns());
-  if (tokens <= kMaxSimtTokens) return for_gemv;
-  const int64_t for_gate = matrices.gated ? kMaxGateTokens * matrices.outputs() : 0;
-  return std::max({for_gemv, for_gate, gemm_workspace(matrices, tokens)});
+  const bool is_always_gemv = tokens <= gemv::max_lines(true) / 2;
+  return std::max(gemv::workspace(matrices, tokens), is_always_gemv ? 0 : gemm_workspace(matrices, tokens));
 }
 
 Type narrow_type(const Launcher& launcher, const Linear& linear, int64_t tokens, Type model_type) {
-  const bool is_narrow = is_as_precise(linear, model_type) && wants_gemm(launcher, linear, tokens, true) &&
-                         suits_gemm(Matrices::only(linear));
-  return is_narrow ? model_type : Type::kFloat32;
+  if (tokens <= gemv::kMaxUnroundedTokens || !is_as_precise(linear, model_type)) return Type::kFloat32;
+  const bool is_gemm = wants_gemm(launcher, linear, tokens, true) && suits_gemm(Matrices::only(linear));
+  return is_gemm || gemv::takes_inputs(launcher, linear, model_type) ? model_type : Type::kFloat32;
 }
 
 int64_t backend_workspace(const Matrices& matrices, int64_t tokens) { return projection_workspace(matrices, tokens); }

@@ -39,20 +39,11 @@ class MomentSums {
     }
   }
 
-  // Leaves the sums of `lanes` neighbouring lanes in `part`.
-  __device__ __forceinline__ void share(float2& part, int lanes) const {
-    const float2 sums{reduce_lanes(sums_.x, Sum{}, 1, lanes), reduce_lanes(sums_.y, Sum{}, 1, lanes)};
-    if (threadIdx.x % lanes == 0) part = sums;
-  }
-
-  // Call it after a barrier that follows every `share`.
-  template <int Parts>
-  __device__ __forceinline__ Moments join(const float2 (&parts)[Parts], const Norm& norm) const {
-    float2 sums{};
-#pragma unroll
-    for (const float2& part : parts) sums = {sums.x + part.x, sums.y + part.y};
-    const float offset = norm.centres() ? norm.mean_of(sums.x) : 0.0F;
-    const float squares = sums.y - offset * sums.x;
+  // Of the row that a warp's lanes have taken in between them.
+  __device__ __forceinline__ Moments of_warp(const Norm& norm) const {
+    const float sum = reduce_lanes(sums_.x, Sum{});
+    const float offset = norm.centres() ? norm.mean_of(sum) : 0.0F;
+    const float squares = reduce_lanes(sums_.y, Sum{}) - offset * sum;
     return {pivot_ + offset, norm.scale(squares < 0.0F ? 0.0F : squares)};
   }
 
@@ -60,28 +51,5 @@ class MomentSums {
   float pivot_ = 0;
   float2 sums_{};
 };
-
-// The moments of `Tokens` rows of x, found by a whole block of `Warps` warps. Rows past the last repeat it.
-template <int Warps, bool Aligned, int Tokens>
-__device__ __forceinline__ void find_moments(const Product& job, int64_t first_token, Moments (&moments)[Tokens]) {
-  __shared__ __align__(16) float2 parts[Tokens][Warps];
-  const int width = static_cast<int>(job.norm.width);
-  const auto row_of = [&](int token) { return job.x + min(first_token + token, job.tokens - 1) * width; };
-  MomentSums sums[Tokens];
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token)
-    sums[token] = job.norm.centres() ? MomentSums(row_of(token), width) : MomentSums();
-  for (int column = threadIdx.x * 4; column < width; column += 4 * Warps * kWarpSize) {
-    const int valid = Aligned ? 4 : width - column;
-#pragma unroll
-    for (int token = 0; token < Tokens; ++token)
-      sums[token].add(load_quad<Aligned>(row_of(token) + column, valid), valid);
-  }
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) sums[token].share(parts[token][threadIdx.x / kWarpSize], kWarpSize);
-  __syncthreads();
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) moments[token] = sums[token].join(parts[token], job.norm);
-}
 
 }  // namespace opsmith::inference

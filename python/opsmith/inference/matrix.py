@@ -58,7 +58,11 @@ class Matrix:
 
     def multiply(self, op: Any, x: Tensor, out: Tensor) -> None:
         x = x if self._order is None else x.index_select(-1, self._order)
-        op.multiply(x.float().contiguous(), self._product, out)
+        x = x.float().contiguous()
+        if x.is_cuda and (tokens := x.numel() // self.columns) > 4:  # what a GPU takes at once without a workspace
+            op.gemm(x, self._product, out, x.new_empty(op.gemm_workspace_size(self._product, tokens)))
+        else:
+            op.multiply(x, self._product, out)
 
 
 def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:

@@ -25,5 +25,5 @@ def test_prompts_then_batches(backend, name, persistent):
     served = Served(model, cache_type=model.dtype)
     served.check({0: 140, 1: 5, 2: 9}, row_count=3)
     served.check({0: 1, 1: 2} | dict.fromkeys(range(3, 20), 1))
-    for batch in (1, 3, 20):
+    for batch in (1, 3, 7, 12, 20):
         served.check(dict.fromkeys(range(batch), 1))

@@ -1,37 +1,62 @@
-// A GEMV's epilogue: bias, activation, factor and residual, for the one output element that a thread owns.
+// The GEMV's epilogue: activation, gate and residual, for four neighbouring outputs of a token.
 #pragma once
 
+#include "common/mma.cuh"
+#include "common/packets.cuh"
 #include "jobs.hpp"
 
-namespace opsmith::inference {
+namespace opsmith::inference::gemv {
 
-// Each value is fetched as early as it may be, so that its latency is hidden.
-class GemvEpilogue {
- public:
-  // Reads constants only. A row at or past the matrix's end means that the thread owns nothing.
-  __device__ __forceinline__ GemvEpilogue(const Product& job, int64_t row)
-      : row_(row), bias_(row < job.linear.rows && job.linear.bias ? job.linear.bias.get(row) : 0.0F) {}
+struct Epilogue {
+  Floats out;  // [tokens, count]
+  const float* residual = nullptr;
+  int count = 0;
+  Activation activation = Activation::kIdentity;
+  bool gated = false;
+  bool vectorised = false;  // whether any four from a multiple of four on can be moved as one vector
 
-  __device__ __forceinline__ void select_token(const Product& job, int64_t token) {
-    index_ = row_ < job.linear.rows && token < job.tokens ? token * job.out_stride + row_ : -1;
-    residual_ = 0;
-    // A plain load would be moved down to its use.
-    if (owned() && job.residual != nullptr)
-      asm volatile("ld.global.f32 %0, [%1];" : "=f"(residual_) : "l"(job.residual + index_) : "memory");
+  // Starts to load the residual where that is one vector. Zeros otherwise, or unless `valid`.
+  __device__ __forceinline__ Quad fetch_residual(int64_t index, bool valid) const {
+    return load_quad_if(valid && vectorised && residual != nullptr, residual + index);
   }
 
-  __device__ __forceinline__ bool owned() const { return index_ >= 0; }
-
-  __device__ __forceinline__ void store(const Product& job, float sum) const {
-    const float factor = job.factor == nullptr ? 1.0F : job.factor[index_];
-    job.out.set(index_, activate(job.activation, sum + bias_) * factor + residual_);
+  // `sums` have their biases. The second counts only beside a gate. `added` is from fetch_residual.
+  __device__ __forceinline__ Quad apply(const Quad (&sums)[2], const Quad& added) const {
+    Quad values = sums[0];
+    if (activation == Activation::kSilu) {
+#pragma unroll
+      for (float& value : values.at) value = activate(Activation::kSilu, value);
+    } else if (activation == Activation::kGeluTanh) {
+#pragma unroll
+      for (float& value : values.at) value = activate(Activation::kGeluTanh, value);
+    } else if (activation != Activation::kIdentity) {
+#pragma unroll 1
+      for (int turn = 0; turn < 4; ++turn)
+        values = {values.at[1], values.at[2], values.at[3], activate(activation, values.at[0])};
+    }
+    if (gated) values.multiply(sums[1]);
+    values.add(added);
+    return values;
   }
 
- private:
-  int64_t row_;
-  int64_t index_ = -1;
-  float bias_;
-  float residual_ = 0;
+  __device__ __forceinline__ void store_vector(int64_t index, const Quad& values) const {
+    if (out.type == Type::kFloat32) return store_quad<true>({out.data}, index, 4, values);
+    const auto rounded = [&]<class Element>(Element) {
+      return uint2{pack<Element>(values.at[0], values.at[1]), pack<Element>(values.at[2], values.at[3])};
+    };
+    *reinterpret_cast<uint2*>(out.as<Float16>() + index) =
+        out.type == Type::kFloat16 ? rounded(Float16{}) : rounded(Bfloat16{});
+  }
+
+  // The first `valid` of what `apply` gave.
+  __device__ __forceinline__ void store(int64_t index, int valid, Quad values) const {
+    if (vectorised) return store_vector(index, values);
+#pragma unroll 1
+    for (const int64_t end = index + min(valid, 4); index < end; ++index) {
+      out.set(index, values.at[0] + (residual == nullptr ? 0.0F : residual[index]));
+      values = {values.at[1], values.at[2], values.at[3]};
+    }
+  }
 };
 
-}  // namespace opsmith::inference
+}  // namespace opsmith::inference::gemv

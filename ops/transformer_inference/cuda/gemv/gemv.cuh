@@ -1,26 +1,46 @@
-// The GEMV kernels: products of a few tokens, whose time is that of reading the weights once.
+// The GEMV: projections of a few tokens, whose time is that of reading the weights once.
 #pragma once
 
+#include <optional>
+
 #include "common/launch.cuh"
+#include "cuda/gemv/tiling.hpp"
 #include "jobs.hpp"
 
-namespace opsmith::inference {
+namespace opsmith::inference::gemv {
 
-inline bool has_tensor_cores_for(const Launcher& launcher, const Linear& linear) {
-  return linear.coded() || linear.weight.type == Type::kFloat16 ||
-         (linear.weight.type == Type::kBfloat16 && launcher.gpu.architecture >= 80);
-}
+// Up to here, an input's two parts fit the MMA's one tile, so rounding it would save nothing.
+inline constexpr int64_t kMaxUnroundedTokens = kTileLines / 2;
 
-// Whether each of these can do the job. launch_simt_gemv can do any with row-major weights, and
-// launch_column_major_gemv any other.
-bool suits_preloaded_gemv(const Launcher& launcher, const Product& job);
-bool suits_streamed_gemv(const Launcher& launcher, const Projection& job);
-void launch_preloaded_gemv(const Launcher& launcher, const Product& job);
-void launch_simt_gemv(const Launcher& launcher, const Product& job);
-void launch_column_major_gemv(const Launcher& launcher, const Product& job);
+// Where the 16-bit inputs come from.
+enum class Source { kBlocks, kPrologueKernel, kJob };
 
-// A job with a norm needs a `room` of streamed_gemv_floats.
-void launch_streamed_gemv(Launcher launcher, Projection job, float* room);
-int64_t streamed_gemv_floats(int64_t tokens, int64_t columns);
+struct Plan {
+  const Projection* job = nullptr;
+  bool uses_fallback = true;
+  Source source = Source::kBlocks;
+  Type operand = Type::kFloat16;
+  int input_parts = 2;
+  Shape shape{};
+  Tiling tiling{};
+};
 
-}  // namespace opsmith::inference
+// Whether the matrix's inputs may be given as this 16-bit type.
+bool takes_inputs(const Launcher& launcher, const Linear& linear, Type type);
+
+// Whether the sizes and addresses allow 16-byte copies. If not, a slow kernel runs, for any number of tokens.
+bool is_fast_for(const Projection& job);
+
+// The most that one launch takes, given a workspace. Without, it takes kMaxUnroundedTokens.
+int64_t max_tokens(const Launcher& launcher, const Linear& linear, bool may_round_inputs);
+
+Plan plan(const Launcher& launcher, const Projection& job, bool has_room, Type model_type);
+
+// In floats, for any GPU.
+int64_t workspace(const Matrices& matrices, int64_t tokens);
+
+// `before` and `after` are the GEMVs around this one, which have the same `room`.
+void launch(Launcher launcher, const Plan& plan, float* room, const std::optional<Plan>& before,
+            const std::optional<Plan>& after);
+
+}  // namespace opsmith::inference::gemv
