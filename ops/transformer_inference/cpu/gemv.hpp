@@ -27,9 +27,11 @@ struct Tile : TileRows {
   float* sums;  // [tokens, kTileRows]
 };
 
+// How many bytes ahead each stream is asked for, into the L2 cache.
+inline constexpr int64_t kAhead = 1024;
+
 template <int64_t Bytes>
 OPSMITH_INLINE void fetch_ahead(const TileRows& tile, int64_t offset) {
-  constexpr int64_t kAhead = 1024;
   for (const uint8_t* row : tile.weights) prefetch_all(row + offset + kAhead, Bytes);
 }
 
@@ -136,6 +138,10 @@ OPSMITH_INLINE void for_each_tile(const Product& job, const RowSlice& slice, Mul
   const int64_t row_bytes = linear.row_bytes();
   const int64_t groups = linear.coded() ? linear.groups() : 0;
   const int64_t spacing = ceil_div<int64_t>(slice.end - slice.begin, kTileRows);
+  for (int64_t offset = 0; slice.index == 0 && offset < kAhead; offset += kCacheLine) {
+    for (int r = 0; r < kTileRows; ++r)
+      prefetch(linear.weight.as<uint8_t>() + (slice.begin + r * spacing) * row_bytes + offset);
+  }
   const int64_t last = spacing * (slice.index + 1) / slice.count;
   for (int64_t done = spacing * slice.index / slice.count; done < last; done += kStripTiles) {
     for (int64_t token = 0; token < job.tokens; token += kStripTokens) {

@@ -136,6 +136,12 @@ OPSMITH_INLINE Vector add_step(Vector sums, const uint8_t* weights, Vector scale
   return multiply_add(native::to_float(products), times(scales, load(inputs + Step::kVectors * kLanes)), sums);
 }
 
+// A line takes many instructions here, so few loads are in flight, and even the L2 cache's latency would show.
+OPSMITH_INLINE void fetch_lines(const TileRows& rows, int64_t offset) {
+  fetch_ahead<kCacheLine>(rows, offset);
+  for (const uint8_t* row : rows.weights) prefetch<1>(row + offset + kAhead / 4);
+}
+
 // One token's sums for a tile's rows. A step touches Groups groups.
 template <class Dots, Coding Codes, int Groups>
 void multiply_steps(const Linear& linear, const TileRows& rows, const float* token, float* out) {
@@ -150,7 +156,7 @@ void multiply_steps(const Linear& linear, const TileRows& rows, const float* tok
 
   const float* x = inputs.steps;
   for (int64_t step = 0; step < whole_steps; ++step, x += Step::kWords) {
-    if (step * Step::kBytes % kCacheLine == 0) fetch_ahead<1>(rows, step * Step::kBytes);
+    if (step * Step::kBytes % kCacheLine == 0) fetch_lines(rows, step * Step::kBytes);
     const int64_t group = step * Step::kColumns >> group_shift;
     OPSMITH_UNROLL_TILE
     for (int r = 0; r < kTileRows; ++r) {
@@ -165,7 +171,7 @@ void multiply_steps(const Linear& linear, const TileRows& rows, const float* tok
   for (int64_t extra = 1, count = word_at(extras); extra <= count; ++extra, x += Step::kWords) {
     const int64_t step = word_at(extras + 4 * extra);
     const int64_t group = step * Step::kColumns >> group_shift;
-    if (step == whole_steps) fetch_ahead<1>(rows, step * Step::kBytes);
+    if (step == whole_steps) fetch_lines(rows, step * Step::kBytes);
     OPSMITH_UNROLL_TILE
     for (int r = 0; r < kTileRows; ++r) {
       uint8_t spare[Step::kBytes];
