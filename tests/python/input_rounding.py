@@ -9,6 +9,8 @@ import instruction_sets
 import torch
 from torch.nn import functional
 
+OUTLIER_RATIOS = {"int8": 12, "int4": 16}
+
 
 def is_in_force(device):
     """For an op that is loaded now."""
@@ -26,8 +28,8 @@ def _to_int8(blocks):
     return (blocks * inverse.where(largest > 0, 0)).round() * (largest / 127)
 
 
-def rounded(x, group=128):
-    """In float64. `group` is the weights' group size."""
+def rounded(x, format, group=128):
+    """In float64. The weights have this format and group size."""
     size = min(group, 64)
 
     def in_blocks(values):
@@ -36,14 +38,14 @@ def rounded(x, group=128):
     blocks = in_blocks(x.float().double())
     first = _to_int8(blocks)
     means = blocks.abs().sum(-1, keepdim=True) / in_blocks(torch.ones(x.shape[-1])).sum(-1, keepdim=True)
-    has_outlier = blocks.abs().amax(-1, keepdim=True) > 16 * means
+    has_outlier = blocks.abs().amax(-1, keepdim=True) > OUTLIER_RATIOS[format[:4]] * means
     return (first + has_outlier * _to_int8((blocks - first).float().double())).flatten(-2)[..., : x.shape[-1]]
 
 
 @contextlib.contextmanager
-def applied_to(modules, group=128):
+def applied_to(modules, format):
     """Makes torch's modules round their inputs too."""
-    hooks = [each.register_forward_pre_hook(lambda _, args: rounded(args[0], group).to(args[0])) for each in modules]
+    hooks = [each.register_forward_pre_hook(lambda _, args: rounded(args[0], format).to(args[0])) for each in modules]
     try:
         yield
     finally:

@@ -13,9 +13,9 @@ namespace opsmith::OPSMITH_ISA {
 
 using inference::kMaxBlockColumns;
 
-// An outlier is more than this many times its block's mean magnitude. Normal noise has none, and one block in 20 of
-// SmolLM2's has one. Without refining, GPT-2's perplexity rises by 3%.
-inline constexpr float kOutlierRatio = 16;
+// An outlier is more than this many times its block's mean magnitude. Normal noise has none. Finer weights get finer
+// inputs. With no refining, GPT-2's head alone would add 3% to its perplexity.
+OPSMITH_INLINE float outlier_ratio(Coding coding) { return coding == Coding::kInt8 ? 12 : 16; }
 
 // Its values are codes * scale. They add up to code_sum * scale.
 struct InputBlock {
@@ -70,7 +70,7 @@ struct RefinedBlock {
 };
 
 template <int Columns>
-OPSMITH_OUT_OF_LINE RefinedBlock quantize_columns(const float* x, int64_t count, uint8_t* codes,
+OPSMITH_OUT_OF_LINE RefinedBlock quantize_columns(const float* x, int64_t count, float ratio, uint8_t* codes,
                                                   uint8_t* refinement_codes) {
   uint8_t spare[Columns * sizeof(float)];
   const uint8_t* bytes =
@@ -81,16 +81,17 @@ OPSMITH_OUT_OF_LINE RefinedBlock quantize_columns(const float* x, int64_t count,
     values[index] = native::as_floats(native::load_words(bytes + index * sizeof(Vector)));
   const Magnitudes sizes = magnitudes_of(values);
   RefinedBlock block{round_block(values, sizes.largest, codes), {}};
-  if (sizes.largest * (static_cast<float>(smaller(count, Columns)) / kOutlierRatio) > sizes.total)
+  if (sizes.largest * static_cast<float>(smaller(count, Columns)) > ratio * sizes.total)
     block.refinement = round_block(values, magnitudes_of(values).largest, refinement_codes);
   return block;
 }
 
 // Zeros stand in for the block's columns from `count` on.
-OPSMITH_INLINE RefinedBlock quantize_block(const float* x, int64_t count, int64_t columns, uint8_t* codes,
+OPSMITH_INLINE RefinedBlock quantize_block(const Linear& linear, const float* x, int64_t count, uint8_t* codes,
                                            uint8_t* refinement_codes) {
-  return columns == kRun ? quantize_columns<kRun>(x, count, codes, refinement_codes)
-                         : quantize_columns<kMaxBlockColumns>(x, count, codes, refinement_codes);
+  const auto quantize =
+      inference::block_columns_of(linear) == kRun ? quantize_columns<kRun> : quantize_columns<kMaxBlockColumns>;
+  return quantize(x, count, outlier_ratio(linear.coding), codes, refinement_codes);
 }
 
 // A group's word holds its scale and zero point. These take a vector of such words apart.

@@ -73,7 +73,7 @@ void pack_integer_inputs(const Linear& linear, const float* x, const PackedInput
     for (int64_t token = 0; token < tokens; ++token) {
       const auto line = [&](int level) { return reinterpret_cast<uint8_t*>(codes[level] + token * kLineWords); };
       const RefinedBlock quantized =
-          quantize_block(x + token * inputs.columns + column, columns - column, block_columns, line(0), line(1));
+          quantize_block(linear, x + token * inputs.columns + column, columns - column, line(0), line(1));
       scales[0][token] = quantized.first.scale;
       scales[1][token] = quantized.refinement.scale;
       if (quantized.refinement.scale != 0) refined |= 1U << block;

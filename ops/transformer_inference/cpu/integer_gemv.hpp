@@ -90,8 +90,7 @@ void quantize_token(const Linear& linear, const float* x, float* memory) {
     float run_scales[2][kGroupColumns / kRun] = {};
     const int64_t count = smaller(kGroupColumns, columns - first);
     for (int64_t at = 0; at < count; at += block_columns) {
-      const auto [block, refinement] =
-          quantize_block(x + first + at, count - at, block_columns, codes[0] + at, codes[1] + at);
+      const auto [block, refinement] = quantize_block(linear, x + first + at, count - at, codes[0] + at, codes[1] + at);
       inputs.group_sums[(first + at) >> linear.group_shift] +=
           block.code_sum * block.scale + refinement.code_sum * refinement.scale;
       for (int64_t run = at / kRun; run < (at + block_columns) / kRun; ++run) {
@@ -139,7 +138,7 @@ OPSMITH_INLINE Vector add_step(Vector sums, const uint8_t* weights, Vector scale
 // A line takes many instructions here, so few loads are in flight, and even the L2 cache's latency would show.
 OPSMITH_INLINE void fetch_lines(const TileRows& rows, int64_t offset) {
   fetch_ahead<kCacheLine>(rows, offset);
-  for (const uint8_t* row : rows.weights) prefetch<1>(row + offset + kAhead / 4);
+  for (const uint8_t* row : rows.weights) prefetch<1>(row + offset + kAhead / 2);
 }
 
 // One token's sums for a tile's rows. A step touches Groups groups.

@@ -31,7 +31,7 @@ int64_t cut_at(int64_t index, int64_t parts, int64_t count, int64_t unit) {
 
 // How a GEMV's rows are shared out. A slice takes a few microseconds to read.
 struct RowShares {
-  static constexpr int64_t kSliceBytes = 16384;
+  static constexpr int64_t kSliceBytes = 65536;
   static constexpr int64_t kMaxSlices = 32;
 
   RowShares(const Context& context, const Projection& job, int64_t row_count)

@@ -12,7 +12,10 @@ from .quantized import matrices_of, quantize_pair, small_model
 def test_logits_are_as_far_from_the_decoded_models_as_the_rounding_explains(family, format):
     pair, ids = quantize_pair(small_model("cpu", family), format), tokens(1, 40, "cpu")
     exact = pair.stock(ids).logits
-    with input_rounding.applied_to([*matrices_of(pair.stock), pair.stock.lm_head]):
+    with (
+        input_rounding.applied_to(matrices_of(pair.stock), format),
+        input_rounding.applied_to([pair.stock.lm_head], "int8"),
+    ):
         rounded = pair.stock(ids).logits
     found = decode(pair.fast, ids, prefill=30)
     assert (found - exact).abs().max() <= input_rounding.allowance(exact, rounded)

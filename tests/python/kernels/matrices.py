@@ -59,13 +59,14 @@ class Matrix:
     handle: object
     weight: torch.Tensor
     bias: torch.Tensor | None
-    # Where the CPU's integer kernels multiply: the size of a group, and the range of each weight's codes.
+    # Where the CPU's integer kernels multiply: the format, its group size, and the range of each weight's codes.
+    format: str = ""
     group: int = 0
     ranges: torch.Tensor | None = None
     rounds: ClassVar[bool] = False  # whether a call rounds its inputs as those kernels do
 
     def inputs(self, x):
-        return input_rounding.rounded(x, self.group) if self.group else x
+        return input_rounding.rounded(x, self.format, self.group) if self.group else x
 
     def __call__(self, x):
         x = self.inputs(x) if self.rounds else x
@@ -85,7 +86,7 @@ def coded_matrix(backend, name, codes, scales, bias=None, offset=0):
     weight = (values[codes] - zeros) * scales
     handle = backend.op.quantized_matrix(name.partition("/")[0], packed, shifted(words, offset), columns, bias)
     if name.startswith("int") and input_rounding.is_in_force(backend.device):
-        return Matrix(handle, weight, bias, group, scales.abs() * len(values))
+        return Matrix(handle, weight, bias, name, group, scales.abs() * len(values))
     return Matrix(handle, weight, bias)
 
 

@@ -28,7 +28,7 @@ def test_no_input_is_off_by_more_than_the_docs_say(backend, name, tokens):
     x = torch.randn(tokens, 384) * with_outliers(tokens, 384)
     errors, sizes = (each.abs().unflatten(1, (-1, size)) for each in (multiply(backend, x, identity) - x, x))
     largest = sizes.amax(-1)
-    bounds = torch.where(largest > 16 * sizes.mean(-1), largest / 254**2, largest / 254)
+    bounds = torch.where(largest > (12 if name == "int8" else 16) * sizes.mean(-1), largest / 254**2, largest / 254)
     float32_error = 2**-21 * 128 * sizes.sum((1, 2))[:, None]
     assert (errors.amax(-1) <= bounds + float32_error).all()
     assert (errors.amax(-1) > bounds / 2).any() == input_rounding.is_in_force("cpu")
