@@ -29,10 +29,10 @@ int64_t cut_at(int64_t index, int64_t parts, int64_t count, int64_t unit) {
   return std::min(ceil_div(count, unit) * index / parts * unit, count);
 }
 
-// How a GEMV's rows are shared out. A slice takes a few microseconds to read.
+// How a GEMV's rows are shared out. Each slice interrupts the streams, so they are few and large.
 struct RowShares {
-  static constexpr int64_t kSliceBytes = 65536;
-  static constexpr int64_t kMaxSlices = 32;
+  static constexpr int64_t kSliceBytes = 131072;
+  static constexpr int64_t kMaxSlices = 16;
 
   RowShares(const Context& context, const Projection& job, int64_t row_count)
       : rows(row_count),

@@ -70,7 +70,7 @@ def test_what_is_no_number_stays_so_even_beside_weights_of_zero(backend, name, t
 @pytest.mark.parametrize("name", ["int8", "int4_zero_point/64"])
 def test_neither_threads_nor_other_tokens_change_a_token(backend, set_num_threads, name):
     """The matrix is large enough for threads to take slices from one another."""
-    matrix = random_matrix(backend, name, 1203, 1024)
+    matrix = random_matrix(backend, name, 2003, 1024)
     x = torch.randn(50, 1024) * with_outliers(50, 1024, 0.002)
     few, many = multiply(backend, x[:2], matrix), multiply(backend, x, matrix)
     for threads in (2, 7):
@@ -81,4 +81,4 @@ def test_neither_threads_nor_other_tokens_change_a_token(backend, set_num_thread
 
 def test_slices_of_several_matrices_and_of_gates(backend, set_num_threads):
     set_num_threads(3)
-    Model(backend, 8, 64, "int8", key_heads=2, inner=650, layers=1, **LLAMA).check_random(1, 1, 3)
+    Model(backend, 16, 64, "int8", key_heads=2, inner=850, layers=1, **LLAMA).check_random(1, 1, 3)
