@@ -64,6 +64,7 @@ void Picker::launch(const OpCaller& op, int64_t step, std::span<const int64_t> r
   const size_t filters = plan_.stages.size() - (plan_.beams ? 0 : 1);
   BufferLayout layout(64);
   std::vector<StageInputs> stages;
+  stages.reserve(plan_.stages.size());
   for (const Rules& rules : plan_.stages) stages.emplace_back(rules, step, rows, penalized, layout);
   const Region streams = layout.add(Type::kInt64, count, 2);
   const Region sums =

@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads) filter(const __grid_constant__ Filte
   __syncthreads();
 
   const auto score_of = [&](int token) { return scores[token]; };
-  FilteredRow own{scores, count, -INFINITY};
+  FilteredRow own{scores, count, -INFINITY, -INFINITY};
   for_each_own(count, score_of, [&](int, float score) { own.own_best = fmaxf(own.own_best, score); });
   own.best = reduce_block(own.own_best, Max{}, -INFINITY);
   if (!is_distribution(own.best)) return;
