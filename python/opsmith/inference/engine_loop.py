@@ -42,6 +42,20 @@ def _cpu_sort_is_stable() -> bool:
     return bool(torch.zeros(64, device="cpu").sort().indices.diff().eq(1).all())
 
 
+def _invert_uniform_draws(noise: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    uniform = torch.rand(noise.shape, dtype=torch.float64, device="cpu", generator=generator)
+    return noise.copy_(uniform.neg_().log1p_()).neg_()
+
+
+@functools.cache
+def _cpu_inverts_uniform_draws() -> bool:
+    """Whether that is what `exponential_` does, an element at a time and so more slowly. Some builds use MKL."""
+    one, other = (torch.Generator("cpu").manual_seed(0) for _ in range(2))
+    ours, torchs = torch.empty((2, 64), dtype=torch.float32, device="cpu")
+    are_alike = torch.allclose(_invert_uniform_draws(ours, one), torchs.exponential_(generator=other), atol=0)
+    return are_alike and torch.equal(one.get_state(), other.get_state())
+
+
 def _runner_for(forward: StackForward, length: int) -> Runner:
     blocks = forward.__self__
     if modes.is_transforming() or vars(blocks).get("forward") is not forward:
@@ -218,12 +232,15 @@ class Loop:
         runs_ahead = device.type in _ASYNCHRONOUS and not self.runs_users_code
         ids, ones, replaced = self.prompts.ids, [1] * len(counts), None
         criteria = transformers.StoppingCriteriaList(decoding.criteria)
+        draw: Any = (
+            _invert_uniform_draws if device.type == "cpu" and _cpu_inverts_uniform_draws() else Tensor.exponential_
+        )
         queued = self._advance(counts)
         for left in reversed(range(plan.max_tokens)):
             if self._rescores:
                 self._rescore(ids, replaced)
             if plan.noise is not None:
-                plan.noise.exponential_()
+                draw(plan.noise)
             _bridge.pick_tokens(generation)
             states = queued
             if runs_ahead and left:

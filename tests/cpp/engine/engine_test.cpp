@@ -214,7 +214,7 @@ TEST_P(Engines, TokensDependOnNothingButTheRequest) {
            .page_size = seed > 20 ? 32 : 16,
            .shares_prefixes = seed % 5 != 0},
           seed % 3 == 2 ? 2 * seed - 3 : 0);
-    const std::vector<Request> requests = random_requests(seed, 12);
+    const std::vector<Request> requests = random_requests(seed, 16);
     std::vector<Request> spoilers(seed % 2 * 3, greedy(Tokens(40, 0)));
     for (Request& spoiler : spoilers) spoiler.tokens.push_back(kNanToken);
     const std::vector<RequestId> spoiled = engine_->add(spoilers);
