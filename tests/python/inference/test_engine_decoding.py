@@ -145,9 +145,7 @@ def test_what_return_dict_in_generate_returns(pair, device, options):
     for name in {"sequences", "sequences_scores", "beam_indices"} & actual.keys():
         assert_close(actual[name], expected[name])
     assert_close(finite(actual.scores), finite(expected.scores))
-    # Old processors write over the logits.
-    assert_close(actual.logits[0].isfinite(), actual.logits[-1].isfinite())
-    assert_close(actual.logits[0][:1], pair.stock(ids[:1, int(mask[0].argmax()) :]).logits[:, -1])
+    assert_close(finite(actual.logits), finite(expected.logits))
     assert_close(actual.hidden_states[1:], expected.hidden_states[1:])
     assert_close(*([each[:, 2:] for each in output.hidden_states[0]] for output in (actual, expected)))
     if "num_beams" not in options:
