@@ -118,6 +118,15 @@ TEST(ResidentTiling, Int4TakesWidePiecesOnlyWhereAScaleServes64Columns) {
   EXPECT_EQ(format_for({4096, 4096, 6144, 14368, true}, 6), Format::kInt4);
 }
 
+TEST(ResidentTiling, LargerLayersHaveMoreStagesInFlight) {
+  const auto producers_for = [](const Sizes& sizes) {
+    return plan_tiling(work_of(sizes, floats(Type::kFloat16), 1), kH100).value_or(Tiling{}).producers;
+  };
+  EXPECT_EQ(producers_for(kXtts), 1);
+  EXPECT_EQ(producers_for(kChatterbox), 2);
+  EXPECT_EQ(producers_for(kLlama8B), 3);
+}
+
 TEST(ResidentTiling, BlocksThatAttendGetNoRowsOfASmallQkv) {
   const LayerWork work = work_of(kXtts, floats(Type::kFloat16), 1);
   const int rows = plan_tiling(work, kH100).value_or(Tiling{}).phases[kQkv].block_outputs;

@@ -1,12 +1,12 @@
 // A block on each multiprocessor owns some rows of every matrix, and some tasks of attention. Its warps are
 // specialised:
 //
-//   2 or 3 producers   weights -> a ring in shared memory                     fetch.cuh, ring.cuh
+//   1 to 3 producers   weights -> a ring in shared memory                     fetch.cuh, ring.cuh
 //   8 consumers        ring -> registers                                      weights.cuh
 //                      await the input, norm it, split it into 16-bit parts   exchange.cuh, inputs.cuh, operands.cuh
 //                      GEMV on tensor cores                                   product.cuh, multiply.cuh
 //                      attention                                              attention.cuh
-//   2 or 1 epilogues   sum, bias, activation, residual; publish the outputs   epilogue.cuh
+//   3 to 1 epilogues   sum, bias, activation, residual; publish the outputs   epilogue.cuh
 #include "cuda/resident/kernel.cuh"
 
 #include "cuda/resident/epilogue.cuh"

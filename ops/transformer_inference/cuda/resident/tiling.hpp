@@ -136,15 +136,20 @@ inline void share_out_rows(Tiling& tiling, const LayerWork& work, int blocks) {
   if (rows / tiling.band_rows * qkv.pieces <= kMaxWaitingStages) qkv.block_outputs = rows;
 }
 
-// Loads in flight hold up the values that blocks wait for, which counts for more in a small layer.
-inline int producers_for(const Tiling& tiling, const LayerWork& work) {
-  constexpr int kMaxStagesOfSmallLayer = 40;
+// Loads in flight hold up the values that blocks wait for, so there are as few as keep up with the products. One is
+// enough only with TMA, and codes and 16-bit columns take the producers longest.
+inline int producers_for(const Tiling& tiling, const LayerWork& work, const GpuLimits& gpu) {
+  constexpr int kMaxStagesForOne = 16;
+  constexpr int kMaxStagesForTwo = 40;
+  if (!gpu.has_async_copy()) return kMaxProducers;
   int stages = 0;
   for (int index = 0; index < kPhases; ++index) {
     const PhaseTiling& phase = tiling.phases[index];
     stages += phase.block_outputs / tiling.band_rows * (work.products[index].gated ? 2 : 1) * phase.pieces;
   }
-  return stages <= kMaxStagesOfSmallLayer && !is_column_major(tiling.format) ? 2 : kMaxProducers;
+  if (is_coded(tiling.format) || tiling.format == Format::k16BitColumns || stages > kMaxStagesForTwo)
+    return std::min(kMaxProducers, tiling.stages);
+  return stages <= kMaxStagesForOne && gpu.architecture == 90 && tiling.format == Format::k16Bit ? 1 : 2;
 }
 
 // Cuts the phases into chunks and passes. Returns roughly the microseconds that a layer loses by its cuts and by the
@@ -188,7 +193,7 @@ inline std::optional<Tiling> lay_out(Tiling tiling, const LayerWork& work, const
   const int most_stages = gpu.has_async_copy() ? kMaxStages : kMaxProducers;
   for (tiling.stages = 2; tiling.stages <= most_stages; ++tiling.stages) {
     tiling.ring = (gpu.block_shared_bytes - tiling.stages * tiling.stage_bytes) / kAlignment * kAlignment;
-    tiling.producers = gpu.has_async_copy() ? std::min(tiling.stages, producers_for(tiling, work)) : kMaxProducers;
+    tiling.producers = producers_for(tiling, work, gpu);
     for (int parts = 1; most_rows / parts >= kLeastSumRows / 2; parts += ceil_div(parts, 4)) {
       const int sum_rows = round_up(ceil_div(most_rows, parts), kLeastSumRows);
       tiling.room = round_up(tiling.sums + sum_rows / kStageRows * work.tokens * kSumsBytes, kAlignment);
