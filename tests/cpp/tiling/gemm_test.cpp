@@ -82,6 +82,10 @@ TEST(GemmTiling, SplitsOnlyWhatLeavesMultiprocessorsIdle) {
   EXPECT_EQ(sm90::tile(many_tiles, kH100, kWholeGpu).splits, 1);
 }
 
+TEST(GemmTiling, AThirdOfTheMultiprocessorsCannotUseAllOfMemorysSpeed) {
+  EXPECT_EQ(sm90::tile({64, 48, 64, 16, 1, false}, kH100, kWholeGpu).splits, 2);
+}
+
 TEST(GemmTiling, PicksAWidthThatFillsTheLastWave) {
   // 24 row tiles by 11 of 192 tokens are two waves of 132.
   EXPECT_EQ(sm90::tile({2048, 24, 32, 16, 1, false}, kH100, kWholeGpu).tile_tokens, 192);

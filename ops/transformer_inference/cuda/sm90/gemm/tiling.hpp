@@ -68,7 +68,7 @@ inline int64_t estimated_time(const Shape& shape, const Clusters& clusters, cons
   // A k-tile takes as long as the slowest of three things, which do not overlap perfectly.
   const int latency = shape.is_scaled || shape.weight_bits == 6 || shape.weight_bits == 8 ? 450
                       : shape.coded()                                                     ? 300
-                                                                                          : 160;
+                                                                                          : 220;
   const int products = 2 * tokens * (shape.is_scaled ? 3 : 1) + (shape.weight_bits == 16 ? 0 : 115);
   const int fetching =
       shape.stage_bytes(tokens / tiling.sharers) * resident * tiling.cluster() / (kCacheBytes * clusters[1]);
