@@ -96,17 +96,16 @@ TEST(ResidentTiling, EachGpuTakesTheBatchesOfGuidanceAndBeams) {
     for (const Type type : {Type::kFloat32, Type::kBfloat16}) {
       for (const int tokens : {2, 3, 4}) {
         const LayerWork work = work_of(kChatterbox, floats(type), tokens);
-        EXPECT_TRUE(plan_tiling(work, gpu) && beats_separate_kernels(work, gpu)) << gpu.multiprocessors;
+        EXPECT_TRUE(plan_tiling(work, gpu) && beats_separate_kernels(work)) << gpu.multiprocessors;
       }
     }
   }
 }
 
 TEST(ResidentTiling, LeavesManyWideInputsToSeparateKernels) {
-  for (const GpuLimits& gpu : kGpus) {
-    EXPECT_TRUE(beats_separate_kernels(work_of(kLlama70B, floats(Type::kFloat16), 1), gpu));
-    EXPECT_FALSE(beats_separate_kernels(work_of(kLlama8B, floats(Type::kFloat16), 8), gpu));
-  }
+  EXPECT_TRUE(beats_separate_kernels(work_of(kLlama70B, floats(Type::kFloat16), 1)));
+  EXPECT_TRUE(beats_separate_kernels(work_of(kLlama8B, floats(Type::kFloat16), 2)));
+  EXPECT_FALSE(beats_separate_kernels(work_of(kLlama8B, floats(Type::kFloat16), 3)));
 }
 
 TEST(ResidentTiling, Int4TakesWidePiecesOnlyWhereAScaleServes64Columns) {

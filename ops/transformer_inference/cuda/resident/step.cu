@@ -159,7 +159,7 @@ std::vector<Program> programs_of(const GpuLimits& gpu, std::span<const Job> jobs
       program.tokens,
       program.tasks,
       attention_bytes(program.plan, static_cast<int>(program.heads.size))};
-  if (!beats_separate_kernels(work, gpu)) return {};
+  if (!beats_separate_kernels(work)) return {};
   const std::optional<Tiling> tiling = plan_tiling(work, gpu);
   if (!tiling) return {};
   for (int phase = 0; phase < kPhases; ++phase)

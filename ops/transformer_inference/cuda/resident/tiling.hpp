@@ -209,11 +209,12 @@ inline std::optional<Tiling> lay_out(Tiling tiling, const LayerWork& work, const
 }  // namespace detail
 
 // Every block reads and converts every token's inputs, which separate kernels do once. Up to a point that costs less
-// than the gaps between those kernels, which are shorter where they overlap.
-inline bool beats_separate_kernels(const LayerWork& work, const GpuLimits& gpu) {
+// than the gaps between those kernels. The point is about the same for each generation's code.
+inline bool beats_separate_kernels(const LayerWork& work) {
+  constexpr int64_t kMaxExtraInputs = 27'000;
   int64_t columns = 0;
   for (const Matrices& matrices : work.products) columns += matrices.columns();
-  return (work.tokens - 1) * columns <= (gpu.architecture >= 90 ? 27'000 : 45'000);
+  return (work.tokens - 1) * columns <= kMaxExtraInputs;
 }
 
 // Nothing if the GPU's shared memory is too small.
