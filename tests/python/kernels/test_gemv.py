@@ -19,7 +19,7 @@ KINDS = [
 @pytest.mark.parametrize(("rows", "columns"), [(8, 64), (200, 576), (2056, 8256), (40008, 192)])
 def test_every_tile_of_tokens(backend, storage, column_major, rows, columns):
     matrix = random_matrix(backend, storage, rows, columns, torch.float16, column_major=column_major)
-    for tokens in (1, 4, 5, 8, 9, 16, 17, 32):
+    for tokens in (1, 2, 4, 5, 8, 9, 16, 17, 32):
         x = torch.randn(tokens, columns, device=backend.device)
         assert_product(gemm(backend, x, matrix), x, matrix.weight, matrix.bias, tolerance_for(backend, storage))
         for dtype in TYPES[1:]:
@@ -61,6 +61,8 @@ def test_split_k_repeats_bit_for_bit(backend, storage):
 )
 def test_a_norm_after_split_k(backend, options, model_type):
     """The MLP is so wide that any large GPU splits its second product, whose sums the next block's prologue adds."""
-    served = Served(Model(backend, heads=4, key_heads=2, head_size=64, inner=8192, sharpness=0.5, **options), cache_type=model_type)
-    for tokens in (5, 8, 16, 30):
+    served = Served(
+        Model(backend, heads=4, key_heads=2, head_size=64, inner=8192, sharpness=0.5, **options), cache_type=model_type
+    )
+    for tokens in (3, 5, 8, 16, 30):
         served.check({tokens: tokens})

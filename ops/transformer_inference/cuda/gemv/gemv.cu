@@ -1,6 +1,6 @@
 // Decides the form of a GEMV's operands, and launches its kernels.
 //
-// For a few tokens, each block does the prologue for itself, so a projection is one kernel. For more, that would cost
+// For a few inputs, each block does the prologue for itself, so a projection is one kernel. For more, that would cost
 // more than the weights, and a small kernel does it once. The same kernel adds the partial sums of split-K, so where an
 // RMSNorm follows, as after a block's two narrow matrices, split-K costs no kernel of its own.
 #include "cuda/gemv/gemv.cuh"
@@ -9,6 +9,8 @@
 namespace opsmith::inference::gemv {
 namespace {
 
+// A block takes about as long to convert so many inputs as a kernel that does it for all.
+constexpr int64_t kMaxOwnInputs = 10'000;
 constexpr int kJunctionThreads = 64;
 constexpr int kWarpColumns = 8 * kWarpSize;
 
@@ -273,7 +275,9 @@ Plan plan(const Launcher& launcher, const Projection& job, bool has_room, Type m
   require(!is_narrow || (!plan.uses_fallback && !job.norm.weight && takes_inputs(launcher, parts[0], job.x.type)),
           "this matrix takes only float32 inputs");
   if (plan.uses_fallback) return plan;
-  plan.source = is_narrow ? Source::kJob : job.tokens > kMaxUnroundedTokens ? Source::kPrologueKernel : Source::kBlocks;
+  const bool has_many_inputs =
+      job.tokens > kMaxUnroundedTokens || (has_room && job.tokens > 1 && job.tokens * parts[0].columns > kMaxOwnInputs);
+  plan.source = is_narrow ? Source::kJob : has_many_inputs ? Source::kPrologueKernel : Source::kBlocks;
   const bool wants_bfloat16 = is_narrow ? job.x.type == Type::kBfloat16
                                         : !parts[0].coded() || (plan.input_parts == 1 && model_type == Type::kBfloat16);
   if (wants_bfloat16 && takes_inputs(launcher, parts[0], Type::kBfloat16)) plan.operand = Type::kBfloat16;
@@ -294,7 +298,7 @@ Plan plan(const Launcher& launcher, const Projection& job, bool has_room, Type m
 }
 
 int64_t workspace(const Matrices& matrices, int64_t tokens) {
-  return tokens <= kMaxUnroundedTokens ? 0 : Layout(matrices, std::min<int64_t>(tokens, kMaxLines)).end;
+  return tokens <= 1 ? 0 : Layout(matrices, std::min<int64_t>(tokens, kMaxLines)).end;
 }
 
 void launch(Launcher launcher, const Plan& plan, float* room, const std::optional<Plan>& before,
