@@ -90,8 +90,10 @@ def _model_without_weights(folder: Path, dtype: torch.dtype, *, is_tied: bool) -
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    if (folder / "generation_config.json").is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if generation := read_settings(folder / "generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_dict(generation)
+        # transformers 4 tells by this whether the user has changed it, and sets it only in its own loader.
+        model.generation_config._original_object_hash = hash(model.generation_config)
     return model
 
 

@@ -16,7 +16,8 @@ def test_the_model_is_what_transformers_loads(tmp_path, device, family):
     saved.generation_config.max_new_tokens = 7
     saved.save_pretrained(tmp_path)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, torch_dtype=torch.float32)
-    (file := tmp_path / "config.json").write_text(file.read_text(), encoding="utf-8-sig")
+    for file in (tmp_path / "config.json", tmp_path / "generation_config.json"):
+        file.write_text(file.read_text(), encoding="utf-8-sig")
     stock, model = as_reference(stock.to(device)), opsmith.from_pretrained(tmp_path, "float32", device)
     assert (type(model), model.training, model.name_or_path) == (type(stock), False, str(tmp_path))
     assert model.generation_config.max_new_tokens == 7
@@ -26,6 +27,7 @@ def test_the_model_is_what_transformers_loads(tmp_path, device, family):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
     ids = tokens(2, 9, device)
     assert_close(model(ids).logits, stock(ids).logits)
+    assert torch.equal(model.generate(ids), stock.generate(ids))
     with torch.inference_mode(), torch.device("meta"):
         own = opsmith.from_pretrained(tmp_path, device=device)
     assert {(each.dtype, each.is_inference()) for each in own.parameters()} == {(torch.bfloat16, False)}
