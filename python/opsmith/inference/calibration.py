@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,22 +42,27 @@ class Calibration:
         self._stages.show(stage, done, total)
 
     @torch.no_grad()
-    def hessians(self, model: nn.Module, stack: Any) -> Iterator[tuple[Projection, object]]:
+    def hessians(self, model: nn.Module, stacks: Sequence[Any]) -> Iterator[tuple[Projection, object]]:
         """Each matrix, and the Hessian of its input. A block's may be replaced before the next is asked for."""
+        # Batches that do not suit one stack are refused before another has changed.
+        with self._unsupported_stack():
+            given = {} if self.batches is None else {stack: self._given_samples(model, stack) for stack in stacks}
+        for stack in stacks:
+            with self._unsupported_stack(), contextlib.closing(self._stages):
+                whole = families.family_of(stack).describe(stack)
+                samples, layers = given.pop(stack, None) or self._own_samples(model, stack, whole), len(whole.blocks)
+                for layer in range(layers):
+                    # Taken out of the list, so that its floats can be freed.
+                    yield from self._observe(replace(whole, blocks=[whole.blocks.pop(0)]), samples, layer, layers)
+
+    @contextlib.contextmanager
+    def _unsupported_stack(self) -> Iterator[None]:
+        """It is left to be rounded with no data, unless the user brought some."""
         try:
-            whole = families.family_of(stack).describe(stack)
-            samples = (
-                self._own_samples(model, stack, whole) if self.batches is None else self._given_samples(model, stack)
-            )
-            layers = len(whole.blocks)
-            for layer in range(layers):
-                # Taken out of the list, so that its floats can be freed.
-                yield from self._observe(replace(whole, blocks=[whole.blocks.pop(0)]), samples, layer, layers)
+            yield
         except UnsupportedError as reason:
             if self.batches is not None:
                 raise ValueError(f"the kernels cannot run this model for calibration, because {reason}") from None
-        finally:
-            self._stages.close()
 
     def _observe(
         self, one: StackDescription, samples: list[Tensor], layer: int, layers: int
@@ -96,6 +101,7 @@ class Calibration:
         return _first_inputs(stack, (torch.tensor(ids, device=blocks.device),), {})
 
     def _given_samples(self, model: nn.Module, stack: Any) -> list[Tensor]:
+        families.family_of(stack).describe(stack)  # refuses a stack that the kernels cannot run
         samples: list[Tensor] = []
         device = next(stack.parameters()).device
 

@@ -47,10 +47,12 @@ def store_weights(
             for holder in replace(weight, stored.as_parameter(trainable=weight.requires_grad)):
                 state_dicts.start_decoding(holder)
 
-    for stack in stacks if format == "int4" and not calibration.is_off else ():
-        if any(_format_of(each.weight) != format for each in projections(stack, names, format)):
-            for projection, hessian in calibration.hessians(model.eval(), stack):
-                store(projection.weight, format, projection.transposed, hessian)
+    def is_stored(stack: nn.Module) -> bool:
+        return all(_format_of(each.weight) == format for each in projections(stack, names, format))
+
+    if format == "int4" and not calibration.is_off:
+        for projection, hessian in calibration.hessians(model.eval(), [each for each in stacks if not is_stored(each)]):
+            store(projection.weight, format, projection.transposed, hessian)
     for module, wanted in formats.items():
         store(module.weight, wanted, isinstance(module, Conv1D))
 

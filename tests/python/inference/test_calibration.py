@@ -15,7 +15,7 @@ from opsmith.quant.encoding import quantize_calibrated
 from opsmith.quant.formats import load_op
 
 from .families import exists
-from .helpers import reference_copy, tiny_model, tokens
+from .helpers import as_reference, reference_copy, tiny_model, tokens
 from .quantized import matrices_of, small_model, stored_formats
 
 
@@ -116,6 +116,23 @@ def test_bad_samples_leave_the_weights_alone(given, error, message):
         opsmith.init_inference(model, weights="int4", calibration=given)
     assert not stored_formats(model)
     assert not model.transformer._forward_pre_hooks
+
+
+def test_batches_must_reach_every_stack_before_any_is_changed():
+    model, ids = small_model("cpu"), tokens(2, 30, "cpu")
+    alone = int4(model, ids)
+    model.second = small_model("cpu").transformer
+    as_reference(model)  # the way to one stack leads through the other's stock code
+    with pytest.raises(ValueError, match="must bring inputs"):
+        opsmith.init_inference(model, weights="int4", calibration=iter([ids]))
+    assert not stored_formats(model)
+
+    def call_second(module, args):
+        module.second(*args)
+
+    model.register_forward_pre_hook(call_second)
+    both = opsmith.init_inference(model, weights="int4", calibration=iter([ids])).module
+    assert same_rows(both, alone) == same_rows(both.second, alone) == 1
 
 
 def test_samples_for_another_format_are_refused():
