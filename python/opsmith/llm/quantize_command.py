@@ -19,6 +19,7 @@ from opsmith.loader import show_progress
 _COPIED = (
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt"),
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -58,7 +59,8 @@ def _run(arguments: argparse.Namespace) -> None:
         False if arguments.no_calibration else read_samples(texts, arguments.weights, lambda: Tokenizer(source))
     )
     options = EngineOptions("auto", arguments.weights, calibration)
-    config, copied = read_settings(source / "config.json"), [name for name in _COPIED if (source / name).is_file()]
+    config = read_settings(source / "config.json")
+    copied = [str(file.relative_to(source)) for pattern in _COPIED for file in source.glob(pattern) if file.is_file()]
     with new_checkpoint(arguments.out, config, copied) as draft, contextlib.closing(Stages(True)) as stages:
 
         def quantize(device: str) -> str:
@@ -67,6 +69,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
         draft.quantization_config = on_device(arguments.device, quantize)
         for name in copied:
+            (draft.folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, draft.folder / name)
 
 

@@ -44,6 +44,7 @@ def new_checkpoint(path: str | os.PathLike[str], config: dict[str, Any], others:
                     os.fsync(file.fileno())
             _require_free(folder, names)
             for name in names:
+                (folder / name).parent.mkdir(exist_ok=True)
                 (hidden / name).rename(folder / name)
     except BaseException:
         if is_new:

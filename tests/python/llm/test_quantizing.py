@@ -124,6 +124,14 @@ def test_the_command_saves_what_init_inference_makes_of_the_same_text(tmp_path, 
     assert opsmith.LLM(out, device=device).generate(PROSE, greedy(3))[0].outputs[0].token_ids
 
 
+def test_the_command_keeps_every_chat_template(tmp_path):
+    saved, templates = save(tmp_path / "source", "Qwen2", **SIZES), {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    saved.tokenizer.chat_template = templates
+    saved.tokenizer.save_pretrained(saved.folder)
+    assert quantize(saved.folder, "--weights=int8", "--device=cpu", "--out", tmp_path / "out") == 0
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
+
+
 def test_the_command_needs_no_torch_and_a_killed_one_leaves_no_model(tmp_path, source):
     out, words = tmp_path / "out", ["quantize", str(source.folder), "--weights=int4", "--device=cpu", "--out"]
     start = "import os, runpy, sys; sys.modules['torch'] = sys.modules['numpy'] = None;"
