@@ -16,7 +16,7 @@ KINDS = [
 
 
 @pytest.mark.parametrize(("storage", "column_major"), KINDS, ids=str)
-@pytest.mark.parametrize(("rows", "columns"), [(8, 64), (200, 576), (2056, 8256), (40008, 192)])
+@pytest.mark.parametrize(("rows", "columns"), [(8, 64), (200, 576), (2568, 8256), (40008, 192)])
 def test_every_tile_of_tokens(backend, storage, column_major, rows, columns):
     matrix = random_matrix(backend, storage, rows, columns, torch.float16, column_major=column_major)
     for tokens in (1, 2, 4, 5, 8, 9, 16, 17, 32):

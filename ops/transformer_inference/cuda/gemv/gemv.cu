@@ -275,8 +275,10 @@ Plan plan(const Launcher& launcher, const Projection& job, bool has_room, Type m
   require(!is_narrow || (!plan.uses_fallback && !job.norm.weight && takes_inputs(launcher, parts[0], job.x.type)),
           "this matrix takes only float32 inputs");
   if (plan.uses_fallback) return plan;
+  // The model's width decides, since one small kernel among a block's products costs more than it saves.
+  const int64_t width = std::min(job.matrices.columns(), job.matrices.outputs());
   const bool has_many_inputs =
-      job.tokens > kMaxUnroundedTokens || (has_room && job.tokens > 1 && job.tokens * parts[0].columns > kMaxOwnInputs);
+      job.tokens > kMaxUnroundedTokens || (has_room && job.tokens > 1 && job.tokens * width > kMaxOwnInputs);
   plan.source = is_narrow ? Source::kJob : has_many_inputs ? Source::kPrologueKernel : Source::kBlocks;
   const bool wants_bfloat16 = is_narrow ? job.x.type == Type::kBfloat16
                                         : !parts[0].coded() || (plan.input_parts == 1 && model_type == Type::kBfloat16);
