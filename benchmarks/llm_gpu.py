@@ -9,7 +9,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -64,19 +63,10 @@ class Shape:
         return float(max(moved / self.bytes_a_ms, flops / self.flops_a_ms))
 
     def open(self, weights: str | None = None, dtype: str = "bfloat16", cap: str = "") -> Any:
-        folder = self.folder
-        if weights == "int4":
-            # Calibration takes far longer than loading, so it is done once.
-            folder, weights = folder.with_name(f"{self.name}-int4"), None
-            if not folder.exists():
-                start = time.perf_counter()
-                command = ["quantize", str(self.folder), "--weights", "int4", "--out", str(folder)]
-                subprocess.run([sys.executable, "-m", "opsmith", *command], check=True, capture_output=True)
-                print(f"Quantizing {self.name} to int4 took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
+        # Calibration changes the codes, and not their speed.
+        options = {"calibration": False, "enable_prefix_caching": False, "use_tqdm_on_load": False}
         with mock.patch.dict(os.environ, OPSMITH_CUDA=cap):
-            return opsmith.LLM(
-                folder, dtype, weights, "cuda:0", calibration=False, enable_prefix_caching=False, use_tqdm_on_load=False
-            )
+            return opsmith.LLM(self.folder, dtype, weights, "cuda:0", **options)
 
     def generation(self, llm: Any, lengths: list[tuple[int, int]]) -> Any:
         """Of requests with these numbers of tokens in and out."""
