@@ -137,7 +137,7 @@ class Producer {
 
   __device__ __forceinline__ void fill(const StageSource& source, const StagePlaces& places) {
     ring_.wait_for_last(lane_);
-    if (!ring_.is_empty()) {
+    if (!ring_.is_empty(program_)) {
       prefetch(source);
       ring_.wait_until_empty(program_);
     }

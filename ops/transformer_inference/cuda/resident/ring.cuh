@@ -72,12 +72,15 @@ class Ring {
     slot_.advance(program, 1);
   }
 
-  // For the producers.
-  __device__ __forceinline__ bool is_empty() const {
+  // For the producers. A barrier tells only its phase's parity, so one that is two laps behind looks as if it had
+  // ended. In a short ring it can be, if another producer is slow to leave. It cannot once the last lap's stage has
+  // come.
+  __device__ __forceinline__ bool is_empty(const Program& program) const {
+    if (program.stages < 2 * program.producers && !has_ended(filled_barrier(), slot_.lap ^ 1)) return false;
     return has_ended(stage() + offsetof(Stage, emptied), slot_.lap ^ 1);
   }
-  __device__ __forceinline__ void wait_until_empty(const Program& /*program*/) const {
-    while (!is_empty()) pause();
+  __device__ __forceinline__ void wait_until_empty(const Program& program) const {
+    while (!is_empty(program)) pause();
   }
 
   // The slot is filled once the lanes' cp.async and `bulk_bytes` of TMA have come.
