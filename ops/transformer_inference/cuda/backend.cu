@@ -69,7 +69,7 @@ class JobLauncher : public StepTypes {
               launch_projection(launcher, job, room_,
                                 {step_.type, std::exchange(before, &job), first_projection(jobs.subspan(1))});
             } else {
-              launch(launcher, job, jobs.subspan(1));
+              launch(launcher, job);
             }
           },
           jobs.front());
@@ -80,25 +80,23 @@ class JobLauncher : public StepTypes {
   }
 
  private:
-  using Later = std::span<const Job>;
-
-  void launch(const Launcher& launcher, const Embedding& job, Later) const {
+  void launch(const Launcher& launcher, const Embedding& job) const {
     StepStart alone;
     alone.embedding = job;
     launch_step_start(launcher, alone);
   }
-  void launch(const Launcher& launcher, const RopeTable& job, Later) const {
+  void launch(const Launcher& launcher, const RopeTable& job) const {
     StepStart alone;
     alone.rope = job;
     launch_step_start(launcher, alone);
   }
-  void launch(const Launcher& launcher, const Normalization& job, Later) const { launch_normalization(launcher, job); }
-  void launch(const Launcher& launcher, const ColumnGather& job, Later) const { launch_column_gather(launcher, job); }
-  void launch(const Launcher& launcher, const Conversion& job, Later) const { launch_conversion(launcher, job); }
-  void launch(const Launcher& launcher, const RowGather& job, Later) const { launch_row_gather(launcher, job); }
-  void launch(const Launcher& launcher, const Sampling& job, Later) const { launch_sampling(launcher, job); }
+  void launch(const Launcher& launcher, const Normalization& job) const { launch_normalization(launcher, job); }
+  void launch(const Launcher& launcher, const ColumnGather& job) const { launch_column_gather(launcher, job); }
+  void launch(const Launcher& launcher, const Conversion& job) const { launch_conversion(launcher, job); }
+  void launch(const Launcher& launcher, const RowGather& job) const { launch_row_gather(launcher, job); }
+  void launch(const Launcher& launcher, const Sampling& job) const { launch_sampling(launcher, job); }
 
-  void launch(const Launcher& launcher, const Attention& job, Later) const {
+  void launch(const Launcher& launcher, const Attention& job) const {
     launch_attention(launcher, job, step_.batches[job.batch], plan_, state());
   }
 

@@ -170,18 +170,15 @@ struct Merged {
   }
 };
 
-// Calls body(head, element, merged) for each element of the team's heads, from the records that a scan left.
+// Calls body(head, element, merged) for each element of the team's heads, from the records that a SimtScan left.
 template <class Body>
 __device__ __forceinline__ void for_each_merged(const KeySplit& own, const DecodeRoom& room, Body body) {
   const int size = own.size;
   for (int index = own.thread; index < own.heads * size; index += own.threads) {
     const int head = index < size ? 0 : index / size;
     const int element = index - head * size;
-    const float* records = room.record(head, 0, own.warps());
-    // With a constant count, all the loads are in flight together.
     constexpr int kWarps = kDecodeThreads / kWarpSize;
-    body(head, element,
-         own.warps() == kWarps ? Merged(records, kWarps, size, element) : Merged(records, kWarps / 2, size, element));
+    body(head, element, Merged(room.record(head, 0, kWarps), kWarps, size, element));
   }
 }
 

@@ -127,12 +127,12 @@ struct Prologue {
     }
     const Float16Range range = Float16Range::for_magnitude(reduce_lanes(
         fmaxf(x.halves[0].largest_magnitude(), x.halves[1].largest_magnitude()), Max{}, 1, kSpanColumns / 8));
-    if (!wanted) return wanted ? squares : 0.0F;
+    if (!wanted) return 0;
 #pragma unroll
     for (int index = 0; index < 8; ++index) x[index] *= range.scale;
     store(Float16{});
     if (octet < parts) *reinterpret_cast<float*>(span + octet * pitch + kPlainSpanBytes) = range.unscale;
-    return wanted ? squares : 0.0F;
+    return squares;
   }
 };
 
