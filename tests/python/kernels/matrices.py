@@ -73,13 +73,17 @@ class Matrix:
         return functional.linear(x, self.weight, None if self.bias is None else self.bias.double())
 
 
-def coded_matrix(backend, name, codes, scales, bias=None, offset=0):
-    """A format with zero points gets random ones, which take the place of the scales' low bits."""
+def coded_matrix(backend, name, codes, scales, bias=None, offset=0, centred=False):
+    """A format with zero points gets random ones, which take the place of the scales' low bits.
+
+    If `centred`, they lie near the codes' mean, as a quantizer's do. Otherwise a group's weights have a mean as large
+    as their spread, which makes a model magnify its roundings.
+    """
     values, columns, group = values_of(name).to(backend.device), codes.shape[1], group_of(name)
     packed = shifted(pack(codes, len(values).bit_length() - 1), offset)
     zeros, words = torch.zeros_like(scales, dtype=torch.int32), scales
     if "zero_point" in name:
-        zeros.random_(len(values))
+        zeros = zeros.random_(-2, 2) % len(values) if centred else zeros.random_(len(values))
         scales = (scales.view(torch.int32) & -len(values)).view(torch.float32)
         words = (scales.view(torch.int32) | zeros).view(torch.float32)
     zeros, scales = (each.repeat_interleave(group, 1)[:, :columns] for each in (values[zeros.long()], scales.double()))
@@ -95,7 +99,7 @@ def with_rounding(compute):
         return compute()
 
 
-def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0, column_major=False):
+def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0, column_major=False, centred=False):
     """Keeps the size of its input, roughly. `storage` is a type or a format's name."""
     device = backend.device
     bias = None if bias_type is None else shifted((torch.randn(rows, device=device) / 4).to(bias_type), offset)
@@ -106,9 +110,9 @@ def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0, col
     values = values_of(storage).to(device)
     codes = torch.randint(len(values), (rows, columns), device=device)
     codes[values.isnan()[codes]] = 0
-    spread = (values.square().nanmean().item() * columns * (2 if "zero_point" in storage else 1)) ** 0.5
+    spread = (values.square().nanmean().item() * columns * (2 if "zero_point" in storage and not centred else 1)) ** 0.5
     scales = (torch.rand(rows, -(-columns // group_of(storage)), device=device) + 0.5) / spread
-    return coded_matrix(backend, storage, codes, scales, bias, offset)
+    return coded_matrix(backend, storage, codes, scales, bias, offset, centred)
 
 
 def multiply(backend, x, matrix, dtype=torch.float32):

@@ -21,7 +21,8 @@ MODELS = {
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_prompts_then_batches(backend, name, persistent):
-    model = Model(backend, layers=1 + persistent, inner=192, sharpness=0.5, persistent=persistent, **MODELS[name])
+    options = {"inner": 192, "sharpness": 0.5, "centred": True, **MODELS[name]}
+    model = Model(backend, layers=1 + persistent, persistent=persistent, **options)
     served = Served(model, cache_type=model.dtype)
     served.check({0: 140, 1: 5, 2: 9}, row_count=3)
     served.check({0: 1, 1: 2} | dict.fromkeys(range(3, 20), 1))

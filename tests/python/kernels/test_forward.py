@@ -21,7 +21,9 @@ class Served:
     def __init__(self, model, page_size=16, cache_type=torch.float32, head_norm=False, pages=PAGES):
         self.model, self.op, self.device = model, model.backend.op, model.backend.device
         sizes = [VOCABULARY] if model.rotary else [VOCABULARY, POSITIONS]
-        self.tables = [random_matrix(model.backend, model.storage, size, model.width) for size in sizes]
+        self.tables = [
+            random_matrix(model.backend, model.storage, size, model.width, centred=model.centred) for size in sizes
+        ]
         self.head = random_matrix(model.backend, model.storage, VOCABULARY, model.width, model.dtype)
         self.head_norms = [model.norm(model.width, rms=False)] * head_norm
         self.handle = self.op.language_model(
@@ -155,11 +157,11 @@ def test_a_few_decodes_of_unequal_lengths(backend, persistent):
 
 
 @only_on_gpu
-@pytest.mark.parametrize("storage", [torch.bfloat16, "int4/32", "int8"], ids=str)
+@pytest.mark.parametrize("storage", [torch.bfloat16, "int4/32", "int4_zero_point/64", "int8"], ids=str)
 @pytest.mark.parametrize("width", [96, 576, 2240])
 def test_an_rms_norm_that_one_gemm_starts_and_the_next_ends(backend, storage, width):
     """The stream's size differs by token, so each needs its own sum of squares."""
-    model = Model(backend, 2, 64, storage, inner=1088, width=width, sharpness=0.5, **LLAMA)
+    model = Model(backend, 2, 64, storage, inner=1088, width=width, sharpness=0.5, centred=True, **LLAMA)
     served = Served(model, 16, torch.bfloat16)
     sizes = torch.logspace(-2, 2, VOCABULARY, device=backend.device)[:, None]
     served.tables[0].weight = (served.tables[0].weight * sizes * width**0.5).float().double()

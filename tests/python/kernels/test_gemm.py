@@ -34,8 +34,15 @@ def gemm(backend, x, matrix, dtype=torch.float32):
 
 
 def rounding_of(backend, storage, dtype):
-    """About nine standard deviations. A GPU rounds a scale and a decoded weight too, beside an input and a sum."""
-    return (3 if storage not in TYPES and backend.device == "cuda" else 2) * torch.finfo(dtype).eps
+    """Seven standard deviations, since these tests check a billion outputs.
+
+    A rounding is uniform over a last place, which is eps / m of a number whose significand is m. With m log-uniform,
+    its variance is 0.541 eps² / 12, or (1.5 eps / 7)². An output has two: of the inputs, and of split-K's partial sums
+    or a CPU's decoded weights. Beside codes a GPU has four: of inputs, scales, decoded weights and partial sums. The
+    rounding of the output itself is smaller than what `assert_product` allows for its size.
+    """
+    roundings = 4 if storage not in TYPES and backend.device == "cuda" else 2
+    return 1.5 * roundings**0.5 * torch.finfo(dtype).eps
 
 
 def check(backend, storage, matrix, tokens):

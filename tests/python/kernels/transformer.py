@@ -81,6 +81,7 @@ class Model:
     rotary: bool = False
     head_norms: bool = False
     sharpness: float = 2  # of attention's scores, which magnifies every rounding before them
+    centred: bool = False  # whether zero points lie near the middle, as they must if activations are rounded
     windows: tuple[int, ...] = (0,)  # the layers take them in turn
     dtype: torch.dtype | None = None  # of norms and biases
     column_major: tuple[bool, ...] = (False,)  # the matrices take them in turn
@@ -117,7 +118,8 @@ class Model:
 
     def matrix(self, rows, columns):
         bias_type = self.dtype if self.biases else None
-        return random_matrix(self.backend, self.storage, rows, columns, bias_type, self.offset, next(self.layouts))
+        layout = next(self.layouts)
+        return random_matrix(self.backend, self.storage, rows, columns, bias_type, self.offset, layout, self.centred)
 
     def block(self, window):
         qkv = [count * self.head_size for count in (self.heads, self.key_heads, self.key_heads)]
