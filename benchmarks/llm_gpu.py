@@ -28,7 +28,13 @@ POSITIONS = 144
 # A token's time is what the second of two generations adds to the first.
 FEW_TOKENS, MORE_TOKENS = 8, 56
 BATCHES, PROMPTS = (1, 8, 16, 32, 64, 128, 256), (128, 512, 2048)
-PEER_STEPS = [(batch, POSITIONS, POSITIONS - 1) for batch in BATCHES] + [(1, length, 0) for length in PROMPTS]
+# The sequences, their length, how much of it is past, and whether SDPA must take its flash kernel. For large batches
+# its own choice may be faster, so they are timed both ways.
+PEER_STEPS = [
+    *((batch, POSITIONS, POSITIONS - 1, True) for batch in BATCHES),
+    *((batch, POSITIONS, POSITIONS - 1, False) for batch in BATCHES if batch >= 64),
+    *((1, length, 0, True) for length in PROMPTS),
+]
 
 
 @dataclass
@@ -58,7 +64,7 @@ class Shape:
         config, head = self.config, self.model.lm_head.weight.numel()
         width = config.num_hidden_layers * config.hidden_size
         cache_bytes = 4 * cached * width * config.num_key_value_heads / config.num_attention_heads
-        moved = (self._block_weights + head) * BITS[weights] / 8 + cache_bytes
+        moved = (self._block_weights * BITS[weights] + head * BITS[weights and "int8"]) / 8 + cache_bytes
         flops = 2 * (tokens * self._block_weights + rows * head) + 4 * scores * width
         return float(max(moved / self.bytes_a_ms, flops / self.flops_a_ms))
 
@@ -94,11 +100,13 @@ class Shape:
     @functools.cached_property
     def peer_ms(self) -> dict[tuple[int, int], float]:
         """By the step's sequences and queries. It fails unless the peer gives transformers' logits."""
-        graphs, times = CompiledGraphs(self.model), {}
-        for batch, length, past in PEER_STEPS:
+        graphs = CompiledGraphs(self.model)
+        times: dict[tuple[int, int], float] = {}
+        for batch, length, past, flash in PEER_STEPS:
             ids = torch.randint(self.config.vocab_size, (batch, length), device="cuda")
-            graph, logits = graphs.capture(ids, past)
-            times[batch, length - past] = queued_ms(graph.replay, calls=3 if past == 0 else 8)
+            graph, logits = graphs.capture(ids, past, flash)
+            ms = queued_ms(graph.replay, calls=3 if past == 0 else 8)
+            times[batch, length - past] = min(ms, times.get((batch, length - past), ms))
             expected = self.model(ids[:1], logits_to_keep=1).logits[0, -1].float()
             if not (error := (logits[0] - expected).norm() / expected.norm()) < 0.2:
                 raise SystemExit(f"the peer's logits differ from transformers' by {error:.0%} at batch {batch}")
@@ -156,9 +164,9 @@ def requests(shape: Shape) -> Iterator[Row]:
 
 
 def compile_peer(name: str, index: int) -> None:
-    batch, length, past = PEER_STEPS[index]
+    batch, length, past, flash = PEER_STEPS[index]
     graphs = CompiledGraphs(make_llama(name, "cuda", torch.bfloat16, num_hidden_layers=1, vocab_size=64))
-    graphs.capture(torch.zeros((batch, length), dtype=torch.int64, device="cuda"), past)
+    graphs.capture(torch.zeros((batch, length), dtype=torch.int64, device="cuda"), past, flash)
 
 
 def warm_compile_cache(shapes: list[str]) -> None:

@@ -73,17 +73,6 @@ struct Product {
   const float* residual = nullptr;
   Floats out;
   int64_t out_stride = 0;  // from one token to the next
-
-  // The same job for at most `count` tokens from `first` on.
-  Product for_tokens(int64_t first, int64_t count) const {
-    Product some = *this;
-    some.tokens = tokens - first < count ? tokens - first : count;
-    some.x += first * linear.columns;
-    some.out = out + first * out_stride;
-    if (factor != nullptr) some.factor += first * out_stride;
-    if (residual != nullptr) some.residual += first * out_stride;
-    return some;
-  }
 };
 
 // Whether the 16-bit numbers that tensor cores would take beside `linear` are as precise as a model of type `type`.
