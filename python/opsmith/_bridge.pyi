@@ -36,11 +36,10 @@ def signature(
     Loads the back end for the device, building it if need be.
     """
 
-def fingerprint(objects: tuple[object, ...], memos: bytearray = ..., /) -> int:
+def fingerprint(objects: tuple[object, ...], /) -> int:
     """A hash of each object's type and, by identity, of a dict's or list's contents or another object's `__dict__`.
 
     For a plain tensor it covers the address, type, device, shape and strides.
-    Up to Python 3.12, `memos` may have 16 bytes for each object, zeros at first, which spare it the unchanged dicts.
     """
 
 def generation_memory(allocate: Callable[[int, bool], tuple[object, int]], device: str, /) -> GenerationMemory:

@@ -39,39 +39,21 @@ void add_tensor(WordHash& hash, PyObject* object, const TorchTensors& tensors) {
   }
 }
 
-uint64_t hash_of_dict(PyObject* dict) {
-  WordHash hash;
-  PyObject* key = nullptr;
-  PyObject* value = nullptr;
-  for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
-    hash.add(key);
-    hash.add(value);
-  }
-  return hash.value();
-}
-
-uint64_t remembered_hash_of(PyObject* dict, DictMemo& memo) {
-  // The start of a PyDictObject up to Python 3.12. Each change of a dict gives it a new version (PEP 509).
-  struct VersionedDict {
-    PyObject base;
-    Py_ssize_t size;
-    uint64_t version;
-  };
-  const uint64_t version = reinterpret_cast<const VersionedDict*>(dict)->version;
-  if (memo.version != version) memo = {version, hash_of_dict(dict)};
-  return memo.hash;
-}
-
 }  // namespace
 
-uint64_t fingerprint(PyObject* tuple, std::span<DictMemo> memos, const TorchTensors& tensors) {
+uint64_t fingerprint(PyObject* tuple, const TorchTensors& tensors) {
   WordHash hash;
   const Py_ssize_t count = PyTuple_Size(tuple);
   for (Py_ssize_t index = 0; index < count; ++index) {
     PyObject* object = PyTuple_GetItem(tuple, index);
     hash.add(Py_TYPE(object));
     if (PyDict_Check(object)) {
-      hash.add(memos.empty() ? hash_of_dict(object) : remembered_hash_of(object, memos[index]));
+      PyObject* key = nullptr;
+      PyObject* value = nullptr;
+      for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value) != 0;) {
+        hash.add(key);
+        hash.add(value);
+      }
     } else if (PyList_Check(object)) {
       for (Py_ssize_t item = 0; item < PyList_Size(object); ++item) hash.add(PyList_GetItem(object, item));
     } else if (tensors.is_plain(object)) {

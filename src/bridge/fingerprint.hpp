@@ -2,22 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include "bridge/python.hpp"
 #include "bridge/torch_tensors.hpp"
 
 namespace opsmith::bridge {
 
-struct DictMemo {
-  uint64_t version;
-  uint64_t hash;
-};
-
 // A hash of what each object of the tuple is now: its type and, by identity, a dict's keys and values, a list's items
 // or another object's __dict__. For a plain tensor it covers the address, type, device, shape and strides.
 // The caller keeps all of those objects alive, so that no other can take one's address.
-// Up to Python 3.12 there may be a memo for each object, zeroed at first. A dict is then read only if it has changed.
-uint64_t fingerprint(PyObject* tuple, std::span<DictMemo> memos, const TorchTensors& tensors);
+uint64_t fingerprint(PyObject* tuple, const TorchTensors& tensors);
 
 }  // namespace opsmith::bridge

@@ -87,16 +87,10 @@ Ref signature(PyObject* /*module*/, PyObject* arguments) {
 
 Ref fingerprint_of(PyObject* module, PyObject* arguments) {
   PyObject* objects = nullptr;
-  PyObject* room = nullptr;
-  if (PyArg_ParseTuple(arguments, "O!|Y", &PyTuple_Type, &objects, &room) == 0) throw PythonError();
-  std::span<DictMemo> memos;
-  if (const auto count = static_cast<size_t>(PyTuple_Size(objects));
-      room != nullptr && static_cast<size_t>(PyByteArray_Size(room)) == count * sizeof(DictMemo)) {
-    memos = {reinterpret_cast<DictMemo*>(PyByteArray_AsString(room)), count};
-  }
+  if (PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &objects) == 0) throw PythonError();
   const Torch* torch = (*state_of(module))->torch();
   if (torch == nullptr) raise(PyExc_RuntimeError, "a fingerprint needs torch to be imported");
-  return Ref::take(PyLong_FromUnsignedLongLong(fingerprint(objects, memos, torch->tensors())));
+  return Ref::take(PyLong_FromUnsignedLongLong(fingerprint(objects, torch->tensors())));
 }
 
 Ref release_memory(PyObject* /*module*/, PyObject* /*arguments*/) {

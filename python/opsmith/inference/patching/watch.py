@@ -1,7 +1,6 @@
 """Notices when a tree of modules changes. It is asked for every token, so no Python runs for each module."""
 
 import operator
-import sys
 from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
@@ -63,13 +62,12 @@ class Watch:
         )
         # The fingerprint holds addresses, which no other object may take.
         self._pinned = [configs, *(each.copy() for each in self._objects if isinstance(each, dict | list))]
-        self._memos = bytearray(16 * len(self._objects) if sys.version_info < (3, 13) else 0)
         self._state = self._current(root)
 
     def _current(self, root: nn.Module) -> list[object]:
         own = vars(root)
         return [
-            _bridge.fingerprint(self._objects, self._memos),
+            _bridge.fingerprint(self._objects),
             type(root),
             *map(id, map(own.get, ("_modules", "_parameters", "config"))),
             *map(tuple, (own, *map(vars, self._ropes))),
