@@ -30,6 +30,7 @@ class BeamSearch {
   void extend(std::span<const int32_t> candidates, std::span<const float> totals, std::span<const int32_t> survivors);
 
   bool is_done() const;
+  bool has_finished(int64_t group) const { return !groups_[group].finished.empty(); }  // any hypothesis
 
   // Once it is done: the best of each group, in order.
   std::vector<Hypothesis> best() const;

@@ -153,9 +153,11 @@ void Generation::collect_tokens() {
 void Generation::collect_beams() {
   const std::span<const int32_t> survivors = picker_.picks();
   const size_t rows = tokens_.size();
-  for (size_t first = 0; plan_.noise != nullptr && first < picker_.totals().size();
-       first += BeamSearch::candidates_for(plan_)) {
-    if (!std::isfinite(picker_.totals()[first])) fail_to_sample(collected_);
+  for (int64_t group = 0; plan_.noise != nullptr && group < plan_.rows() / plan_.beams->count; ++group) {
+    // A constraint may allow fewer sequences than there are beams. Once those have ended, nothing is left to draw.
+    const float best = picker_.totals()[group * BeamSearch::candidates_for(plan_)];
+    const bool is_exhausted = std::isinf(best) && best < 0 && beams_->has_finished(group);
+    if (!std::isfinite(best) && !is_exhausted) fail_to_sample(collected_);
   }
   beams_->extend(picker_.candidates(), picker_.totals(), survivors);
   tokens_.assign(survivors.begin(), survivors.begin() + std::ssize(tokens_));
