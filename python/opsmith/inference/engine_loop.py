@@ -37,7 +37,7 @@ _CALLS = [
 
 
 @functools.cache
-def _cpu_sort_is_stable() -> bool:
+def cpu_sort_is_stable() -> bool:
     """Where top-p cuts a tie, transformers keeps what `torch.sort` put last, and that differs between versions."""
     return bool(torch.zeros(64, device="cpu").sort().indices.diff().eq(1).all())
 
@@ -116,7 +116,7 @@ class Loop:
         if beams and max(2, 1 + len(decoding.stop_tokens)) > model.vocabulary:
             raise UnsupportedError("its beams need more candidates than there are tokens")
 
-        penalizes = any(stage.penalty != 1 for stage in split.stages)
+        self.penalizes = penalizes = any(stage.penalty != 1 for stage in split.stages)
         own = self._unpadded(prompts, decoding.copies, token_list(split.unpenalized) if penalizes else None)
         negatives = self._unpadded(guidance.negative, 1, None) if guidance else []
         # The last token is never fed back, so it needs no position.
@@ -149,7 +149,7 @@ class Loop:
                 or decoding.pad_token is None,
                 prefills_at_once="hidden_states" in decoding.outputs,
                 keeps_pages=bool(decoding.outputs or self.runs_users_code),
-                stable_sort=_cpu_sort_is_stable(),
+                stable_sort=cpu_sort_is_stable(),
                 frequencies=rotation and rotation.frequencies,
                 amplitude=rotation.amplitude if rotation else 1,
                 logits=floats(rows + len(negatives), versions.autocast_dtype(stack.device.type) or stack.dtype),
@@ -158,6 +158,7 @@ class Loop:
                 noise=floats(rows) if decoding.do_sample else None,
             )
         self.outputs: dict[str, Any] = dict.fromkeys(decoding.outputs, ())
+        self._choices = model.vocabulary
         self._rows: list[list[int]] = []
         self._parents: list[int] = []
 
@@ -222,7 +223,11 @@ class Loop:
         if plan.penalizes_prompt_once and self._rows:
             ids = ids[:, -len(self._rows) :]
         scores = self._called(ids, scores)
-        plan.scores.copy_(scores)
+        # A processor may cut the vocabulary short.
+        self._choices = scores.shape[-1]
+        plan.scores[:, : self._choices] = scores
+        if self._choices < self._model.vocabulary:
+            plan.scores[:, self._choices :] = -torch.inf
         for name, value in (("logits", logits), ("scores", scores)):
             if name in self.outputs:
                 self.outputs[name] += (value,)
@@ -239,8 +244,10 @@ class Loop:
         for left in reversed(range(plan.max_tokens)):
             if self._rescores:
                 self._rescore(ids, replaced)
-            if plan.noise is not None:
+            if plan.noise is not None and self._choices == self._model.vocabulary:
                 draw(plan.noise)
+            elif plan.noise is not None:
+                plan.noise.fill_(1)[:, : self._choices] = draw(plan.noise.new_empty((len(ids), self._choices)))
             _bridge.pick_tokens(generation)
             states = queued
             if runs_ahead and left:
@@ -249,7 +256,7 @@ class Loop:
             self._rows.append(tokens)
             step = Step(tokens, self._last_hidden(*states) if self._wants_hidden else None, device)
             if self._tracks_ids:
-                ids = torch.cat(
+                ids = self._ids = torch.cat(
                     [ids[_on_device(self._parents, device)] if plan.beams else ids, step.tokens[:, None]], 1
                 )
             if decoding.streamer is not None:
@@ -285,13 +292,23 @@ class Loop:
 
     def run(self, before_step: BeforeStep | None = None) -> Tensor:
         """The prompts' ids, and the new ones after them."""
-        for _ in self.__iter__(before_step):
-            pass
+        try:
+            for _ in self.__iter__(before_step):
+                pass
+        except RuntimeError as error:
+            # A generator turns the StopIteration with which a streamer or the like cancels into this.
+            if isinstance(error.__cause__, StopIteration):
+                raise error.__cause__ from None
+            raise
         ids, beams = self.prompts.ids, self.decoding.beams
         if beams is None:
-            return torch.cat([ids, ids.new_tensor(self._rows).t()], dim=1)
+            return self._ids if self._tracks_ids else torch.cat([ids, ids.new_tensor(self._rows).t()], dim=1)
         starts = ids[:: beams.count].repeat_interleave(beams.returned, dim=0)
         return torch.cat([starts, ids.new_tensor([tokens for tokens, _, _ in self.hypotheses])], dim=1)
+
+    def was_edited(self) -> bool:
+        """Whether a stopping criterion has put other tokens in the place of the last ones."""
+        return bool(self.runs_users_code and self.decoding.criteria) and self._ids[:, -1].tolist() != self._rows[-1]
 
     def mask_with(self, new_tokens: int) -> Tensor:
         mask = self.prompts.ids.new_ones(self.prompts.shape) if self.prompts.mask is None else self.prompts.mask.long()

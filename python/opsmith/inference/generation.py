@@ -23,11 +23,12 @@ from opsmith.inference.patching.watch import Watch
 Describe = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Ends, Prompts]]
 
 
-def require_shipped(*modules: nn.Module) -> None:
-    """For modules whose work the engine does without calling them."""
-    kinds = dict.fromkeys(map(type, modules))
-    code = provenance.provenance_of([method for kind in kinds for method in provenance.calling(kind)])
-    untouched.require_shipped_code(modules, code)
+def _cannot_follow(option: str) -> RuntimeError:
+    return RuntimeError(
+        "a logits processor, stopping criterion or streamer has changed the model's modules or hooks, or the last "
+        f"tokens, which opsmith cannot follow with {option}"
+        "\n  fix: call type(model).generate(model, ...), which takes transformers' loop"
+    )
 
 
 class _Decode:
@@ -52,28 +53,29 @@ class _Decode:
         if form is None:
             raise UnsupportedError(f"its cache is a {type(cache).__name__} that manages its own memory")
         self._form, self._stock_cache = form, None
-        self._watch = Watch(model) if self._loop.runs_users_code else None
+        self._stock_states: tuple[Any, ...] = ()
+        self._watch = Watch(model, names=False) if self._loop.runs_users_code else None
 
     def _cache_from(self, dense: Tensor) -> Any:
         shape = self._loop.runner.cache_shape(dense.shape[2], self._form.limits(len(dense)))
         return self._form.write(KvCache.copied_from(shape, list(dense), dense.shape[4]))
 
     def _logits_after_a_change(self, ids: Tensor) -> Tensor | None:
-        """Once the user's code has changed the model, its `forward` takes the other steps."""
+        """Once the user's code has changed the model or the last tokens, its `forward` takes the other steps."""
         model, loop = self._model, self._loop
+        if (edited := loop.was_edited()) and loop.penalizes:
+            raise _cannot_follow("a repetition penalty")
         if self._stock_cache is None:
-            if self._watch is None or (self._watch.unchanged(model) and not untouched.is_hooked(model)):
+            if self._watch is None or (self._watch.unchanged(model) and not (edited or untouched.is_hooked(model))):
                 return None
-            if loop.decoding.beams or loop.decoding.guidance or loop.decoding.outputs:
-                raise RuntimeError(
-                    "a logits processor, stopping criterion or streamer has changed the model's modules or hooks, "
-                    "which opsmith cannot follow with beams, guidance or return_dict_in_generate"
-                    "\n  fix: call type(model).generate(model, ...), which takes transformers' loop"
-                )
+            if loop.decoding.beams or loop.decoding.guidance:
+                raise _cannot_follow("beams or guidance")
             self._stock_cache = self._cache_from(loop.dense_cache())
         mask, cache_name = loop.mask_with(ids.shape[1] - loop.prompts.ids.shape[1]), self._dialect.cache_name
         inputs = {"attention_mask": mask, "position_ids": mask.sum(1, keepdim=True) - 1, cache_name: self._stock_cache}
+        inputs["output_hidden_states"] = "hidden_states" in loop.outputs
         output = model(input_ids=ids[:, -1:], use_cache=True, return_dict=True, **inputs)
+        self._stock_states += (output.hidden_states,)
         self._stock_cache = output[cache_name]
         logits: Tensor = output.logits[:, -1]
         return logits
@@ -85,8 +87,11 @@ class _Decode:
             return sequences
         classes, beams = sys.modules[self._method.__module__], loop.decoding.beams
         scores, logits, hidden_states = map(loop.outputs.get, ("scores", "logits", "hidden_states"))
+        if hidden_states and self._stock_states:
+            hidden_states = hidden_states[: -len(self._stock_states)] + self._stock_states
+        cache = self._cache_from(loop.outputs["cache"]) if self._stock_cache is None else self._stock_cache
         # By position, as the cache's name varies.
-        rest = (None, hidden_states, self._cache_from(loop.outputs["cache"]))
+        rest = (None, hidden_states, cache)
         if beams is None:
             return classes.GenerateDecoderOnlyOutput(sequences, scores, logits, *rest)
         _, totals, rows = zip(*loop.hypotheses, strict=True)
@@ -148,13 +153,19 @@ class ModelGenerate(Override):
         forward = _forward_in(model)
         if not self.active or forward is None:
             return self.stock(*args, **kwargs)
+        try:
+            # Other code might hand the loop positions, a cache or rows that differ from those that the engine assumes.
+            untouched.require_shipped_code([model], provenance.provenance_of([(type(model), "generate")]), inside=model)
+        except UnsupportedError as reason:
+            forward.stats.count("generate", "stock", str(reason))
+            return self.stock(*args, **kwargs)
 
         def describe(ids: Tensor, embeddings: Tensor | None, mask: Tensor | None) -> tuple[Ends, Prompts]:
             if embeddings is not None and ids.shape[1:] not in ((0,), embeddings.shape[1:2]):
                 raise UnsupportedError("its token ids and embeddings differ in length")
             tables = [parts.table(table) for table in forward.family.tables(forward.__self__)]
             head = parts.projection(model.lm_head, nn.Linear, transposed=False)
-            require_shipped(model.lm_head)
+            untouched.require_untouched([model.lm_head])
             return Ends(tables, None, head), Prompts(ids, embeddings, mask)
 
         return generate(model, forward, args, kwargs, describe)

@@ -17,12 +17,6 @@ CACHES_SLIDE = TRANSFORMERS >= (4, 56)
 HONOURS_IS_CAUSAL = hasattr(transformers.utils.generic, "merge_with_config_defaults")
 # An output that was asked for and that no block gave is an empty tuple. Before, it was left out.
 RETURNS_EMPTY_OUTPUTS = importlib.util.find_spec("transformers.utils.output_capturing") is not None
-# Generation gives padding position 0 and counts on from the last position. Before, padding had position 1 and
-# generation counted the real tokens. The two differ only after padding on the right.
-COUNTS_FROM_LAST_POSITION = hasattr(transformers.GenerationMixin, "_prepare_position_ids_for_generation")
-# A generation config's max_length counts the prompt. The first releases of 5 took it for a number of new tokens.
-OWN_MAX_LENGTH_IS_TOTAL = not (5, 0) <= TRANSFORMERS < (5, 17)
-PENALTY_SKIPS_PADDING = TRANSFORMERS >= (5, 23)
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 

@@ -1,5 +1,7 @@
 """The model's own `generate` on the C++ engine: beams, guidance, embeddings, users' code and what it returns."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -21,6 +23,7 @@ from .helpers import (
     left_padded,
     needs_transformers,
     randomize,
+    recorded_fallbacks,
     tiny_model,
     tokens,
 )
@@ -129,6 +132,94 @@ def test_a_change_of_the_model_that_beams_cannot_follow_is_an_error(pair, device
 
     with pytest.raises(RuntimeError, match="has changed the model"):
         generate(pair.fast, tokens(1, 5, device), max_new_tokens=4, num_beams=2, logits_processor=[hook_the_head])
+
+
+def test_outputs_follow_a_change_of_the_model(pair, device):
+    def run(model):
+        def hook_the_head(ids, scores):
+            if ids.shape[1] == 7:
+                model.lm_head.register_forward_hook(lambda module, args, out: -out)
+                model.base_model.ln_f.register_forward_hook(lambda module, args, out: out.flip(-1))
+            return scores
+
+        output = generate(model, tokens(2, 5, device), max_new_tokens=6, logits_processor=[hook_the_head], **EVERYTHING)
+        continued = model(output.sequences[:, -1:], **{CACHE: output[CACHE]}).logits
+        return output.sequences, output.logits, output.hidden_states, continued
+
+    with recorded_fallbacks():
+        pair.assert_agree(run)
+
+
+def test_a_processor_that_keeps_its_state_on_the_model(pair, device):
+    def remember(ids, scores):
+        setattr(pair.fast, f"scores_{len(vars(pair.fast))}", scores)
+        return scores
+
+    assert_close(*both(pair, device, tokens(1, 5, device), max_new_tokens=4, num_beams=2, logits_processor=[remember]))
+
+
+@pytest.mark.parametrize("options", [{}, INDEX_TTS], ids=describe)
+def test_a_processor_that_cuts_the_vocabulary_short(pair, device, options):
+    options = {**options, "repetition_penalty": 1.0, "logits_processor": [lambda ids, scores: scores[:, :50]]}
+    assert_close(*both(pair, device, tokens(2, 5, device), max_new_tokens=8, **options))
+
+
+@DRAWS_BEAMS
+def test_drawn_beams_that_outnumber_the_allowed_sequences(pair, device):
+    def allowed(row, ids):
+        return [10, 11] if len(ids) == 5 else [3]
+
+    options = {"prefix_allowed_tokens_fn": allowed, "eos_token_id": 3, "pad_token_id": 1, "num_beams": 4}
+    actual = generate(pair.fast, tokens(1, 5, device), max_new_tokens=6, do_sample=True, **options)
+    assert_close(actual, generate(pair.stock, tokens(1, 5, device), max_new_tokens=6, **options))
+    assert pair.engine.stats()["generate"] == {"opsmith": 1}
+
+
+class MakeTheLastTokenEven(StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        input_ids[:, -1] -= input_ids[:, -1] % 2
+        return input_ids[:, -1] < 0
+
+
+def test_a_criterion_that_edits_the_last_tokens(pair, device):
+    options = {"stopping_criteria": StoppingCriteriaList([MakeTheLastTokenEven()]), "max_new_tokens": 12}
+    assert_close(*both(pair, device, tokens(3, 5, device), **options))
+    with pytest.raises(RuntimeError, match="repetition penalty"):
+        generate(pair.fast, tokens(3, 5, device), repetition_penalty=1.5, **options)
+
+
+def test_stop_iteration_reaches_the_caller(pair, device):
+    def cancel(ids, scores):
+        raise StopIteration
+
+    with pytest.raises(StopIteration):
+        generate(pair.fast, tokens(1, 5, device), max_new_tokens=4, logits_processor=[cancel])
+
+
+class WithItsOwnCache(transformers.GPT2LMHeadModel):
+    def generate(self, ids, **options):
+        of_another_prompt = self(ids[:, :-1].flip(1), use_cache=True)[CACHE]
+        return super().generate(ids, **options, **{CACHE: of_another_prompt})
+
+
+class WithOtherCopies(transformers.GPT2LMHeadModel):
+    def _expand_inputs_for_generation(self, *args, **kwargs):
+        ids, others = super()._expand_inputs_for_generation(*args, **kwargs)
+        return torch.cat([ids[:1], ids[1:].flip(1)]), others
+
+
+@pytest.mark.parametrize(("kind", "copies"), [(WithItsOwnCache, 1), (WithOtherCopies, 2)], ids=["cache", "copies"])
+def test_a_subclass_that_prepares_the_loops_inputs(device, kind, copies):
+    pair = accelerate(tiny_model(device, kind))
+    options = {"max_new_tokens": 12, "do_sample": True, "num_return_sequences": copies}
+    pair.assert_agree(lambda model: generate(model, tokens(1, 9, device), **options))
+
+
+def test_a_wrapped_generate_keeps_the_engines_loop(pair, device):
+    inner = pair.fast.generate
+    pair.fast.generate = functools.wraps(inner)(lambda *args, **kwargs: inner(*args, **kwargs))
+    assert pair.fast.generate.__name__ == "generate"
+    assert_close(*both(pair, device, tokens(1, 5, device), max_new_tokens=4))
 
 
 def finite(scores):

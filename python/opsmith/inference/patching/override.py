@@ -75,6 +75,10 @@ class Override:
         return module
 
     @property
+    def __name__(self) -> str:
+        return self.method
+
+    @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(getattr(type(self.__self__), self.method).__get__(self.__self__))
 

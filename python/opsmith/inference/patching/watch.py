@@ -37,9 +37,11 @@ class Watch:
 
     It need not cover a parameter's values, which the kernels read in place. Of the root, which owns the watch, and of
     RoPE modules, which update themselves and are read in each call, it covers the attributes' names and the methods.
+    Without `names`, the root may get new attributes that are not methods.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, *, names: bool = True) -> None:
+        self._names = names
         inner = list(root.modules())[1:]
         self._ropes = [module for module in inner if hasattr(module, "inv_freq")]
         steady = [module for module in inner if not hasattr(module, "inv_freq")]
@@ -70,7 +72,7 @@ class Watch:
             _bridge.fingerprint(self._objects),
             type(root),
             *map(id, map(own.get, ("_modules", "_parameters", "config"))),
-            *map(tuple, (own, *map(vars, self._ropes))),
+            *map(tuple, (own if self._names else (), *map(vars, self._ropes))),
             *map(_methods_of, (root, *self._ropes)),
             *map(_version_of, self._counted),
         ]

@@ -12,6 +12,7 @@ from opsmith.inference.description import UnsupportedError
 from opsmith.inference.engine_loop import Ends, Loop
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import Decoding, Guidance, Prompts
+from opsmith.inference.patching import untouched
 from opsmith.inference.patching.override import Override
 from opsmith.inference.speech import replacing
 
@@ -22,7 +23,7 @@ _TURBO_DIGESTS = ("0196639a924b14f6",)
 
 
 def _ends(t3: Any, positions: nn.Module) -> Ends:
-    replacing.require_untouched([t3.speech_emb, positions, t3.speech_head])
+    untouched.require_untouched([t3.speech_emb, positions, t3.speech_head])
     tables = [parts.table(t3.speech_emb), parts.table(positions)]
     return Ends(tables, None, parts.projection(t3.speech_head, nn.Linear, transposed=False))
 
@@ -38,7 +39,7 @@ def _plan_guided(t3: Any, given: Any) -> Callable[[], Tensor]:
     package, positions = sys.modules[_T3[0]], t3.speech_pos_emb
     replaced = [(type(t3), "inference"), (package.T3HuggingfaceBackend, "forward")]
     replacing.require_known([*replaced, (type(positions), "get_fixed_embedding")], _DIGESTS, _KNOWN)
-    replacing.require_untouched([positions], [(type(positions), "get_fixed_embedding")])
+    untouched.require_untouched([positions], [(type(positions), "get_fixed_embedding")])
     forward, ends = replacing.forward_of(t3.tfmr), _ends(t3, positions.emb)
     forward.bind()
     _require_count(given["max_new_tokens"], 1)

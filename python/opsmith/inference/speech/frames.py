@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from opsmith.inference import native
 from opsmith.inference.caches.kv_cache import KvCache
 from opsmith.inference.description import Projection, UnsupportedError
-from opsmith.inference.engine_loop import _cpu_sort_is_stable
+from opsmith.inference.engine_loop import cpu_sort_is_stable
 from opsmith.inference.matrix import Matrix
 from opsmith.inference.stack import Stack
 
@@ -121,7 +121,7 @@ class Frames:
 
     def _sampler(self, choice: Choice, size: tuple[int, int], status: Tensor) -> Any:
         op, (sequences, vocabulary) = self._talker.op, size
-        return (op.stable_sampler if _cpu_sort_is_stable() else op.sampler)(
+        return (op.stable_sampler if cpu_sort_is_stable() else op.sampler)(
             status.new_zeros(size, dtype=torch.bool),
             status.new_empty((sequences, 2, vocabulary), dtype=torch.float32),
             status,

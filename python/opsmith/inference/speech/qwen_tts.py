@@ -13,6 +13,8 @@ from opsmith.architectures import QWEN3_TTS
 from opsmith.inference.caches import forms
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.families import parts
+from opsmith.inference.generation_options import token_list
+from opsmith.inference.patching import untouched
 from opsmith.inference.patching.override import Override
 from opsmith.inference.speech import replacing
 from opsmith.inference.speech.frames import Choice, Frame, FrameInputs, Frames
@@ -33,10 +35,7 @@ _TENSORS = ("inputs_embeds", "attention_mask", "trailing_text_hidden", "tts_pad_
 def _choice(config: Any, settings: set[str]) -> Choice:
     if others := {name for name, value in config.to_diff_dict().items() if value is not None} - settings:
         raise UnsupportedError(f"it was given {', '.join(sorted(others))}")
-    stop, pad, suppressed = (
-        [] if tokens is None else torch.as_tensor(tokens, device="cpu").flatten().tolist()
-        for tokens in (config.eos_token_id, config.pad_token_id, config.suppress_tokens)
-    )
+    stop, pad, suppressed = map(token_list, (config.eos_token_id, config.pad_token_id, config.suppress_tokens))
     names = ("repetition_penalty", *(("temperature", "top_k", "top_p") if config.do_sample else ()))
     rules = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
     return Choice(
@@ -68,7 +67,7 @@ class _Generation:
         heads, projection = [talker.codec_head, *predictor.lm_head], predictor.small_to_mtp_projection
         loops = [(kind, name) for kind in kinds for name in ("generate", "_sample")]
         modules = [talker, talker.model, predictor, predictor.model, projection, *tables, *heads]
-        replacing.require_untouched(modules, [*replaced, *loops])
+        untouched.require_untouched(modules, [*replaced, *loops])
         self._talker, self._forward = talker, replacing.forward_of(talker.model)
         self._runner, inner = self._forward.bind()[1], replacing.forward_of(predictor.model).bind()[1]
 

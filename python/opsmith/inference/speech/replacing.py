@@ -13,7 +13,7 @@ from torch import nn
 
 from opsmith.errors import FallbackWarning
 from opsmith.inference.description import UnsupportedError
-from opsmith.inference.patching import modes, provenance, untouched
+from opsmith.inference.patching import modes, provenance
 from opsmith.inference.patching.forward import StackForward
 from opsmith.inference.patching.override import Override, override_of
 
@@ -35,13 +35,6 @@ def require_known(methods: Sequence[provenance.Method], digests: Collection[str]
         raise UnsupportedError("its source cannot be read, so its version is unknown") from None
     if digest not in digests:
         raise UnsupportedError(f"its loop (digest {digest}) differs from the one in {known}, which opsmith knows")
-
-
-def require_untouched(modules: Sequence[nn.Module], methods: Sequence[provenance.Method] = ()) -> None:
-    """For modules whose work is done without calling them, or their `methods`."""
-    calls = [method for kind in dict.fromkeys(map(type, modules)) for method in provenance.calling(kind)]
-    untouched.require_no_hooks(modules)
-    untouched.require_shipped_code(modules, provenance.provenance_of([*calls, *methods]))
 
 
 def has_class(module: nn.Module, home: str, name: str) -> bool:

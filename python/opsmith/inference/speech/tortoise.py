@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from opsmith.inference import generation
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.engine_loop import Ends
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import Prompts
+from opsmith.inference.patching import untouched
 
 
 class _WithoutBlocks:
@@ -55,7 +55,7 @@ def describe(
     head = parts.require_class(wrapper.lm_head, nn.Sequential)
     if embeddings is not None or len(head) != 2:
         raise UnsupportedError("its prompts are embedded, or its head is not a norm and a Linear")
-    generation.require_shipped(*head.modules(), wrapper.embeddings, *learned.modules())
+    untouched.require_untouched([*head.modules(), wrapper.embeddings, *learned.modules()])
     codes, positions = parts.table(wrapper.embeddings), parts.table(learned.emb)
     prompt, length, embedder = ids.to(codes.weight.device), ids.shape[1], _WithoutBlocks(wrapper)
     next_position = length - uncounted

@@ -12,6 +12,7 @@ from opsmith.inference import generation
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.engine_loop import Ends, Loop
 from opsmith.inference.generation_options import Prompts, decoding_of
+from opsmith.inference.patching import untouched
 from opsmith.inference.patching.forward import StackForward
 from opsmith.inference.patching.override import Override, override_of
 from opsmith.inference.speech import replacing, tortoise
@@ -31,7 +32,7 @@ def _plan_stream(wrapper: Any, ids: Tensor, arguments: dict[str, Any]) -> Callab
         raise UnsupportedError("sample_stream was replaced")
     replacing.require_known([(mixin, "sample_stream")], _DIGESTS, _KNOWN)
     skipped = [wrapper, *wrapper.lm_head.modules(), wrapper.embeddings, *wrapper.pos_embedding.modules()]
-    replacing.require_untouched(skipped, [(kind, name) for name in _CALLED_BY_THE_STREAM])
+    untouched.require_untouched(skipped, [(kind, name) for name in _CALLED_BY_THE_STREAM])
     decoding = decoding_of(wrapper, ids, arguments | {"beam_scorer": None})
     if decoding.beams or decoding.guidance or "hidden_states" not in decoding.outputs:
         raise UnsupportedError("its stream was given beams or guidance, or no output_hidden_states")
