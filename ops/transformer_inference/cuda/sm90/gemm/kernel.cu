@@ -47,7 +47,7 @@ __device__ __forceinline__ void reduce_splits(const Block& block) {
                         threadIdx.x, kWorkerWarps * kWarpSize,
                         [&](int split) { return in_cluster_block(share, split * block.tiling.sharers + block.side); });
   };
-  meet_in_cluster();
+  hand_over_in_cluster();
   if constexpr (IsScaled) {
     add(float{});
   } else {

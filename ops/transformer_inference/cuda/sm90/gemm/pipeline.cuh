@@ -70,12 +70,17 @@ __device__ __forceinline__ void synchronize_warps() {
 }
 
 // A barrier for the cluster's threads that have not exited. It orders no stores, which would mean waiting for all those
-// to global memory; a block's own barrier before it settles those to shared memory.
+// to global memory.
 __device__ __forceinline__ void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 __device__ __forceinline__ void meet_in_cluster() {
   arrive_in_cluster();
   wait_in_cluster();
+}
+
+// The same barrier, after which each thread sees what the others stored before it.
+__device__ __forceinline__ void hand_over_in_cluster() {
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
