@@ -59,7 +59,7 @@ struct LaneSoftmax {
   }
 };
 
-template <class Element, int TeamSize>
+template <class Element, int TeamSize, int Held = simt_keys_held(sizeof(Element), TeamSize)>
 class SimtScan {
  public:
   static constexpr int kRegisters = 128;
@@ -87,9 +87,9 @@ class SimtScan {
       for (int head = 0; head < TeamSize; ++head) {
         // Lanes past the head's end read its last packet, against keys of zero.
         const Wide query = Wide::load(room.query(min(head, own_.heads - 1)) + min(element(), size - kLaneElements));
-        float scores[kHeld];
+        float scores[Held];
 #pragma unroll
-        for (int held = 0; held < kHeld; ++held)
+        for (int held = 0; held < Held; ++held)
           scores[held] = dot(query, keys_[held]) * scale + (member_ == held ? biases_[head] : 0.0F);
         softmax[head].absorb(scores, values_, lanes_);
       }
@@ -109,12 +109,11 @@ class SimtScan {
  private:
   using Wide = Packet<float, kLaneElements>;
   using Stored = Packet<Element, kLaneElements>;
-  static constexpr int kHeld = simt_keys_held(sizeof(Element), TeamSize);
   static constexpr int kRoundsAhead = TeamSize == 1 ? 2 : 4;
 
   __device__ __forceinline__ int element() const { return member_ * kLaneElements; }
-  __device__ __forceinline__ int round_keys() const { return kHeld * groups_; }
-  __device__ __forceinline__ int key_at(int top, int held) const { return top - 1 - group_ * kHeld - held; }
+  __device__ __forceinline__ int round_keys() const { return Held * groups_; }
+  __device__ __forceinline__ int key_at(int top, int held) const { return top - 1 - group_ * Held - held; }
 
   __device__ __forceinline__ static float dot(const Wide& query, const Stored& key) {
     float sum = 0;
@@ -132,13 +131,13 @@ class SimtScan {
     // A run lies in at most two pages, so two lookups serve it. Each gives the address that the run's last key would
     // have in that page.
     const int last = key_at(top, 0);
-    const int first = max(key_at(top, kHeld - 1), own_.begin);
+    const int first = max(key_at(top, Held - 1), own_.begin);
     const unsigned stride = own_.cached.slot_stride();
     const char* upper = own_.cached.key(last, last >= first) + element() * sizeof(Element);
     const char* lower = own_.cached.key(first, last >= first) + element() * sizeof(Element) + (last - first) * stride;
     const int count = element() < own_.size ? last + 1 - first : 0;
 #pragma unroll
-    for (int held = 0; held < kHeld; ++held) {
+    for (int held = 0; held < Held; ++held) {
       const bool is_valid = held < count && (held > 0 || last < own_.end_of_cached);
       const char* row = (held <= own_.cached.slot(last) ? upper : lower) - held * stride;
       const auto part = [&](int64_t offset) {
@@ -151,7 +150,7 @@ class SimtScan {
     const Mask& mask = reread(mask_);
 #pragma unroll
     for (int head = 0; head < TeamSize; ++head)
-      biases_[head] = member_ < kHeld && key >= own_.begin ? mask.bias(own_.mask_row(mask, head), key) : -INFINITY;
+      biases_[head] = member_ < Held && key >= own_.begin ? mask.bias(own_.mask_row(mask, head), key) : -INFINITY;
   }
 
   const Mask& mask_;
@@ -160,8 +159,8 @@ class SimtScan {
   int groups_;
   int group_;
   int member_;
-  Stored keys_[kHeld];
-  Stored values_[kHeld];
+  Stored keys_[Held];
+  Stored values_[Held];
   float biases_[TeamSize];  // of the group's key number `member_`
 };
 

@@ -66,11 +66,20 @@ __device__ __forceinline__ void merge_splits(const float* records, int splits, i
   if (thread < size) publish(out + thread, Merged(room, splits, size, thread).mean(), layer);
 }
 
+// Before sm_90, more keys beside a team's sums would spill registers. A split then takes more, shorter rounds.
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kMaxTeamKeys = 4;
+#else
+inline constexpr int kMaxTeamKeys = 2;
+#endif
+
 template <class Element, int TeamSize>
 __device__ __forceinline__ void scan_keys(const Program& program, const Attention& job, const KeySplit& own,
                                           const DecodeRoom& room, Parity parity) {
   const int lanes = program.plan.lanes;
-  SimtScan<Element, TeamSize> scan(control().batches[job.batch].mask, own, lanes);
+  constexpr int kPlanned = simt_keys_held(sizeof(Element), TeamSize);
+  constexpr int kHeld = TeamSize > 1 && kPlanned > kMaxTeamKeys ? kMaxTeamKeys : kPlanned;
+  SimtScan<Element, TeamSize, kHeld> scan(control().batches[job.batch].mask, own, lanes);
   stage_heads(job, own, lanes, room, [&](const float* head, const SlicePlace& place) {
     HeadSlice slice;
     parity.await(head, place.offsets, slice.halves);

@@ -7,6 +7,13 @@
 
 namespace opsmith::inference::resident {
 
+// Before sm_90, holding weights while the input comes would spill registers.
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kTakesWeightsFirst = true;
+#else
+inline constexpr bool kTakesWeightsFirst = false;
+#endif
+
 __device__ __forceinline__ void run_product(const Program& program, const Thread& thread, const LaneOffsets& offsets,
                                             int layer, int phase, Ring& ring) {
   const PhaseShape& shape = program.shapes[phase];
@@ -22,12 +29,13 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
       const auto take = [&](auto format) {
         take_stages<decltype(format)::value>(held, program, offsets, thread.lane, left, ring);
       };
-      with_format(program.format, take);
+      if constexpr (kTakesWeightsFirst) with_format(program.format, take);
       // Later passes find a whole input still there.
       if (first_band == 0 || shape.chunk_pieces < shape.pieces) {
         const int end = min(shape.columns, (piece + shape.chunk_pieces) * program.piece_columns);
         receive(program, thread, {layer, phase, piece * program.piece_columns, end, first_band == 0});
       }
+      if constexpr (!kTakesWeightsFirst) with_format(program.format, take);
       meet_at_inputs(program);
       with_format(program.format, [&](auto format) {
 #pragma unroll 1

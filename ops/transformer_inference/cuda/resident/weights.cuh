@@ -1,5 +1,5 @@
 // From the ring into registers. A warp holds four slices at a time, already decoded into the MMA's A operand (see
-// operands.cuh), and takes a product's first four before its input has come.
+// operands.cuh), and from sm_90 on takes a product's first four before its input has come.
 #pragma once
 
 #include "cuda/resident/operands.cuh"
