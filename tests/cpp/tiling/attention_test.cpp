@@ -13,6 +13,7 @@ TEST(DecodeAttentionPlan, FitsEachGpuAndTheWorkspace) {
         for (const int visible : {1, 144, 700, 32768}) {
           const DecodePlan plan = plan_mma_decode(Type::kFloat16, heads, tokens, visible, gpu);
           ASSERT_LE(mma_decode_bytes(plan, heads), gpu.block_shared_bytes);
+          ASSERT_GE(4 * plan.threads, 2 * heads.size) << "too few threads to append a key and a value";
           ASSERT_GE(plan.splits, 1);
           ASSERT_TRUE(plan.splits == 1 || tokens * plan.teams(heads) * plan.splits <= kMaxSplitBlocks);
         }
@@ -31,7 +32,7 @@ TEST(DecodeAttentionPlan, ALongSequenceFillsTheGpu) {
 
 TEST(DecodeAttentionPlan, LargerBatchesGetSmallerBlocks) {
   const auto threads = [](int tokens) {
-    return plan_mma_decode(Type::kFloat16, {32, 8, 128}, tokens, 144, kH100).threads;
+    return plan_mma_decode(Type::kFloat16, {32, 8, 64}, tokens, 144, kH100).threads;
   };
   EXPECT_EQ(threads(32), 128);
   EXPECT_EQ(threads(64), 64);

@@ -27,7 +27,8 @@ struct MergedQuad {
       const auto* from = reinterpret_cast<const float4*>(records.first + index * records.stride + offset);
       return reinterpret_bits<Quad>(OfOtherBlocks ? __ldcg(from) : *from);
     };
-#pragma unroll(OfOtherBlocks ? 4 : 1)
+    constexpr int kInFlight = OfOtherBlocks ? 4 : 1;
+#pragma unroll kInFlight
     for (int index = 0; index < records.count; ++index) {
       const Quad part = read(index, element);
       const Quad ending = read(index, records.size);

@@ -132,7 +132,7 @@ __device__ __forceinline__ void stage_heads(const Attention& job, const KeySplit
   synchronize(own.threads);
 }
 
-// By the block's last threads, which have the least else to do.
+// By the block's last size / 2 threads, which have the least else to do.
 __device__ __forceinline__ void append_to_cache(const KeySplit& own, Type cache_type, const DecodeRoom& room) {
   const int index = 4 * (own.threads - 1 - own.thread);
   if (!own.is_first || !own.has_staged_key() || index >= 2 * own.size) return;
