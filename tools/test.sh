@@ -7,7 +7,7 @@ need_environment() {
   say "Python tests in the environment $3"
   [[ -x $1/bin/python ]] || "$TOOLS/uv" venv --quiet --python "$2" "$1"
   install_locked "$1" "$3"
-  [[ $3 != newest ]] || uv_install --python "$1/bin/python" --no-deps --requirements $LOCKS/makers.txt
+  [[ $3 != newest ]] || uv_install --python "$1/bin/python" --no-deps --target "$1/makers" --requirements $LOCKS/makers.txt
   install_wheel "$1/bin/python" "${WHEEL:-}"
 }
 
@@ -44,7 +44,9 @@ test_on_older_versions() {
   # One folder serves both, so that torch's bytecode is made once.
   for version in 4.55 4.46; do
     need_environment build/older python3 "transformers-$version"
-    run_pytest build/older tests/python/inference
+    # How weights are stored and edited is torch's matter, which the oldest and the newest environments cover.
+    run_pytest build/older tests/python/inference --ignore-glob='*/test_quantized_*' \
+      --ignore=tests/python/inference/test_{integer_kernels,memory,real_weights,state_machine,stored_weights}.py
   done
   python=$(need_python 3.10)
   need_environment build/oldest "$python" oldest

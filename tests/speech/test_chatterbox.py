@@ -37,11 +37,11 @@ class Pair:
 
     def assert_steps_aside(self, seeded, reason):
         with pytest.warns(opsmith.FallbackWarning, match=reason):
-            self.assert_agree(seeded)
+            codes = self.assert_agree(seeded)
         stats = self.ours.stats()
         assert stats["generate"] == {"stock": 1}
         # The English loop asks for attention weights, of which SDPA gives none.
-        assert "stock" not in stats["blocks"] and sum(stats["blocks"].values()) >= TOKENS
+        assert "stock" not in stats["blocks"] and sum(stats["blocks"].values()) >= len(codes) > 1
 
 
 @pytest.fixture

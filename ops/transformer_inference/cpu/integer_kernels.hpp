@@ -40,8 +40,8 @@ inline const IntegerKernels* find_integer_kernels() {
 }
 
 inline const IntegerKernels* integer_kernels() {
-  static const IntegerKernels* const kFound = find_integer_kernels();
-  return kFound;
+  static const IntegerKernels* const found = find_integer_kernels();
+  return found;
 }
 
 }  // namespace opsmith::OPSMITH_ISA

@@ -45,7 +45,11 @@ LayerWork work_of(const Sizes& sizes, Linear storage, int tokens) {
   const auto product = [&](int rows, int columns, bool gated = false) {
     storage.rows = rows;
     storage.columns = columns;
-    return gated ? Matrices{{storage, storage}, 2, true} : Matrices::only(storage);
+    Matrices matrices = Matrices::only(storage);
+    if (!gated) return matrices;
+    matrices.parts[matrices.count++] = storage;
+    matrices.gated = true;
+    return matrices;
   };
   // Four heads of 128 at a time take the most room for attention.
   return {{product(sizes.qkv_width, sizes.width), product(sizes.width, sizes.heads_width),

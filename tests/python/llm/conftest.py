@@ -4,6 +4,7 @@ import torch
 pytest.register_assert_rewrite(f"{__package__}.folders")
 
 from . import folders  # noqa: E402
+from .makers import makers_packages  # noqa: E402, F401
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from inference.helpers import tiny_model
 from safetensors.torch import save_file
@@ -39,6 +40,16 @@ def part_of(package, module):
     sys.modules.setdefault("pcre", re)
     with mock.patch.dict(os.environ):
         return importlib.import_module(f"{package}.{module}")
+
+
+@pytest.fixture(scope="module")
+def makers_packages():
+    """They lie apart from the environment's packages, since peft and transformers would try to use them."""
+    with mock.patch.object(sys, "path", [os.path.join(sys.prefix, "makers"), *sys.path]):
+        yield
+    part_of.cache_clear()
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("awq", "gptqmodel")]:
+        del sys.modules[name]
 
 
 def scales_and_zeros(weight, block_rows, block_columns, largest):

@@ -15,7 +15,7 @@ from opsmith.quant.stored.weight import StoredWeight
 from .folders import greedy, token_lists
 from .makers import AutoGptq, Awq, Compressed, CompressedInOrder, Fp8, Gptq, save_packed
 
-pytestmark = pytest.mark.usefixtures("float_products")
+pytestmark = pytest.mark.usefixtures("float_products", "makers_packages")
 
 TOLERANCE = 1e-3  # of the root mean square error, over the logits' spread
 # One is long enough for a GEMM.

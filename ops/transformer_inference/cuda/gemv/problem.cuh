@@ -52,7 +52,7 @@ struct Upcoming {
 struct Problem {
   Tiling tiling;
   int stages;
-  Part parts[Matrices::kMaxParts]{};
+  Part parts[Matrices::kMaxParts]{};  // NOLINT(bugprone-invalid-enum-default-initialization): Floats has a default
   CopyPattern weight_copies{};
   CopyPattern scale_copies{};
   CopyPattern input_copies{};
