@@ -131,7 +131,10 @@ MIXED_STEPS = [
     ],
 )
 def test_prompts_and_decodes_in_one_step(backend, options, page_size, cache_type):
-    served = Served(Model(backend, inner=96, **options), page_size, cache_type)
+    """With sharper scores, rounding the products to float16 as stock code does would alone come to the limit."""
+    served = Served(
+        Model(backend, inner=96, sharpness=2 if cache_type == torch.float32 else 1, **options), page_size, cache_type
+    )
     for counts in MIXED_STEPS:
         served.check(counts)
 

@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -45,7 +46,7 @@ def part_of(package, module):
 @pytest.fixture(scope="module")
 def makers_packages():
     """They lie apart from the environment's packages, since peft and transformers would try to use them."""
-    with mock.patch.object(sys, "path", [os.path.join(sys.prefix, "makers"), *sys.path]):
+    with mock.patch.object(sys, "path", [str(Path(sys.prefix, "makers")), *sys.path]):
         yield
     part_of.cache_clear()
     for name in [name for name in sys.modules if name.partition(".")[0] in ("awq", "gptqmodel")]:
