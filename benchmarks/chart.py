@@ -11,7 +11,12 @@ from typing import Any
 TEXT, OURS, INT4, PEER = "#768390", "#2f81f7", "#2da44e", "#d18616"
 WIDTH, HEIGHT, PANEL, LEFT, TOP, BOTTOM = 760, 330, 380, 44, 66, 266
 PLOT = PANEL - LEFT - 24
-LEGEND = {"opsmith, bfloat16": OURS, "opsmith, int4": INT4, "torch.compile in a CUDA graph": PEER, "the limit": TEXT}
+LEGEND = {
+    "opsmith, bfloat16": OURS,
+    "opsmith, int4": INT4,
+    "torch.compile in a CUDA graph": PEER,
+    "bfloat16 limit": TEXT,
+}
 PATHS = "Only Hopper was timed. A T4 runs the sm_75 code, an A100, RTX 30 or 40 sm_8x, and an RTX 50 sm_120."
 
 

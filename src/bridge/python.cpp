@@ -69,10 +69,7 @@ std::string type_name(PyObject* object) {
   return to_string(attribute(Ref::take(PyObject_Type(object)).get(), "__name__").get());
 }
 
-std::string take_error_message() {
-  if (PyErr_ExceptionMatches(PyExc_Exception) == 0 || PyErr_ExceptionMatches(PyExc_MemoryError) != 0) {
-    throw PythonError();
-  }
+Ref take_exception() {
   PyObject* type = nullptr;
   PyObject* value = nullptr;
   PyObject* traceback = nullptr;
@@ -80,7 +77,14 @@ std::string take_error_message() {
   PyErr_NormalizeException(&type, &value, &traceback);
   Py_DecRef(type);
   Py_DecRef(traceback);
-  const std::string message = to_string(Ref::take(PyObject_Str(Ref::take(value).get())).get());
+  return Ref::take(value);
+}
+
+std::string take_error_message() {
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0 || PyErr_ExceptionMatches(PyExc_MemoryError) != 0) {
+    throw PythonError();
+  }
+  const std::string message = to_string(Ref::take(PyObject_Str(take_exception().get())).get());
   return message.substr(0, message.find('\n'));
 }
 

@@ -89,6 +89,9 @@ auto from_items(PyObject* iterable, Convert convert) {
   return converted;
 }
 
+// Clears the pending Python exception and returns it.
+Ref take_exception();
+
 // Clears the pending Python exception and returns the first line of its message. An interrupt or a lack of memory says
 // nothing of the cause, so it stays pending and this throws.
 std::string take_error_message();

@@ -3,28 +3,13 @@
 #include <utility>
 
 namespace opsmith::bridge {
-namespace {
-
-// Clears it.
-Ref pending_exception() {
-  PyObject* type = nullptr;
-  PyObject* value = nullptr;
-  PyObject* traceback = nullptr;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  Py_DecRef(type);
-  Py_DecRef(traceback);
-  return Ref::take(value);
-}
-
-}  // namespace
 
 runtime::Buffer TorchAllocator::buffer(size_t bytes, PyObject* on_host) {
   const HeldGil gil;
   PyObject* result = PyObject_CallFunction(allocate_.get(), "KO", static_cast<unsigned long long>(bytes), on_host);
   // A signal's handler may raise anything.
   if (result == nullptr && PyErr_ExceptionMatches(PyExc_RuntimeError) != 0) {
-    kept_ = pending_exception();
+    kept_ = take_exception();
     throw runtime::CallError(OPSMITH_OUT_OF_MEMORY, "torch has no more memory");
   }
   Ref pair = Ref::take(result);
