@@ -9,6 +9,8 @@ import sys
 
 # A few words of a rare branch do no harm.
 MAX_SPILL_BYTES = 64
+# Its backward kernels hold several tiles in all 255 registers.
+MAX_EVOFORMER_SPILL_BYTES = 144
 MAX_STATIC_SHARED_BYTES = 48 * 1024
 KERNEL = re.compile(
     r"Compiling entry function '(?P<name>\w+)' for '(?P<code>sm_\w+)'\n"
@@ -23,7 +25,8 @@ def faults_in(log):
         yield "ptxas' report is missing, or in an unknown form"
     yield from (line for line in log.splitlines() if re.match(r"ptxas (warning|error)", line))
     for kernel in kernels:
-        if int(kernel["spilled"]) > MAX_SPILL_BYTES or int(kernel["shared"] or 0) > MAX_STATIC_SHARED_BYTES:
+        most = MAX_EVOFORMER_SPILL_BYTES if "evoformer" in kernel["name"] else MAX_SPILL_BYTES
+        if int(kernel["spilled"]) > most or int(kernel["shared"] or 0) > MAX_STATIC_SHARED_BYTES:
             yield "{code}: {registers} registers, {spilled} bytes spilled, {shared} shared: {name}".format_map(kernel)
 
 

@@ -62,7 +62,8 @@ struct LaneSoftmax {
 template <class Element, int TeamSize, int Held = simt_keys_held(sizeof(Element), TeamSize)>
 class SimtScan {
  public:
-  static constexpr int kRegisters = 128;
+  // Four heads over a 16-bit cache would spill with fewer.
+  static constexpr int kRegisters = TeamSize > 1 && sizeof(Element) == 2 ? 255 : 128;
 
   // Starts to load cached keys, so make it before waiting for the queries.
   __device__ __forceinline__ SimtScan(const Mask& mask, const KeySplit& own, int lanes)
