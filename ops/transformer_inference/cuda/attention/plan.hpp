@@ -124,7 +124,8 @@ inline DecodePlan plan_mma_decode(Type cache_type, const Heads& heads, int64_t t
     return gpu.multiprocessors * gpu.resident_blocks(plan.threads, mma_decode_bytes(plan, heads));
   };
   // append_to_cache needs a thread for every four elements of the key and the value.
-  const bool suits_one = heads.size <= 64 && visible <= kMaxKeysOfOneWarp && teams > blocks_with(2) && teams <= blocks_with(1);
+  const bool suits_one =
+      heads.size <= 64 && visible <= kMaxKeysOfOneWarp && teams > blocks_with(2) && teams <= blocks_with(1);
   const int warps = teams <= blocks_with(4) ? 4 : suits_one ? 1 : 2;
   const int blocks = blocks_with(warps);
   // A round fills the rings once.
