@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "common/ptx.cuh"
+
 namespace opsmith {
 
 constexpr bool has_async_copy(int architecture) { return architecture >= 80; }
@@ -13,7 +15,7 @@ constexpr bool has_async_copy(int architecture) { return architecture >= 80; }
 template <class Word>
 __device__ __forceinline__ void copy_async(Word* to, const Word* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  const uint32_t address = shared_address(to);
   const int bytes = valid ? sizeof(Word) : 0;
   if constexpr (sizeof(Word) == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");

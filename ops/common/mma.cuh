@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "common/floats.hpp"
+#include "common/ptx.cuh"
 
 namespace opsmith {
 
@@ -62,7 +63,7 @@ __device__ __forceinline__ void multiply_add(float4& c, const uint4& a, uint32_t
 // matrix i. Of each matrix, lane 4g + t gets row g, columns 2t and 2t + 1; if Transposed, those of its transpose.
 template <bool Transposed>
 __device__ __forceinline__ uint4 load_matrices(const void* row) {
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
+  const uint32_t address = shared_address(row);
   uint4 loaded;
 #define OPSMITH_LDMATRIX(OPTION)                                                            \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" OPTION ".shared.b16 {%0, %1, %2, %3}, [%4];" \

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "common/check.cuh"
+#include "common/ptx.cuh"
 #include "common/shared_tile.cuh"
 
 namespace opsmith {
@@ -80,8 +81,7 @@ class TmaBarrier {
     for (int panel = 0; panel < Tile::kColumns; panel += Tile::kPanel) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(
-              static_cast<uint32_t>(__cvta_generic_to_shared(to.elements + panel * Tile::kRows))),
+          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(to.elements + panel * Tile::kRows)),
           "l"(&map), "r"(column + panel), "r"(row), "r"(third), "r"(fourth), "r"(fifth), "r"(address())
           : "memory");
     }
@@ -106,7 +106,7 @@ class TmaBarrier {
   }
 
  private:
-  __device__ __forceinline__ uint32_t address() { return static_cast<uint32_t>(__cvta_generic_to_shared(&state_)); }
+  __device__ __forceinline__ uint32_t address() { return shared_address(&state_); }
 
   uint64_t state_;
 };

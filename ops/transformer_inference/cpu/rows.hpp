@@ -24,7 +24,6 @@ inline constexpr int64_t kCacheLine = 64;
 
 OPSMITH_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 OPSMITH_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-OPSMITH_INLINE int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
 template <class Element>
 OPSMITH_INLINE void prefetch_all(const Element* from, int64_t count) {

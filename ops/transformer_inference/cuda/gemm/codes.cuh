@@ -6,6 +6,7 @@
 // float16 whenever they do.
 #pragma once
 
+#include "common/ptx.cuh"
 #include "common/warp_gemm.cuh"
 #include "cuda/gemm/tiling.hpp"
 #include "matrix.hpp"
@@ -113,11 +114,6 @@ struct CodeShare {
   static constexpr bool kIsBfloat16 = std::is_same_v<Exact, Bfloat16>;
 
   __device__ __forceinline__ static constexpr uint32_t twice(uint32_t bits) { return bits * 0x10001U; }
-
-  __device__ __forceinline__ static uint32_t masked_xor(uint32_t word, uint32_t mask, uint32_t flips) {
-    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
-    return word;
-  }
 };
 
 // Calls body(codes), with a coding of more than 4 bits in `codes.value`.

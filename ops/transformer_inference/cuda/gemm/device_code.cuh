@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/ptx.cuh"
 #include "common/warp.cuh"
 
 namespace opsmith::inference::gemm {
@@ -11,10 +12,6 @@ template <int Count, class Body>
 __device__ __forceinline__ void unrolled(Body body) {
 #pragma unroll
   for (int index = 0; index < Count; ++index) body(index);
-}
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 // By a whole warp. From sm_90 on, where shared memory starts is read from a slow special register, which the compiler

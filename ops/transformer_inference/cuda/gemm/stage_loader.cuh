@@ -51,8 +51,7 @@ class LineCopy {
     for_each_round(0, 0, [&](int round, const char* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
       // Codes come in short lines, and memory is slow to give less than a cache line.
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                       static_cast<uint32_t>(__cvta_generic_to_shared(target(stage, round)))),
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target(stage, round))),
                    "l"(from), "r"(valid ? 16 : 0)
                    : "memory");
 #else

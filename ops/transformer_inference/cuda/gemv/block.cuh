@@ -25,7 +25,7 @@ struct Block {
 
   __device__ __forceinline__ Block(const Problem& problem, char* shared) : room(shared) {
     const Tiling& tiling = problem.tiling;
-    ring = static_cast<uint32_t>(__cvta_generic_to_shared(shared)) + kHeaderBytes;
+    ring = shared_address(shared) + kHeaderBytes;
     // Or the compiler reads the slow special register behind it again and again.
     asm volatile("" : "+r"(ring));
     inputs = ring + tiling.slots * tiling.slot_bytes;

@@ -51,7 +51,6 @@ OPSMITH_INLINE constexpr int unit_columns(int bits, int group_columns) {
   return bits == 32 || group_columns == 32 ? 32 : 64;
 }
 
-inline int round_up(int value, int step) { return ceil_div(value, step) * step; }
 inline int power_above(int value) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(value))); }
 inline int power_below(int value) { return static_cast<int>(std::bit_floor(static_cast<unsigned>(value))); }
 inline int shift_of(int power) { return std::countr_zero(static_cast<unsigned>(power)); }

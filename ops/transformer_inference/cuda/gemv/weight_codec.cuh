@@ -5,6 +5,7 @@
 
 #include <type_traits>
 
+#include "common/ptx.cuh"
 #include "matrix.hpp"
 
 namespace opsmith::inference::gemv {
@@ -34,11 +35,6 @@ struct Codec {
   }
 
  private:
-  __device__ __forceinline__ static uint32_t masked_xor(uint32_t word, uint32_t mask, uint32_t flips) {
-    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
-    return word;
-  }
-
   __device__ __forceinline__ static uint32_t multiply_add_pair(uint32_t pair, uint32_t factor, uint32_t addends) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor * 0x10001U), "r"(addends));
     return pair;

@@ -37,8 +37,7 @@ struct TokenPair {
       const uint32_t word = held.scales[group];
       // 2^23 has a last place of 1, so an integer in its low bits adds to it.
       const float zero =
-          __uint_as_float(decode::masked_xor(word, program.zero_point_mask, 0x4b000000 | program.code_offset)) -
-          0x1p23F;
+          __uint_as_float(masked_xor(word, program.zero_point_mask, 0x4b000000 | program.code_offset)) - 0x1p23F;
       total += (own_sum(sums) * half.unscale - zero * (Groups == 1 ? half.sum : half.sums[group])) *
                __uint_as_float(word & ~program.zero_point_mask);
     }

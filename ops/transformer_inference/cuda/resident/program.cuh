@@ -3,6 +3,7 @@
 // memory.
 #pragma once
 
+#include "common/ptx.cuh"
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/resident/tiling.hpp"
 
@@ -195,10 +196,6 @@ template <class Item>
 __device__ __forceinline__ Item* shared_at(int offset) {
   extern __shared__ __align__(128) char resident_memory[];
   return reinterpret_cast<Item*>(resident_memory + offset);
-}
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 // The inner loops keep addresses, which need no base added to them.

@@ -112,20 +112,18 @@ struct LayerWork {
 
 namespace detail {
 
-constexpr int round_up(int64_t value, int unit) { return static_cast<int>(ceil_div<int64_t>(value, unit) * unit); }
-
 // Tokens are multiplied in pairs, so an odd last one has a slice read after it.
 constexpr int input_bytes(int64_t columns, int tokens) {
-  return (round_up(columns, kSliceColumns) / kSliceColumns * tokens + tokens % 2) * kSliceBytes;
+  return (ceil_div(static_cast<int>(columns), kSliceColumns) * tokens + tokens % 2) * kSliceBytes;
 }
 
 inline void share_out_rows(Tiling& tiling, const LayerWork& work, int blocks) {
   const auto rows_for = [&](int phase, int sharers) {
-    return round_up(ceil_div<int64_t>(work.products[phase].outputs(), sharers), tiling.band_rows);
+    return round_up(ceil_div(static_cast<int>(work.products[phase].outputs()), sharers), tiling.band_rows);
   };
   for (int phase = 0; phase < kPhases; ++phase) {
     tiling.phases[phase].block_outputs = rows_for(phase, blocks);
-    tiling.phases[phase].pieces = round_up(work.products[phase].columns(), tiling.piece_columns) / tiling.piece_columns;
+    tiling.phases[phase].pieces = ceil_div(static_cast<int>(work.products[phase].columns()), tiling.piece_columns);
   }
   // If the others can hold all the weights for queries, keys and values, the blocks that attend get none, and load
   // their cached keys meanwhile.

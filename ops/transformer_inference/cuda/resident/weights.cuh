@@ -85,11 +85,6 @@ struct LaneOffsets {
 // subnormals, which takes one instruction a pair; their offset is subtracted with the zero point.
 namespace decode {
 
-__device__ __forceinline__ uint32_t masked_xor(uint32_t word, uint32_t mask, uint32_t flips) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
-  return word;
-}
-
 // Pair `index` of a cell's four, from the cell's one or two words.
 template <Format F>
 __device__ __forceinline__ uint32_t pair_of(const uint32_t* words, int cell, int index) {

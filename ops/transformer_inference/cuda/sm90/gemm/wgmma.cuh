@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/floats.hpp"
+#include "common/ptx.cuh"
 
 namespace opsmith::inference::gemm::sm90 {
 
@@ -10,7 +11,7 @@ namespace opsmith::inference::gemm::sm90 {
 __device__ __forceinline__ uint64_t descriptor_of(const void* tile) {
   constexpr uint64_t kGroupStride = 1024 / 16;
   constexpr uint64_t kSwizzle128 = 1;
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(tile));
+  const uint32_t address = shared_address(tile);
   return (address & 0x3ffff) >> 4 | kGroupStride << 16 | kGroupStride << 32 | kSwizzle128 << 62;
 }
 
