@@ -12,6 +12,32 @@ const char* name_of_windows(model::Windows windows) {
   return windows == model::Windows::kAll ? "all" : "by_layer";
 }
 
+nlohmann::ordered_json json_of(const model::Switch& choice) {
+  return {{"key", choice.key}, {"otherwise", choice.otherwise}};
+}
+
+nlohmann::ordered_json json_of(const model::Factor& factor) {
+  if (factor.key.empty()) return nullptr;
+  return {{"key", factor.key}, {"power", factor.power}, {"is_rounded", factor.is_rounded}};
+}
+
+nlohmann::ordered_json json_of(const model::Experts& experts) {
+  return {{"old_mlp", experts.old_mlp},
+          {"router", experts.router},
+          {"list", experts.list},
+          {"up", experts.up},
+          {"down", experts.down},
+          {"stacked_up", experts.stacked_up},
+          {"stacked_down", experts.stacked_down},
+          {"shared", experts.shared},
+          {"shared_gate", experts.shared_gate},
+          {"normalizes", json_of(experts.normalizes)}};
+}
+
+nlohmann::ordered_json json_of(const model::Multimodal& whole) {
+  return {{"model_type", whole.model_type}, {"generator", whole.generator}, {"text_model", whole.text_model}};
+}
+
 }  // namespace
 
 Ref families_as_json(PyObject* /*module*/, PyObject* /*arguments*/) {
@@ -38,6 +64,20 @@ Ref families_as_json(PyObject* /*module*/, PyObject* /*arguments*/) {
     row["norm"] = family.norm == model::NormKind::kLayer ? "layer" : "rms";
     row["transposed"] = family.transposed;
     row["windows"] = name_of_windows(family.windows);
+    row["stack"] = family.stack;
+    row["package"] = family.package;
+    row["multimodal"] = family.multimodal ? json_of(*family.multimodal) : nullptr;
+    row["post_norms"] = family.post_norms;
+    row["fuses_gate"] = family.fuses_gate;
+    row["experts"] = family.experts ? json_of(*family.experts) : nullptr;
+    row["norm_offset"] = family.norm_offset;
+    row["attention_scale"] = json_of(family.attention_scale);
+    row["embedding_scale"] = json_of(family.embedding_scale);
+    row["residual_scale"] = json_of(family.residual_scale);
+    row["logit_scale"] = json_of(family.logit_scale);
+    row["partial_rope"] = family.partial_rope;
+    row["local_rope"] = family.local_rope;
+    row["restarts_rope"] = family.restarts_rope;
   }
   return Ref::take(PyUnicode_FromString(rows.dump().c_str()));
 }

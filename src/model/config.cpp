@@ -122,9 +122,13 @@ std::vector<int32_t> eos_tokens_in(const Settings& settings, int64_t vocabulary)
   return tokens;
 }
 
+bool is_on(const Settings& settings, const Switch& choice) {
+  return choice.key.empty() ? choice.otherwise : settings.flag(choice.key, choice.otherwise);
+}
+
 int64_t window_in(const Settings& settings, const Config& config) {
   const Windows windows = config.family->windows;
-  if (windows == Windows::kByLayer && !settings.flag("use_sliding_window", false)) return 0;
+  if (!is_on(settings, config.family->uses_window)) return 0;
   const int64_t window = settings.count("sliding_window", 0);
   if (windows != Windows::kNone) return window;
   if (window != 0 && window < config.max_length) {
@@ -137,17 +141,13 @@ int64_t window_in(const Settings& settings, const Config& config) {
 
 bool slides(const Settings& settings, const Family& family, int64_t layer, int64_t window) {
   if (!settings.has("layer_types")) {
-    return family.windows != Windows::kByLayer || (window != 0 && layer >= settings.count("max_window_layers", {}, 0));
+    return family.windows != Windows::kFromLayer || (window != 0 && layer >= settings.count("max_window_layers", {}, 0));
   }
   const nlohmann::json& type = settings["layer_types"][static_cast<size_t>(layer)];
   if (type == "full_attention") return false;
   if (type != "sliding_attention") settings.refuse("layer_types", "opsmith does not implement " + shown(type));
   if (window == 0) settings.refuse("layer_types", "no sliding window is in use");
   return true;
-}
-
-bool is_on(const Settings& settings, const Switch& choice) {
-  return choice.key.empty() ? choice.otherwise : settings.flag(choice.key, choice.otherwise);
 }
 
 std::vector<LayerConfig> layers_in(const Settings& settings, const Config& config) {
