@@ -1,6 +1,7 @@
 #include "description.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace opsmith::inference {
@@ -32,9 +33,10 @@ Format format_named(const char* name) {
   reject("format must be int8, int4, int8_zero_point, int4_zero_point, fp8_e4m3 or fp6_e3m2");
 }
 
-Handle* norm_of(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon) {
+Handle* norm_of(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon, float offset = 0) {
   require(epsilon >= 0, "epsilon must not be negative, but is ", epsilon);
-  return new Part(context, Norm{floats_of(weight), floats_of(bias), axis_of(weight, 0), static_cast<float>(epsilon)});
+  return new Part(context,
+                  Norm{floats_of(weight), floats_of(bias), axis_of(weight, 0), static_cast<float>(epsilon), offset});
 }
 
 // The list has one to three items.
@@ -65,6 +67,20 @@ Heads heads_of(const Linear& output, int64_t heads, int64_t key_heads) {
 Norm head_norm(const Norm& norm, const Heads& heads) {
   require(!norm.centres() && norm.width == heads.size, "head_norms must be RMS norms of a head's size, ", heads.size);
   return norm;
+}
+
+template <class Layer>
+Handle* with_output_norm(const Context& context, Layer layer, const Norm& norm) {
+  require(!layer.output_norm.weight, "the layer already has an output norm");
+  require(!norm.centres() && norm.width == layer.norm.width, "output_norm must be an RMS norm of the layer's width, ",
+          layer.norm.width);
+  layer.output_norm = norm;
+  return new Part(context, layer);
+}
+
+float finite(double value, const char* name) {
+  require(std::abs(value) <= FLT_MAX, name, " must be a finite float32, but is ", value);
+  return static_cast<float>(value);
 }
 
 // A final norm without weights stands for none.
@@ -102,6 +118,10 @@ Handle* rms_norm(const Context& context, const UnalignedTensor& weight, double e
   return norm_of(context, weight.has_shape({kAnySize}), {}, epsilon);
 }
 
+Handle* offset_rms_norm(const Context& context, const UnalignedTensor& weight, double epsilon) {
+  return norm_of(context, weight.has_shape({kAnySize}), {}, epsilon, 1);
+}
+
 Handle* matrix(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias) {
   require_floats(weight.has_shape({kAnySize, kAnySize}));
   Linear linear{{weight.data(), weight.type()}, floats_of(bias), axis_of(weight, 0), axis_of(weight, 1)};
@@ -135,6 +155,18 @@ Handle* reordered(const Context& context, const Part<Linear>& matrix, const Tens
   Linear linear = matrix.on(context);
   require(linear.input_order == nullptr, "matrix already has an input order");
   linear.input_order = input_order.has_type(Type::kInt32).has_shape({linear.columns}).is_contiguous().data<int32_t>();
+  return new Part(context, linear);
+}
+
+Handle* rows_of(const Context& context, const Part<Linear>& matrix, int64_t first, int64_t count) {
+  Linear linear = matrix.on(context);
+  require(!linear.column_major, "matrix must be row-major, or its rows would not lie together");
+  require(first >= 0 && count >= 1 && count <= linear.rows - first, "matrix has ", linear.rows, " rows, and so not ",
+          count, " from row ", first, " on");
+  linear.weight.data = linear.weight.as<char>() + first * linear.row_bytes();
+  if (linear.bias) linear.bias = linear.bias + first;
+  if (linear.coded()) linear.scales += first * linear.groups();
+  linear.rows = count;
   return new Part(context, linear);
 }
 
@@ -178,6 +210,22 @@ Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<L
   return new Part(context, layer);
 }
 
+Handle* partly_rotated(const Context& context, const Part<AttentionLayer>& attention, int64_t rotated) {
+  AttentionLayer layer = attention.on(context);
+  require(rotated >= 2 && rotated <= layer.heads.size && rotated % 2 == 0,
+          "rotated must be an even number from 2 to a head's size, ", layer.heads.size, ", but is ", rotated);
+  layer.heads.unrotated = layer.heads.size - rotated;
+  return new Part(context, layer);
+}
+
+Handle* normed_attention(const Context& context, const Part<AttentionLayer>& attention, const Part<Norm>& output_norm) {
+  return with_output_norm(context, attention.on(context), output_norm.on(context));
+}
+
+Handle* normed_mlp(const Context& context, const Part<MlpLayer>& mlp, const Part<Norm>& output_norm) {
+  return with_output_norm(context, mlp.on(context), output_norm.on(context));
+}
+
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
                    const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm) {
   return stack_of(context, attentions, mlps, final_norm.on(context));
@@ -186,6 +234,30 @@ Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& att
 Handle* stack_without_norm(const Context& context, const List<Part<AttentionLayer>>& attentions,
                            const List<Part<MlpLayer>>& mlps) {
   return stack_of(context, attentions, mlps, {});
+}
+
+Handle* scaled(const Context& context, const StackHandle& blocks, double table, double inputs, double residual,
+               double logits) {
+  Stack stack = blocks.on(context);
+  stack.scales = {finite(table, "table"), finite(inputs, "inputs"), finite(residual, "residual"),
+                  finite(logits, "logits")};
+  return new StackHandle(context, std::move(stack));
+}
+
+Handle* soft_capped(const Context& context, const StackHandle& blocks, double cap) {
+  Stack stack = blocks.on(context);
+  stack.logit_cap = finite(cap, "cap");
+  require(stack.logit_cap > 0, "cap must be positive, but is ", cap);
+  return new StackHandle(context, std::move(stack));
+}
+
+Handle* with_local_rope(const Context& context, const StackHandle& blocks, const Tensor& frequencies,
+                        double amplitude) {
+  Stack stack = blocks.on(context);
+  stack.local_frequencies =
+      frequencies.has_type(Type::kFloat32).has_shape({stack.heads().rope_pairs()}).is_contiguous().data<float>();
+  stack.local_amplitude = finite(amplitude, "amplitude");
+  return new StackHandle(context, std::move(stack));
 }
 
 Handle* language_model(const Context& context, const StackHandle& blocks, const List<Part<Linear>>& tables,

@@ -44,19 +44,28 @@ int64_t axis_of(const Tensor& tensor, int axis);
 
 Handle* layer_norm(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias, double epsilon);
 Handle* rms_norm(const Context& context, const UnalignedTensor& weight, double epsilon);
+Handle* offset_rms_norm(const Context& context, const UnalignedTensor& weight, double epsilon);
 Handle* matrix(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias);
 Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
                          int64_t columns, const UnalignedTensor& bias);
 Handle* reordered(const Context& context, const Part<Linear>& matrix, const Tensor& input_order);
+Handle* rows_of(const Context& context, const Part<Linear>& matrix, int64_t first, int64_t count);
 Handle* attention_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& qkv,
                      const Part<Linear>& output, const List<Part<Norm>>& head_norms, int64_t heads, int64_t key_heads,
                      double scale, int64_t window);
 Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& up, const Part<Linear>& down,
                const char* activation);
+Handle* partly_rotated(const Context& context, const Part<AttentionLayer>& attention, int64_t rotated);
+Handle* normed_attention(const Context& context, const Part<AttentionLayer>& attention, const Part<Norm>& output_norm);
+Handle* normed_mlp(const Context& context, const Part<MlpLayer>& mlp, const Part<Norm>& output_norm);
 Handle* make_stack(const Context& context, const List<Part<AttentionLayer>>& attentions,
                    const List<Part<MlpLayer>>& mlps, const Part<Norm>& final_norm);
 Handle* stack_without_norm(const Context& context, const List<Part<AttentionLayer>>& attentions,
                            const List<Part<MlpLayer>>& mlps);
+Handle* scaled(const Context& context, const StackHandle& blocks, double table, double inputs, double residual,
+               double logits);
+Handle* soft_capped(const Context& context, const StackHandle& blocks, double cap);
+Handle* with_local_rope(const Context& context, const StackHandle& blocks, const Tensor& frequencies, double amplitude);
 Handle* language_model(const Context& context, const StackHandle& blocks, const List<Part<Linear>>& tables,
                        const List<Part<Norm>>& head_norm, const Part<Linear>& head);
 

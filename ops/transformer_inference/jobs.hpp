@@ -11,7 +11,7 @@
 
 namespace opsmith::inference {
 
-// The first block's input: each token's row of a table or of `given`, plus its learned position if it has one.
+// The first block's input: each token's row of a table or of `given`, scaled, plus its learned position if it has one.
 struct Embedding {
   // Other negative ids stand for a token that the step before picked: -1 - r for previous[r].
   static constexpr int32_t kGiven = INT32_MIN;
@@ -25,6 +25,8 @@ struct Embedding {
   int64_t tokens = 0;
   int64_t width = 0;
   float* out = nullptr;
+  float table_scale = 1;
+  float given_scale = 1;
 
   // The row of token_table, or kGiven. An id past the table takes its last row.
   OPSMITH_INLINE int64_t row_of(int64_t token) const {
@@ -35,15 +37,20 @@ struct Embedding {
   }
 
   OPSMITH_INLINE float value(int64_t token, int64_t row, int64_t column) const {
-    const float embedded = row == kGiven ? given.get(token * width + column) : token_table.at(row, column);
+    const float embedded =
+        row == kGiven ? given_scale * given.get(token * width + column) : table_scale * token_table.at(row, column);
     if (position_table.rows == 0 || positions[token] < 0) return embedded;
     const int64_t last = position_table.rows - 1;
     return embedded + position_table.at(positions[token] < last ? positions[token] : last, column);
   }
 };
 
-// RoPE rotates elements i and i + size / 2 of a head by the token's position times frequencies[i]. This job makes the
-// table that all layers read: for each token its cosines, then its sines.
+// RoPE rotates a head's pair number i by the token's position times frequencies[i]. This job makes the table that the
+// layers read. A token's row is laid out as a head is, so that the elements which partial RoPE leaves can be taken for
+// pairs with an angle of zero:
+//
+//   | cosines | sines | 1 1 1 | 0 0 0 |
+//     rotated           unrotated
 struct RopeTable {
   const int64_t* positions = nullptr;  // [tokens]
   const float* frequencies = nullptr;  // null in a model without RoPE
@@ -52,17 +59,25 @@ struct RopeTable {
   int64_t tokens = 0;
   int64_t size = 0;      // of a head
   float* out = nullptr;  // [tokens, size]
+  int64_t unrotated = 0;
 
-  // The angle is rounded to float32, as transformers' is.
+  // For each of size / 2 pairs. The angle is rounded to float32, as transformers' is.
   OPSMITH_INLINE void fill(int64_t token, int64_t pair) const {
+    float* row = out + token * size;
+    const int64_t pairs = (size - unrotated) / 2;
+    if (pair >= pairs) {
+      row[pairs + pair] = 1;
+      row[size / 2 + pair] = 0;
+      return;
+    }
     const float angle = static_cast<float>(positions[token]) * frequencies[token * frequency_stride + pair];
-    out[token * size + pair] = amplitude * cosf(angle);
-    out[token * size + size / 2 + pair] = amplitude * sinf(angle);
+    row[pair] = amplitude * cosf(angle);
+    row[pairs + pair] = amplitude * sinf(angle);
   }
 };
 
-// out = activation(linear(norm(x))) * factor + residual, for each of `tokens` rows. The factor and the residual are
-// optional, are laid out as `out` is, and may be `out`.
+// out = activation(linear(norm(x))) * factor * scale + residual, for each of `tokens` rows. The factor and the residual
+// are optional, are laid out as `out` is, and may be `out`.
 struct Product {
   Linear linear;
   Norm norm;
@@ -73,6 +88,7 @@ struct Product {
   const float* residual = nullptr;
   Floats out;
   int64_t out_stride = 0;  // from one token to the next
+  float scale = 1;
 };
 
 // Whether the 16-bit numbers that tensor cores would take beside `linear` are as precise as a model of type `type`.
@@ -92,11 +108,14 @@ struct Projection {
   Floats out;
   // Whether a back end may round the inputs to 16 bits, as a 16-bit model's stock code does.
   bool may_round_inputs = false;
+  // Whether inputs and sums may pass float16's range, so that a back end must scale what it rounds to float16.
+  bool exceeds_float16 = false;
+  float scale = 1;  // of one matrix with no activation
 
   // The parts, run in order, do the whole job.
   OPSMITH_INLINE Product part(int index) const {
     Product product{matrices.parts[index], norm, x.as<float>(), tokens, activation, nullptr, residual, out,
-                    matrices.outputs()};
+                    matrices.outputs(),    scale};
     if (matrices.gated && index == 1) {
       product.activation = Activation::kIdentity;
       product.factor = out.as<float>();
@@ -119,6 +138,16 @@ struct Normalization {
   OPSMITH_INLINE float* row_for(int64_t token) const {
     return residual + (rows == nullptr ? token : rows[token]) * norm.width;
   }
+};
+
+// out = residual + scale * norm(x), with an RMSNorm, for each of `tokens` rows. The residual may be `out`.
+struct NormedResidual {
+  Norm norm;
+  const float* x = nullptr;
+  const float* residual = nullptr;
+  float* out = nullptr;
+  int64_t tokens = 0;
+  float scale = 1;
 };
 
 // out[c] = norm(x)[order[c]] * factor[c], for each of `tokens` rows. The norm, the order and the factor are optional.
@@ -149,6 +178,15 @@ struct Conversion {
   const float* from = nullptr;
   Floats to;
   int64_t count = 0;
+};
+
+// values = cap * tanh(values / cap), in place.
+struct SoftCap {
+  Floats values;
+  int64_t count = 0;
+  float cap = 0;
+
+  OPSMITH_INLINE void apply(int64_t index) const { values.set(index, cap * tanhf(values.get(index) / cap)); }
 };
 
 // to[i] = from[rows[i]], for rows of `width` values.

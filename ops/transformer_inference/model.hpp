@@ -16,8 +16,10 @@ struct Norm {
   Floats bias;
   int64_t width = 0;
   float epsilon = 0;
+  float offset = 0;  // of an RMSNorm: it multiplies by offset + weight
 
   OPSMITH_INLINE bool centres() const { return static_cast<bool>(bias); }
+  OPSMITH_INLINE float gain(int64_t column) const { return offset + weight.get(column); }
   // What a row is multiplied by, given the sum of its squares after any centring.
   OPSMITH_INLINE float scale(float squares) const { return quick::inverse_root(mean_of(squares) + epsilon); }
   OPSMITH_INLINE float mean_of(float sum) const {
@@ -47,16 +49,20 @@ OPSMITH_INLINE float activate(Activation activation, float x) {
   return quick::divide(x, 1.0F + quick::exp(-(gate.linear + gate.cubic * x * x) * x));
 }
 
-// A block is an attention layer and an MLP layer. Each reads the residual stream through its norm and adds to it.
+// A block is an attention layer and an MLP layer. Each reads the residual stream through its norm and adds to it,
+// through its output norm if it has one.
 struct Heads {
   int64_t queries = 0;
   int64_t keys = 0;  // and values; each serves a group of neighbouring query heads
   int64_t size = 0;
+  int64_t unrotated = 0;  // partial RoPE: so many elements, the last ones, stay as they are
 
   OPSMITH_INLINE int64_t group() const { return queries / keys; }
   OPSMITH_INLINE int64_t width() const { return queries * size; }
   OPSMITH_INLINE int64_t key_width() const { return keys * size; }
   OPSMITH_INLINE int64_t qkv_width() const { return width() + 2 * key_width(); }
+  // RoPE pairs element i with i + rope_pairs().
+  OPSMITH_INLINE int64_t rope_pairs() const { return (size - unrotated) / 2; }
 
   bool operator==(const Heads&) const = default;
 };
@@ -75,6 +81,7 @@ struct AttentionLayer {
   Linear output;
   Heads heads;
   Scoring scoring;
+  Norm output_norm{};
 };
 
 struct MlpLayer {
@@ -82,6 +89,7 @@ struct MlpLayer {
   Matrices up;
   Linear down;
   Activation activation = Activation::kIdentity;
+  Norm output_norm{};
 };
 
 struct Block {

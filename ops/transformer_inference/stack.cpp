@@ -29,6 +29,19 @@ int64_t gathered_floats(const Stack& stack) {
   return most;
 }
 
+int64_t rope_floats(const Stack& stack, int64_t tokens) { return padded(tokens * stack.heads().size); }
+
+// Behind an output norm, nothing bounds a layer's values or the residual stream in training. Gemma 3's pass 65,504.
+bool has_output_norms(const Stack& stack) {
+  return std::ranges::any_of(stack.blocks, [](const Block& block) {
+    return block.attention.output_norm.weight || block.mlp.output_norm.weight;
+  });
+}
+
+float rounded_to(Type type, float value) {
+  return with_element(type, [&](auto element) { return widen(round_to<decltype(element)>(value)); });
+}
+
 int32_t batch_of(const Step& step, const Block& block) {
   return step.batch_count > 1 && block.attention.scoring.window > 0 ? 1 : 0;
 }
@@ -83,7 +96,7 @@ class JobList {
   }
 
   Type input_type(const Linear& linear, int64_t tokens) const {
-    if (linear.input_order != nullptr || step_.trace) return Type::kFloat32;
+    if (linear.input_order != nullptr || step_.trace || exceeds_float16_) return Type::kFloat32;
     return types_.input_of(linear, std::min(tokens, kMaxProjectionTokens));
   }
 
@@ -108,6 +121,7 @@ class JobList {
       for (Linear& part : job.matrices.parts) part.input_order = nullptr;
     }
     job.may_round_inputs = is_as_precise(job.matrices.parts[0], step_.type);
+    job.exceeds_float16 = exceeds_float16_;
     jobs_.emplace_back(job);
   }
 
@@ -122,6 +136,27 @@ class JobList {
     }
   }
 
+  // The end of a layer: out = residual + scale * norm(linear(x)), where the norm is optional.
+  void add_to_stream(const Linear& linear, const Norm& norm, Floats x, int64_t tokens, const float* residual,
+                     float* out) {
+    Projection job{Matrices::only(linear), {}, x, tokens, kPlain, residual, {out}};
+    if (!norm.weight) {
+      job.scale = stack_.scales.residual;
+      return add(job);
+    }
+    job.residual = nullptr;
+    job.out = {at(layout_.qkv)};
+    add(job);
+    jobs_.emplace_back(NormedResidual{norm, at(layout_.qkv), residual, out, tokens, stack_.scales.residual});
+  }
+
+  // Null in a step without RoPE.
+  float* rope_table(bool has_window) const {
+    if (step_.rope.frequencies == nullptr) return nullptr;
+    const bool is_local = has_window && stack_.local_frequencies != nullptr;
+    return at(layout_.rope + (is_local ? rope_floats(stack_, step_.tokens()) : 0));
+  }
+
   void add_inputs() {
     Embedding embedding = step_.embedding;
     if (embedding.ids != nullptr) {
@@ -130,12 +165,21 @@ class JobList {
     }
     embedding.width = stack_.width();
     embedding.out = residual(0);
+    embedding.given_scale = stack_.scales.inputs;
+    embedding.table_scale = rounded_to(step_.type, stack_.scales.table) * stack_.scales.inputs;
     jobs_.emplace_back(embedding);
     if (step_.rope.frequencies == nullptr) return;
     RopeTable rope = step_.rope;
     rope.tokens = step_.tokens();
     rope.size = stack_.heads().size;
-    rope.out = at(layout_.rope);
+    rope.unrotated = stack_.heads().unrotated;
+    rope.out = rope_table(false);
+    jobs_.emplace_back(rope);
+    if (stack_.local_frequencies == nullptr) return;
+    rope.frequencies = stack_.local_frequencies;
+    rope.frequency_stride = 0;
+    rope.amplitude = stack_.local_amplitude;
+    rope.out = rope_table(true);
     jobs_.emplace_back(rope);
   }
 
@@ -156,17 +200,12 @@ class JobList {
     });
     trace(&BlockTrace::qkv, residual(layer), attention.norm);
     const int32_t batch = batch_of(step_, block);
-    const float* rope = step_.rope.frequencies == nullptr ? nullptr : at(layout_.rope);
+    const float* rope = rope_table(attention.scoring.window > 0);
     jobs_.emplace_back(
         Attention{qkv, attended, rope, batch, cache_layers_[batch]++, step_.tokens(), heads, attention.scoring});
     for_slices(step_.tokens(), [&](int64_t first, int64_t count) {
-      add({Matrices::only(attention.output),
-           {},
-           attended + first * heads.width(),
-           count,
-           kPlain,
-           residual(layer, first),
-           {residual(layer + 1, first)}});
+      add_to_stream(attention.output, attention.output_norm, attended + first * heads.width(), count,
+                    residual(layer, first), residual(layer + 1, first));
     });
     trace(&BlockTrace::output, at(layout_.attended), heads.width());
   }
@@ -181,7 +220,7 @@ class JobList {
     for_slices(tokens, [&](int64_t first, int64_t count) {
       float* stream = rows + first * stack_.width();
       add({mlp.up, mlp.norm, {stream}, count, mlp.activation, nullptr, inner});
-      add({Matrices::only(mlp.down), {}, inner, count, kPlain, stream, {stream}});
+      add_to_stream(mlp.down, mlp.output_norm, inner, count, stream, stream);
     });
     trace(&BlockTrace::down, at(layout_.inner), mlp.down.columns);
     trace(&BlockTrace::residual, rows, stack_.width());
@@ -208,9 +247,15 @@ class JobList {
     const int32_t* rows = narrows_last_mlp() ? nullptr : step_.rows;
     jobs_.emplace_back(Normalization{stack_.final_norm, last, {}, step_.row_count, normed, rows});
     for_slices(step_.row_count, [&](int64_t first, int64_t count) {
-      add({Matrices::only(stack_.head), stack_.head_norm, normed + first * stack_.width(), count, kPlain, nullptr,
-           step_.logits + first * stack_.head.rows});
+      add({.matrices = Matrices::only(stack_.head),
+           .norm = stack_.head_norm,
+           .x = normed + first * stack_.width(),
+           .tokens = count,
+           .out = step_.logits + first * stack_.head.rows,
+           .scale = stack_.scales.logits});
     });
+    if (stack_.logit_cap > 0)
+      jobs_.emplace_back(SoftCap{step_.logits, step_.row_count * stack_.head.rows, stack_.logit_cap});
     if (step_.sampling) jobs_.emplace_back(*step_.sampling);
   }
 
@@ -218,6 +263,7 @@ class JobList {
   const Step& step_;
   const StepTypes& types_;
   WorkspaceLayout layout_;
+  bool exceeds_float16_ = step_.type == Type::kFloat16 && has_output_norms(stack_);
   int32_t cache_layers_[Step::kMaxBatches] = {};
   std::vector<Job> jobs_;
 };
@@ -226,8 +272,8 @@ class JobList {
 
 WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
     : rope(padded(std::max((stack.layers() + 1) * std::min(tokens, kMaxTokensKept), tokens) * stack.width())),
-      qkv(rope + padded(tokens * stack.heads().size)),
-      attended(qkv + padded(tokens * stack.heads().qkv_width())),
+      qkv(rope + (stack.local_frequencies == nullptr ? 1 : 2) * rope_floats(stack, tokens)),
+      attended(qkv + padded(tokens * std::max(stack.heads().qkv_width(), stack.width()))),
       inner(attended + padded(tokens * std::max(stack.heads().width(), stack.width()))),
       gathered(inner + padded(std::min(tokens, kMaxProjectionTokens) * widest_mlp(stack))),
       backend(gathered + padded(std::min(tokens, kMaxProjectionTokens) * gathered_floats(stack))) {}

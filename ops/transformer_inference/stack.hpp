@@ -11,6 +11,14 @@
 
 namespace opsmith::inference {
 
+// What a model multiplies by.
+struct Scales {
+  float table = 1;     // the token table's rows. It is first rounded to the model's type
+  float inputs = 1;    // those rows, and given embeddings too
+  float residual = 1;  // what a layer adds to the residual stream
+  float logits = 1;
+};
+
 // Every block has the same width and heads, and there is at least one. Only a language model has tables and a head.
 struct Stack {
   std::vector<Block> blocks;
@@ -19,6 +27,11 @@ struct Stack {
   Linear position_table;
   Norm head_norm;
   Linear head;
+  Scales scales;
+  float logit_cap = 0;  // 0 for none
+  // Optional: the RoPE of the layers that have a window, in place of the step's.
+  const float* local_frequencies = nullptr;
+  float local_amplitude = 1;
 
   int64_t layers() const { return static_cast<int64_t>(blocks.size()); }
   int64_t width() const { return final_norm.width; }
@@ -35,8 +48,8 @@ inline constexpr int64_t kMaxProjectionTokens = 8192;
 struct WorkspaceLayout {
   WorkspaceLayout(const Stack& stack, int64_t tokens);
 
-  int64_t rope;
-  int64_t qkv;
+  int64_t rope;      // the step's table, then any local one
+  int64_t qkv;       // and what an output norm reads
   int64_t attended;  // and in the end the head's input
   int64_t inner;
   int64_t gathered;  // for matrices with an input order, or that share an input and are not stored alike
@@ -90,10 +103,10 @@ struct StepTypes {
 };
 
 using Job = std::variant<Embedding, RopeTable, Projection, Attention, Normalization, Conversion, RowGather,
-                         ColumnGather, Sampling>;
+                         ColumnGather, NormedResidual, SoftCap, Sampling>;
 
-// In order: the embedding, RoPE's table if any, five jobs a block (more in slices, or with gathers), and what makes
-// the outputs.
+// In order: the embedding, RoPE's tables if any, five jobs a block (more in slices, or with gathers or output norms),
+// and what makes the outputs.
 std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types = {});
 
 // The most keys that a query of the step sees in any layer.

@@ -21,8 +21,8 @@ const float* frequencies_of(const Tensor& frequencies) {
 void require_rope_of(const Stack& stack, int64_t frequencies) {
   const int64_t size = stack.heads().size;
   require(size % 2 == 0, "rotary positions need heads of an even size, but these have ", size);
-  require(frequencies == size / 2, "the last axis of frequencies must have size ", size / 2, ", but has size ",
-          frequencies);
+  const int64_t pairs = stack.heads().rope_pairs();
+  require(frequencies == pairs, "the last axis of frequencies must have size ", pairs, ", but has size ", frequencies);
 }
 
 KvCache cache_of(const Tensor& cache, const Stack& stack, int64_t layers, int64_t pages) {

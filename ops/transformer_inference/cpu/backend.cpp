@@ -45,6 +45,26 @@ struct StepJobs {
     });
   }
 
+  void operator()(const NormedResidual& job) const {
+    const int64_t width = job.norm.width;
+    float* normed = scratch.normed.reserve(job.tokens * width);
+    const Normalization first{job.norm, const_cast<float*>(job.x), {}, job.tokens, {normed}};
+    const CpuKernels& kernels = kernels_for(context);
+    for_each(context, job.tokens, width, [&](int64_t token) {
+      kernels.normalize(first, token);
+      for (int64_t index = token * width; index < (token + 1) * width; ++index)
+        job.out[index] = job.residual[index] + job.scale * normed[index];
+    });
+  }
+
+  void operator()(const SoftCap& job) const {
+    constexpr int64_t kPiece = 1024;
+    constexpr int64_t kTanhCost = 16;
+    for_each(context, ceil_div(job.count, kPiece), kPiece * kTanhCost, [&](int64_t piece) {
+      for (int64_t index = piece * kPiece; index < std::min(job.count, (piece + 1) * kPiece); ++index) job.apply(index);
+    });
+  }
+
   void operator()(const ColumnGather& job) const {
     const float* x = job.x;
     if (job.norm.weight) {

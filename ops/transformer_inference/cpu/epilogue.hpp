@@ -44,6 +44,7 @@ inline void epilogue(const Product& job, int64_t token, int64_t row, int64_t cou
   activate(job.activation, sums, count);
   const int64_t place = token * job.out_stride + row;
   for (int64_t index = 0; job.factor != nullptr && index < count; ++index) sums[index] *= job.factor[place + index];
+  for (int64_t index = 0; job.scale != 1 && index < count; ++index) sums[index] *= job.scale;
   for (int64_t index = 0; job.residual != nullptr && index < count; ++index) sums[index] += job.residual[place + index];
   convert({sums}, job.out + place, count);
 }

@@ -93,7 +93,8 @@ inline void normalize(const inference::Normalization& job, int64_t token) {
     } else {
       memset(second, 0, sizeof second);
     }
-    for (int64_t index = 0; index < count; ++index) second[index] += (row[start + index] - mean) * scale * first[index];
+    for (int64_t index = 0; index < count; ++index)
+      second[index] += (row[start + index] - mean) * scale * (job.norm.offset + first[index]);
     convert({second}, job.out + (token * width + start), count);
   }
 }

@@ -91,6 +91,8 @@ class JobLauncher : public StepTypes {
     launch_step_start(launcher, alone);
   }
   void launch(const Launcher& launcher, const Normalization& job) const { launch_normalization(launcher, job); }
+  void launch(const Launcher& launcher, const NormedResidual& job) const { launch_normed_residual(launcher, job); }
+  void launch(const Launcher& launcher, const SoftCap& job) const { launch_soft_cap(launcher, job); }
   void launch(const Launcher& launcher, const ColumnGather& job) const { launch_column_gather(launcher, job); }
   void launch(const Launcher& launcher, const Conversion& job) const { launch_conversion(launcher, job); }
   void launch(const Launcher& launcher, const RowGather& job) const { launch_row_gather(launcher, job); }
@@ -117,6 +119,7 @@ StepStart take_start(std::span<const Job>& jobs, const Step& step, const Attenti
   };
   take(start.embedding);
   take(start.rope);
+  take(start.local_rope);
   std::ranges::copy(step.batches, start.batches);
   start.batches_copy = state.batches;
   start.fill = {state.arrivals, kMaxSplitBlocks, 0};
@@ -143,8 +146,8 @@ class CudaStepper : public Stepper {
     const std::vector<Job> list = jobs_of(stack, step, general);
     std::span<const Job> jobs = list;
     const StepStart start = take_start(jobs, step, general.state());
-    const std::span<const Job> blocks(jobs.begin(),
-                                      std::ranges::find_if_not(jobs, is_one_of<Projection, Attention, ColumnGather>));
+    const std::span<const Job> blocks(
+        jobs.begin(), std::ranges::find_if_not(jobs, is_one_of<Projection, Attention, ColumnGather, NormedResidual>));
     const auto launch_blocks = [&](const Launcher& into) { general.launch_all(into, blocks); };
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.

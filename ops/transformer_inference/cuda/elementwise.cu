@@ -1,4 +1,4 @@
-// The kernels around the blocks: the embedding and RoPE's table, conversions, gathers, and the stand-alone norm.
+// The kernels around the blocks: the embedding and RoPE's tables, conversions, gathers, norms and the soft cap.
 #include <algorithm>
 
 #include "common/packets.cuh"
@@ -9,6 +9,7 @@ namespace opsmith::inference {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kMaxRowThreads = 1024;
 
 // For a kernel that strides over its items.
 Grid grid_for(const Launcher& launcher, int64_t items) {
@@ -34,6 +35,15 @@ __device__ __forceinline__ void embed(const Embedding& job) {
   }
 }
 
+// The last blocks take the first items.
+__device__ __forceinline__ void fill_table(const RopeTable& job) {
+  const int64_t pairs = job.size / 2;
+  for (int64_t item = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x; item < job.tokens * pairs;
+       item += int64_t{gridDim.x} * kThreads) {
+    job.fill(item / pairs, item % pairs);
+  }
+}
+
 __global__ void start_step(const __grid_constant__ StepStart job) {
   for_each_item(job.fill.count, [&](int64_t index) { job.fill.words[index] = job.fill.value; });
   // A small step's parts go to different blocks, so that their latencies overlap.
@@ -42,15 +52,16 @@ __global__ void start_step(const __grid_constant__ StepStart job) {
     for (int index = 0; index < Step::kMaxBatches; ++index) job.batches_copy[index] = job.batches[index];
   }
   embed(job.embedding);
-  const int64_t pairs = job.rope.size / 2;
-  for (int64_t item = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x; item < job.rope.tokens * pairs;
-       item += int64_t{gridDim.x} * kThreads) {
-    job.rope.fill(item / pairs, item % pairs);
-  }
+  fill_table(job.rope);
+  fill_table(job.local_rope);
 }
 
 __global__ void convert(const Conversion job) {
   for_each_item(job.count, [&](int64_t index) { job.to.set(index, job.from[index]); });
+}
+
+__global__ void soft_cap(const SoftCap job) {
+  for_each_item(job.count, [&](int64_t index) { job.apply(index); });
 }
 
 __global__ void gather_rows(const RowGather job) {
@@ -79,7 +90,7 @@ __global__ void gather_columns(const ColumnGather job) {
   for (int column = blockIdx.y * kThreads + threadIdx.x; column < columns; column += gridDim.y * kThreads) {
     const int64_t source = job.source_of(column);
     float value = row[source];
-    if (norm.weight) value = (value - mean) * scale * norm.weight.get(source);
+    if (norm.weight) value = (value - mean) * scale * norm.gain(source);
     job.store(blockIdx.x, column, norm.centres() ? value + norm.bias.get(source) : value);
   }
 }
@@ -119,9 +130,45 @@ __global__ void normalize(Normalization job) {
     const Quad bias = job.norm.centres() ? load_quad<Aligned>(job.norm.bias, column, valid) : Quad{};
 #pragma unroll
     for (int index = 0; index < 4; ++index)
-      x.at[index] = (x.at[index] - mean) * scale * weight.at[index] + bias.at[index];
+      x.at[index] = (x.at[index] - mean) * scale * (job.norm.offset + weight.at[index]) + bias.at[index];
     store_quad<Aligned>(job.out, start + column, valid, x);
   });
+}
+
+// A block a row, and a thread four columns at a time. Its first four stay in registers, so a row of up to 4,096 costs
+// one wait for memory.
+template <bool Aligned>
+__global__ void __launch_bounds__(kMaxRowThreads) add_normed(const NormedResidual job) {
+  let_next_kernel_start();
+  const int width = static_cast<int>(job.norm.width);
+  const int64_t start = int64_t{blockIdx.x} * width;
+  const int own = threadIdx.x * 4;
+  const int step = blockDim.x * 4;
+  const auto weights_at = [&](int column) { return load_quad<Aligned>(job.norm.weight, column, width - column); };
+  const auto quad_at = [&](const float* rows, int column) {
+    return load_quad<Aligned>(rows + start + column, width - column);
+  };
+  Quad weights = weights_at(own);
+  wait_for_earlier_kernels();
+  Quad x = quad_at(job.x, own);
+  Quad sums = quad_at(job.residual, own);
+  float squares = x.dot(x);
+  for (int column = own + step; column < width; column += step) {
+    const Quad more = quad_at(job.x, column);
+    squares += more.dot(more);
+  }
+  const float scale = job.scale * job.norm.scale(reduce_block(squares, Sum{}));
+  for (int column = own; column < width; column += step) {
+    if (column > own) {
+      weights = weights_at(column);
+      x = quad_at(job.x, column);
+      sums = quad_at(job.residual, column);
+    }
+#pragma unroll
+    for (int index = 0; index < 4; ++index)
+      sums.at[index] += x.at[index] * scale * (job.norm.offset + weights.at[index]);
+    store_quad<Aligned>({job.out}, start + column, width - column, sums);
+  }
 }
 
 }  // namespace
@@ -142,6 +189,21 @@ void launch_column_gather(const Launcher& launcher, const ColumnGather& job) {
 
 void launch_conversion(const Launcher& launcher, const Conversion& job) {
   launcher.launch(convert, grid_for(launcher, job.count), job);
+}
+
+void launch_soft_cap(const Launcher& launcher, const SoftCap& job) {
+  launcher.launch(soft_cap, grid_for(launcher, job.count), job);
+}
+
+void launch_normed_residual(const Launcher& launcher, const NormedResidual& job) {
+  const bool aligned = job.norm.width % 4 == 0 && job.norm.weight.aligned_to(4) && is_aligned(job.x, 16) &&
+                       is_aligned(job.residual, 16) && is_aligned(job.out, 16);
+  const int64_t threads =
+      std::min<int64_t>(ceil_div<int64_t>(job.norm.width, 4 * kWarpSize) * kWarpSize, kMaxRowThreads);
+  // It asks for shared memory as the products around it do, so that they can share a multiprocessor.
+  const Grid grid{
+      .blocks = static_cast<unsigned>(job.tokens), .threads = static_cast<unsigned>(threads), .shared_percent = 100};
+  launcher.overlapped(aligned ? add_normed<true> : add_normed<false>, grid, job);
 }
 
 void launch_row_gather(const Launcher& launcher, const RowGather& job) {

@@ -16,6 +16,7 @@ struct StepStart {
 
   Embedding embedding;
   RopeTable rope;
+  RopeTable local_rope;
   Batch batches[Step::kMaxBatches];
   Batch* batches_copy = nullptr;
   Fill fill;
@@ -26,6 +27,8 @@ void launch_column_gather(const Launcher& launcher, const ColumnGather& job);
 void launch_conversion(const Launcher& launcher, const Conversion& job);
 void launch_row_gather(const Launcher& launcher, const RowGather& job);
 void launch_normalization(const Launcher& launcher, const Normalization& job);
+void launch_normed_residual(const Launcher& launcher, const NormedResidual& job);
+void launch_soft_cap(const Launcher& launcher, const SoftCap& job);
 void launch_sampling(const Launcher& launcher, const Sampling& job);
 
 }  // namespace opsmith::inference

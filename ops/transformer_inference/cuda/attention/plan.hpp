@@ -142,7 +142,7 @@ inline bool is_vectorised(const Step& step, const Heads& heads) {
     return is_aligned(cache.data.data, 16) && strides * size_of(cache.data.type) % 16 == 0 && cache.slot_stride >= 0 &&
            cache.slot_stride <= kMaxSlotStride;
   };
-  return heads.size % kLaneElements == 0 && heads.size <= kMaxVectorHead &&
+  return (heads.size | heads.unrotated) % kLaneElements == 0 && heads.size <= kMaxVectorHead &&
          std::all_of(step.batches, step.batches + step.batch_count, is_cache_aligned);
 }
 

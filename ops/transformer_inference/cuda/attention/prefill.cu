@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kAppendThreads)
   const auto key_heads = static_cast<int>(job.heads.keys);
   const QueryPlace query = QueryPlace::of(batch, token);
   const Floats cached = batch.cache.data + batch.key_offset(job.layer, query.sequence, 0, query.position);
-  const SlicePlace place(static_cast<int>(job.heads.size), lanes, threadIdx.x);
+  const SlicePlace place(job.heads, lanes, threadIdx.x);
   const HeadTransform transform(job, token, place);
   const auto head_of = [&](int index) -> int {
     return ((blockIdx.y * kHeadsInFlight + index) * kAppendThreads + threadIdx.x) >> (__ffs(lanes) - 1);

@@ -7,7 +7,7 @@
 
 namespace opsmith::inference {
 
-// RoPE, on elements i and i + size / 2 of a head.
+// RoPE, on one pair.
 __device__ __forceinline__ void rotate(float& low, float& high, float cosine, float sine) {
   const float rotated = low * cosine - high * sine;
   high = high * cosine + low * sine;
@@ -16,8 +16,9 @@ __device__ __forceinline__ void rotate(float& low, float& high, float cosine, fl
 
 // A lane's eight elements of a head whose size is a multiple of 8. RoPE's pairs stay within a lane:
 //
-//   head   | lane 0 | lane 1 | ... || lane 0 | lane 1 | ... |
-//            low                      high, from size / 2 on
+//   head   | lane 0 | lane 1 || lane 0 | lane 1 || lane 2 || lane 2 |
+//            low                high               low       high
+//            rotated                               unrotated, a multiple of 8 too
 struct HeadSlice {
   Quad halves[2];
 };
@@ -28,11 +29,14 @@ struct SlicePlace {
   int lanes;
   bool is_spare;
 
-  __device__ __forceinline__ SlicePlace(int size, int lanes_of_head, unsigned thread) : lanes(lanes_of_head) {
+  __device__ __forceinline__ SlicePlace(const Heads& heads, int lanes_of_head, unsigned thread) : lanes(lanes_of_head) {
+    const int half = static_cast<int>(heads.size) >> 1;
+    const int pairs = half - (static_cast<int>(heads.unrotated) >> 1);
     const int first = 4 * static_cast<int>(thread & (lanes - 1));
-    is_spare = first >= size / 2;
-    offsets[0] = min(first, size / 2 - 4);
-    offsets[1] = offsets[0] + size / 2;
+    is_spare = first >= half;
+    const int pair = min(first, half - 4);
+    offsets[0] = pair + (pair < pairs ? 0 : pairs);
+    offsets[1] = pair + (pair < pairs ? pairs : half);
   }
 
   template <bool Aligned = true, class Element>
@@ -70,7 +74,8 @@ class HeadTransform {
                        is_key ? scoring.key_norm.weight.type : scoring.query_norm.weight.type},
                       {},
                       job_.heads.size,
-                      is_key ? scoring.key_norm.epsilon : scoring.query_norm.epsilon};
+                      is_key ? scoring.key_norm.epsilon : scoring.query_norm.epsilon,
+                      is_key ? scoring.key_norm.offset : scoring.query_norm.offset};
       if (kind != Of::kValue) normalize(slice, norm, squares);
     }
     if (job_.rope == nullptr || kind == Of::kValue) return;
@@ -86,7 +91,7 @@ class HeadTransform {
     const float scale = norm.scale(squares);
 #pragma unroll
     for (int index = 0; index < 8; ++index)
-      slice.halves[index / 4].at[index % 4] *= scale * weights.halves[index / 4].at[index % 4];
+      slice.halves[index / 4].at[index % 4] *= scale * (norm.offset + weights.halves[index / 4].at[index % 4]);
   }
 
   const Attention& job_;

@@ -115,7 +115,7 @@ template <class Load>
 __device__ __forceinline__ void stage_heads(const Attention& job, const KeySplit& own, int lanes,
                                             const DecodeRoom& room, Load load) {
   using Of = HeadTransform::Of;
-  const SlicePlace place(own.size, lanes, own.thread);
+  const SlicePlace place(job.heads, lanes, own.thread);
   const int shift = __ffs(lanes) - 1;
   const int count = 2 + own.heads;
 #pragma unroll 1

@@ -22,11 +22,12 @@ __global__ void prepare_heads(const __grid_constant__ Attention job, const Batch
     float squares = 0;
     for_each_index(size, [&](int64_t index) { squares += head[index] * head[index]; });
     const float scale = norm.scale(reduce_lanes(squares, Sum{}));
-    for_each_index(size, [&](int64_t index) { head[index] *= scale * norm.weight.get(index); });
+    for_each_index(size, [&](int64_t index) { head[index] *= scale * norm.gain(index); });
   }
-  for_each_index(job.rope == nullptr ? 0 : size / 2, [&](int64_t index) {
+  const int64_t pairs = job.heads.rope_pairs();
+  for_each_index(job.rope == nullptr ? 0 : pairs, [&](int64_t index) {
     const float* rope = job.rope + blockIdx.x * size;
-    rotate(head[index], head[index + size / 2], rope[index], rope[index + size / 2]);
+    rotate(head[index], head[index + pairs], rope[index], rope[index + pairs]);
   });
   if (key_head < 0) return;
   const Batch& batch = batches[job.batch];

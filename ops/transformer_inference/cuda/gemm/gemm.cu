@@ -2,6 +2,7 @@
 //
 //     case                                            inputs                weights
 //     a 16-bit model, with its own type or codes      rounded to its type   as they are, or decoded to its type
+//     the same in float16, if it exceeds float16      scaled into float16   the same
 //     the same in bfloat16 on sm_75                   scaled into float16   float16, scaled for each row and k-tile
 //     any other                                       the same, two parts   the same; float32 also in two parts
 #include "cuda/gemm/gemm.cuh"
@@ -40,7 +41,7 @@ struct Layout {
 };
 
 FusedNorm fused_norm_of(const Projection& job, float* room) {
-  return {job.norm.weight, reinterpret_cast<Bfloat16*>(room), room + job.tokens * job.norm.width / 2};
+  return {job.norm.weight, job.norm.offset, reinterpret_cast<Bfloat16*>(room), room + job.tokens * job.norm.width / 2};
 }
 
 bool is_vectorised(const Projection& job) {
@@ -83,7 +84,7 @@ class Planner {
     } else {
       problem.input_pitch = static_cast<int>(layout.input_pitch);
     }
-    if (is_scaled(job)) problem.unscales = room + layout.unscales;
+    if (scales_inputs(job)) problem.unscales = room + layout.unscales;
     if (fuses_norm(&job, surroundings_.after)) problem.next_norm = fused_norm_of(*surroundings_.after, room);
     return problem;
   }
@@ -93,8 +94,10 @@ class Planner {
     return !job.may_round_inputs || (surroundings_.model_type == Type::kBfloat16 && gpu_.architecture < 80);
   }
 
+  bool scales_inputs(const Projection& job) const { return is_scaled(job) || job.exceeds_float16; }
+
   bool has_ready_inputs(const Projection& job) const {
-    return !is_scaled(job) && !job.norm.weight && job.x.type == surroundings_.model_type;
+    return !scales_inputs(job) && !job.norm.weight && job.x.type == surroundings_.model_type;
   }
 
   // The first one's own inputs must not lie in the room.

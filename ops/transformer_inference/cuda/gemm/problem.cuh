@@ -11,6 +11,7 @@ namespace opsmith::inference::gemm {
 // of x's squares. The GEMM after it multiplies the former, and its epilogue scales each token by the latter.
 struct FusedNorm {
   Floats weight;
+  float offset = 0;
   Bfloat16* weighted = nullptr;  // [tokens, width]. float16 would lack the range
   float* squares = nullptr;      // [width / kTileRows, tokens], rounded up
 };

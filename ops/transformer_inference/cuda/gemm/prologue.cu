@@ -1,7 +1,7 @@
 // A GEMM's prologue: norms each token's inputs and turns them into the 16-bit numbers that tensor cores take.
 //
-// A block takes a token, and a thread 8 neighbouring columns at a time. Unless float16 is the model's own type, float16
-// inputs are scaled by a power of two for each token, so that none overflows, and the epilogue undoes that.
+// A block takes a token, and a thread 8 neighbouring columns at a time. Unless they are a float16 model's and fit its
+// range, float16 inputs are scaled by a power of two for each token, so that none overflows. The epilogue undoes that.
 #include "common/warp.cuh"
 #include "cuda/gemm/problem.cuh"
 #include "cuda/split_operands.cuh"
@@ -10,6 +10,9 @@ namespace opsmith::inference::gemm {
 namespace {
 
 constexpr int kMaxThreads = 512;
+// Where sums are staged in float16, the inputs stay this far under its limit, which is below 16. A sum then fits unless
+// the magnitudes of its row's weights add up to over 4,094.
+constexpr float kSumHeadroom = 0x1p11F;
 
 struct Octet {
   Quad halves[2];
@@ -74,7 +77,8 @@ __global__ void __launch_bounds__(kMaxThreads) prologue(const __grid_constant__ 
     Octet weight = column == own ? own_weight : Octet(norm.weight, column, columns);
     Octet bias = column == own ? own_bias : Octet(norm.bias, column, columns);
 #pragma unroll
-    for (int index = 0; index < 8; ++index) x[index] = (x[index] - mean) * factor * weight[index] + bias[index];
+    for (int index = 0; index < 8; ++index)
+      x[index] = (x[index] - mean) * factor * (norm.offset + weight[index]) + bias[index];
     return x;
   };
 
@@ -89,7 +93,8 @@ __global__ void __launch_bounds__(kMaxThreads) prologue(const __grid_constant__ 
       x = normed(column, x);
       largest = fmaxf(largest, fmaxf(x.halves[0].largest_magnitude(), x.halves[1].largest_magnitude()));
     });
-    range = Float16Range::for_magnitude(reduce_block(largest, Max{}));
+    const float headroom = problem.staged_type() == Type::kFloat16 ? kSumHeadroom : 1.0F;
+    range = Float16Range::for_magnitude(headroom * reduce_block(largest, Max{}));
     if (threadIdx.x == 0) problem.unscales[blockIdx.x] = range.unscale;
   }
   for_each_octet(problem.input_pitch,

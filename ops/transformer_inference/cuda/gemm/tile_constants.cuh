@@ -30,7 +30,11 @@ struct alignas(128) TileConstants {
     const int rows_left = static_cast<int>(linear.rows) - panel.first_row;
     const Floats from = warp == 1 ? linear.bias : warp == 2 ? problem.next_norm.weight : Floats{};
     const int row = index % kPanelRows;
-    const Quad values = from ? load_quad<false>(from, panel.first_row + row, rows_left - row) : Quad{};
+    Quad values = from ? load_quad<false>(from, panel.first_row + row, rows_left - row) : Quad{};
+    // A job's scale goes into its biases and its factors, and so costs the epilogue nothing.
+    unrolled<4>([&](int at) {
+      values.at[at] = warp == 1 ? values.at[at] * problem.job.scale : values.at[at] + problem.next_norm.offset;
+    });
     if (warp == 1 || warp == 2) store_quad<true>({warp == 1 ? biases : next_norm_weights}, index, 4, values);
     if (warp == 0 && row == 0) panels[index / kPanelRows] = {panel.first_output, rows_left};
     if (warp == 0 && index == 0) {
@@ -42,7 +46,7 @@ struct alignas(128) TileConstants {
     wait_for_earlier_kernels();
 #pragma unroll 1
     for (int token = own_begin + warp * kWarpSize + lane_index(); token < own_end; token += warps * kWarpSize)
-      factors[token] = factor_of(problem, tile.first_token + token);
+      factors[token] = problem.job.scale * factor_of(problem, tile.first_token + token);
   }
 
  private:

@@ -14,6 +14,7 @@ struct Epilogue {
   Activation activation = Activation::kIdentity;
   bool gated = false;
   bool vectorised = false;  // whether any four from a multiple of four on can be moved as one vector
+  float scale = 1;
 
   // Starts to load the residual where that is one vector. Zeros otherwise, or unless `valid`.
   __device__ __forceinline__ Quad fetch_residual(int64_t index, bool valid) const {
@@ -35,7 +36,8 @@ struct Epilogue {
         values = {values.at[1], values.at[2], values.at[3], activate(activation, values.at[0])};
     }
     if (gated) values.multiply(sums[1]);
-    values.add(added);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) values.at[index] = values.at[index] * scale + added.at[index];
     return values;
   }
 

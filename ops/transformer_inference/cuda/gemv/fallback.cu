@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 #pragma unroll 1
       for (int column = lane; column < prologue.columns; column += kWarpSize) {
         const float weight = linear.at(row, column);
-        const float gain = constant_at(prologue.norm.weight, column, 1);
+        const float gain = prologue.norm.offset + constant_at(prologue.norm.weight, column, 1);
         const float shift = constant_at(prologue.norm.bias, column, 0);
 #pragma unroll
         for (int token = 0; token < kTokens; ++token)

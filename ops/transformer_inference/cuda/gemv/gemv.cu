@@ -137,8 +137,8 @@ Epilogue epilogue_of(const Projection& job) {
   const Linear* parts = job.matrices.parts;
   const bool vectorised =
       job.out.aligned_to(4) && is_aligned(job.residual, 16) && (parts[0].rows | parts[1].rows | parts[2].rows) % 4 == 0;
-  return {job.out,        job.residual,       static_cast<int>(job.matrices.outputs()),
-          job.activation, job.matrices.gated, vectorised};
+  return {job.out,    job.residual, static_cast<int>(job.matrices.outputs()), job.activation, job.matrices.gated,
+          vectorised, job.scale};
 }
 
 // Of lines that are `pitch` bytes apart.

@@ -107,7 +107,7 @@ struct Prologue {
     const float squares = x.halves[0].dot(x.halves[0]) + x.halves[1].dot(x.halves[1]);
     if (norm.weight) {
       weights.for_each(norm.weight.type, [&](int index, float weight) {
-        x[index] = (x[index] - moments.mean) * (moments.scale * weight);
+        x[index] = (x[index] - moments.mean) * (moments.scale * (norm.offset + weight));
       });
       if (norm.centres()) {
         Octet::load(norm.bias, column, column < columns).for_each(norm.bias.type, [&](int index, float bias) {

@@ -54,7 +54,7 @@ class Epilogue {
     // Where it can, it lets the consumers go on while it loads biases.
     const bool awaits_inputs = is_rms || shape.chunk_pieces < shape.pieces;
     if (!awaits_inputs) pass_inputs(program_);
-    float scale = 1;
+    float scale = shape.scale;
 #pragma unroll 1
     for (int first = begin; first < end; first += step) {
       const Outputs outputs = prepare(layer, phase, begin, first + first_output_, end);
@@ -149,7 +149,11 @@ class Epilogue {
       if (is_gated) values.multiply(factors);
     } else {
       Quad added = own.added[0];
-      if (phase != kQkv) added.add(load_quad<true>(&item_at<float>(own.residuals), 4));
+      if (phase != kQkv) {
+        const Quad residuals = load_quad<true>(&item_at<float>(own.residuals), 4);
+#pragma unroll
+        for (int index = 0; index < 4; ++index) added.at[index] = added.at[index] * scale + residuals.at[index];
+      }
       values = collect(own.sums, scale, added);
     }
     publish(own.published, values, program_.first_layer + layer);

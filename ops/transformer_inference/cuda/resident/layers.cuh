@@ -36,8 +36,9 @@ class Likeness {
   bool is_usual(Floats vector) const { return !vector || (vector.type == vector_type_ && is_aligned(vector.data, 16)); }
 
   bool holds(const Norm& norm, const Norm& usual) const {
-    [[maybe_unused]] const auto& [weight, bias, width, epsilon] = norm;
-    return is_usual(weight) && is_usual(bias) && epsilon == usual.epsilon && norm.centres() == usual.centres();
+    [[maybe_unused]] const auto& [weight, bias, width, epsilon, offset] = norm;
+    return is_usual(weight) && is_usual(bias) && epsilon == usual.epsilon && norm.centres() == usual.centres() &&
+           offset == 0;
   }
 
   bool holds(const Linear& linear, const Matrices& usual, int part) const {
@@ -49,13 +50,16 @@ class Likeness {
   }
 
   bool holds(const Projection& job, int phase) const {
-    [[maybe_unused]] const auto& [matrices, norm, x, tokens, activation, residual, out, may_round_inputs] = job;
+    // The kernel scales whatever it turns into float16.
+    [[maybe_unused]] const auto& [matrices, norm, x, tokens, activation, residual, out, may_round_inputs,
+                                  exceeds_float16, scale] = job;
     const auto& [parts, count, gated] = matrices;
     const Projection& usual = *first_.phases[phase];
     const bool is_known = phase == kUp ? count == (gated ? 2 : 1)
                                        : !gated && activation == Activation::kIdentity && (count == 1 || phase == kQkv);
     if (!is_known || tokens != first_.attention->tokens || static_cast<bool>(norm.weight) != has_norm(phase) ||
-        !holds(norm, usual.norm) || count != usual.matrices.count || activation != usual.activation) {
+        !holds(norm, usual.norm) || count != usual.matrices.count || activation != usual.activation ||
+        scale != (has_norm(phase) ? 1 : usual.scale)) {
       return false;
     }
     for (int part = 0; part < count; ++part) {

@@ -55,6 +55,7 @@ struct PhaseShape : PhaseTiling {
   bool centres;  // whether the norm is a LayerNorm
   float epsilon;
   float inverse_columns;
+  float scale;   // of the outputs, in a phase with no norm
   float* input;  // [tokens][columns], in the exchange
   float* output;
 

@@ -78,6 +78,7 @@ PhaseShape shape_of(const Projection& job, const PhaseTiling& tiling, int band_r
   shape.band_shift = std::countr_zero(static_cast<unsigned>(band_rows)) - shape.gated;
   shape.centres = job.norm.centres();
   shape.epsilon = job.norm.epsilon;
+  shape.scale = job.scale;
   shape.inverse_columns = 1.0F / static_cast<float>(shape.columns);
   return shape;
 }
