@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "opsmith/op.hpp"
 #include "stack.hpp"
@@ -38,6 +39,17 @@ void check_indices(const Stack& stack, const Step& step, int64_t pages, int64_t 
 // The workspace is optional. With it, a GPU takes many tokens at full speed too.
 int64_t backend_workspace(const Matrices& matrices, int64_t tokens);
 void run(const Context& context, const Projection& job, float* workspace);
+
+// The workspaces of experts' jobs are aligned to 16 bytes, and need no clearing. Their sizes serve any smaller job too.
+int64_t routing_workspace(int64_t tokens, int32_t experts, int32_t top_k);
+void run(const Context& context, const Routing& job, float* workspace);
+int64_t backend_workspace(const ExpertMatrices& matrices, int64_t x_rows, int64_t slots);
+void run(const Context& context, const GroupedProjection& job, float* workspace);
+void run(const Context& context, const WeightedSum& job);
+
+// Writes the table behind ExpertStrides::weight_offsets, or rejects offsets that the kernels cannot take. On return,
+// every stream sees it.
+void store_offsets(const Context& context, std::span<const int64_t> offsets, int64_t* table);
 
 void run(const Context& context, const Normalization& job);
 void run(const Context& context, const Sampling& job);

@@ -7,16 +7,6 @@
 namespace opsmith::inference {
 namespace {
 
-Activation activation_named(const char* name) {
-  constexpr std::pair<const char*, Activation> kNames[] = {
-      {"identity", Activation::kIdentity},    {"gelu_tanh", Activation::kGeluTanh}, {"gelu", Activation::kGelu},
-      {"quick_gelu", Activation::kQuickGelu}, {"relu", Activation::kRelu},          {"silu", Activation::kSilu}};
-  for (const auto& [known, activation] : kNames) {
-    if (std::strcmp(name, known) == 0) return activation;
-  }
-  reject("activation must be identity, gelu_tanh, gelu, quick_gelu, relu or silu");
-}
-
 struct Format {
   const char* name;
   Coding coding;
@@ -31,6 +21,17 @@ Format format_named(const char* name) {
     if (std::strcmp(name, format.name) == 0) return format;
   }
   reject("format must be int8, int4, int8_zero_point, int4_zero_point, fp8_e4m3 or fp6_e3m2");
+}
+
+// Of its last two axes.
+bool is_row_major(const Tensor& tensor) {
+  return (tensor.size(-1) == 1 || tensor.stride(-1) == 1) &&
+         (tensor.size(-2) == 1 || tensor.stride(-2) == tensor.size(-1));
+}
+
+Handle* with_bias(const Context& context, Linear linear, const Tensor& bias) {
+  if (bias) linear.bias = floats_of(bias.has_shape({linear.rows}));
+  return new Part(context, linear);
 }
 
 Handle* norm_of(const Context& context, const Tensor& weight, const Tensor& bias, double epsilon, float offset = 0) {
@@ -99,10 +100,21 @@ Handle* stack_of(const Context& context, const List<Part<AttentionLayer>>& atten
             " must have the final norm's width, ", stack.width());
     require(attention.heads == stack.heads(), "block ", layer, " must have the heads of block 0");
   }
+  require(!has_experts(stack) || !has_output_norms(stack), "a stack with experts cannot have output norms");
   return new StackHandle(context, std::move(stack));
 }
 
 }  // namespace
+
+Activation activation_named(const char* name) {
+  constexpr std::pair<const char*, Activation> kNames[] = {
+      {"identity", Activation::kIdentity},    {"gelu_tanh", Activation::kGeluTanh}, {"gelu", Activation::kGelu},
+      {"quick_gelu", Activation::kQuickGelu}, {"relu", Activation::kRelu},          {"silu", Activation::kSilu}};
+  for (const auto& [known, activation] : kNames) {
+    if (std::strcmp(name, known) == 0) return activation;
+  }
+  reject("activation must be identity, gelu_tanh, gelu, quick_gelu, relu or silu");
+}
 
 int64_t axis_of(const Tensor& tensor, int axis) {
   require(tensor.size(axis) >= 1 && tensor.size(axis) <= kLargestAxis, "axis ", axis, " of ", tensor.name(),
@@ -122,33 +134,47 @@ Handle* offset_rms_norm(const Context& context, const UnalignedTensor& weight, d
   return norm_of(context, weight.has_shape({kAnySize}), {}, epsilon, 1);
 }
 
+Linear first_matrix(const Tensor& weight) {
+  require_floats(weight);
+  Linear linear{
+      {weight.data(), weight.type()}, {}, axis_of(weight, weight.ndim() - 2), axis_of(weight, weight.ndim() - 1)};
+  linear.column_major = !is_row_major(weight);
+  require(!linear.column_major || (weight.stride(-2) == 1 && weight.stride(-1) == linear.rows),
+          weight.ndim() == 2 ? "weight" : "each matrix of weight",
+          " must be contiguous or the transpose of a contiguous tensor, but has strides ", weight.stride(-2), " and ",
+          weight.stride(-1));
+  return linear;
+}
+
+Linear first_matrix(const char* format, const Tensor& codes, const Tensor& scales, int64_t columns) {
+  require(columns >= 1 && columns <= kLargestAxis, "columns must be from 1 to ", kLargestAxis, ", but is ", columns);
+  const Format known = format_named(format);
+  Linear linear{{codes.has_type(Type::kUint8).data()}, {}, axis_of(codes, codes.ndim() - 2), columns, known.coding};
+  linear.has_zero_points = known.has_zero_points;
+  linear.scales = scales.has_type(Type::kFloat32).data<float>();
+  if (codes.ndim() == 2) {
+    codes.has_shape({linear.rows, linear.row_bytes()}).is_contiguous();
+    scales.has_shape({linear.rows, kAnySize}).is_contiguous();
+  } else {
+    require(is_row_major(codes.has_shape({kAnySize, linear.rows, linear.row_bytes()})) &&
+                is_row_major(scales.has_shape({codes.size(0), linear.rows, kAnySize})),
+            "each matrix of codes and of scales must be contiguous");
+  }
+  // Two sizes of group give one count only if a row is a single group, and then they mean the same.
+  const int smallest_shift = known.coding == Coding::kInt4 || known.coding == Coding::kInt8 ? 5 : 7;
+  while (linear.groups() != scales.size(-1) && linear.group_shift > smallest_shift) --linear.group_shift;
+  require(linear.groups() == scales.size(-1), "scales must have one value for every ",
+          smallest_shift == 5 ? "32, 64 or 128" : "128", " of ", columns, " columns, but has ", scales.size(-1));
+  return linear;
+}
+
 Handle* matrix(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias) {
-  require_floats(weight.has_shape({kAnySize, kAnySize}));
-  Linear linear{{weight.data(), weight.type()}, floats_of(bias), axis_of(weight, 0), axis_of(weight, 1)};
-  if (bias) bias.has_shape({linear.rows});
-  linear.column_major = !weight.contiguous();
-  require(!linear.column_major || (weight.stride(0) == 1 && weight.stride(1) == linear.rows),
-          "weight must be contiguous or the transpose of a contiguous tensor, but has strides ", weight.stride(0),
-          " and ", weight.stride(1));
-  return new Part(context, linear);
+  return with_bias(context, first_matrix(weight.has_shape({kAnySize, kAnySize})), bias);
 }
 
 Handle* quantized_matrix(const Context& context, const char* format, const Tensor& codes, const Tensor& scales,
                          int64_t columns, const UnalignedTensor& bias) {
-  require(columns >= 1 && columns <= kLargestAxis, "columns must be from 1 to ", kLargestAxis, ", but is ", columns);
-  const Format known = format_named(format);
-  Linear linear{
-      {codes.has_type(Type::kUint8).is_contiguous().data()}, floats_of(bias), axis_of(codes, 0), columns, known.coding};
-  linear.has_zero_points = known.has_zero_points;
-  codes.has_shape({linear.rows, linear.row_bytes()});
-  linear.scales = scales.has_type(Type::kFloat32).has_shape({linear.rows, kAnySize}).is_contiguous().data<float>();
-  // Two sizes of group give one count only if a row is a single group, and then they mean the same.
-  const int smallest_shift = known.coding == Coding::kInt4 || known.coding == Coding::kInt8 ? 5 : 7;
-  while (linear.groups() != scales.size(1) && linear.group_shift > smallest_shift) --linear.group_shift;
-  require(linear.groups() == scales.size(1), "scales must have one value for every ",
-          smallest_shift == 5 ? "32, 64 or 128" : "128", " of ", columns, " columns, but has ", scales.size(1));
-  if (bias) bias.has_shape({linear.rows});
-  return new Part(context, linear);
+  return with_bias(context, first_matrix(format, codes.has_shape({kAnySize, kAnySize}), scales, columns), bias);
 }
 
 Handle* reordered(const Context& context, const Part<Linear>& matrix, const Tensor& input_order) {
@@ -195,19 +221,23 @@ Handle* attention_of(const Context& context, const Part<Norm>& norm, const List<
   return new Part(context, layer);
 }
 
-Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& up, const Part<Linear>& down,
-               const char* activation) {
+MlpLayer mlp_layer(const Context& context, const Norm& input, const List<Part<Linear>>& up, const Part<Linear>& down,
+                   Activation activation) {
   require(up.size() == 1 || up.size() == 2, "up must hold one matrix, or a gate and one, but holds ", up.size());
-  const Norm& input = norm.on(context);
   MlpLayer layer{input, matrices_of(context, up, "up", input), into_stream(down.on(context), "down", input),
-                 activation_named(activation)};
+                 activation};
   layer.up.gated = up.size() == 2;
   for (int32_t index = 0; index < layer.up.count; ++index) {
     require(layer.up.parts[index].rows == layer.down.columns, "up[", index,
             "] must have as many rows as down has columns, ", layer.down.columns, ", but has ",
             layer.up.parts[index].rows);
   }
-  return new Part(context, layer);
+  return layer;
+}
+
+Handle* mlp_of(const Context& context, const Part<Norm>& norm, const List<Part<Linear>>& up, const Part<Linear>& down,
+               const char* activation) {
+  return new Part(context, mlp_layer(context, norm.on(context), up, down, activation_named(activation)));
 }
 
 Handle* partly_rotated(const Context& context, const Part<AttentionLayer>& attention, int64_t rotated) {
@@ -241,6 +271,7 @@ Handle* scaled(const Context& context, const StackHandle& blocks, double table, 
   Stack stack = blocks.on(context);
   stack.scales = {finite(table, "table"), finite(inputs, "inputs"), finite(residual, "residual"),
                   finite(logits, "logits")};
+  require(residual == 1 || !has_experts(stack), "residual must be 1 in a stack with experts, but is ", residual);
   return new StackHandle(context, std::move(stack));
 }
 

@@ -40,7 +40,13 @@ class StackHandle : public Part<Stack> {
   std::unique_ptr<Stepper> stepper_ = make_stepper();
 };
 
+Activation activation_named(const char* name);
 int64_t axis_of(const Tensor& tensor, int axis);
+// The matrix in the last two of two or three axes, without a bias.
+Linear first_matrix(const Tensor& weight);
+Linear first_matrix(const char* format, const Tensor& codes, const Tensor& scales, int64_t columns);
+MlpLayer mlp_layer(const Context& context, const Norm& input, const List<Part<Linear>>& up, const Part<Linear>& down,
+                   Activation activation);
 
 Handle* layer_norm(const Context& context, const UnalignedTensor& weight, const UnalignedTensor& bias, double epsilon);
 Handle* rms_norm(const Context& context, const UnalignedTensor& weight, double epsilon);

@@ -15,33 +15,6 @@ namespace opsmith::inference {
 inline constexpr int32_t kMaxExperts = 1024;
 inline constexpr int32_t kMaxTopK = 32;
 
-// From one expert's matrix to the next one's, in bytes.
-struct ExpertStrides {
-  int64_t weight = 0;
-  int64_t scales = 0;
-  int64_t bias = 0;
-  // Floats only, and in place of `weight`: [experts] on the device, from the first expert's weights to each one's.
-  // They are multiples of 16. It serves a model whose experts are tensors of their own.
-  const int64_t* weight_offsets = nullptr;
-};
-
-// The same Matrices for every expert. They are alike, of one layout, and have no input order.
-struct ExpertMatrices {
-  Matrices first;
-  ExpertStrides strides[2];  // of one matrix, or of a gate and the matrix that it multiplies
-  int32_t experts = 0;
-
-  OPSMITH_INLINE Linear of(int32_t expert, int part) const {
-    const ExpertStrides& apart = strides[part];
-    Linear linear = first.parts[part];
-    linear.weight.data = linear.weight.as<char>() +
-                         (apart.weight_offsets == nullptr ? expert * apart.weight : apart.weight_offsets[expert]);
-    if (linear.bias) linear.bias.data = linear.bias.as<char>() + expert * apart.bias;
-    if (linear.coded()) linear.scales += expert * apart.scales / static_cast<int64_t>(sizeof(float));
-    return linear;
-  }
-};
-
 // Which experts each token goes to. Everything lies on the device, and the host never reads it.
 struct Routes {
   int64_t tokens = 0;
@@ -66,7 +39,7 @@ struct Routing {
 // written.
 struct GroupedProjection {
   ExpertMatrices matrices;
-  Norm norm;
+  Norm norm = {};
   Floats x;
   int64_t x_rows = 0;
   const int32_t* slot_tokens = nullptr;
@@ -81,8 +54,8 @@ struct GroupedProjection {
 // out[t] = residual[t] + sum over k of weights[t, k] * rows[slots[t, k]] + sigmoid(shared_gate[t]) * shared[t], added
 // in that order. The residual is optional and may be `out`; the shared expert's term is optional.
 struct WeightedSum {
-  Routes routes;
-  Floats rows;  // [tokens * top_k, width]
+  Routes routes = {};
+  Floats rows = {};  // [tokens * top_k, width]
   int64_t width = 0;
   const float* residual = nullptr;
   const float* shared = nullptr;       // [tokens, width]

@@ -98,4 +98,31 @@ struct Matrices {
   OPSMITH_INLINE int64_t outputs() const { return parts[0].rows + (gated ? 0 : parts[1].rows + parts[2].rows); }
 };
 
+// From one expert's matrix to the next one's, in bytes.
+struct ExpertStrides {
+  int64_t weight = 0;
+  int64_t scales = 0;
+  int64_t bias = 0;
+  // Floats only, and in place of `weight`: [experts] on the device, from the first expert's weights to each one's.
+  // On a GPU they are multiples of 16. It serves a model whose experts are tensors of their own.
+  const int64_t* weight_offsets = nullptr;
+};
+
+// The same Matrices for every expert. They are alike, of one layout, and have no input order.
+struct ExpertMatrices {
+  Matrices first;
+  ExpertStrides strides[2];  // of one matrix, or of a gate and the matrix that it multiplies
+  int32_t experts = 0;
+
+  OPSMITH_INLINE Linear of(int32_t expert, int part) const {
+    const ExpertStrides& apart = strides[part];
+    Linear linear = first.parts[part];
+    linear.weight.data = linear.weight.as<char>() +
+                         (apart.weight_offsets == nullptr ? expert * apart.weight : apart.weight_offsets[expert]);
+    if (linear.bias) linear.bias.data = linear.bias.as<char>() + expert * apart.bias;
+    if (linear.coded()) linear.scales += expert * apart.scales / static_cast<int64_t>(sizeof(float));
+    return linear;
+  }
+};
+
 }  // namespace opsmith::inference

@@ -84,12 +84,26 @@ struct AttentionLayer {
   Norm output_norm{};
 };
 
+// The routed part of a mixture of experts: an MLP for each expert, of which a token takes `top_k`. See experts.hpp.
+struct Experts {
+  Linear router;  // [experts, width]
+  ExpertMatrices up;
+  ExpertMatrices down;
+  int32_t top_k = 0;
+  bool normalizes = false;
+  Linear shared_gate;  // [1, width]; has no rows without a shared expert
+};
+
+// Beside experts, `up` and `down` are the shared expert's, and have no rows if there is none.
 struct MlpLayer {
   Norm norm;
   Matrices up;
   Linear down;
   Activation activation = Activation::kIdentity;
   Norm output_norm{};
+  Experts experts{};
+
+  bool has_experts() const { return experts.top_k > 0; }
 };
 
 struct Block {

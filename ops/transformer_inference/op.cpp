@@ -2,7 +2,10 @@
 #include "opsmith/op.hpp"
 
 #include "backend.hpp"
+#include "buffers.hpp"
 #include "description.hpp"
+#include "expert_description.hpp"
+#include "expert_functions.hpp"
 #include "frames.hpp"
 #include "sampler.hpp"
 #include "searcher.hpp"
@@ -10,18 +13,6 @@
 
 namespace opsmith::inference {
 namespace {
-
-bool are_apart(const Tensor& tensor, const void* memory, int64_t bytes) {
-  const auto own = reinterpret_cast<uintptr_t>(tensor.data());
-  const auto other = reinterpret_cast<uintptr_t>(memory);
-  return own + static_cast<uintptr_t>(tensor.count() * size_of(tensor.type())) <= other ||
-         other + static_cast<uintptr_t>(bytes) <= own;
-}
-
-void require_apart(const Tensor& written, const Tensor& read) {
-  require(are_apart(written, read.data(), read.count() * size_of(read.type())), written.name(), " must not overlap ",
-          read.name());
-}
 
 Projection product_of(const Tensor& x, const Linear& linear, const Tensor& out) {
   require(x.size(-1) == linear.columns && out.size(-1) == linear.rows, "the matrix takes rows of ", linear.columns,
@@ -56,14 +47,11 @@ int64_t gemm_workspace_size(const Context& context, const Part<Linear>& matrix, 
 void multiply_many(const Context& context, const Tensor& x, const Part<Linear>& matrix, const Tensor& out,
                    const Tensor& workspace) {
   const Projection job = product_of(x, matrix.on(context), out);
-  const int64_t needed = gemm_workspace_size(context, matrix, job.tokens);
-  const Floats room = floats_of(workspace.has_type(Type::kFloat32));
-  require(workspace.count() >= needed, "workspace must hold ", needed, " floats, but holds ", workspace.count());
+  float* room = workspace_of(workspace, gemm_workspace_size(context, matrix, job.tokens));
   if (job.tokens == 0) return;
-  require(room.aligned_to(4), "workspace must be aligned to 16 bytes");
   require_apart(workspace, x);
   require_apart(workspace, out);
-  run(context, job, room.as<float>());
+  run(context, job, room);
 }
 
 void add_norm(const Context& context, const Part<Norm>& norm, const Tensor& residual, const Tensor& delta,
@@ -101,6 +89,16 @@ OPSMITH_OP(
     function<op::partly_rotated>("partly_rotated", "(Handle attention, int rotated) -> Handle"),
     function<op::normed_attention>("normed_attention", "(Handle attention, Handle output_norm) -> Handle"),
     function<op::normed_mlp>("normed_mlp", "(Handle mlp, Handle output_norm) -> Handle"),
+    function<op::expert_matrices>("expert_matrices", "(Tensor weight, Tensor? bias) -> Handle"),
+    function<op::quantized_expert_matrices>(
+        "quantized_expert_matrices", "(str format, Tensor codes, Tensor scales, int columns, Tensor? bias) -> Handle"),
+    function<op::separate_expert_matrices>("separate_expert_matrices",
+                                           "(Handle[] matrices, Tensor! offsets) -> Handle"),
+    function<op::experts_of>(
+        "experts_of",
+        "(Handle norm, Handle router, Handle[] up, Handle down, str activation, int top_k, bool normalizes) -> Handle"),
+    function<op::with_shared_expert>("with_shared_expert",
+                                     "(Handle experts, Handle[] up, Handle down, Handle gate) -> Handle"),
     function<op::make_stack>("stack", "(Handle[] attentions, Handle[] mlps, Handle final_norm) -> Handle"),
     function<op::stack_without_norm>("stack_without_norm", "(Handle[] attentions, Handle[] mlps) -> Handle"),
     function<op::scaled>("scaled", "(Handle stack, float table, float inputs, float residual, float logits) -> Handle"),
@@ -145,6 +143,18 @@ OPSMITH_OP(
     function<op::gemm_workspace_size>("gemm_workspace_size", "(Handle matrix, int tokens) -> int"),
     function<op::multiply_many>("gemm", "(Tensor x, Handle matrix, Tensor! out, Tensor! workspace)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
+    function<op::route_workspace_size>("route_workspace_size", "(int tokens, int experts, int top_k) -> int"),
+    function<op::route>("route",
+                        "(Tensor logits, bool normalizes, Tensor! weights, Tensor! slots, Tensor! slot_tokens, Tensor! "
+                        "ends, Tensor! workspace)"),
+    function<op::grouped_gemm_workspace_size>("grouped_gemm_workspace_size",
+                                              "(Handle[] matrices, int rows, int slots) -> int"),
+    function<op::grouped_gemm>("grouped_gemm",
+                               "(Tensor x, Handle[] norm, Handle[] matrices, str activation, Tensor? slot_tokens, "
+                               "Tensor ends, Tensor! out, Tensor! workspace)"),
+    function<op::weighted_sum>("weighted_sum",
+                               "(Tensor rows, Tensor weights, Tensor slots, Tensor? residual, Tensor? shared, Tensor? "
+                               "shared_gate, Tensor! out)"),
     function<op::sampling_scratch_size>("sampling_scratch_size", "(int rows, int vocabulary) -> int"),
     function<op::make_sampling>("sampling", op::kSamplingSignature),
     function<op::sample_logits>("sample_logits", "(Handle sampling, Tensor logits)"),

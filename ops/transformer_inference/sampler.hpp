@@ -1,6 +1,7 @@
 // The op's functions that pick tokens.
 #pragma once
 
+#include "buffers.hpp"
 #include "description.hpp"
 
 namespace opsmith::inference {
@@ -8,12 +9,6 @@ namespace opsmith::inference {
 inline constexpr const char* kSamplingSignature =
     "(Tensor settings, Tensor streams, Tensor? noise, Tensor? mark_starts, Tensor? marks, Tensor? previous, "
     "bool stable_sort, Tensor! scratch, Tensor! picks, Tensor!? top_tokens, Tensor!? top_logprobs) -> Handle";
-
-// Null for an absent tensor.
-template <class Element>
-Element* elements_of(const Tensor& tensor, Type type, std::initializer_list<int64_t> shape) {
-  return tensor ? tensor.has_type(type).has_shape(shape).is_contiguous().data<Element>() : nullptr;
-}
 
 int64_t sampling_scratch_size(const Context& context, int64_t rows, int64_t vocabulary);
 

@@ -1,6 +1,7 @@
 #include "stack.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace opsmith::inference {
 namespace {
@@ -11,10 +12,44 @@ int64_t padded(int64_t floats) {
   return ceil_div(floats, kAlignment) * kAlignment;
 }
 
-int64_t widest_mlp(const Stack& stack) {
-  int64_t widest = 0;
-  for (const Block& block : stack.blocks) widest = std::max(widest, block.mlp.down.columns);
-  return widest;
+// Offsets from WorkspaceLayout::inner, in floats, for a slice of an expert layer. The shared expert's inner values come
+// first.
+struct ExpertLayout {
+  ExpertLayout(const MlpLayer& mlp, int64_t tokens) {
+    const auto next = [&](int64_t floats) { return std::exchange(size, size + padded(floats)); };
+    const Experts& experts = mlp.experts;
+    const int64_t slot_count = tokens * experts.top_k;
+    next(tokens * mlp.down.columns);
+    shared = next(tokens * mlp.down.rows);
+    shared_gate = next(tokens);
+    logits = next(tokens * experts.router.rows);
+    weights = next(slot_count);
+    slots = next(slot_count);
+    slot_tokens = next(slot_count);
+    ends = next(2 * experts.router.rows);
+    inner = next(slot_count * experts.up.first.outputs());
+    rows = next(slot_count * experts.down.first.outputs());
+  }
+
+  int64_t shared;
+  int64_t shared_gate;
+  int64_t logits;
+  int64_t weights;
+  int64_t slots;
+  int64_t slot_tokens;
+  int64_t ends;
+  int64_t inner;
+  int64_t rows;
+  int64_t size = 0;
+};
+
+int64_t inner_floats(const Stack& stack, int64_t tokens) {
+  int64_t most = 0;
+  for (const auto& [attention, mlp] : stack.blocks) {
+    most = std::max(most, mlp.has_experts() ? ExpertLayout(mlp, slice_tokens(mlp.experts, tokens)).size
+                                            : std::min(tokens, kMaxProjectionTokens) * mlp.down.columns);
+  }
+  return most;
 }
 
 // What a token needs at WorkspaceLayout::gathered: its reordered inputs, then one matrix's outputs.
@@ -24,19 +59,12 @@ int64_t gathered_floats(const Stack& stack) {
     return matrices.are_alike() ? of_one(matrices.parts[0]) : padded(matrices.columns()) + matrices.outputs();
   };
   int64_t most = of_one(stack.head);
-  for (const auto& [attention, mlp] : stack.blocks)
-    most = std::max({most, of_several(attention.qkv), of_one(attention.output), of_several(mlp.up), of_one(mlp.down)});
+  for (const Block& block : stack.blocks)
+    for_projections(block, [&](const Matrices& matrices) { most = std::max(most, of_several(matrices)); });
   return most;
 }
 
 int64_t rope_floats(const Stack& stack, int64_t tokens) { return padded(tokens * stack.heads().size); }
-
-// Behind an output norm, nothing bounds a layer's values or the residual stream in training. Gemma 3's pass 65,504.
-bool has_output_norms(const Stack& stack) {
-  return std::ranges::any_of(stack.blocks, [](const Block& block) {
-    return block.attention.output_norm.weight || block.mlp.output_norm.weight;
-  });
-}
 
 float rounded_to(Type type, float value) {
   return with_element(type, [&](auto element) { return widen(round_to<decltype(element)>(value)); });
@@ -90,9 +118,14 @@ class JobList {
 
   // Calls body(first, count). The slices are of nearly one size, so that one kernel suits them all.
   template <class Body>
-  static void for_slices(int64_t tokens, Body body) {
-    const int64_t size = ceil_div(tokens, ceil_div(tokens, kMaxProjectionTokens));
+  static void for_slices(int64_t tokens, int64_t most, Body body) {
+    const int64_t size = ceil_div(tokens, ceil_div(tokens, most));
     for (int64_t first = 0; first < tokens; first += size) body(first, std::min(size, tokens - first));
+  }
+
+  template <class Body>
+  static void for_slices(int64_t tokens, Body body) {
+    for_slices(tokens, kMaxProjectionTokens, body);
   }
 
   Type input_type(const Linear& linear, int64_t tokens) const {
@@ -210,12 +243,17 @@ class JobList {
     trace(&BlockTrace::output, at(layout_.attended), heads.width());
   }
 
-  void add_mlp(int64_t layer, float* rows, int64_t tokens) {
-    const MlpLayer& mlp = stack_.blocks[static_cast<size_t>(layer)].mlp;
+  Floats inner_of(const MlpLayer& mlp, int64_t tokens) const {
     // The product before must be able to write that type too.
     const Type type = input_type(mlp.down, tokens);
     const bool is_written = mlp.up.are_alike() && input_type(mlp.up.parts[0], tokens) == type;
-    const Floats inner{at(layout_.inner), is_written ? type : Type::kFloat32};
+    return {at(layout_.inner), is_written ? type : Type::kFloat32};
+  }
+
+  void add_mlp(int64_t layer, float* rows, int64_t tokens) {
+    const MlpLayer& mlp = stack_.blocks[static_cast<size_t>(layer)].mlp;
+    if (mlp.has_experts()) return add_expert_layer(mlp, rows, tokens);
+    const Floats inner = inner_of(mlp, tokens);
     trace(&BlockTrace::up, rows, mlp.norm);
     for_slices(tokens, [&](int64_t first, int64_t count) {
       float* stream = rows + first * stack_.width();
@@ -224,6 +262,70 @@ class JobList {
     });
     trace(&BlockTrace::down, at(layout_.inner), mlp.down.columns);
     trace(&BlockTrace::residual, rows, stack_.width());
+  }
+
+  void add_expert_layer(const MlpLayer& mlp, float* rows, int64_t tokens) {
+    trace(&BlockTrace::up, rows, mlp.norm);
+    for_slices(tokens, slice_tokens(mlp.experts, tokens), [&](int64_t first, int64_t count) {
+      const ExpertLayout layout(mlp, count);
+      float* stream = rows + first * stack_.width();
+      WeightedSum sum{.width = stack_.width(), .residual = stream, .out = {stream}};
+      if (mlp.down.rows > 0) add_shared_expert(mlp, layout, first, count, sum);
+      add_routed_experts(mlp, layout, count, sum);
+      jobs_.emplace_back(sum);
+    });
+    trace(&BlockTrace::residual, rows, stack_.width());
+  }
+
+  // These two read the stream that `sum` will update, and give it its terms.
+  void add_shared_expert(const MlpLayer& mlp, const ExpertLayout& layout, int64_t first, int64_t tokens,
+                         WeightedSum& sum) {
+    const Floats inner = inner_of(mlp, tokens);
+    float* shared = at(layout_.inner + layout.shared);
+    float* gate = at(layout_.inner + layout.shared_gate);
+    add({mlp.up, mlp.norm, sum.out, tokens, mlp.activation, nullptr, inner});
+    add({Matrices::only(mlp.down), {}, inner, tokens, kPlain, nullptr, {shared}});
+    add({Matrices::only(mlp.experts.shared_gate), mlp.norm, sum.out, tokens, kPlain, nullptr, {gate}});
+    const int64_t width = mlp.down.columns;
+    if (step_.trace)
+      jobs_.emplace_back(Conversion{inner.as<float>(), {step_.trace->down + first * width}, tokens * width});
+    sum.shared = shared;
+    sum.shared_gate = gate;
+  }
+
+  void add_routed_experts(const MlpLayer& mlp, const ExpertLayout& layout, int64_t tokens, WeightedSum& sum) {
+    const Experts& experts = mlp.experts;
+    float* own = at(layout_.inner);
+    const Routes routes{tokens,
+                        experts.up.experts,
+                        experts.top_k,
+                        own + layout.weights,
+                        reinterpret_cast<int32_t*>(own + layout.slots),
+                        reinterpret_cast<int32_t*>(own + layout.slot_tokens),
+                        reinterpret_cast<int64_t*>(own + layout.ends)};
+    add({Matrices::only(experts.router), mlp.norm, sum.out, tokens, kPlain, nullptr, {own + layout.logits}});
+    jobs_.emplace_back(Routing{own + layout.logits, experts.normalizes, routes});
+
+    const ExpertTypes types = types_.outputs_of(experts, tokens);
+    const Floats inner{own + layout.inner, types.inner};
+    const int64_t slots = tokens * experts.top_k;
+    const auto add_grouped = [&](GroupedProjection job) {
+      job.ends = routes.ends;
+      job.slots = slots;
+      job.max_group = tokens;
+      job.may_round_inputs = is_as_precise(job.matrices.first.parts[0], step_.type);
+      jobs_.emplace_back(job);
+    };
+    sum.routes = routes;
+    sum.rows = {own + layout.rows, types.rows};
+    add_grouped({.matrices = experts.up,
+                 .norm = mlp.norm,
+                 .x = sum.out,
+                 .x_rows = tokens,
+                 .slot_tokens = routes.slot_tokens,
+                 .activation = mlp.activation,
+                 .out = inner});
+    add_grouped({.matrices = experts.down, .x = inner, .x_rows = slots, .out = sum.rows});
   }
 
   // They fit behind the head's input, as they are at most half of the tokens.
@@ -270,12 +372,26 @@ class JobList {
 
 }  // namespace
 
+bool has_output_norms(const Stack& stack) {
+  return std::ranges::any_of(stack.blocks, [](const Block& block) {
+    return block.attention.output_norm.weight || block.mlp.output_norm.weight;
+  });
+}
+
+bool has_experts(const Stack& stack) {
+  return std::ranges::any_of(stack.blocks, [](const Block& block) { return block.mlp.has_experts(); });
+}
+
+int64_t slice_tokens(const Experts& experts, int64_t tokens) {
+  return std::min({tokens, kMaxProjectionTokens, kMaxSliceSlots / experts.top_k});
+}
+
 WorkspaceLayout::WorkspaceLayout(const Stack& stack, int64_t tokens)
     : rope(padded(std::max((stack.layers() + 1) * std::min(tokens, kMaxTokensKept), tokens) * stack.width())),
       qkv(rope + (stack.local_frequencies == nullptr ? 1 : 2) * rope_floats(stack, tokens)),
       attended(qkv + padded(tokens * std::max(stack.heads().qkv_width(), stack.width()))),
       inner(attended + padded(tokens * std::max(stack.heads().width(), stack.width()))),
-      gathered(inner + padded(std::min(tokens, kMaxProjectionTokens) * widest_mlp(stack))),
+      gathered(inner + padded(inner_floats(stack, tokens))),
       backend(gathered + padded(std::min(tokens, kMaxProjectionTokens) * gathered_floats(stack))) {}
 
 std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types) {

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "experts.hpp"
 #include "jobs.hpp"
 
 namespace opsmith::inference {
@@ -38,11 +39,32 @@ struct Stack {
   const Heads& heads() const { return blocks.front().attention.heads; }
 };
 
+// Behind an output norm, nothing bounds a layer's values or the residual stream in training. Gemma 3's pass 65,504.
+bool has_output_norms(const Stack& stack);
+bool has_experts(const Stack& stack);
+
 // A step of up to this many tokens gives each block's input a buffer of its own, so that kernels may overlap. A larger
 // one updates one buffer in place.
 inline constexpr int64_t kMaxTokensKept = 64;
 // A larger step goes through its projections in slices, which bounds the MLP's buffer and the back end's.
 inline constexpr int64_t kMaxProjectionTokens = 8192;
+
+// An expert layer's slices also have at most this many slots.
+inline constexpr int64_t kMaxSliceSlots = 32768;
+
+// The most tokens in a slice of a step of `tokens`.
+int64_t slice_tokens(const Experts& experts, int64_t tokens);
+
+// Calls body(matrices) for each of a block's ordinary projections.
+template <class Body>
+void for_projections(const Block& block, Body body) {
+  const auto& [attention, mlp] = block;
+  body(attention.qkv);
+  if (mlp.down.rows > 0) body(mlp.up);
+  for (const Linear* linear : {&attention.output, &mlp.down, &mlp.experts.router, &mlp.experts.shared_gate}) {
+    if (linear->rows > 0) body(Matrices::only(*linear));
+  }
+}
 
 // Offsets into a step's workspace, in floats. The residual stream comes first.
 struct WorkspaceLayout {
@@ -51,7 +73,7 @@ struct WorkspaceLayout {
   int64_t rope;      // the step's table, then any local one
   int64_t qkv;       // and what an output norm reads
   int64_t attended;  // and in the end the head's input
-  int64_t inner;
+  int64_t inner;     // and all that an expert layer's jobs pass on
   int64_t gathered;  // for matrices with an input order, or that share an input and are not stored alike
   int64_t backend;   // for the back end's own use, to the end
 };
@@ -62,7 +84,7 @@ struct BlockTrace {
   float* qkv = nullptr;
   float* output = nullptr;
   float* up = nullptr;
-  float* down = nullptr;
+  float* down = nullptr;  // of an expert layer: its shared expert's, or null
 
   float* residual = nullptr;  // after the block
 };
@@ -91,10 +113,17 @@ struct Step {
   int64_t tokens() const { return embedding.tokens; }
 };
 
+// How the outputs of an expert layer's two grouped projections are stored.
+struct ExpertTypes {
+  Type inner = Type::kFloat32;
+  Type rows = Type::kFloat32;
+};
+
 // How attention's output and the MLP's inner values are stored. A back end may ask for the 16-bit type that the next
 // product would round them to anyway. It is asked for each block, with the number of tokens of that product.
 struct StepTypes {
   virtual Type input_of(const Linear& /*linear*/, int64_t /*tokens*/) const { return Type::kFloat32; }
+  virtual ExpertTypes outputs_of(const Experts& /*experts*/, int64_t /*tokens*/) const { return {}; }
 
   StepTypes() = default;
   StepTypes(const StepTypes&) = delete;
@@ -103,10 +132,11 @@ struct StepTypes {
 };
 
 using Job = std::variant<Embedding, RopeTable, Projection, Attention, Normalization, Conversion, RowGather,
-                         ColumnGather, NormedResidual, SoftCap, Sampling>;
+                         ColumnGather, NormedResidual, SoftCap, Sampling, Routing, GroupedProjection, WeightedSum>;
 
 // In order: the embedding, RoPE's tables if any, five jobs a block (more in slices, or with gathers or output norms),
-// and what makes the outputs.
+// and what makes the outputs. In place of an MLP's two jobs, an expert layer has: the shared expert's two and its
+// gate's, if it has one; the router's; a Routing; two GroupedProjections; and a WeightedSum.
 std::vector<Job> jobs_of(const Stack& stack, const Step& step, const StepTypes& types = {});
 
 // The most keys that a query of the step sees in any layer.

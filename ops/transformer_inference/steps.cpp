@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "buffers.hpp"
 #include "sampler.hpp"
 
 namespace opsmith::inference {
@@ -57,10 +58,7 @@ void require_step_size(int64_t tokens) {
 }
 
 int64_t run_step(const Context& context, const StackHandle& handle, Step& job, const Tensor& workspace) {
-  const int64_t needed = forward_workspace_size(context, handle, job.tokens(), job.row_count);
-  job.workspace = workspace.has_type(Type::kFloat32).is_contiguous().data<float>();
-  require(workspace.count() >= needed, "workspace must hold ", needed, " floats, but holds ", workspace.count());
-  require(is_aligned(job.workspace, 16), "workspace must be aligned to 16 bytes");
+  job.workspace = workspace_of(workspace, forward_workspace_size(context, handle, job.tokens(), job.row_count));
   return static_cast<int64_t>(handle.stepper().run(context, handle.on(context), job));
 }
 
@@ -107,7 +105,8 @@ class DenseStep {
     require(stack_.layers() == 1, "stack must have one block, but has ", stack_.layers());
     require(inputs.size() == 4, "inputs must hold four tensors, but holds ", inputs.size());
     require(job_.tokens() <= kMaxProjectionTokens, "x must have at most ", kMaxProjectionTokens, " tokens");
-    const auto input = [&](int64_t index, int64_t width) {
+    const auto input = [&](int64_t index, int64_t width) -> float* {
+      if (width == 0) return nullptr;
       return inputs[index].has_type(Type::kFloat32).has_shape({job_.tokens(), width}).is_contiguous().data<float>();
     };
     job_.type = type;

@@ -32,6 +32,9 @@ struct StepJobs {
 
   void operator()(const Projection& job) const { project(context, job, step.type, scratch); }
 
+  void operator()(const GroupedProjection& job) const { project(context, job, step.type, scratch); }
+  void operator()(const Routing& job) const { run(context, job, nullptr); }
+
   void operator()(const Attention& job) const { attend(context, job, step.batches[job.batch], scratch); }
 
   // Beside 16-bit logits, the head reads the hidden state that a dense step would have returned. So the two give the
@@ -109,6 +112,14 @@ int architecture_of(const Context& /*context*/) { return 0; }
 int64_t backend_workspace(const Stack& /*stack*/, int64_t /*tokens*/, int64_t /*rows*/) { return 0; }
 
 int64_t backend_workspace(const Matrices& /*matrices*/, int64_t /*tokens*/) { return 0; }
+
+int64_t backend_workspace(const ExpertMatrices& /*matrices*/, int64_t /*x_rows*/, int64_t /*slots*/) { return 0; }
+
+int64_t routing_workspace(int64_t /*tokens*/, int32_t /*experts*/, int32_t /*top_k*/) { return 0; }
+
+void store_offsets(const Context& /*context*/, std::span<const int64_t> offsets, int64_t* table) {
+  std::ranges::copy(offsets, table);
+}
 
 void run(const Context& context, const Normalization& job) {
   const CpuKernels& kernels = kernels_for(context);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/kernels.hpp"
+#include "experts.hpp"
 #include "opsmith/op.hpp"
 
 namespace opsmith::inference {
@@ -114,12 +115,15 @@ class PerThread {
 // What the jobs of one step use in turn. It is not in the caller's workspace, since its size depends on the threads.
 struct Scratch {
   Buffer normed;
+  Buffer gathered;
   Buffer shared;
   Buffer per_thread;
   std::vector<Span> decodes;
 };
 
 void project(const Context& context, const Projection& job, Type model_type, Scratch& scratch);
+// A gated job's `out` is float32.
+void project(const Context& context, const GroupedProjection& job, Type model_type, Scratch& scratch);
 void attend(const Context& context, const Attention& job, const Batch& batch, Scratch& scratch);
 
 // For column-major weights and at most kMaxPartialTokens tokens. The job's x is already normalised.

@@ -1,33 +1,15 @@
 // Chooses a matrix kernel for a projection, and shares its outputs among threads.
+#include "cpu/projection.hpp"
+
 #include <algorithm>
-#include <span>
 
 #include "backend.hpp"
-#include "cpu/parallel.hpp"
 
 namespace opsmith::inference {
 namespace {
 
 // Longer inputs are taken in passes, which bounds the scratch memory.
 constexpr int64_t kPassTokens = 512;
-
-// Calls body(product, begin, end) for each matrix's rows among the job's outputs [begin, end). A gate's rows and those
-// that it multiplies thus stay on one thread.
-template <class Body>
-void for_parts(const Projection& job, int64_t begin, int64_t end, Body body) {
-  int64_t first = 0;
-  for (int index = 0; index < job.matrices.count; ++index) {
-    const int64_t rows = job.matrices.parts[index].rows;
-    if (begin < first + rows && end > first)
-      body(job.part(index), std::max<int64_t>(begin - first, 0), std::min(end - first, rows));
-    if (!job.matrices.gated) first += rows;
-  }
-}
-
-// Where part `index` of `count` items starts, if they are cut evenly at multiples of `unit`.
-int64_t cut_at(int64_t index, int64_t parts, int64_t count, int64_t unit) {
-  return std::min(ceil_div(count, unit) * index / parts * unit, count);
-}
 
 // How a GEMV's rows are shared out. Each slice interrupts the streams, so they are few and large.
 struct RowShares {
@@ -57,10 +39,6 @@ void for_slices(const Context& context, const Projection& job, const RowShares& 
       body(part, RowSlice{begin, end, slice, shares.slices}, thread);
     });
   });
-}
-
-bool has_column_major(const Matrices& matrices) {
-  return std::ranges::any_of(std::span(matrices.parts, static_cast<size_t>(matrices.count)), &Linear::column_major);
 }
 
 void run_gemv(const Context& context, const Projection& job) {
@@ -100,14 +78,10 @@ void run_integer_gemv(const Context& context, const IntegerKernels& kernels, con
 
 PackedInputs pack_inputs(const Context& context, const GemmKernels& gemm, const Projection& job, Buffer& memory) {
   const Linear& linear = job.matrices.parts[0];
-  const int64_t columns = linear.columns;
-  const int64_t chunks = ceil_div(columns, kChunkWords * gemm.word_columns);
-  const int64_t chunk_columns = ceil_div(columns, chunks * gemm.chunk_unit) * gemm.chunk_unit;
-  const int64_t groups = ceil_div(job.tokens, gemm.group_tokens);
-  const int64_t group_words = gemm.group_words(linear, chunk_columns);
-  const PackedInputs inputs{
-      memory.reserve(chunks * groups * group_words), job.tokens, columns, groups, chunk_columns, group_words};
-  for_each(context, groups * chunks, 4 * group_words,
+  PackedInputs inputs = packed_inputs_of(gemm, linear, job.tokens);
+  inputs.words = memory.reserve(words_of(inputs));
+  const int64_t chunks = inputs.chunks();
+  for_each(context, inputs.groups * chunks, 4 * inputs.group_words,
            [&](int64_t index) { gemm.pack_inputs(linear, job.x.as<float>(), inputs, index / chunks, index % chunks); });
   return inputs;
 }
@@ -126,9 +100,7 @@ void run_gemm(const Context& context, const GemmKernels& gemm, const Projection&
   const int64_t spare_rounds = threads == 1 ? 1 : std::min<int64_t>(rows * token_blocks / threads / kPackedRows, 4);
   const int64_t rounds = std::max(ceil_div(ceil_div(units, kGemmRows / unit) * token_blocks, threads), spare_rounds);
   const int64_t row_blocks = std::min(ceil_div(rounds * threads, token_blocks), units);
-  const int64_t padded_rows = ceil_div(units, row_blocks) * unit + gemm.group_tokens;
-  const int64_t sums = padded_rows * std::min(inputs.groups, gemm.max_groups) * gemm.group_tokens;
-  const PerThread memory(scratch.per_thread, threads, kPackedRows * kChunkWords + sums);
+  const PerThread memory(scratch.per_thread, threads, task_floats(gemm, inputs, ceil_div(units, row_blocks) * unit));
 
   run_tasks(context, row_blocks * token_blocks, threads, [&](int64_t index, int64_t thread) {
     const int64_t group = cut_at(index % token_blocks, token_blocks, inputs.groups, 2);
@@ -147,22 +119,32 @@ void run_pass(const Context& context, Projection job, Type model_type, Scratch& 
     run(context, Normalization{job.norm, job.x.as<float>(), {}, job.tokens, {normed}});
     job.x = {normed};
   }
-  const Coding coding = job.matrices.parts[0].coding;
-  const bool has_integer_weights = coding == Coding::kInt8 || coding == Coding::kInt4;
-  if (const IntegerKernels* integers = has_integer_weights ? kernels_for(context).integers() : nullptr) {
-    if (job.tokens >= integers->gemm.min_tokens) return run_gemm(context, integers->gemm, job, scratch);
-    return run_integer_gemv(context, *integers, job, scratch);
-  }
-  // The CPU has 16-bit units for bfloat16 alone, which would cost a float16 model three bits.
-  const GemmKernels& gemm = kernels_for(context).gemm(job.may_round_inputs && model_type == Type::kBfloat16);
-  if (job.tokens >= (has_column_major(job.matrices) ? kMaxPartialTokens + 1 : gemm.min_tokens)) {
-    run_gemm(context, gemm, job, scratch);
-  } else {
-    run_gemv(context, job);
-  }
+  const MatrixKernel kernel = kernel_for(context, job, model_type);
+  if (kernel.gemm != nullptr) return run_gemm(context, *kernel.gemm, job, scratch);
+  if (kernel.integer_gemv != nullptr) return run_integer_gemv(context, *kernel.integer_gemv, job, scratch);
+  run_gemv(context, job);
 }
 
 }  // namespace
+
+MatrixKernel kernel_for(const Context& context, const Projection& job, Type model_type) {
+  const Coding coding = job.matrices.parts[0].coding;
+  const bool has_integer_weights = coding == Coding::kInt8 || coding == Coding::kInt4;
+  if (const IntegerKernels* integers = has_integer_weights ? kernels_for(context).integers() : nullptr)
+    return job.tokens >= integers->gemm.min_tokens ? MatrixKernel{&integers->gemm} : MatrixKernel{nullptr, integers};
+  // The CPU has 16-bit units for bfloat16 alone, which would cost a float16 model three bits.
+  const GemmKernels& gemm = kernels_for(context).gemm(job.may_round_inputs && model_type == Type::kBfloat16);
+  const int64_t min_tokens = has_column_major(job.matrices) ? kMaxPartialTokens + 1 : gemm.min_tokens;
+  return {job.tokens >= min_tokens ? &gemm : nullptr};
+}
+
+PackedInputs packed_inputs_of(const GemmKernels& gemm, const Linear& linear, int64_t tokens) {
+  const int64_t chunks = ceil_div(linear.columns, kChunkWords * gemm.word_columns);
+  const int64_t chunk_columns = ceil_div(linear.columns, chunks * gemm.chunk_unit) * gemm.chunk_unit;
+  return {nullptr,        tokens,
+          linear.columns, ceil_div(tokens, gemm.group_tokens),
+          chunk_columns,  gemm.group_words(linear, chunk_columns)};
+}
 
 void project(const Context& context, const Projection& job, Type model_type, Scratch& scratch) {
   const int64_t passes = ceil_div(job.tokens, kPassTokens);

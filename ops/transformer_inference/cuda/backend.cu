@@ -30,6 +30,8 @@ struct OwnLayout {
   }
 };
 
+[[noreturn]] void reject_experts() { reject("mixtures of experts do not run on CUDA"); }
+
 template <class... Kinds>
 bool is_one_of(const Job& job) {
   return (std::holds_alternative<Kinds>(job) || ...);
@@ -97,6 +99,9 @@ class JobLauncher : public StepTypes {
   void launch(const Launcher& launcher, const Conversion& job) const { launch_conversion(launcher, job); }
   void launch(const Launcher& launcher, const RowGather& job) const { launch_row_gather(launcher, job); }
   void launch(const Launcher& launcher, const Sampling& job) const { launch_sampling(launcher, job); }
+  void launch(const Launcher& /*launcher*/, const Routing& /*job*/) const { reject_experts(); }
+  void launch(const Launcher& /*launcher*/, const GroupedProjection& /*job*/) const { reject_experts(); }
+  void launch(const Launcher& /*launcher*/, const WeightedSum& /*job*/) const { reject_experts(); }
 
   void launch(const Launcher& launcher, const Attention& job) const {
     launch_attention(launcher, job, step_.batches[job.batch], plan_, state());
@@ -147,7 +152,10 @@ class CudaStepper : public Stepper {
     std::span<const Job> jobs = list;
     const StepStart start = take_start(jobs, step, general.state());
     const std::span<const Job> blocks(
-        jobs.begin(), std::ranges::find_if_not(jobs, is_one_of<Projection, Attention, ColumnGather, NormedResidual>));
+        jobs.begin(),
+        std::ranges::find_if_not(
+            jobs,
+            is_one_of<Projection, Attention, ColumnGather, NormedResidual, Routing, GroupedProjection, WeightedSum>));
     const auto launch_blocks = [&](const Launcher& into) { general.launch_all(into, blocks); };
 
     // Threads that share a stream may share a workspace too, so their steps must not interleave.
@@ -190,9 +198,14 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
     return floats;
   };
   int64_t room = rows > 0 ? room_for(Matrices::only(stack.head), rows) : 0;
-  for (const auto& [attention, mlp] : stack.blocks) {
-    room = std::max({room, room_for(attention.qkv, tokens), room_for(Matrices::only(attention.output), tokens),
-                     room_for(mlp.up, tokens), room_for(Matrices::only(mlp.down), tokens)});
+  for (const Block& block : stack.blocks) {
+    for_projections(block, [&](const Matrices& matrices) { room = std::max(room, room_for(matrices, tokens)); });
+    if (!block.mlp.has_experts()) continue;
+    const Experts& experts = block.mlp.experts;
+    const int64_t slice = slice_tokens(experts, tokens);
+    const int64_t slots = slice * experts.top_k;
+    room = std::max({room, routing_workspace(slice, experts.up.experts, experts.top_k),
+                     backend_workspace(experts.up, slice, slots), backend_workspace(experts.down, slots, slots)});
   }
   return std::max(OwnLayout::room(stack) + room,
                   OwnLayout::kRecords + resident::ResidentStep::exchange_floats(stack, tokens));
@@ -200,6 +213,23 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
 
 // They lie in device memory, and reading them would wait for the stream.
 void check_indices(const Stack& /*stack*/, const Step& /*step*/, int64_t /*pages*/, int64_t /*previous_tokens*/) {}
+
+int64_t routing_workspace(int64_t /*tokens*/, int32_t /*experts*/, int32_t /*top_k*/) { return 0; }
+int64_t backend_workspace(const ExpertMatrices& /*matrices*/, int64_t /*x_rows*/, int64_t /*slots*/) { return 0; }
+void run(const Context& /*context*/, const Routing& /*job*/, float* /*workspace*/) { reject_experts(); }
+void run(const Context& /*context*/, const GroupedProjection& /*job*/, float* /*workspace*/) { reject_experts(); }
+void run(const Context& /*context*/, const WeightedSum& /*job*/) { reject_experts(); }
+
+void store_offsets(const Context& context, std::span<const int64_t> offsets, int64_t* table) {
+  for (size_t index = 0; index < offsets.size(); ++index) {
+    require(offsets[index] % 16 == 0, "on a GPU, matrices[", index,
+            "] must lie a multiple of 16 bytes from matrices[0], but lies ", offsets[index], " from it");
+  }
+  auto* stream = static_cast<cudaStream_t>(context.stream());
+  check(cudaMemcpyAsync(table, offsets.data(), offsets.size_bytes(), cudaMemcpyHostToDevice, stream),
+        "copying the experts' offsets");
+  check(cudaStreamSynchronize(stream), "copying the experts' offsets");
+}
 
 void run(const Context& context, const Normalization& job) { launch_normalization(Launcher(context), job); }
 void run(const Context& context, const Sampling& job) { launch_sampling(Launcher(context), job); }
