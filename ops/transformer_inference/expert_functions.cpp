@@ -49,18 +49,18 @@ Routes picks_of(const Tensor& weights, const Tensor& slots, int64_t tokens, int3
 
 }  // namespace
 
-int64_t route_workspace_size(const Context& /*context*/, int64_t tokens, int64_t experts, int64_t top_k) {
+int64_t route_workspace_size(const Context& /*context*/, const Tensor& logits, int64_t top_k) {
+  const int64_t tokens = axis_of(logits.has_shape({kAnySize, kAnySize}), 0);
   require_count(tokens, "tokens", kMaxStepTokens);
-  const int32_t count = expert_count(experts);
-  return routing_workspace(std::max<int64_t>(tokens, 1), count, top_k_of(top_k, count));
+  const int32_t experts = expert_count(logits.size(1));
+  return routing_workspace(tokens, experts, top_k_of(top_k, experts));
 }
 
 void route(const Context& context, const Tensor& logits, bool normalizes, const Tensor& weights, const Tensor& slots,
            const Tensor& slot_tokens, const Tensor& ends, const Tensor& workspace) {
   Routing job{elements_of<float>(logits, Type::kFloat32, {kAnySize, kAnySize}), normalizes,
-              picks_of(weights, slots, logits.size(0), expert_count(logits.size(1)))};
+              picks_of(weights, slots, axis_of(logits, 0), expert_count(logits.size(1)))};
   Routes& routes = job.routes;
-  require(routes.tokens > 0, "logits must have at least one row");
   routes.slot_tokens = elements_of<int32_t>(slot_tokens, Type::kInt32, {routes.tokens * routes.top_k});
   routes.ends = elements_of<int64_t>(ends, Type::kInt64, {routes.experts});
   float* room = workspace_of(workspace, routing_workspace(routes.tokens, routes.experts, routes.top_k));

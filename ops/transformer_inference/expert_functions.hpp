@@ -5,7 +5,7 @@
 
 namespace opsmith::inference {
 
-int64_t route_workspace_size(const Context& context, int64_t tokens, int64_t experts, int64_t top_k);
+int64_t route_workspace_size(const Context& context, const Tensor& logits, int64_t top_k);
 void route(const Context& context, const Tensor& logits, bool normalizes, const Tensor& weights, const Tensor& slots,
            const Tensor& slot_tokens, const Tensor& ends, const Tensor& workspace);
 

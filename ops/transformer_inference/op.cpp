@@ -143,7 +143,7 @@ OPSMITH_OP(
     function<op::gemm_workspace_size>("gemm_workspace_size", "(Handle matrix, int tokens) -> int"),
     function<op::multiply_many>("gemm", "(Tensor x, Handle matrix, Tensor! out, Tensor! workspace)"),
     function<op::add_norm>("add_norm", "(Handle norm, Tensor! residual, Tensor? delta, Tensor! out)"),
-    function<op::route_workspace_size>("route_workspace_size", "(int tokens, int experts, int top_k) -> int"),
+    function<op::route_workspace_size>("route_workspace_size", "(Tensor logits, int top_k) -> int"),
     function<op::route>("route",
                         "(Tensor logits, bool normalizes, Tensor! weights, Tensor! slots, Tensor! slot_tokens, Tensor! "
                         "ends, Tensor! workspace)"),
