@@ -4,13 +4,14 @@ import pytest
 import torch
 from matrices import only_on_gpu
 from test_forward import Served
-from transformer import LLAMA, Model
+from transformer import GEMMA, LLAMA, Model
 
 GROUPED_HEADS = {**LLAMA, "heads": 4, "key_heads": 1, "head_size": 64, "width": 128}
 MODELS = {
     "bfloat16": {**GROUPED_HEADS, "storage": torch.bfloat16},
     "int4": {**GROUPED_HEADS, "storage": "int4_zero_point/64", "head_size": 128, "dtype": torch.float16},
     "fp6": {**GROUPED_HEADS, "storage": "fp6_e3m2", "head_norms": True, "dtype": torch.float16},
+    "gemma": {**GROUPED_HEADS, **GEMMA, "storage": torch.float16, "head_size": 256, "rotated": 64},
     "float32": {"heads": 2, "head_size": 64},
     "column_major": {"heads": 2, "head_size": 64, "storage": torch.float16, "column_major": (True,)},
     "odd": {"heads": 3, "head_size": 10},
@@ -23,7 +24,7 @@ MODELS = {
 def test_prompts_then_batches(backend, name, persistent):
     options = {"inner": 192, "sharpness": 0.5, "centred": True, **MODELS[name]}
     model = Model(backend, layers=1 + persistent, persistent=persistent, **options)
-    served = Served(model, cache_type=model.dtype)
+    served = Served(model, cache_type=model.dtype, cap=30 * model.output_norms)
     served.check({0: 140, 1: 5, 2: 9}, row_count=3)
     served.check({0: 1, 1: 2} | dict.fromkeys(range(3, 20), 1))
     for batch in (1, 3, 7, 12, 20):

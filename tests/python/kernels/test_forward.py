@@ -18,7 +18,7 @@ GIVEN = -(2**31)
 class Served:
     """A language model, its pool of pages, and the sequences that have been fed to it."""
 
-    def __init__(self, model, page_size=16, cache_type=torch.float32, head_norm=False, pages=PAGES):
+    def __init__(self, model, page_size=16, cache_type=torch.float32, head_norm=False, pages=PAGES, cap=0):
         self.model, self.op, self.device = model, model.backend.op, model.backend.device
         sizes = [VOCABULARY] if model.rotary else [VOCABULARY, POSITIONS]
         self.tables = [
@@ -29,6 +29,9 @@ class Served:
         self.handle = self.op.language_model(
             model.handle, handles(self.tables), handles(self.head_norms), self.head.handle
         )
+        self.cap = cap
+        if cap:
+            self.handle = self.op.soft_capped(self.handle, cap)
         shape = (pages, model.layers, 2, model.key_heads, page_size, model.head_size)
         self.cache = torch.full(shape, torch.nan, dtype=cache_type, device=self.device).permute(1, 2, 0, 3, 4, 5)
         self.page_size, self.free = page_size, random.Random(0).sample(range(pages), pages)
@@ -71,13 +74,15 @@ class Served:
         """Every position's logits in float64, from the tokens alone."""
         model, ids = self.model, self.ints(self.tokens[name], torch.int64)
         places = torch.arange(len(ids), device=self.device)
-        x = (self.tables[0].weight[ids] + (0 if model.rotary else self.tables[1].weight[places]))[None]
+        scale = torch.tensor(model.scales.table).to(self.cache.dtype).item() * model.scales.inputs
+        x = (scale * self.tables[0].weight[ids] + (0 if model.rotary else self.tables[1].weight[places]))[None]
         model.positions = lambda *_: places[None]
         for block in model.blocks:
             blank = x.new_zeros((2, 1, model.key_heads, len(ids), model.head_size))
             x = model.reference(block, x, model.reference(block, x, blank, 0, None)[1], 0, None)[0]
         x = model.final(x[0])
-        return self.head(self.head_norms[0](x) if self.head_norms else x)
+        logits = model.scales.logits * self.head(self.head_norms[0](x) if self.head_norms else x)
+        return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
     def check(self, counts, change=None, row_count=None):
         inputs, batch = self.arguments(counts)

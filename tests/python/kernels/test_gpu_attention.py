@@ -34,7 +34,7 @@ def check_prompt(model, sequences, queries, past, mask=None):
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize(
-    ("head_size", "group"), [(8, 2), (40, 1), (64, 1), (64, 4), (64, 7), (72, 3), (128, 8), (256, 2)]
+    ("head_size", "group"), [(8, 2), (40, 1), (64, 1), (64, 4), (64, 7), (72, 3), (128, 8), (136, 3), (256, 2)]
 )
 def test_prompts(backend, dtype, head_size, group):
     model = one_layer(backend, dtype, head_size, group, head_norms=group % 2 == 1)
@@ -43,7 +43,7 @@ def test_prompts(backend, dtype, head_size, group):
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
-@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("kind", [None, *MASKS], ids=str)
 @pytest.mark.parametrize("window", [0, 1, 70])
 def test_prompts_under_masks_and_windows(backend, dtype, head_size, kind, window):
@@ -72,7 +72,17 @@ def test_a_float32_model_keeps_its_precision_over_a_16_bit_cache(backend, cache_
 @pytest.mark.parametrize("window", [0, 37])
 def test_decodes(backend, cache_type, head_size, group, window):
     model = one_layer(backend, torch.float32, head_size, group, windows=(window,))
-    for sequences, past in [(2, 15), (2, 256), (80, 15), (80, 16), (70, 256), (2, 3000), (300, 0), (300, 270)]:
+    for sequences, past in [
+        (2, 15),
+        (2, 256),
+        (80, 15),
+        (80, 16),
+        (70, 256),
+        (2, 3000),
+        (300, 0),
+        (300, 270),
+        (600, 3),
+    ]:
         model.check_random(sequences, 1, past, model.mask(MASKS[past % 3], sequences, 1, past), cache_type)
         model.check_random(sequences, 1, past, None, cache_type)
 

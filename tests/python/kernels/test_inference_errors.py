@@ -39,6 +39,42 @@ def test_rms_norm(backend, ones):
     assert_refusals(backend.op.rms_norm, {"weight": ones(4), "epsilon": 0.0}, cases)
 
 
+def test_rows_of(backend, ones, matrix):
+    cases = [
+        ({"matrix": backend.op.matrix(ones(4, 6).t(), None)}, "matrix must be row-major"),
+        ({"first": -1}, "has 6 rows, and so not 4 from row -1 on"),
+        ({"first": 3}, "not 4 from row 3 on"),
+        ({"count": 0}, "not 0 from row 2 on"),
+        ({"count": 2**63 - 1}, "matrix has 6 rows"),
+    ]
+    assert_refusals(backend.op.rows_of, {"matrix": matrix(6, 4), "first": 2, "count": 4}, cases)
+
+
+def test_changes_to_a_layer(backend, ones, matrix):
+    op, norm = backend.op, backend.op.rms_norm(ones(8), 0.0)
+    attention = op.attention_of(norm, [matrix(24, 8)], matrix(8, 8), [], 1, 1, 1.0, 0)
+    cases = [({"rotated": rotated}, "an even number from 2 to a head's size, 8") for rotated in (0, 3, 10)]
+    assert_refusals(op.partly_rotated, {"attention": attention, "rotated": 4}, cases)
+    mlp = op.mlp_of(norm, [matrix(4, 8)], matrix(8, 4), "relu")
+    for function, layer in [(op.normed_attention, attention), (op.normed_mlp, mlp)]:
+        cases = [
+            ({"layer": function(layer, norm)}, "already has an output norm"),
+            ({"norm": op.rms_norm(ones(4), 0.0)}, "an RMS norm of the layer's width, 8"),
+            ({"norm": op.layer_norm(ones(8), ones(8), 0.0)}, "must be an RMS norm"),
+        ]
+        assert_refusals(function, {"layer": layer, "norm": norm}, cases)
+
+
+def test_changes_to_a_stack(backend, ones):
+    op, stack = backend.op, {"stack": Model(backend, 1, 16, rotated=8).handle}
+    scales = dict.fromkeys(["table", "inputs", "residual", "logits"], 2.0)
+    cases = [({name: bad}, f"{name} must be a finite float32") for name in scales for bad in (torch.nan, 1e39)]
+    assert_refusals(op.scaled, stack | scales, cases)
+    assert_refusals(op.soft_capped, stack | {"cap": 30.0}, [({"cap": 0.0}, "cap must be positive")])
+    cases = [({"frequencies": ones(8)}, "frequencies"), ({"frequencies": ones(4).half()}, "must be float32")]
+    assert_refusals(op.with_local_rope, stack | {"frequencies": ones(4), "amplitude": 1.0}, cases)
+
+
 def test_matrix(backend, ones):
     cases = [
         ({"weight": ones(3)}, "weight must have 2"),

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from input_rounding import allowance
@@ -19,8 +20,9 @@ ACTIVATIONS = {
 }
 MASKS = [torch.int64, torch.bool, torch.float32]
 LLAMA = {"rms": True, "biases": False, "split": True, "gated": True, "rotary": True, "activation": "silu"}
+GEMMA = LLAMA | {"head_norms": True, "offset_norms": True, "output_norms": True, "local_rope": True, "windows": (21, 0)}
 EPSILON = 1e-5
-AMPLITUDE = 1.125
+AMPLITUDE, LOCAL_AMPLITUDE = 1.125, 0.875
 CPU_PATH, GENERAL_PATH, PERSISTENT_PATH = range(3)
 
 
@@ -36,6 +38,13 @@ class Norm:
         return x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * self.weight
 
 
+class Scales(NamedTuple):
+    table: float = 1
+    inputs: float = 1
+    residual: float = 1
+    logits: float = 1
+
+
 @dataclass
 class Block:
     attention_norm: Norm
@@ -46,6 +55,7 @@ class Block:
     mlp_norm: Norm
     up: list[Matrix]
     down: Matrix
+    output_norms: list[Norm]
 
     def rounds_inputs(self):
         return any(matrix.group for matrix in (*self.qkv, self.output, *self.up, self.down))
@@ -80,6 +90,12 @@ class Model:
     gated: bool = False
     rotary: bool = False
     head_norms: bool = False
+    offset_norms: bool = False  # RMSNorms multiply by 1 + weight
+    output_norms: bool = False
+    fused_gate: bool = False  # a gate and its partner are two halves of one matrix
+    rotated: int = 0  # of a head's elements, if not all
+    local_rope: bool = False
+    scales: Scales = field(default_factory=Scales)
     sharpness: float = 2  # of attention's scores, which magnifies every rounding before them
     centred: bool = False  # whether zero points lie near the middle, as they must if activations are rounded
     windows: tuple[int, ...] = (0,)  # the layers take them in turn
@@ -95,24 +111,38 @@ class Model:
         self.dtype = self.dtype or (self.storage if self.storage in TYPES else torch.bfloat16)
         self.layouts = itertools.cycle(self.column_major)
         self.scale = self.sharpness / self.head_size**0.5
-        self.frequencies = 1e4 ** -torch.linspace(0, 1, self.head_size // 2, device=self.backend.device)
+        self.frequencies = 1e4 ** -torch.linspace(
+            0, 1, (self.rotated or self.head_size) // 2, device=self.backend.device
+        )
+        self.local_frequencies = self.frequencies.sqrt() / 2
         self.blocks = [self.block(self.windows[layer % len(self.windows)]) for layer in range(self.layers)]
         self.final = self.norm(self.width, self.rms)
+        self.handle = self.stack_of(self.blocks)
+
+    def stack_of(self, blocks):
         op, shape = self.backend.op, (self.heads, self.key_heads, self.scale)
         attentions = [
             op.attention_of(
                 b.attention_norm.handle, handles(b.qkv), b.output.handle, handles(b.head_norms), *shape, b.window
             )
-            for b in self.blocks
+            for b in blocks
         ]
-        mlps = [op.mlp_of(b.mlp_norm.handle, handles(b.up), b.down.handle, self.activation) for b in self.blocks]
-        self.handle = op.stack(attentions, mlps, self.final.handle)
+        mlps = [op.mlp_of(b.mlp_norm.handle, handles(b.up), b.down.handle, self.activation) for b in blocks]
+        if self.rotated:
+            attentions = [op.partly_rotated(attention, self.rotated) for attention in attentions]
+        for index, block in enumerate(blocks if self.output_norms else []):
+            attentions[index] = op.normed_attention(attentions[index], block.output_norms[0].handle)
+            mlps[index] = op.normed_mlp(mlps[index], block.output_norms[1].handle)
+        stack = op.scaled(op.stack(attentions, mlps, self.final.handle), *self.scales)
+        return op.with_local_rope(stack, self.local_frequencies, LOCAL_AMPLITUDE) if self.local_rope else stack
 
     def random(self, *shape, dtype=None):
         return torch.randn(shape, device=self.backend.device).to(dtype or self.dtype)
 
     def norm(self, width, rms, dtype=None):
         op, weight = self.backend.op, shifted(self.random(width, dtype=dtype) / 4 + 1, self.offset)
+        if rms and self.offset_norms:
+            return Norm(op.offset_rms_norm(weight.sub_(1), EPSILON), 1 + weight.double(), None)
         bias = None if rms else shifted(self.random(width, dtype=dtype) / 4, self.offset)
         return Norm(op.rms_norm(weight, EPSILON) if rms else op.layer_norm(weight, bias, EPSILON), weight, bias)
 
@@ -120,6 +150,20 @@ class Model:
         bias_type = self.dtype if self.biases else None
         layout = next(self.layouts)
         return random_matrix(self.backend, self.storage, rows, columns, bias_type, self.offset, layout, self.centred)
+
+    def up(self):
+        if not self.fused_gate:
+            return [self.matrix(self.inner, self.width) for _ in range(1 + self.gated)]
+        fused = self.matrix(2 * self.inner, self.width)
+        return [
+            replace(
+                fused,
+                handle=self.backend.op.rows_of(fused.handle, first, self.inner),
+                weight=fused.weight[first : first + self.inner],
+                bias=fused.bias[first : first + self.inner] if self.biases else None,
+            )
+            for first in (0, self.inner)
+        ]
 
     def block(self, window):
         qkv = [count * self.head_size for count in (self.heads, self.key_heads, self.key_heads)]
@@ -133,8 +177,9 @@ class Model:
             [self.norm(self.head_size, rms=True) for _ in range(2 * self.head_norms)],
             window,
             self.norm(self.width, self.rms, odd_type),
-            [self.matrix(self.inner, self.width) for _ in range(1 + self.gated)],
+            self.up(),
             self.matrix(self.width, self.inner),
+            [self.norm(self.width, rms=True) for _ in range(2 * self.output_norms)],
         )
 
     def tokens(self, sequences=1, queries=1):
@@ -182,10 +227,19 @@ class Model:
         assert path == self.path_for(x), f"{list(x.shape)} after {past} ran on path {path}"
         return out, inputs
 
-    def turn(self, heads, positions):
-        angles = (positions[:, None, :, None].float() * self.frequencies).double()
-        turned = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.full_like(angles, AMPLITUDE), angles)
-        return torch.cat([turned.real, turned.imag], -1)
+    def turn(self, heads, positions, window):
+        is_local = self.local_rope and window
+        frequencies, amplitude = (
+            (self.local_frequencies, LOCAL_AMPLITUDE) if is_local else (self.frequencies, AMPLITUDE)
+        )
+        angles = (positions[:, None, :, None].float() * frequencies).double()
+        low, high, rest = heads.tensor_split([len(frequencies), 2 * len(frequencies)], -1)
+        turned = torch.complex(low, high) * torch.polar(torch.full_like(angles, amplitude), angles)
+        return torch.cat([turned.real, turned.imag, rest], -1)
+
+    def added(self, block, layer, output):
+        """What attention (0) or the MLP (1) adds to the stream."""
+        return self.scales.residual * (block.output_norms[layer](output) if block.output_norms else output)
 
     def score_bias(self, x, past, mask, window):
         keys = torch.arange(past + x.shape[1], device=x.device)
@@ -203,20 +257,21 @@ class Model:
         if block.head_norms:
             queries, keys = block.head_norms[0](queries), block.head_norms[1](keys)
         if self.rotary:
-            queries, keys = (self.turn(each, self.positions(x, past)) for each in (queries, keys))
+            queries, keys = (self.turn(each, self.positions(x, past), block.window) for each in (queries, keys))
         cached = cache[..., : past + x.shape[1], :].double().repeat_interleave(self.heads // self.key_heads, 2)
         scores = queries @ cached[0].mT * self.scale + self.score_bias(x, past, mask, block.window)
-        x = x + block.output((scores.softmax(-1).nan_to_num(0) @ cached[1]).transpose(1, 2).flatten(2))
+        attended = (scores.softmax(-1).nan_to_num(0) @ cached[1]).transpose(1, 2).flatten(2)
+        x = x + self.added(block, 0, block.output(attended))
         first, *gated = (matrix(block.mlp_norm(x)) for matrix in block.up)
         inner = ACTIVATIONS[self.activation](first) * (gated[0] if gated else 1)
-        return x + block.down(inner), torch.stack([keys, values])
+        return x + self.added(block, 1, block.down(inner)), torch.stack([keys, values])
 
     def check(self, x, cache, past, mask=None, workspace=None):
         """Each block is checked from the input that it really had, so that a failure names the block at fault."""
         before = cache.clone()
         out, inputs = self.step(x, cache, past, mask, workspace)
         total = past + x.shape[1]
-        expected = coarse = x.double()
+        expected = coarse = x.double() * self.scales.inputs
         rounding = max(torch.finfo(cache.dtype).eps, 2e-4)
         case = f"{list(x.shape)} after {past}"
         for layer, block in enumerate(self.blocks):
