@@ -63,6 +63,7 @@ class Matrix:
     format: str = ""
     group: int = 0
     ranges: torch.Tensor | None = None
+    tensors: tuple = ()  # that the op reads: the floats, or the codes and scales
     rounds: ClassVar[bool] = False  # whether a call rounds its inputs as those kernels do
 
     def inputs(self, x):
@@ -88,10 +89,11 @@ def coded_matrix(backend, name, codes, scales, bias=None, offset=0, centred=Fals
         words = (scales.view(torch.int32) | zeros).view(torch.float32)
     zeros, scales = (each.repeat_interleave(group, 1)[:, :columns] for each in (values[zeros.long()], scales.double()))
     weight = (values[codes] - zeros) * scales
-    handle = backend.op.quantized_matrix(name.partition("/")[0], packed, shifted(words, offset), columns, bias)
+    tensors = packed, shifted(words, offset)
+    handle = backend.op.quantized_matrix(name.partition("/")[0], *tensors, columns, bias)
     if name.startswith("int") and input_rounding.is_in_force(backend.device):
-        return Matrix(handle, weight, bias, name, group, scales.abs() * len(values))
-    return Matrix(handle, weight, bias)
+        return Matrix(handle, weight, bias, name, group, scales.abs() * len(values), tensors)
+    return Matrix(handle, weight, bias, tensors=tensors)
 
 
 def with_rounding(compute):
@@ -106,7 +108,7 @@ def random_matrix(backend, storage, rows, columns, bias_type=None, offset=0, col
     if storage in TYPES:
         weight = (torch.randn(rows, columns, device=device) / columns**0.5).to(storage)
         weight = shifted(weight.t(), offset).t() if column_major else shifted(weight, offset)
-        return Matrix(backend.op.matrix(weight, bias), weight.double(), bias)
+        return Matrix(backend.op.matrix(weight, bias), weight.double(), bias, tensors=(weight,))
     values = values_of(storage).to(device)
     codes = torch.randint(len(values), (rows, columns), device=device)
     codes[values.isnan()[codes]] = 0

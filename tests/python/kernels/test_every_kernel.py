@@ -3,6 +3,7 @@
 import pytest
 import torch
 from matrices import only_on_gpu
+from mixtures import Mixture, ServedMixture
 from test_forward import Served
 from transformer import GEMMA, LLAMA, Model
 
@@ -28,4 +29,15 @@ def test_prompts_then_batches(backend, name, persistent):
     served.check({0: 140, 1: 5, 2: 9}, row_count=3)
     served.check({0: 1, 1: 2} | dict.fromkeys(range(3, 20), 1))
     for batch in (1, 3, 7, 12, 20):
+        served.check(dict.fromkeys(range(batch), 1))
+
+
+@only_on_gpu
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "gemma"])
+def test_experts(backend, name):
+    options = {"inner": 192, "sharpness": 0.5, "centred": True, **MODELS[name]}
+    model = Mixture(backend, layers=1, kinds=("shared",), experts=12, top_k=3, expert_inner=128, **options)
+    served = ServedMixture(model, cache_type=model.dtype)
+    served.check({0: 300} | dict.fromkeys(range(1, 20), 2))
+    for batch in (1, 3, 20):
         served.check(dict.fromkeys(range(batch), 1))

@@ -84,11 +84,14 @@ class Served:
         logits = model.scales.logits * self.head(self.head_norms[0](x) if self.head_norms else x)
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
+    def rows_to_check(self, counts):
+        return torch.randperm(sum(counts.values())).tolist()
+
     def check(self, counts, change=None, row_count=None):
         inputs, batch = self.arguments(counts)
         if change is not None:
             change(inputs, batch)
-        rows = torch.randperm(len(inputs[0])).tolist()[:row_count]
+        rows = self.rows_to_check(counts)[:row_count]
 
         def reference():
             return torch.cat([self.expected(name)[-count:] for name, count in counts.items()])[rows]

@@ -65,6 +65,11 @@ def handles(parts):
     return [part.handle for part in parts]
 
 
+def activated(activation, up, x):
+    first, *gated = (matrix(x) for matrix in up)
+    return ACTIVATIONS[activation](first) * (gated[0] if gated else 1)
+
+
 def assert_near(found, expected, name, rtol=2e-4, slack=0):
     torch.testing.assert_close(
         found.double(), expected, rtol=rtol, atol=2e-4 + slack, msg=lambda text: f"{name}: {text}"
@@ -127,7 +132,7 @@ class Model:
             )
             for b in blocks
         ]
-        mlps = [op.mlp_of(b.mlp_norm.handle, handles(b.up), b.down.handle, self.activation) for b in blocks]
+        mlps = [self.mlp_of(block) for block in blocks]
         if self.rotated:
             attentions = [op.partly_rotated(attention, self.rotated) for attention in attentions]
         for index, block in enumerate(blocks if self.output_norms else []):
@@ -135,6 +140,9 @@ class Model:
             mlps[index] = op.normed_mlp(mlps[index], block.output_norms[1].handle)
         stack = op.scaled(op.stack(attentions, mlps, self.final.handle), *self.scales)
         return op.with_local_rope(stack, self.local_frequencies, LOCAL_AMPLITUDE) if self.local_rope else stack
+
+    def mlp_of(self, block):
+        return self.backend.op.mlp_of(block.mlp_norm.handle, handles(block.up), block.down.handle, self.activation)
 
     def random(self, *shape, dtype=None):
         return torch.randn(shape, device=self.backend.device).to(dtype or self.dtype)
@@ -262,9 +270,10 @@ class Model:
         scores = queries @ cached[0].mT * self.scale + self.score_bias(x, past, mask, block.window)
         attended = (scores.softmax(-1).nan_to_num(0) @ cached[1]).transpose(1, 2).flatten(2)
         x = x + self.added(block, 0, block.output(attended))
-        first, *gated = (matrix(block.mlp_norm(x)) for matrix in block.up)
-        inner = ACTIVATIONS[self.activation](first) * (gated[0] if gated else 1)
-        return x + self.added(block, 1, block.down(inner)), torch.stack([keys, values])
+        return x + self.added(block, 1, self.mlp(block, block.mlp_norm(x))), torch.stack([keys, values])
+
+    def mlp(self, block, normed):
+        return block.down(activated(self.activation, block.up, normed))
 
     def check(self, x, cache, past, mask=None, workspace=None):
         """Each block is checked from the input that it really had, so that a failure names the block at fault."""
