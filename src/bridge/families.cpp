@@ -18,7 +18,7 @@ nlohmann::ordered_json json_of(const model::Switch& choice) {
 
 nlohmann::ordered_json json_of(const model::Factor& factor) {
   if (factor.key.empty()) return nullptr;
-  return {{"key", factor.key}, {"power", factor.power}, {"is_rounded", factor.is_rounded}};
+  return {{"key", factor.key}, {"power", factor.power}};
 }
 
 nlohmann::ordered_json json_of(const model::Experts& experts) {
@@ -72,9 +72,11 @@ Ref families_as_json(PyObject* /*module*/, PyObject* /*arguments*/) {
     row["experts"] = family.experts ? json_of(*family.experts) : nullptr;
     row["norm_offset"] = family.norm_offset;
     row["attention_scale"] = json_of(family.attention_scale);
+    row["table_scale"] = json_of(family.table_scale);
     row["embedding_scale"] = json_of(family.embedding_scale);
     row["residual_scale"] = json_of(family.residual_scale);
     row["logit_scale"] = json_of(family.logit_scale);
+    row["logit_cap"] = json_of(family.logit_cap);
     row["partial_rope"] = family.partial_rope;
     row["local_rope"] = family.local_rope;
     row["restarts_rope"] = family.restarts_rope;

@@ -2,8 +2,6 @@
 // from the checkpoint for that, so the device never holds more than one block at full width.
 #pragma once
 
-#include <deque>
-#include <functional>
 #include <vector>
 
 #include "engine/model.hpp"
@@ -17,14 +15,9 @@ namespace opsmith::engine {
 Samples in_pieces(const Samples& samples, const model::Config& config);
 
 struct Calibration {
-  // Makes a stack of one block, from weights in which the last for each tensor counts. The handles go into `handles`.
-  using DescribeBlock = std::function<const runtime::OwnedHandle*(size_t layer, const std::vector<Weight>& weights,
-                                                                  std::deque<runtime::OwnedHandle>& handles)>;
-
   const model::Checkpoint& checkpoint;
   const std::vector<Weight>& weights;  // whose codes and scales are replaced
   const Model& model;
-  DescribeBlock describe_block;
 };
 
 void calibrate(const Calibration& job, const Samples& samples, const OpProvider& provide, runtime::Allocator& allocator,

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <deque>
-#include <map>
 #include <span>
 
 #include "base/text.hpp"
 #include "engine/calibration.hpp"
-#include "engine/op_call.hpp"
+#include "engine/describer.hpp"
 #include "engine/repack.hpp"
 #include "engine/weights.hpp"
 #include "model/cast.hpp"
@@ -83,7 +82,9 @@ class WeightList {
     for (const model::BlockParts& block : checkpoint_.blocks) {
       add_matrices(block.qkv);
       add_matrices({block.output});
-      add_mlp(block);
+      if (!block.mlp.up.empty()) add_mlp(block.mlp);
+      if (!block.experts.empty()) add_experts(block);
+      for (const model::Part& part : block.post_norms) add_plain(part);
       for (const model::Part& part : block.head_norms) add_plain(part);
       for (const model::Part& part : {block.attention_norm, block.mlp_norm}) add_plain(part);
     }
@@ -129,15 +130,32 @@ class WeightList {
   }
 
   // The inputs of `down` need no gather if the matrices before it make them in its order.
-  void add_mlp(const model::BlockParts& block) {
+  void add_mlp(const model::MlpParts& mlp) {
     const auto can_be_sorted = [](const model::Part& part) { return part.packed && part.bias == nullptr; };
-    if (block.down.packed && std::ranges::all_of(block.up, can_be_sorted)) {
-      add_matrices(block.up, block.down.packed->input_order);
-      add_packed(block.down, {}, nullptr);
+    if (mlp.down.packed && !checkpoint_.config.family->fuses_gate && std::ranges::all_of(mlp.up, can_be_sorted)) {
+      add_matrices(mlp.up, mlp.down.packed->input_order);
+      add_packed(mlp.down, {}, nullptr);
     } else {
-      add_matrices(block.up);
-      add_matrices({block.down});
+      add_matrices(mlp.up);
+      add_matrices({mlp.down});
     }
+  }
+
+  void add_experts(const model::BlockParts& block) {
+    // A small error in these would change which experts a token gets, and they are tiny.
+    for (const model::Part& part : {block.router, block.shared_gate}) {
+      part.packed ? add_matrices({part}) : add_vector(part.weight);
+    }
+    const auto add_stack = [&](auto part_of) {
+      for (const model::MlpParts& expert : block.experts) {
+        add_matrices({part_of(expert)});
+        weights_.back().is_stacked = &expert != &block.experts.front();
+      }
+    };
+    for (size_t index = 0; index < block.experts[0].up.size(); ++index) {
+      add_stack([index](const model::MlpParts& expert) { return expert.up[index]; });
+    }
+    add_stack([](const model::MlpParts& expert) { return expert.down; });
   }
 
   void add_packed(const model::Part& part, Order rows, const model::StoredTensor* input_order) {
@@ -175,84 +193,8 @@ class WeightList {
 // The handles go before the memory that they point into.
 struct LoadedParts {
   runtime::Buffer memory;
+  runtime::Buffer local_frequencies;
   std::deque<runtime::OwnedHandle> handles;
-};
-
-// Describes the checkpoint to the op, part by part.
-class Describer {
- public:
-  Describer(const OpCaller& op, const model::Checkpoint& checkpoint, const std::vector<Weight>& weights,
-            std::deque<runtime::OwnedHandle>& handles)
-      : op_(op), checkpoint_(checkpoint), config_(checkpoint.config), handles_(handles) {
-    for (const Weight& weight : weights) weights_[weight.source] = &weight;
-  }
-
-  // Of the blocks from `first` up to `end`.
-  const runtime::OwnedHandle* stack(size_t first, size_t end) {
-    OpCaller::Handles attentions;
-    OpCaller::Handles mlps;
-    for (size_t index = first; index < end; ++index) {
-      const model::BlockParts& block = checkpoint_.blocks[index];
-      const model::LayerConfig& layer = config_.layers[index];
-      attentions.push_back(make("attention_of", norm(block.attention_norm), each(&Describer::matrix, block.qkv),
-                                matrix(block.output), each(&Describer::norm, block.head_norms), config_.heads,
-                                config_.key_heads, layer.scale, layer.window));
-      mlps.push_back(make("mlp_of", norm(block.mlp_norm), each(&Describer::matrix, block.up), matrix(block.down),
-                          config_.activation.c_str()));
-    }
-    return make("stack", attentions, mlps, norm(checkpoint_.final_norm));
-  }
-
-  const runtime::OwnedHandle* language_model() {
-    OpCaller::Handles tables = {matrix(checkpoint_.token_table)};
-    if (checkpoint_.position_table.weight != nullptr) tables.push_back(matrix(checkpoint_.position_table));
-    return make("language_model", stack(0, checkpoint_.blocks.size()), tables, OpCaller::Handles{},
-                matrix(checkpoint_.head));
-  }
-
- private:
-  template <class... Arguments>
-  const runtime::OwnedHandle* make(std::string_view function, const Arguments&... arguments) {
-    return &handles_.emplace_back(op_.make(function, arguments...));
-  }
-
-  OpCaller::Handles each(const runtime::OwnedHandle* (Describer::*describe)(const model::Part&),
-                         const std::vector<model::Part>& parts) {
-    OpCaller::Handles handles;
-    for (const model::Part& part : parts) handles.push_back((this->*describe)(part));
-    return handles;
-  }
-
-  std::optional<TensorView> vector(const model::StoredTensor* tensor) const {
-    if (tensor == nullptr) return std::nullopt;
-    const Weight& weight = *weights_.at(tensor);
-    return OpCaller::view(weight.data, weight.type, {weight.columns()});
-  }
-
-  const runtime::OwnedHandle* norm(const model::Part& part) {
-    if (config_.family->norm == model::NormKind::kRms) return make("rms_norm", vector(part.weight), config_.epsilon);
-    return make("layer_norm", vector(part.weight), vector(part.bias), config_.epsilon);
-  }
-
-  const runtime::OwnedHandle* matrix(const model::Part& part) {
-    const Weight& weight = *weights_.at(part.weight);
-    if (weight.quantization) {
-      const runtime::OwnedHandle* codes =
-          make("quantized_matrix", weight.quantization->format,
-               OpCaller::view(weight.data, Type::kUint8, {weight.rows(), weight.row_bytes()}),
-               OpCaller::view(weight.scales, Type::kFloat32, {weight.rows(), weight.groups()}), weight.columns(),
-               vector(part.bias));
-      return weight.input_order == nullptr ? codes : make("reordered", codes, vector(weight.input_order));
-    }
-    return make("matrix", OpCaller::view(weight.data, weight.type, {weight.rows(), weight.columns()}),
-                vector(part.bias));
-  }
-
-  OpCaller op_;
-  const model::Checkpoint& checkpoint_;
-  const model::Config& config_;
-  std::deque<runtime::OwnedHandle>& handles_;
-  std::map<const model::StoredTensor*, const Weight*> weights_;
 };
 
 }  // namespace
@@ -286,8 +228,17 @@ Model load_model(const model::Checkpoint& checkpoint, std::vector<Weight>& weigh
   const std::shared_ptr<const runtime::OpLibrary> op = provide("transformer_inference");
   const auto parts = std::make_shared<LoadedParts>();
   parts->memory = load_weights(weights, op->device(), provide, allocator, resources, progress);
+  std::optional<TensorView> local_frequencies;
+  if (config.local_rope) {
+    const std::vector<float> values = config.local_rope->frequencies(1);
+    parts->local_frequencies = allocator.allocate(values.size() * sizeof(float));
+    const runtime::Stream stream(op->device(), resources.stream);
+    stream.copy(parts->local_frequencies.get(), values.data(), values.size() * sizeof(float));
+    stream.wait();
+    local_frequencies = OpCaller::view(parts->local_frequencies.get(), Type::kFloat32, {std::ssize(values)});
+  }
   const runtime::OwnedHandle* handle =
-      Describer({*op, resources}, checkpoint, weights, parts->handles).language_model();
+      Describer({*op, resources}, checkpoint, weights, parts->handles).language_model(local_frequencies);
 
   const auto [least, most] = std::ranges::minmax(config.layers, {}, &model::LayerConfig::window);
   Model model{.op = op,
@@ -303,16 +254,14 @@ Model load_model(const model::Checkpoint& checkpoint, std::vector<Weight>& weigh
               .max_length = config.max_length,
               .eos_tokens = config.eos_tokens,
               .rope = config.rope,
-              .bos_token = config.bos_token};
+              .bos_token = config.bos_token,
+              .restarts_rope = config.family->restarts_rope};
 
   // The model writes the samples as it is now, rounded with no data, since it may not fit the device at full width.
   if (options.weights == "int4" && options.calibrates) {
     if (samples.empty())
       samples = write_samples(model, {std::shared_ptr<void>(), &allocator}, resources, options.on_stage);
-    const auto describe_block = [&](size_t layer, const std::vector<Weight>& all, auto& handles) {
-      return Describer({*op, resources}, checkpoint, all, handles).stack(layer, layer + 1);
-    };
-    calibrate({checkpoint, weights, model, describe_block}, samples, provide, allocator, resources, options.on_stage);
+    calibrate({checkpoint, weights, model}, samples, provide, allocator, resources, options.on_stage);
   }
   model.max_length = max_length;
   return model;

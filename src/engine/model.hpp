@@ -27,6 +27,10 @@ struct Model {
   std::vector<int32_t> eos_tokens{};
   std::optional<model::Rope> rope{};
   std::optional<int64_t> bos_token{};
+  // Whether a sequence that reaches the length at which RoPE changes is computed again, as a prompt of that length.
+  bool restarts_rope = false;
+
+  int64_t restart_length() const { return rope && restarts_rope ? rope->steady_below() : 0; }
 };
 
 }  // namespace opsmith::engine

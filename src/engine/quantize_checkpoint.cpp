@@ -12,6 +12,24 @@
 namespace opsmith::engine {
 namespace {
 
+std::string module_of(const model::StoredTensor& tensor) { return tensor.name.substr(0, tensor.name.rfind('.')); }
+
+// As compressed-tensors' `ignore` lists them.
+std::vector<std::string> plain_modules_of(const model::Checkpoint& checkpoint) {
+  const model::Family& family = *checkpoint.config.family;
+  std::vector<std::string> names = {family.head};
+  for (const model::BlockParts& block : checkpoint.blocks) {
+    for (const model::Part& part : {block.router, block.shared_gate}) {
+      if (part.weight != nullptr) names.push_back(module_of(*part.weight));
+    }
+  }
+  if (!checkpoint.config.is_multimodal) return names;
+  // Their prefixes differ between versions of transformers.
+  for (const std::string& module : family.multimodal->unread) names.push_back("re:.*" + module + ".*");
+  names.push_back("re:.*" + family.head);
+  return names;
+}
+
 // Its readers find the weights wherever they lie by then.
 QuantizedModel to_be_saved(const model::Checkpoint& checkpoint, const std::vector<Weight>& weights,
                            const std::optional<runtime::Stream>& stream) {
@@ -21,7 +39,7 @@ QuantizedModel to_be_saved(const model::Checkpoint& checkpoint, const std::vecto
       stream->wait();
     };
   };
-  QuantizedModel saved{.dtype = checkpoint.dtype(), .plain_modules = {checkpoint.config.family->head}};
+  QuantizedModel saved{.dtype = checkpoint.dtype(), .plain_modules = plain_modules_of(checkpoint)};
   std::map<const model::StoredTensor*, const Weight*> coded;
   for (const Weight& weight : weights) {
     if (weight.quantization && weight.source != checkpoint.head.weight) coded[weight.source] = &weight;
@@ -29,9 +47,9 @@ QuantizedModel to_be_saved(const model::Checkpoint& checkpoint, const std::vecto
   for (const auto& [name, tensor] : *checkpoint.tensors) {
     if (const auto found = coded.find(&tensor); found != coded.end()) {
       const Weight& weight = *found->second;
-      saved.matrices.push_back({name.substr(0, name.rfind('.')), weight.quantization->format, weight.rows(),
-                                weight.columns(), weight.quantization->group_size, weight.is_transposed,
-                                reader(weight.data), reader(weight.scales)});
+      saved.matrices.push_back({module_of(tensor), weight.quantization->format, weight.rows(), weight.columns(),
+                                weight.quantization->group_size, weight.is_transposed, reader(weight.data),
+                                reader(weight.scales)});
       continue;
     }
     const auto read = [&stored = tensor](std::byte* to, size_t bytes) {

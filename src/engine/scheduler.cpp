@@ -124,6 +124,9 @@ void Scheduler::launched(const Step& step) {
     ++sequence.pending;
     sequence.pending_row = row++;
     release_held(sequence);
+    if (sequence.length() != options_.restart_length) continue;
+    tables_.clear(sequence);
+    sequence.root.reset();
   }
 }
 

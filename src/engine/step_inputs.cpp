@@ -34,7 +34,10 @@ int64_t count_marks(const Sequence& sequence, const Model& model) {
 }
 
 // The length whose RoPE frequencies a token has.
-int64_t rope_length(const Sequence& sequence, int64_t index) { return std::max(index + 1, sequence.prompt_length); }
+int64_t rope_length(const Sequence& sequence, int64_t index, const Model& model) {
+  const int64_t restart = sequence.length() >= model.restart_length() ? model.restart_length() : 0;
+  return std::max({index + 1, sequence.prompt_length, restart});
+}
 
 }  // namespace
 
@@ -66,7 +69,7 @@ StepInputs::StepInputs(const Step& step, const Model& model) : step_(step), mode
     max_length = std::max(max_length, end);
     table_width = std::max<int64_t>(table_width, std::ssize(sequence.pages));
     embeds |= sequence.token(chunk.start) == kEmbeddedToken;
-    scales_rope |= model.rope && rope_length(sequence, end - 1) >= model.rope->steady_below();
+    scales_rope |= model.rope && rope_length(sequence, end - 1, model) >= model.rope->steady_below();
     if (!chunk.samples) continue;
     mark_count += count_marks(sequence, model);
     logprobs = std::max(logprobs, sequence.request->params.logprobs);
@@ -84,8 +87,8 @@ StepInputs::StepInputs(const Step& step, const Model& model) : step_(step), mode
   streams = layout.add(Type::kInt64, step.rows, 2);
   mark_starts = layout.add(Type::kInt32, mark_count > 0 ? 2 * step.rows + 1 : 0);
   if (model.rope) {
-    frequencies = scales_rope ? layout.add(Type::kFloat32, step.tokens, model.head_size / 2)
-                              : layout.add(Type::kFloat32, model.head_size / 2);
+    frequencies = scales_rope ? layout.add(Type::kFloat32, step.tokens, model.rope->pairs())
+                              : layout.add(Type::kFloat32, model.rope->pairs());
   }
   page_table = layout.add(Type::kInt32, sequences, table_width);
   marks = layout.add(Type::kInt32, mark_count);
@@ -144,7 +147,7 @@ void StepInputs::write_frequencies(std::byte* buffer) const {
   }
   for (const Chunk& chunk : step_.chunks) {
     for (int64_t index = chunk.start; index < chunk.start + chunk.count; ++index) {
-      if (const int64_t own = rope_length(*chunk.sequence, index); own != length) {
+      if (const int64_t own = rope_length(*chunk.sequence, index, model_); own != length) {
         length = own;
         values = model_.rope->frequencies(length);
       }

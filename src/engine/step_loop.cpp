@@ -32,7 +32,7 @@ StepLoop::StepLoop(const Model& model, runtime::Allocator& allocator, runtime::S
       stream_(std::move(stream)),
       cache_(model, allocator, stream_, options),
       pool_(*options.page_size, cache_.page_limit(), [this](int64_t pages) { return cache_.grow(pages); }),
-      scheduler_(pool_, {*options.max_sequences, model.window}),
+      scheduler_(pool_, {*options.max_sequences, model.window, model.restart_length()}),
       runner_(model, allocator, stream_),
       token_budget_(*options.max_step_tokens) {}
 

@@ -14,6 +14,8 @@
 #include <cstring>
 #include <map>
 #include <set>
+#include <span>
+#include <utility>
 
 #include "engine/op_call.hpp"
 #include "engine/share_out.hpp"
@@ -90,10 +92,6 @@ std::string encoder_of(const Weight& weight) {
   return std::string_view(weight.quantization->format).starts_with("int") ? "quantizer" : "fp_quantizer";
 }
 
-size_t scale_bytes(const Weight& weight) {
-  return weight.quantization ? weight.rows() * weight.groups() * sizeof(float) : 0;
-}
-
 class WeightLoader {
  public:
   WeightLoader(OpsmithDevice device, runtime::Allocator& allocator, const runtime::Resources& resources,
@@ -153,7 +151,7 @@ class WeightLoader {
   }
 
   size_t piece_bytes(const Weight& weight) const {
-    if (weight.given) return scale_bytes(weight) + weight.rows() * weight.row_bytes();
+    if (weight.given) return weight.scale_bytes() + weight.bytes();
     return piece_rows(weight) * weight.columns() * size_of(weight.type);
   }
 
@@ -172,18 +170,19 @@ class WeightLoader {
   void allocate(std::vector<Weight>& weights) {
     std::vector<std::pair<std::byte**, size_t>> offsets;
     size_t size = 0;
-    const auto add = [&](std::byte*& address, size_t bytes) {
-      offsets.emplace_back(&address, size);
-      size += (bytes + runtime::kBufferAlignment - 1) / runtime::kBufferAlignment * runtime::kBufferAlignment;
+    const auto add = [&](std::span<Weight> stack, std::byte* Weight::* address, size_t bytes) {
+      for (Weight& weight : stack) offsets.emplace_back(&(weight.*address), std::exchange(size, size + bytes));
+      size = (size + runtime::kBufferAlignment - 1) / runtime::kBufferAlignment * runtime::kBufferAlignment;
     };
     size_t staged = 0;
     size_t encoded = 0;
-    for (Weight& weight : weights) {
-      add(weight.data, weight.rows() * weight.row_bytes());
-      staged = std::max(staged, piece_bytes(weight));
-      if (!weight.quantization) continue;
-      add(weight.scales, scale_bytes(weight));
-      if (!weight.given) encoded = std::max(encoded, piece_bytes(weight));
+    for (auto first = weights.begin(), end = first; first != weights.end(); first = end) {
+      end = std::find_if_not(first + 1, weights.end(), std::mem_fn(&Weight::is_stacked));
+      add({first, end}, &Weight::data, first->bytes());
+      staged = std::max(staged, piece_bytes(*first));
+      if (!first->quantization) continue;
+      add({first, end}, &Weight::scales, first->scale_bytes());
+      if (!first->given) encoded = std::max(encoded, piece_bytes(*first));
     }
     require_room(size);
     memory_ = allocator_.allocate(size);
@@ -209,10 +208,10 @@ class WeightLoader {
       weight.given->read(weight.data, weight.scales);
     } else {
       Staging& staging = next_staging();
-      std::byte* codes = staging.buffer.get() + scale_bytes(weight);
+      std::byte* codes = staging.buffer.get() + weight.scale_bytes();
       weight.given->read(codes, staging.buffer.get());
-      stream_.copy(weight.data, codes, weight.rows() * weight.row_bytes());
-      if (weight.quantization) stream_.copy(weight.scales, staging.buffer.get(), scale_bytes(weight));
+      stream_.copy(weight.data, codes, weight.bytes());
+      if (weight.quantization) stream_.copy(weight.scales, staging.buffer.get(), weight.scale_bytes());
       staging.copied = stream_.record();
     }
     advance(static_cast<int64_t>(weight.source->bytes));

@@ -37,6 +37,9 @@ struct Weight {
   std::optional<GivenCodes> given{};                 // with these, `source` only stands for its file and its size
   const model::StoredTensor* input_order = nullptr;  // optional: the source of the weight that lists it
 
+  // It lies right after the weight before it, which has its shape and format, and so do its scales.
+  bool is_stacked = false;
+
   // Where it lies, row-major.
   std::byte* data = nullptr;
   std::byte* scales = nullptr;
@@ -53,6 +56,8 @@ struct Weight {
   int64_t row_bytes() const {
     return quantization ? (columns() * quantization->bits + 7) / 8 : columns() * size_of(type);
   }
+  int64_t bytes() const { return rows() * row_bytes(); }
+  int64_t scale_bytes() const { return quantization ? rows() * groups() * int64_t{sizeof(float)} : 0; }
 };
 
 // Sets where each weight lies, and returns that memory. They are read, converted and quantized a piece at a time, in

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "model/expert_tensors.hpp"
 #include "model/messages.hpp"
 
 namespace opsmith::model {
@@ -38,14 +39,44 @@ bool is_for_activations(std::string_view name) {
   return false;
 }
 
+// The op takes a layer's experts as one tensor.
+void require_alike(const Part& part, const Part& first) {
+  if (part.packed && !part.packed->input_order.empty()) {
+    part.packed->group_indices->refuse(
+        "scatters an expert's groups (desc_act), which opsmith reads only outside the experts");
+  }
+  const auto storage = [](const Part& each) {
+    if (!each.packed) return each.weight->dtype;
+    return each.packed->format() + (" in groups of " + std::to_string(each.packed->group_size()));
+  };
+  if (storage(part) == storage(first)) return;
+  part.weight->refuse("is " + storage(part) + " and " + shown(first.weight->name) + " is " + storage(first) +
+                      ", but opsmith needs a layer's experts to be stored alike");
+}
+
+// What the names of the base's tensors start with. A checkpoint that was saved from the base has no prefix.
+std::string base_prefix(const Config& config, const StoredTensors& tensors) {
+  const Family& family = *config.family;
+  const std::string base = family.base + ".";
+  std::vector<std::string> prefixes = {base, ""};
+  if (config.is_multimodal) {
+    const std::string text = family.multimodal->text_model + ".";
+    prefixes = {text + base, base + text, text};
+  }
+  const auto found = std::ranges::find_if(
+      prefixes, [&](const std::string& prefix) { return tensors.contains(prefix + family.final_norm + ".weight"); });
+  return found == prefixes.end() ? prefixes.front() : *found;
+}
+
 // Finds the parts by their names, and notes which tensors that leaves.
 class PartFinder {
  public:
   PartFinder(const std::filesystem::path& folder, const Config& config, const StoredTensors& tensors)
-      : folder_(folder), config_(config), family_(*config.family), tensors_(tensors) {
-    // A checkpoint that was saved from the base has no prefix.
-    if (!tensors.contains(family_.final_norm + ".weight")) base_ = family_.base + ".";
-  }
+      : folder_(folder),
+        config_(config),
+        family_(*config.family),
+        tensors_(tensors),
+        base_(base_prefix(config, tensors)) {}
 
   Part final_norm() { return norm(base_ + family_.final_norm, config_.width); }
 
@@ -57,10 +88,13 @@ class PartFinder {
   // As in transformers: either of two tied tensors will do, and two that differ are not tied whatever the config says.
   std::pair<Part, Part> token_table_and_head() {
     const std::string table_name = base_ + family_.token_table;
-    const bool lacks_head = config_.ties_head && !has_weight(family_.head);
+    const std::string nested =
+        config_.is_multimodal ? family_.multimodal->text_model + "." + family_.head : family_.head;
+    const std::string head_name = has_weight(nested) ? nested : family_.head;
+    const bool lacks_head = config_.ties_head && !has_weight(head_name);
     const bool lacks_table = config_.ties_head && !lacks_head && !has_weight(table_name);
-    const Part tokens = table(lacks_table ? family_.head : table_name, config_.vocabulary);
-    Part head = lacks_head || lacks_table ? tokens : weight(family_.head, config_.vocabulary, config_.width, false);
+    const Part tokens = table(lacks_table ? head_name : table_name, config_.vocabulary);
+    Part head = lacks_head || lacks_table ? tokens : weight(head_name, config_.vocabulary, config_.width, false);
     if (config_.ties_head && head.weight != tokens.weight && hold_the_same(tokens, head)) head = tokens;
     return {named(table_name, tokens), modules_[family_.head] = head};
   }
@@ -68,7 +102,6 @@ class PartFinder {
   BlockParts block(size_t layer) {
     const std::string prefix = base_ + family_.blocks + "." + std::to_string(layer) + ".";
     const std::string attention = prefix + family_.attention + ".";
-    const std::string mlp = prefix + family_.mlp + ".";
     const int64_t queries = config_.heads * config_.head_size;
     const int64_t keys = config_.key_heads * config_.head_size;
 
@@ -83,10 +116,12 @@ class PartFinder {
       parts.head_norms.push_back(norm(attention + name, config_.head_size));
     }
     parts.mlp_norm = norm(prefix + family_.mlp_norm, config_.width);
-    for (const std::string& name : family_.up) {
-      parts.up.push_back(matrix(mlp + name, config_.mlp_width, config_.width, config_.mlp_bias));
+    for (const std::string& name : family_.post_norms) parts.post_norms.push_back(norm(prefix + name, config_.width));
+    if (const LayerConfig& own = config_.layers[layer]; own.has_experts) {
+      find_experts(prefix + published_mlp(family_) + ".", own.mlp_width, parts);
+    } else {
+      parts.mlp = mlp(prefix + family_.mlp + ".", family_.up, family_.down, own.mlp_width);
     }
-    parts.down = matrix(mlp + family_.down, config_.width, config_.mlp_width, config_.mlp_bias);
 
     // Old versions of transformers saved the causal mask and RoPE's frequencies. All now make them from the config.
     for (const char* buffer : {"bias", "masked_bias", "rotary_emb.inv_freq"}) used_.insert(attention + buffer);
@@ -97,7 +132,7 @@ class PartFinder {
     for (const auto& [name, tensor] : tensors_) {
       // The value head that reinforcement learning adds has no bearing on the logits.
       if (used_.contains(name) || name == base_ + "rotary_emb.inv_freq" || name.starts_with("v_head.")) continue;
-      if (config_.schemes && is_for_activations(name)) continue;
+      if ((config_.schemes && is_for_activations(name)) || is_for_images(name)) continue;
       tensor.refuse("has no place in the " + family_.model_type +
                     " that config.json describes, and leaving it out could change the results");
     }
@@ -106,6 +141,36 @@ class PartFinder {
   std::map<std::string, Part> modules() && { return std::move(modules_); }
 
  private:
+  MlpParts mlp(const std::string& prefix, const std::vector<std::string>& up, const std::string& down, int64_t width) {
+    MlpParts parts;
+    for (const std::string& name : up) {
+      parts.up.push_back(
+          matrix(prefix + name, family_.fuses_gate ? 2 * width : width, config_.width, config_.mlp_bias));
+    }
+    parts.down = matrix(prefix + down, config_.width, width, config_.mlp_bias);
+    return parts;
+  }
+
+  void find_experts(const std::string& prefix, int64_t shared_width, BlockParts& parts) {
+    const Experts& names = *family_.experts;
+    parts.router = matrix(prefix + names.router, config_.experts.count, config_.width, false);
+    for (int64_t index = 0; index < config_.experts.count; ++index) {
+      const std::string own = prefix + names.list + "." + std::to_string(index) + ".";
+      const MlpParts& expert = parts.experts.emplace_back(mlp(own, names.up, names.down, config_.experts.width));
+      for (const Part& part : expert.up) require_alike(part, parts.experts[0].up[0]);
+      require_alike(expert.down, parts.experts[0].down);
+    }
+    if (shared_width == 0) return;
+    parts.mlp = mlp(prefix + names.shared + ".", family_.up, family_.down, shared_width);
+    parts.shared_gate = matrix(prefix + names.shared_gate, 1, config_.width, false);
+  }
+
+  bool is_for_images(const std::string& name) const {
+    return config_.is_multimodal && std::ranges::any_of(family_.multimodal->unread, [&](const std::string& module) {
+             return name.starts_with(module + ".") || name.starts_with(family_.base + "." + module + ".");
+           });
+  }
+
   // For a module of the base.
   Part named(const std::string& name, const Part& part) {
     return modules_[family_.base + "." + name.substr(base_.size())] = part;
@@ -189,7 +254,9 @@ bool Checkpoint::is_quantized() const {
 Checkpoint open_checkpoint(const std::filesystem::path& folder) {
   Checkpoint checkpoint;
   checkpoint.config = read_config(folder);
-  checkpoint.tensors = std::make_unique<const StoredTensors>(open_model_tensors(folder));
+  StoredTensors tensors = open_model_tensors(folder);
+  name_experts_as_published(tensors, checkpoint.config, base_prefix(checkpoint.config, tensors));
+  checkpoint.tensors = std::make_unique<const StoredTensors>(std::move(tensors));
   PartFinder finder(folder, checkpoint.config, *checkpoint.tensors);
   for (size_t layer = 0; layer < checkpoint.config.layers.size(); ++layer) {
     checkpoint.blocks.push_back(finder.block(layer));

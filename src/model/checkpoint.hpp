@@ -20,26 +20,36 @@ struct Part {
   std::shared_ptr<const PackedMatrix> packed{};
 };
 
-// As in Family.
+// As in Family. Without an MLP, `up` is empty.
+struct MlpParts {
+  std::vector<Part> up;
+  Part down;
+};
+
 struct BlockParts {
   Part attention_norm;
   std::vector<Part> qkv;
   Part output;
   std::vector<Part> head_norms;
   Part mlp_norm;
-  std::vector<Part> up;
-  Part down;
+  std::vector<Part> post_norms;
+  MlpParts mlp;  // beside experts, the shared one
+  // All their matrices before the activation are stored alike, and so are all after it. None has an input order.
+  std::vector<MlpParts> experts;
+  Part router;
+  Part shared_gate;
 };
 
 struct Checkpoint {
   Config config;
-  std::unique_ptr<const StoredTensors> tensors;  // which the parts point to
+  // The parts point to them. Experts have the names and shapes of published checkpoints, whatever the files have.
+  std::unique_ptr<const StoredTensors> tensors;
   Part token_table;
   Part position_table;
   std::vector<BlockParts> blocks;
   Part final_norm;
   Part head;                            // if tied, it has the token table's weight
-  std::map<std::string, Part> modules;  // the same parts, by their names in transformers' model with a head
+  std::map<std::string, Part> modules;  // the same parts, by their names in transformers 4's text model with a head
 
   // The config's, or else the tensors'.
   Type dtype() const;

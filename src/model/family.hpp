@@ -25,11 +25,10 @@ struct Switch {
   bool otherwise = false;
 };
 
-// The config's value for `key`, to a power. Without a key there is no factor.
+// The config's value for `key`, to a power. Without a key, or if its value is null, there is no factor.
 struct Factor {
   std::string key{};
   double power = 1;
-  bool is_rounded = false;  // to the model's dtype
 };
 
 // A mixture of experts (MoE) in the place of the MLP. Its names are in the MLP.
@@ -97,7 +96,7 @@ struct Family {
   std::optional<Experts> experts{};
 
   NormKind norm = NormKind::kRms;
-  double norm_offset = 0;   // is added to every norm's weights
+  double norm_offset = 0;   // 0 or 1, which is added to every RMSNorm's weights
   bool transposed = false;  // the blocks' matrices are stored as [inputs, outputs]
   Windows windows = Windows::kNone;
   Switch uses_window{.otherwise = true};
@@ -107,9 +106,11 @@ struct Family {
   Switch scales_by_head_size{.otherwise = true};  // attention scores are divided by sqrt(head_size)
   Switch scales_by_layer{};                       // and by the layer's number, from 1
   Factor attention_scale{};                       // of the scores, in place of those two
-  Factor embedding_scale{};
-  Factor residual_scale{};  // of what each layer adds to the residual stream
+  Factor table_scale{};                           // of the token table's rows
+  Factor embedding_scale{};                       // of those, and of embeddings that are given in their place
+  Factor residual_scale{};                        // of what each layer adds to the residual stream
   Factor logit_scale{};
+  Factor logit_cap{};  // logits become cap * tanh(logits / cap)
 
   bool partial_rope = false;  // RoPE turns only the first partial_rotary_factor of each head
   bool local_rope = false;    // layers with a window have a RoPE of their own

@@ -1,5 +1,5 @@
-// Rotary position embedding (RoPE): elements i and i + head_size / 2 of a query or key turn by the angle
-// position * frequencies[i], and the sines and cosines are multiplied by the amplitude.
+// Rotary position embedding (RoPE): elements i and i + pairs of a query or key turn by the angle
+// position * frequencies[i], and the sines and cosines are multiplied by the amplitude. Any further elements stay.
 #pragma once
 
 #include <cstdint>
@@ -26,10 +26,12 @@ class Rope {
 
   double amplitude() const { return amplitude_; }
 
+  int64_t pairs() const { return std::ssize(steady_); }
+
   // All lengths below this have the same frequencies.
   int64_t steady_below() const { return steady_below_; }
 
-  // head_size / 2 of them. As in transformers with a cache, a token's are those at the length
+  // One for each pair. As in transformers with a cache, a token's are those at the length
   // max(its position + 1, the prompt's length).
   std::vector<float> frequencies(int64_t length) const {
     return beyond_ && length >= steady_below_ ? beyond_(length) : steady_;

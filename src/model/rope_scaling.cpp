@@ -12,6 +12,7 @@ namespace opsmith::model {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr const char* kPartialFactor = "partial_rotary_factor";
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
 
 // base^(2i / head_size), the inverses of the plain frequencies.
@@ -33,10 +34,15 @@ int64_t stretched(int64_t length, double factor) {
   return static_cast<int64_t>(std::min(static_cast<double>(length) * std::max(factor, 1.0), 1.0 * Settings::kMaxCount));
 }
 
+struct ScaledRope {
+  Rope rope;
+  int64_t max_length = 0;
+};
+
 // Each member function is one scaling.
 struct Scalings {
   const Settings& parameters;
-  int64_t head_size;
+  int64_t head_size;  // as far as it is rotated
   int64_t max_positions;
   int64_t original_length;  // that the model was first trained on
   double base;
@@ -139,33 +145,56 @@ struct Scalings {
 };
 
 Settings rope_parameters_in(const Settings& config) {
-  const std::string key = config["rope_scaling"].empty() ? "rope_parameters" : "rope_scaling";
-  if (config.has(key) && !config[key].is_object()) config.refuse(key, "must be an object");
-  Settings parameters(config.has(key) ? config[key] : nlohmann::json::object(), key + ".");
+  Settings parameters = config.object_or_empty(config["rope_scaling"].empty() ? "rope_parameters" : "rope_scaling");
   // Versions of transformers differ in which of the two they follow.
   for (const auto& [name, value] : config["rope_parameters"].items()) {
     if (name == "rope_theta" && value != (parameters.has(name) ? parameters[name] : config[name])) {
       config.refuse("rope_parameters", "\"rope_scaling\" replaces it, with another rope_theta\n  fix: merge the two");
     }
   }
-  parameters.assume("rope_type", parameters.has("type") ? parameters["type"] : "default");
+  return parameters;
+}
 
+// Those of full attention, and of sliding attention. transformers 4's rope_scaling is for the first.
+std::pair<Settings, Settings> global_and_local_parameters_in(const Settings& config) {
+  const Settings both = config.object_or_empty("rope_parameters");
+  for (const auto& [name, value] : both.all().items()) {
+    if (name != "full_attention" && name != "sliding_attention") both.refuse(name, "that is no type of layer");
+  }
+  const bool is_scaled = !config["rope_scaling"].empty();
+  if (is_scaled && !both.all().empty())
+    config.refuse("rope_scaling", "\"rope_parameters\" is there too\n  fix: merge the two");
+  return {is_scaled ? config.object("rope_scaling") : both.object_or_empty("full_attention"),
+          both.object_or_empty("sliding_attention")};
+}
+
+void require_known(const Settings& parameters, const Family& family) {
   constexpr auto kKnown =
       std::to_array<std::string_view>({"rope_type", "type", "rope_theta", "factor", kOriginalLength, "attention_factor",
                                        "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned",
                                        "low_freq_factor", "high_freq_factor", "short_factor", "long_factor"});
   for (const auto& [name, value] : parameters.all().items()) {
-    const bool is_harmless = value.is_null() || (name == "partial_rotary_factor" && value == 1);
+    const bool is_harmless = value.is_null() || (name == kPartialFactor && (value == 1 || family.partial_rope));
     if (!is_harmless && std::ranges::find(kKnown, name) == kKnown.end()) {
       parameters.refuse(name, "opsmith does not implement that");
     }
   }
-  return parameters;
 }
 
-}  // namespace
+// How many elements of a head are rotated.
+int64_t rotated_size(const Settings& settings, int64_t head_size) {
+  const double factor = settings.positive(kPartialFactor, 1);
+  const auto size = static_cast<int64_t>(static_cast<double>(head_size) * std::min(factor, 1.0));
+  if (factor == 1 && size % 2 != 0) throw Error("RoPE needs an even head size, but it is " + std::to_string(size));
+  if (factor > 1 || size == 0 || size % 2 != 0) {
+    settings.refuse(kPartialFactor, "must leave an even number of a head's " + std::to_string(head_size) + " values");
+  }
+  return size;
+}
 
-ScaledRope read_rope(const Settings& config, int64_t head_size, int64_t max_positions) {
+// `base_key` is the config's key for the base, which counts unless the parameters have their own.
+ScaledRope read_rope(const Settings& config, const Family& family, Settings parameters, const char* base_key,
+                     int64_t head_size, int64_t max_positions) {
   constexpr auto kScalings = std::to_array<std::pair<std::string_view, ScaledRope (Scalings::*)() const>>({
       {"default", &Scalings::unscaled},
       {"linear", &Scalings::linear},
@@ -174,11 +203,15 @@ ScaledRope read_rope(const Settings& config, int64_t head_size, int64_t max_posi
       {"llama3", &Scalings::llama3},
       {"longrope", &Scalings::longrope},
   });
-  if (head_size % 2 != 0) throw Error("RoPE needs an even head size, but it is " + std::to_string(head_size));
-  const Settings parameters = rope_parameters_in(config);
-  const Scalings scalings{parameters, head_size, max_positions,
+  require_known(parameters, family);
+  parameters.assume("rope_type", parameters.has("type") ? parameters["type"] : "default");
+  if (std::ranges::count(family.longrope_aliases, parameters.text("rope_type")) > 0) {
+    parameters.replace("rope_type", "longrope");
+  }
+  const Scalings scalings{parameters, rotated_size(parameters.has(kPartialFactor) ? parameters : config, head_size),
+                          max_positions,
                           config.count(kOriginalLength, parameters.count(kOriginalLength, max_positions)),
-                          (parameters.has("rope_theta") ? parameters : config).positive("rope_theta")};
+                          parameters.has("rope_theta") ? parameters.positive("rope_theta") : config.positive(base_key)};
   for (const auto& [name, compute] : kScalings) {
     if (name != parameters.text("rope_type")) continue;
     ScaledRope scaled = (scalings.*compute)();
@@ -191,6 +224,26 @@ ScaledRope read_rope(const Settings& config, int64_t head_size, int64_t max_posi
     return scaled;
   }
   parameters.refuse("rope_type", "must be default, linear, dynamic, yarn, llama3 or longrope");
+}
+
+}  // namespace
+
+Ropes read_ropes(const Settings& config, const Family& family, int64_t head_size, int64_t max_positions) {
+  const auto read = [&](const Settings& parameters, const char* base_key) {
+    return read_rope(config, family, parameters, base_key, head_size, max_positions);
+  };
+  if (!family.local_rope) {
+    ScaledRope only = read(rope_parameters_in(config), "rope_theta");
+    return {std::move(only.rope), std::nullopt, only.max_length};
+  }
+  const auto [of_global, of_local] = global_and_local_parameters_in(config);
+  ScaledRope global = read(of_global, "rope_theta");
+  ScaledRope local = read(of_local, "rope_local_base_freq");
+  const int64_t max_length = std::min(global.max_length, local.max_length);
+  if (local.rope.steady_below() <= max_length) {
+    of_local.refuse("rope_type", "in layers with a window opsmith has no RoPE that changes with the length");
+  }
+  return {std::move(global.rope), std::move(local.rope), max_length};
 }
 
 }  // namespace opsmith::model

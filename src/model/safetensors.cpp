@@ -16,7 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxHeaderBytes = size_t{32} << 20;  // of an index too
-constexpr size_t kMaxTensors = size_t{1} << 18;
 constexpr size_t kMaxShards = 1000;
 constexpr uint64_t kMaxElements = uint64_t{1} << 56;  // so that their bits can be counted
 constexpr uint64_t kLengthBytes = 8;

@@ -19,6 +19,8 @@
 
 namespace opsmith::model {
 
+inline constexpr size_t kMaxTensors = size_t{1} << 18;
+
 struct StoredTensor {
   std::string name;
   std::string dtype;  // as the format spells it

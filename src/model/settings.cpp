@@ -87,6 +87,10 @@ Settings Settings::object(const std::string& key) const {
   return {(*this)[key], path_ + key + "."};
 }
 
+Settings Settings::object_or_empty(const std::string& key) const {
+  return has(key) ? object(key) : Settings(nlohmann::json::object(), path_ + key + ".");
+}
+
 std::vector<double> Settings::positives(const std::string& key, int64_t length) const {
   const nlohmann::json& list = (*this)[key];
   if (!list.is_array() || std::ssize(list) != length || !std::all_of(list.begin(), list.end(), is_positive)) {

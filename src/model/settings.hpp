@@ -26,6 +26,8 @@ class Settings {
   // Gives a value to a key that is absent. One that is null stays so.
   void assume(const std::string& key, const nlohmann::json& value) { object_.emplace(key, value); }
 
+  void replace(const std::string& key, const nlohmann::json& value) { object_[key] = value; }
+
   // Null for a key that is absent.
   const nlohmann::json& operator[](const std::string& key) const;
   bool has(const std::string& key) const { return !(*this)[key].is_null(); }
@@ -38,6 +40,7 @@ class Settings {
   bool flag(const std::string& key, bool otherwise) const;
   std::string text(const std::string& key) const;
   Settings object(const std::string& key) const;
+  Settings object_or_empty(const std::string& key) const;
   std::vector<double> positives(const std::string& key, int64_t length) const;
 
   // "KEY is VALUE, but " and the rest.

@@ -19,7 +19,7 @@ from opsmith.loader import show_progress
 _COPIED = (
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt"),
-    "additional_chat_templates/*.jinja",
+    *("additional_chat_templates/*.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json"),
 )
 
 

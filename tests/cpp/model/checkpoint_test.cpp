@@ -57,5 +57,58 @@ TEST(Checkpoint, RefusesTensorsThatDisagreeWithTheConfig) {
   EXPECT_TRUE(fails_saying("is I32, but must be F32", open));
 }
 
+// A Mixtral of one block, whose experts are as transformers 5 holds them.
+Json stacked_mixtral(const Tree& tree) {
+  tree.write("config.json", R"({"model_type": "mixtral", "vocab_size": 3, "hidden_size": 4, "intermediate_size": 5,
+    "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2})");
+  return Json::parse(R"({"embed_tokens.weight": [3, 4], "norm.weight": [4], "lm_head.weight": [3, 4],
+    "layers.0.input_layernorm.weight": [4], "layers.0.post_attention_layernorm.weight": [4],
+    "layers.0.self_attn.q_proj.weight": [4, 4], "layers.0.self_attn.k_proj.weight": [2, 4],
+    "layers.0.self_attn.v_proj.weight": [2, 4], "layers.0.self_attn.o_proj.weight": [4, 4],
+    "layers.0.mlp.gate.weight": [2, 4], "layers.0.mlp.experts.gate_up_proj": [2, 10, 4],
+    "layers.0.mlp.experts.down_proj": [2, 4, 5]})");
+}
+
+TEST(Checkpoint, RefusesExpertsThatDisagreeWithTheConfig) {
+  const std::vector<std::pair<const char*, const char*>> cases = {
+      {R"({"layers.0.mlp.experts.gate_up_proj": [2, 4, 10]})", "[2,4,10], but config.json calls for [2,10,4]"},
+      {R"({"layers.0.mlp.experts.down_proj": null})", "the tensor \"layers.0.block_sparse_moe.experts.0.w2.weight\""},
+      {R"({"layers.0.block_sparse_moe.experts.1.w3.weight": [5, 4]})", "experts that have tensors of their own too"},
+      {R"({"layers.0.block_sparse_moe.experts.2.w1.weight": [5, 4]})", "experts.2.w1.weight\" has no place"},
+      {R"({"layers.0.block_sparse_moe.gate.weight": [2, 4]})", "mlp.gate.weight\" has no place"},
+      {R"({"layers.0.mlp.gate.bias": [2]})", "gate.bias\" has no place"},
+      {R"({"vision_tower.weight": [2]})", "vision_tower.weight\" has no place"}};
+  const Tree tree;
+  for (const auto& [changes, words] : cases) {
+    Json shapes = stacked_mixtral(tree);
+    shapes.merge_patch(Json::parse(changes));
+    tree.write("model.safetensors", safetensors_of(shapes));
+    EXPECT_TRUE(fails_saying(words, [&] { open_checkpoint(tree / ""); }));
+  }
+}
+
+TEST(CheckpointFuzz, SlicesOfStackedExpertsLieInTheFile) {
+  const Tree tree;
+  const std::string file = safetensors_of(stacked_mixtral(tree));
+  tree.write("model.safetensors", file);
+  const Json original = Json::parse(read_file(tree / "config.json"));
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a run must repeat
+  int accepted = 0;
+  for (int round = 0; round < fuzz_rounds(); ++round) {
+    const std::string text = mutated(original, random);
+    tree.write("config.json", text);
+    try {
+      const Checkpoint checkpoint = open_checkpoint(tree / "");
+      for (const auto& [name, part] : checkpoint.modules) {
+        ASSERT_LE(part.weight->offset + part.weight->bytes, file.size()) << text;
+      }
+      ++accepted;
+    } catch (const Error& error) {
+      ASSERT_STRNE(error.what(), "");
+    }
+  }
+  EXPECT_GT(accepted, fuzz_rounds() / 10);
+}
+
 }  // namespace
 }  // namespace opsmith::model

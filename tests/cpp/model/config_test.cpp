@@ -25,7 +25,7 @@ TEST(Config, TellsAnAbsentKeyFromANullOne) {
   EXPECT_EQ(config_of("mistral").layers[0].window, 4096);
   EXPECT_EQ(config_of("mistral", R"("sliding_window": null)").layers[0].window, 0);
   EXPECT_EQ(config_of("qwen3", R"("hidden_size": 64)").head_size, 128);
-  EXPECT_EQ(config_of("gpt2", R"("n_inner": null)").mlp_width, 3072);
+  EXPECT_EQ(config_of("gpt2", R"("n_inner": null)").layers[0].mlp_width, 3072);
 }
 
 TEST(Config, ReadsWindowsAsEitherVersionWritesThem) {
@@ -97,6 +97,47 @@ TEST(Config, RefusesByNameWhatItCannotCompute) {
   }
 }
 
+TEST(Config, RefusesByNameWhatAFamilyCannotMean) {
+  const Json faults = Json::parse(R"([
+    ["mixtral", "num_local_experts", {"num_local_experts": 1025}],
+    ["mixtral", "num_experts_per_tok", {"num_experts_per_tok": 9}],
+    ["qwen3_moe", "num_experts_per_tok", {"num_experts_per_tok": 33}],
+    ["qwen3_moe", "num_experts", {"num_experts": 8, "num_local_experts": 9}],
+    ["qwen3_moe", "decoder_sparse_step", {"decoder_sparse_step": 0}],
+    ["qwen3_moe", "mlp_only_layers", {"mlp_only_layers": ["0"]}],
+    ["qwen3_moe", "residual_multiplier", {"residual_multiplier": 0.5}],
+    ["qwen2_moe", "layer_types", {"use_sliding_window": true}],
+    ["gemma3_text", "attn_logit_softcapping", {"attn_logit_softcapping": 50}],
+    ["gemma3_text", "use_bidirectional_attention", {"use_bidirectional_attention": true}],
+    ["gemma3_text", "sliding_window", {"sliding_window": null}],
+    ["gemma3_text", "rope_parameters.rope_theta", {"rope_parameters": {"rope_theta": 9}}],
+    ["gemma3_text", "rope_scaling", {"rope_scaling": {"factor": 2}, "rope_parameters": {"full_attention": {}}}],
+    ["gemma3", "architectures", {"architectures": ["Gemma3ForSequenceClassification"]}],
+    ["gemma3", "text_config.model_type", {"text_config": {"model_type": "llama"}}],
+    ["gemma3", "text_config.partial_rotary_factor", {"text_config": {"partial_rotary_factor": 0.5}}],
+    ["gemma3", "text_config.final_logit_softcapping", {"text_config": {"final_logit_softcapping": 30}}],
+    ["phi3", "auto_map", {"auto_map": {"AutoModelForCausalLM": "own_modeling_phi3.Phi3ForCausalLM"}}],
+    ["phi3", "partial_rotary_factor", {"partial_rotary_factor": 0.02}],
+    ["phi3", "rope_parameters.partial_rotary_factor", {"rope_parameters": {"partial_rotary_factor": 1.5}}],
+    ["phi3", "rope_scaling.long_mscale", {"rope_scaling": {"long_mscale": 1.2}}],
+    ["granite", "logits_scaling", {"logits_scaling": 0}],
+    ["granite", "embedding_multiplier", {"embedding_multiplier": 1e39}],
+    ["granite", "attention_multiplier", {"attention_multiplier": null}]])");
+  for (const Json& fault : faults) {
+    Json config = fault[2];
+    config["model_type"] = fault[0];
+    EXPECT_TRUE(fails_saying(fault[1].dump() + " is ", [&] { parse_config(config.dump()); }));
+  }
+}
+
+TEST(Config, TakesPhi3AsItIsPublished) {
+  const Config config = config_of("phi3", R"("hidden_size": 256, "partial_rotary_factor": 0.5,
+    "auto_map": {"AutoModelForCausalLM": "microsoft/Phi-4-mini-instruct--modeling_phi3.Phi3ForCausalLM"},
+    "max_position_embeddings": 131072, "rope_scaling": {"type": "su", "short_factor": [1, 1], "long_factor": [2, 4]})");
+  EXPECT_EQ(config.rope->frequencies(4096), (std::vector{1.0F, 0.01F}));
+  EXPECT_EQ(config.rope->frequencies(4097), (std::vector{0.5F, 0.0025F}));
+}
+
 // tests/data/write_checkpoints.py recorded them from transformers.
 TEST(Config, HasTheFrequenciesOfTransformers) {
   const Json cases = Json::parse(read_file(path_from_utf8(TEST_DATA) / "rope.json"));
@@ -125,19 +166,45 @@ TEST(ConfigFuzz, AcceptsOnlyWhatIsInRange) {
     {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_theta": 9,
      "max_position_embeddings": 64, "rms_norm_eps": 0.1, "max_window_layers": 1, "rope_parameters": null,
      "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 16, "beta_fast": 8, "mscale": 1,
-                      "mscale_all_dim": 2, "truncate": false, "low_freq_factor": 1, "high_freq_factor": 4}}])");
+                      "mscale_all_dim": 2, "truncate": false, "low_freq_factor": 1, "high_freq_factor": 4}},
+    {"model_type": "mixtral", "num_hidden_layers": 2, "num_local_experts": 3, "num_experts_per_tok": 2,
+     "intermediate_size": 4, "sliding_window": null},
+    {"model_type": "qwen2_moe", "num_hidden_layers": 4, "num_experts": 3, "num_experts_per_tok": 2,
+     "decoder_sparse_step": 2, "mlp_only_layers": [1], "norm_topk_prob": true, "moe_intermediate_size": 4,
+     "shared_expert_intermediate_size": 8, "use_sliding_window": false},
+    {"model_type": "gemma3", "eos_token_id": [1, 2], "tie_word_embeddings": true, "text_config": {
+      "model_type": "gemma3_text", "num_hidden_layers": 2, "head_dim": 4, "sliding_window_pattern": 2,
+      "query_pre_attn_scalar": 4, "rope_local_base_freq": 9, "rope_scaling": {"rope_type": "linear", "factor": 8}}},
+    {"model_type": "gemma3_text", "num_hidden_layers": 2, "final_logit_softcapping": 30, "rope_parameters": {
+      "full_attention": {"rope_type": "linear", "factor": 8}, "sliding_attention": {"rope_theta": 9}}},
+    {"model_type": "phi3", "head_dim": 8, "partial_rotary_factor": 0.5, "num_hidden_layers": 1,
+     "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+     "rope_scaling": {"type": "su", "short_factor": [1, 2], "long_factor": [3, 4]}},
+    {"model_type": "granite", "num_hidden_layers": 1, "attention_multiplier": 0.1, "embedding_multiplier": 12,
+     "residual_multiplier": 0.2, "logits_scaling": 8}])");
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a run must repeat
   int accepted = 0;
   for (int round = 0; round < fuzz_rounds(); ++round) {
     const std::string text = mutated(originals[round % originals.size()], random);
     try {
       const Config config = parse_config(text);
-      ASSERT_GE(std::min({config.width, config.mlp_width, config.head_size, config.max_length}), 1) << text;
+      ASSERT_GE(std::min({config.width, config.head_size, config.max_length}), 1) << text;
       ASSERT_EQ(config.heads % config.key_heads, 0) << text;
       for (const int32_t token : config.eos_tokens) ASSERT_TRUE(token >= 0 && token < config.vocabulary) << text;
+      const auto [experts, top_k, width, normalizes] = config.experts;
+      for (const LayerConfig& layer : config.layers) {
+        ASSERT_TRUE(layer.has_experts ? top_k >= 1 && top_k <= experts && width >= 1 : layer.mlp_width >= 1) << text;
+        ASSERT_TRUE(std::isnormal(static_cast<float>(layer.scale))) << text;
+      }
+      const auto [table, embeddings, residual, logits] = config.multipliers;
+      for (const double factor : {table, embeddings, residual, logits, config.logit_cap.value_or(1)}) {
+        ASSERT_TRUE(std::isnormal(static_cast<float>(factor))) << text;
+      }
       if (config.rope) {
         const std::vector<float> frequencies = config.rope->frequencies(config.max_length / 2 + 1);
-        ASSERT_EQ(2 * std::ssize(frequencies), config.head_size) << text;
+        ASSERT_EQ(std::ssize(frequencies), config.rope->pairs()) << text;
+        ASSERT_TRUE(!frequencies.empty() && 2 * config.rope->pairs() <= config.head_size) << text;
+        ASSERT_TRUE(config.family->partial_rope || 2 * config.rope->pairs() == config.head_size) << text;
         for (const float frequency : frequencies) ASSERT_TRUE(std::isfinite(frequency)) << text;
       }
       ++accepted;

@@ -41,7 +41,7 @@ inline std::string mutated(const Json& original, std::mt19937& random) {
   static const Json odd_values = Json::parse(R"([null, true, false, 0, -1, 1, 2, 3, 8, 0.5, -0.0, 1e-300, 1e300, 1e39,
     4096, 1073741824, 2147483648, 4294967296, 72057594037927936, 9223372036854775807, 9223372036854775808,
     18446744073709551615, -9223372036854775808, "", "\u0000", "\u001b[2J", "F4", "F64", "gpt2", "qwen3", "mistral",
-    "yarn", "dynamic", "longrope", "llama3", "sliding_attention", [], [[]], [0], [1, 2], {}, {"a": 1}])");
+    "mixtral", "gemma3", "phi3", "yarn", "dynamic", "longrope", "llama3", "sliding_attention", [], [[]], [0], [1, 2], {}, {"a": 1}])");
   const auto pick = [&](Json& parent) { return std::next(parent.begin(), static_cast<int>(random() % parent.size())); };
   Json value = original;
   for (auto edits = random() % 4; edits > 0; --edits) {

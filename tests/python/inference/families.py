@@ -12,7 +12,29 @@ POSITIONS = 128
 WINDOW = 6
 
 SHAPED_LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_WINDOWS_SINCE = {"Mistral": (4, 46), "Qwen2": (4, 53), "Qwen3": (4, 53)}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# What sets each of the others apart.
+WITH_EXPERTS = {
+    "Mixtral": {"num_local_experts": 4, "intermediate_size": 32},
+    "Qwen2Moe": {**_EXPERTS, "shared_expert_intermediate_size": 96, "mlp_only_layers": [0], "max_window_layers": 2},
+    "Qwen3Moe": {**_EXPERTS, "norm_topk_prob": True, "decoder_sparse_step": 2, "head_dim": 24},
+}
+OTHERS = {
+    **WITH_EXPERTS,
+    "Gemma3": {"head_dim": 24, "query_pre_attn_scalar": 40, "sliding_window_pattern": 2, "tie_word_embeddings": True},
+    "Phi3": {"partial_rotary_factor": 0.5} if TRANSFORMERS.release >= (4, 49) else {},
+    "Granite": {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 0.5,
+    },
+}
+_WINDOWS_SINCE = {
+    **dict.fromkeys(("Mistral", "Mixtral", "Phi3", "Qwen3Moe"), (4, 46)),
+    **dict.fromkeys(("Qwen2", "Qwen3", "Gemma3"), (4, 53)),
+    "Qwen2Moe": (5, 0),
+}
 _LLAMA_PARTS = {
     "h.": "layers.",
     "attn.c_attn": "attn.k_proj",
@@ -38,7 +60,7 @@ def _block_class(family):
     return getattr(module, "GPT2Block" if family == "GPT2" else f"{family}DecoderLayer")
 
 
-BLOCK_CLASSES = tuple(map(_block_class, filter(exists, ("GPT2", *SHAPED_LIKE_LLAMA))))
+BLOCK_CLASSES = tuple(map(_block_class, filter(exists, ("GPT2", *SHAPED_LIKE_LLAMA, *OTHERS))))
 
 
 def for_families(*families):
@@ -48,6 +70,12 @@ def for_families(*families):
         for name in families
     }
     return pytest.mark.parametrize("family", [pytest.param(name, marks=mark) for name, mark in absent.items()])
+
+
+def for_existing(*families):
+    """As `for_families`, but a family that this transformers lacks is not collected."""
+    existing = list(filter(exists, families))
+    return pytest.mark.parametrize("family", existing) if existing else lambda test: None
 
 
 def also_for(*families):
@@ -80,8 +108,10 @@ def tiny_config(family, **options):
             "tie_word_embeddings": family in ("Llama", "Qwen3"),
             **(windows() if applies_windows(family) else {}),
             **({"head_dim": 24} if family == "Qwen3" else {}),
+            **OTHERS.get(family, {}),
         }
-    return getattr(transformers, f"{family}Config")(**{**common, **sizes, **options})
+    kind = getattr(transformers, f"{family}TextConfig", None) or getattr(transformers, f"{family}Config")
+    return kind(**{**common, **sizes, **options})
 
 
 def name_in(model, name):

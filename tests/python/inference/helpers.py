@@ -60,8 +60,8 @@ def randomize(model, seed=0):
                 fill(parameter, 0, 0.1)
             elif type(module).__name__.endswith("Norm"):
                 fill(parameter, 1, 0.2)
-            elif path.endswith("_proj") and isinstance(module, torch.nn.Linear):
-                fill(parameter, 0, 1.5 * parameter.shape[1] ** -0.5)
+            elif parameter.dim() == 3 or (path.endswith("_proj") and isinstance(module, torch.nn.Linear)):
+                fill(parameter, 0, 1.5 * parameter.shape[-1] ** -0.5)
             elif isinstance(module, (torch.nn.Embedding, torch.nn.Linear)):
                 fill(parameter, 0, 2.5 * parameter.shape[1] ** -0.5)
             else:

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import transformers
-from inference.families import SHAPED_LIKE_LLAMA, tiny_config
+from inference.families import OTHERS, SHAPED_LIKE_LLAMA, tiny_config
 from inference.helpers import randomize, tiny_model
 from safetensors.torch import load_file, save_file
 
@@ -18,6 +18,7 @@ from .folders import greedy, token_lists
 (PROMPT,) = token_lists(9)
 SIZES = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}
 SIZES |= {"model_type", "num_key_value_heads", "n_embd", "n_layer", "n_head"}
+SIZES |= {"moe_intermediate_size", "shared_expert_intermediate_size", "pad_token_id"}
 
 
 def saved(folder, family, dtype=torch.float32, **options):
@@ -38,7 +39,7 @@ def assert_scores_like(llm, model):
     assert scores == pytest.approx({token: expected[token].item() for token in scores}, abs=2e-4)
 
 
-@pytest.mark.parametrize("family", ["GPT2", *SHAPED_LIKE_LLAMA])
+@pytest.mark.parametrize("family", ["GPT2", *SHAPED_LIKE_LLAMA, *OTHERS])
 def test_absent_keys_have_the_defaults_of_transformers(tmp_path, device, family):
     sizes = json.dumps(
         {key: value for key, value in tiny_config(family, vocab_size=320).to_dict().items() if key in SIZES}
