@@ -13,7 +13,6 @@ TEST(DecodeAttentionPlan, FitsEachGpuAndTheWorkspace) {
         for (const int visible : {1, 144, 700, 32768}) {
           const DecodePlan plan = plan_mma_decode(Type::kFloat16, heads, tokens, visible, gpu);
           ASSERT_LE(mma_decode_bytes(plan, heads), gpu.block_shared_bytes);
-          ASSERT_GE(4 * plan.threads, 2 * heads.size) << "too few threads to append a key and a value";
           ASSERT_GE(plan.splits, 1);
           ASSERT_TRUE(plan.splits == 1 || tokens * plan.teams(heads) * plan.splits <= kMaxSplitBlocks);
         }

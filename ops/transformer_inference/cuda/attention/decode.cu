@@ -7,47 +7,6 @@
 namespace opsmith::inference {
 namespace {
 
-// The records of one head, `stride` floats apart, whose sums take `size` floats.
-struct Records {
-  const float* first;
-  int count;
-  int stride;
-  int size;
-};
-
-// Four elements of a head, over several records. Another block's are read past the L1 cache.
-struct MergedQuad {
-  float largest = kLowestScore;
-  float total = 0;
-  Quad sums{};
-
-  template <bool OfOtherBlocks>
-  __device__ __forceinline__ MergedQuad(const Records& records, int element, std::bool_constant<OfOtherBlocks>) {
-    const auto read = [&](int index, int offset) {
-      const auto* from = reinterpret_cast<const float4*>(records.first + index * records.stride + offset);
-      return reinterpret_bits<Quad>(OfOtherBlocks ? __ldcg(from) : *from);
-    };
-    constexpr int kInFlight = OfOtherBlocks ? 4 : 1;
-#pragma unroll kInFlight
-    for (int index = 0; index < records.count; ++index) {
-      const Quad part = read(index, element);
-      const Quad ending = read(index, records.size);
-      const float raised = fmaxf(largest, ending.at[0]);
-      const float keep = power<Base::kE>(largest - raised);
-      const float weight = power<Base::kE>(ending.at[0] - raised);
-      largest = raised;
-      total = total * keep + ending.at[1] * weight;
-#pragma unroll
-      for (int lane = 0; lane < 4; ++lane) sums.at[lane] = sums.at[lane] * keep + part.at[lane] * weight;
-    }
-  }
-
-  __device__ __forceinline__ Quad means() const {
-    const float scale = weighted_mean(1, total);
-    return {sums.at[0] * scale, sums.at[1] * scale, sums.at[2] * scale, sums.at[3] * scale};
-  }
-};
-
 template <class Scan>
 constexpr int kPaddedHead = 0;
 template <class Element, int Size>
@@ -80,9 +39,9 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
   scan.run(room, job.scoring.scale);
 
   const auto of_warps = [&](int head) -> Records {
-    if constexpr (!kUsesMma) return {room.record(head, 0, own.warps()), own.warps(), record_floats(size), size};
+    if constexpr (!kUsesMma) return {room.record(head, 0, own.warps()), own.warps(), size};
     return {reinterpret_cast<const float*>(decode_room) + head * record_floats(kPaddedHead<Scan>), own.warps(),
-            kRingBytes / sizeof(float), kPaddedHead<Scan>};
+            kPaddedHead<Scan>, kRingBytes / sizeof(float)};
   };
   const int team = blockIdx.x * gridDim.y + blockIdx.y;
   const auto of_splits = [&](int head) {
@@ -96,16 +55,15 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
       if (const int element = 4 * (index & (2 * plan.lanes - 1)); element < size) body(index >> shift, element);
     }
   };
-  const auto put = [&](int head, int element, const MergedQuad& merged) {
+  const auto put = [&](int head, int element, const Merged<4>& merged) {
     store_quad<true>(job.out, (own.token * job.heads.queries + own.first_head + head) * size + element, 4,
                      merged.means());
   };
   for_each_quad([&](int head, int element) {
-    const MergedQuad merged(of_warps(head), element, std::false_type{});
+    const Merged<4> merged(of_warps(head), element);
     if (plan.splits == 1) return put(head, element, merged);
     const Floats record{of_splits(head) + own.split * record_floats(size)};
-    store_quad<true>(record, element, 4, merged.sums);
-    if (element == 0) store_quad<true>(record, size, 4, {merged.largest, merged.total, merged.largest, merged.total});
+    merged.record(size, element, [&](int index, const Quad& values) { store_quad<true>(record, index, 4, values); });
   });
   if (plan.splits == 1) return;
 
@@ -115,7 +73,7 @@ __global__ void __launch_bounds__(65536 / Scan::kRegisters / kWarpSize * kWarpSi
   if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(state.arrivals + team, gridDim.z - 1) == gridDim.z - 1)) return;
   __threadfence();
   for_each_quad([&](int head, int element) {
-    put(head, element, {{of_splits(head), plan.splits, record_floats(size), size}, element, std::true_type{}});
+    put(head, element, {{of_splits(head), plan.splits, size}, element, std::true_type{}});
   });
 }
 

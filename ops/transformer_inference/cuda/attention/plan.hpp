@@ -30,8 +30,13 @@ OPSMITH_INLINE constexpr int simt_keys_held(int64_t element_size, int team_size)
   return static_cast<int>((team_size == 1 ? 16 : 8) / element_size);
 }
 
-// The tensor-core kernels pad a head with zeros to one of two sizes.
-OPSMITH_INLINE constexpr int padded_head(int64_t size) { return size <= 64 ? 64 : kMaxMmaHead; }
+// The tensor-core kernels pad a head with zeros to one of these sizes. Only flash attention has the largest.
+OPSMITH_INLINE constexpr int padded_head(int64_t size) {
+  return size <= 64 ? 64 : size <= kMaxMmaHead ? kMaxMmaHead : kMaxVectorHead;
+}
+
+// Tiles of larger float32 heads would not fit a T4's shared memory.
+constexpr int max_flash_head(int64_t operand_size) { return operand_size == 2 ? kMaxVectorHead : kMaxMmaHead; }
 
 // A partial softmax is recorded as a head's weighted sums, then the largest score and the total weight, twice.
 OPSMITH_INLINE constexpr int record_floats(int64_t head_size) { return static_cast<int>(head_size) + 4; }
@@ -123,9 +128,7 @@ inline DecodePlan plan_mma_decode(Type cache_type, const Heads& heads, int64_t t
     plan.threads = 32 * warps;
     return gpu.multiprocessors * gpu.resident_blocks(plan.threads, mma_decode_bytes(plan, heads));
   };
-  // append_to_cache needs a thread for every four elements of the key and the value.
-  const bool suits_one =
-      heads.size <= 64 && visible <= kMaxKeysOfOneWarp && teams > blocks_with(2) && teams <= blocks_with(1);
+  const bool suits_one = visible <= kMaxKeysOfOneWarp && teams > blocks_with(2) && teams <= blocks_with(1);
   const int warps = teams <= blocks_with(4) ? 4 : suits_one ? 1 : 2;
   const int blocks = blocks_with(warps);
   // A round fills the rings once.
@@ -159,10 +162,11 @@ inline AttentionPlan plan_attention(const Stack& stack, const Step& step, const 
   if (!plan.is_vectorised) return plan;
 
   const bool has_mma = type == Type::kFloat16 || (type == Type::kBfloat16 && gpu.architecture >= 80);
-  if (heads.size <= kMaxMmaHead && step.tokens() - batch.decodes >= kMinFlashTokens) {
+  // Flash attention rounds queries and weights to its operands' type, which only a model of that type allows.
+  const Type flash_type = has_mma && step.type == type ? type : Type::kFloat32;
+  if (heads.size <= max_flash_head(size_of(flash_type)) && step.tokens() - batch.decodes >= kMinFlashTokens) {
     plan.flash_sequences = batch.sequences - batch.decodes;
-    // Flash attention rounds queries and weights to its operands' type, which only a model of that type allows.
-    if (has_mma && step.type == type) plan.flash_type = type;
+    plan.flash_type = flash_type;
   }
   const int64_t tokens = plan.flash_sequences > 0 ? std::max(batch.decodes, 1) : step.tokens();
   const int64_t visible = max_visible(stack, step);

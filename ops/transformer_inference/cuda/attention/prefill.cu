@@ -84,6 +84,33 @@ struct FlashTiles {
   Stage stages[kStages];
 };
 
+// A warp's queries, which stay in shared memory. It has LeftOperand's interface.
+template <class Operand, int Size>
+struct SharedQueries {
+  using Tile = SharedTile<Operand, 16, Size>;
+  const Tile* tile;
+
+  __device__ __forceinline__ void load(const Tile& from, int /*first_row*/) { tile = &from; }
+
+  __device__ __forceinline__ void times_transposed(Fragment<16, 16>& scores, const Tile& keys,
+                                                   int /*first_row*/) const {
+#pragma unroll
+    for (int column = 0; column < Size; column += 16) {
+      const uint4 left = load_down<false>(*tile, 0, column);
+      const uint4 right = load_across<false>(keys, 0, column);
+      scores.add_product<Operand>(0, 0, left, right.x, right.y);
+      scores.add_product<Operand>(0, 2, left, right.z, right.w);
+    }
+  }
+};
+
+// Without cp.async the keys pass through registers, which leaves too few for the largest queries.
+#if __CUDA_ARCH__ >= 800
+constexpr int kMaxHeldQuery = kMaxVectorHead;
+#else
+constexpr int kMaxHeldQuery = kMaxMmaHead;
+#endif
+
 // A block's rows. The host does not know the sequences' sizes, so it counts one tile more for each than their tokens
 // fill, and a block finds its sequence by bisection. Some blocks get no rows.
 class RowTile {
@@ -141,10 +168,11 @@ template <int Size, int Count, class Body>
 __device__ __forceinline__ void for_each_piece(void* own_row, Body body) {
   constexpr int kPieces = Size / Count;
 #pragma unroll 4
-  for (int row = lane_index() / kPieces; row < 16; row += kWarpSize / kPieces) {
+  for (int first = 0; first < 16 * kPieces; first += kWarpSize) {
+    const int row = first / kPieces + lane_index() / kPieces;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     auto* address = reinterpret_cast<void*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), row));
-    body(row, lane_index() % kPieces * Count, address);
+    body(row, (first % kPieces + lane_index() % kPieces) * Count, address);
   }
 }
 
@@ -269,7 +297,8 @@ __global__ void __launch_bounds__(FlashTiles<Operand, Size>::kThreads, 2)
   load(first_key);
   wait_for_copies();
   __syncwarp();
-  LeftOperand<Operand, Tiles::kWarpRows, Size> queries;
+  std::conditional_t<Size <= kMaxHeldQuery, LeftOperand<Operand, Tiles::kWarpRows, Size>, SharedQueries<Operand, Size>>
+      queries;
   queries.load(own_tile, 0);
   OnlineSoftmax<Tiles::kWarpRows, Base::kTwo> softmax(sizeof(Operand) == 2, 1);
   Fragment<Tiles::kWarpRows, Size> sums;
@@ -344,8 +373,11 @@ void launch_kv_append(const Launcher& launcher, const Attention& job, const Batc
 void launch_flash_attention(const Launcher& launcher, const Attention& job, const Batch& batch, Type operand_type) {
   with_element(operand_type, [&](auto operand) {
     using Operand = decltype(operand);
-    (padded_head(job.heads.size) == 64 ? launch_flash<Operand, 64> : launch_flash<Operand, kMaxMmaHead>)(launcher, job,
-                                                                                                         batch);
+    const int size = padded_head(job.heads.size);
+    const auto launch = size == 64            ? launch_flash<Operand, 64>
+                        : size == kMaxMmaHead ? launch_flash<Operand, kMaxMmaHead>
+                                              : launch_flash<Operand, max_flash_head(sizeof(Operand))>;
+    launch(launcher, job, batch);
   });
 }
 

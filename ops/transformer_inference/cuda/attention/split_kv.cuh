@@ -3,12 +3,13 @@
 //
 //   stage_heads       the new query, key and value: norm, RoPE, into shared memory
 //   a scan            each warp's keys become a record for each head: (Σ weight · value, largest score, Σ weight)
-//   for_each_merged   the warps' records become the block's; the splits' merge in the same way
+//   Merged            the warps' records become the block's; the splits' merge in the same way
 //   append_to_cache   one block of each key head stores the new key and value
 //
 // A scan takes the token's own key from shared memory, so no block waits for another's write to the cache.
 #pragma once
 
+#include "common/online_softmax.cuh"
 #include "common/shared_tile.cuh"
 #include "cuda/attention/cached_head.cuh"
 #include "cuda/attention/plan.hpp"
@@ -132,42 +133,78 @@ __device__ __forceinline__ void stage_heads(const Attention& job, const KeySplit
   synchronize(own.threads);
 }
 
-// By the block's last size / 2 threads, which have the least else to do.
+// By the block's last threads, which have the least else to do.
 __device__ __forceinline__ void append_to_cache(const KeySplit& own, Type cache_type, const DecodeRoom& room) {
-  const int index = 4 * (own.threads - 1 - own.thread);
-  if (!own.is_first || !own.has_staged_key() || index >= 2 * own.size) return;
-  const bool is_value = index >= own.size;
-  store_quad<true>({own.cached.key(own.end_of_cached) + (is_value ? own.cached.value_offset() : 0), cache_type},
-                   is_value ? index - own.size : index, 4, load_quad<true>(room.key + index, 4));
+  if (!own.is_first || !own.has_staged_key()) return;
+#pragma unroll 1
+  for (int index = 4 * (own.threads - 1 - own.thread); index < 2 * own.size; index += 4 * own.threads) {
+    const bool is_value = index >= own.size;
+    store_quad<true>({own.cached.key(own.end_of_cached) + (is_value ? own.cached.value_offset() : 0), cache_type},
+                     is_value ? index - own.size : index, 4, load_quad<true>(room.key + index, 4));
+  }
 }
 
-// One element of a head, over several records.
+// The records of one head, `stride` floats apart, whose sums take `size` floats.
+struct Records {
+  const float* first;
+  int count;
+  int size;
+  int stride = record_floats(size);
+};
+
+// One element of a head or four, over several records. Another block's are read past the L1 cache.
+template <int Width>
 struct Merged {
+  using Values = std::conditional_t<Width == 1, float, Quad>;
+
   float largest = kLowestScore;
   float total = 0;
-  float sum = 0;
 
-  template <class Float>
-  __device__ __forceinline__ Merged(const Float* records, int count, int size, int element) {
-#pragma unroll 8
-    for (int index = 0; index < count; ++index) largest = fmaxf(largest, records[index * record_floats(size) + size]);
-#pragma unroll 8
-    for (int index = 0; index < count; ++index) {
-      const Float* record = records + index * record_floats(size);
-      const float weight = __expf(record[size] - largest);
-      total += weight * record[size + 1];
-      sum += weight * record[element];
+  template <bool OfOtherBlocks = false>
+  __device__ __forceinline__ Merged(const Records& records, int element, std::bool_constant<OfOtherBlocks> = {}) {
+    const auto read = [&]<class Vector>(Vector, int index, int offset) {
+      const auto* from = reinterpret_cast<const Vector*>(records.first + index * records.stride + offset);
+      return OfOtherBlocks ? __ldcg(from) : *from;
+    };
+    constexpr int kInFlight = Width == 1 ? 8 : OfOtherBlocks ? 4 : 1;
+#pragma unroll kInFlight
+    for (int index = 0; index < records.count; ++index) {
+      const auto part = reinterpret_bits<Sums>(read(std::conditional_t<Width == 1, float, float4>{}, index, element));
+      const float2 ending = read(float2{}, index, records.size);
+      const float raised = fmaxf(largest, ending.x);
+      const float keep = power<Base::kE>(largest - raised);
+      const float weight = power<Base::kE>(ending.x - raised);
+      largest = raised;
+      total = total * keep + ending.y * weight;
+#pragma unroll
+      for (int at = 0; at < Width; ++at) sums_.at[at] = sums_.at[at] * keep + part.at[at] * weight;
     }
   }
 
-  __device__ __forceinline__ float mean() const { return weighted_mean(sum, total); }
+  __device__ __forceinline__ Values means() const {
+    const float scale = weighted_mean(1, total);
+    Sums scaled = sums_;
+#pragma unroll
+    for (float& sum : scaled.at) sum *= scale;
+    return reinterpret_bits<Values>(scaled);
+  }
 
-  // Calls write(index, value) for this element's places in a record of its own.
+  // Calls write(index, values) for these elements' places in a record of their own.
   template <class Write>
   __device__ __forceinline__ void record(int size, int element, Write write) const {
-    write(element, sum);
-    if (element < record_floats(0)) write(size + element, element % 2 == 0 ? largest : total);
+    write(element, reinterpret_bits<Values>(sums_));
+    if (element >= record_floats(0)) return;
+    Sums ending;
+#pragma unroll
+    for (int at = 0; at < Width; ++at) ending.at[at] = (element + at) % 2 == 0 ? largest : total;
+    write(size + element, reinterpret_bits<Values>(ending));
   }
+
+ private:
+  struct Sums {
+    float at[Width];
+  };
+  Sums sums_{};
 };
 
 // Calls body(head, element, merged) for each element of the team's heads, from the records that a SimtScan left.
@@ -178,7 +215,7 @@ __device__ __forceinline__ void for_each_merged(const KeySplit& own, const Decod
     const int head = index < size ? 0 : index / size;
     const int element = index - head * size;
     constexpr int kWarps = kDecodeThreads / kWarpSize;
-    body(head, element, Merged(room.record(head, 0, kWarps), kWarps, size, element));
+    body(head, element, Merged<1>({room.record(head, 0, kWarps), kWarps, size}, element));
   }
 }
 

@@ -63,7 +63,7 @@ __device__ __forceinline__ void merge_splits(const float* records, int splits, i
     }
   }
   synchronize(kThreads);
-  if (thread < size) publish(out + thread, Merged(room, splits, size, thread).mean(), layer);
+  if (thread < size) publish(out + thread, Merged<1>({room, splits, size}, thread).means(), layer);
 }
 
 // Before sm_90, more keys beside a team's sums would spill registers. A split then takes more, shorter rounds.
@@ -108,8 +108,8 @@ __device__ __forceinline__ void run_attention(const Program& program, int own_la
     return program.records + (first_head + head) * plan.splits * record_floats(size);
   };
   append_to_cache(own, plan.cache_type, room);
-  for_each_merged(own, room, [&](int head, int element, const Merged& merged) {
-    if (plan.splits == 1) return publish(out_of(head) + element, merged.mean(), layer);
+  for_each_merged(own, room, [&](int head, int element, const Merged<1>& merged) {
+    if (plan.splits == 1) return publish(out_of(head) + element, merged.means(), layer);
     float* record = records_of(head) + own.split * record_floats(size);
     merged.record(size, element, [&](int index, float value) { publish(record + index, value, layer); });
   });
