@@ -42,7 +42,7 @@ class Finisher {
     const Epilogue& any = problem_.epilogue;
     if (token_ >= problem_.tokens) return;
     if (any.vectorised && !any.gated && any.activation == Activation::kIdentity && any.out.type == Type::kFloat32)
-      return run({{any.out.data}, any.residual, any.count, Activation::kIdentity, false, true});
+      return run({{any.out.data}, any.residual, any.count, Activation::kIdentity, false, true, any.scale});
     if (any.vectorised && any.gated && any.activation == Activation::kSilu)
       return run({any.out, nullptr, any.count, Activation::kSilu, true, true});
     run(any);
