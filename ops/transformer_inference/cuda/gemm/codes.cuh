@@ -82,6 +82,27 @@ struct CodeShare {
     }
   }
 
+  // The weights themselves, by a shorter way than through float16. A code less its zero point is added to a float32 in
+  // whose bits 256 is worth 1, and one FMA scales that and takes the float32 away again. With a scale of 22 bits,
+  // nothing cancels inexactly.
+  __device__ __forceinline__ static CodeShare int8_in_bfloat16(const char* rows, unsigned lane, int half,
+                                                               uint32_t group, uint32_t zero_point_mask) {
+    constexpr float kOffset = 0x1.8p15F;
+    const float scale = __uint_as_float(group & ~(zero_point_mask | 3));
+    const int zero = __dp2a_lo(-256 & 0xffff, static_cast<int>(group & zero_point_mask), __float_as_int(kOffset));
+    CodeShare share;
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const int both = *reinterpret_cast<const uint16_t*>(
+          rows + swizzled(lane / 4, 32 * half + 8 * index + lane % 4 * 2, kTileColumns));
+      const auto weight = [&](int which) {
+        return fmaf(__int_as_float(__dp2a_lo(256 << 16 * which, both, zero)), scale, -kOffset * scale);
+      };
+      share.pairs[index] = pack<Bfloat16>(weight(0), weight(1));
+    }
+    return share;
+  }
+
   // From a group's word, what is added to the pairs of integers, and what any pairs are then multiplied by.
   __device__ __forceinline__ static uint32_t zeros_of(uint32_t group, uint32_t zero_point_mask) {
     if (Codes != Coding::kInt4) return twice((group & zero_point_mask) ^ 0x80) + twice(0xc800);
@@ -111,6 +132,8 @@ struct CodeShare {
   }
 
  private:
+  CodeShare() = default;
+
   static constexpr bool kIsBfloat16 = std::is_same_v<Exact, Bfloat16>;
 
   __device__ __forceinline__ static constexpr uint32_t twice(uint32_t bits) { return bits * 0x10001U; }

@@ -91,7 +91,7 @@ class Epilogue {
         unrolled<kRun>([&](int item) { values[item] = apply_any(job.activation, values[item]); });
       }
     } else if constexpr (How == Ending::kGated || How == Ending::kActivated) {
-      apply(logistic_of(job.activation), values);
+      if (How == Ending::kGated || job.activation != Activation::kIdentity) apply(logistic_of(job.activation), values);
     }
     if (kIsAny ? job.matrices.gated : How == Ending::kGated) {
       Quads partners;

@@ -23,7 +23,8 @@ int row_tiles_of(const Matrices& matrices) {
 }
 
 // Offsets in the workspace, in floats, each a whole number of cache lines. The inputs come first. A FusedNorm lies in
-// the same place, for the GEMM that writes it as for the one that reads it.
+// the same place, for the GEMM that writes it as for the one that reads it. A grouped GEMM has no partial sums, and
+// lists its tiles there.
 struct Layout {
   int64_t input_pitch;
   int64_t unscales;
@@ -40,6 +41,21 @@ struct Layout {
   }
 };
 
+// The most that a grouped GEMM has, in any tiling.
+int64_t listed_tiles(const ExpertMatrices& matrices, int64_t slots) {
+  return row_tiles_of(matrices.first) * (slots / sm90::kTokenStep + std::min<int64_t>(matrices.experts, slots));
+}
+
+Projection projection_of(const GroupedProjection& job) {
+  return {.matrices = job.matrices.first,
+          .norm = job.norm,
+          .x = job.x,
+          .tokens = job.slots,
+          .activation = job.activation,
+          .out = job.out,
+          .may_round_inputs = job.may_round_inputs};
+}
+
 FusedNorm fused_norm_of(const Projection& job, float* room) {
   return {job.norm.weight, job.norm.offset, reinterpret_cast<Bfloat16*>(room), room + job.tokens * job.norm.width / 2};
 }
@@ -54,8 +70,9 @@ Ending ending_of(const Projection& job, Type model_type) {
   if (!is_vectorised(job)) return Ending::kAny;
   if (job.out.type == Type::kFloat32 && job.activation == Activation::kIdentity && !job.matrices.gated)
     return job.residual == nullptr ? Ending::kWidened : Ending::kResidual;
-  if (job.out.type != model_type || job.residual != nullptr || logistic_of(job.activation).linear == 0)
-    return Ending::kAny;
+  if (job.out.type != model_type || job.residual != nullptr) return Ending::kAny;
+  if (job.activation == Activation::kIdentity) return job.matrices.gated ? Ending::kAny : Ending::kActivated;
+  if (logistic_of(job.activation).linear == 0) return Ending::kAny;
   return job.matrices.gated ? Ending::kGated : Ending::kActivated;
 }
 
@@ -89,6 +106,21 @@ class Planner {
     return problem;
   }
 
+  Problem problem_of(const GroupedProjection& job, float* room) const {
+    Problem problem = problem_of(projection_of(job), room);
+    const Layout layout(job.matrices.first, job.slots);
+    problem.shape.groups = static_cast<int>(std::min<int64_t>(job.matrices.experts, job.slots));
+    problem.shape.max_group = static_cast<int>(std::clamp<int64_t>(job.max_group, 1, job.slots));
+    auto* list = reinterpret_cast<TileIndex*>(room + layout.partial_sums);
+    problem.grouping = {
+        job.matrices, job.ends, job.slot_tokens, static_cast<int>(job.x_rows), list + 1, reinterpret_cast<int*>(list)};
+    if (job.slot_tokens != nullptr) {
+      problem.inputs.data = room;
+      problem.input_pitch = static_cast<int>(layout.input_pitch);
+    }
+    return problem;
+  }
+
  private:
   bool is_scaled(const Projection& job) const {
     return !job.may_round_inputs || (surroundings_.model_type == Type::kBfloat16 && gpu_.architecture < 80);
@@ -114,6 +146,19 @@ class Planner {
   const Surroundings& surroundings_;
 };
 
+void launch(Launcher launcher, const Problem& problem, float* room) {
+  if (problem.inputs.data == room && problem.squares == nullptr) {
+    launch_prologue(launcher, problem);
+    launcher.may_overlap = true;
+  }
+  float* partial_sums = room + Layout(problem.job.matrices, problem.job.tokens).partial_sums;
+  if (sm90::is_available(launcher)) {
+    return sm90::launch(launcher, problem, sm90::tile(problem.shape, launcher.gpu, sm90::clusters_of(launcher)),
+                        partial_sums);
+  }
+  portable::launch(launcher, problem, portable::tile(problem.shape, launcher.gpu), partial_sums);
+}
+
 }  // namespace
 }  // namespace gemm
 
@@ -133,16 +178,28 @@ bool suits_gemm(const Projection& job) {
 int64_t gemm_workspace(const Matrices& matrices, int64_t tokens) { return gemm::Layout(matrices, tokens).end; }
 
 void launch_gemm(Launcher launcher, const Projection& job, float* room, const Surroundings& surroundings) {
-  using namespace gemm;
-  const Problem problem = Planner(launcher.gpu, surroundings).problem_of(job, room);
-  if (problem.inputs.data == room && problem.squares == nullptr) {
-    launch_prologue(launcher, problem);
-    launcher.may_overlap = true;
-  }
-  if (sm90::is_available(launcher))
-    return sm90::launch(launcher, problem, sm90::tile(problem.shape, launcher.gpu, sm90::clusters_of(launcher)));
-  portable::launch(launcher, problem, portable::tile(problem.shape, launcher.gpu),
-                   room + Layout(job.matrices, job.tokens).partial_sums);
+  gemm::launch(launcher, gemm::Planner(launcher.gpu, surroundings).problem_of(job, room), room);
+}
+
+bool suits_grouped_gemm(const GroupedProjection& job) {
+  constexpr int64_t kMaxSlots = 1 << 25;  // so that all experts' tiles can be counted in 32 bits, whatever the ends
+  const ExpertMatrices& matrices = job.matrices;
+  return suits_gemm(gemm::projection_of(job)) && job.slots <= kMaxSlots && job.x_rows <= INT32_MAX &&
+         gemm::listed_tiles(matrices, job.slots) <= INT32_MAX / 2 &&
+         std::all_of(matrices.strides, matrices.strides + matrices.first.count,
+                     [](const ExpertStrides& apart) { return apart.weight % 16 == 0; });
+}
+
+int64_t grouped_gemm_workspace(const ExpertMatrices& matrices, int64_t slots) {
+  static_assert(sizeof(gemm::TileIndex) == 4 * sizeof(float));
+  return gemm::Layout(matrices.first, slots).partial_sums + 4 * (1 + gemm::listed_tiles(matrices, slots));
+}
+
+void launch_grouped_gemm(Launcher launcher, const GroupedProjection& job, float* room, Type model_type) {
+  if (job.slots == 0) return;
+  const Linear& linear = job.matrices.first.parts[0];
+  const Surroundings surroundings{.model_type = linear.coded() ? model_type : linear.weight.type};
+  gemm::launch(launcher, gemm::Planner(launcher.gpu, surroundings).problem_of(job, room), room);
 }
 
 }  // namespace opsmith::inference

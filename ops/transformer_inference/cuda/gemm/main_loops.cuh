@@ -13,10 +13,10 @@ struct Block {
   const Problem& problem;
   const Tiling& tiling;
   char* shared;
+  TileIndex tile;
   int warp = warp_index();
-  TileIndex tile{blockIdx.x, static_cast<unsigned>(problem.shape.row_tiles), problem.shape.tokens, tiling};
   KRange k_tiles{problem.shape, tiling, static_cast<int>(blockIdx.y)};
-  Panel loaded_panel{problem.job.matrices, tile.row_tile, warp / (kWarps / 2)};
+  Panel loaded_panel{problem.job.matrices, tile, warp / (kWarps / 2)};
 
   __device__ __forceinline__ const Linear& linear() const { return problem.job.matrices.parts[0]; }
   __device__ __forceinline__ TileConstants& constants() const { return *reinterpret_cast<TileConstants*>(shared); }
@@ -33,7 +33,8 @@ class Ring {
         panel_bytes_(shape.weight_panel_bytes()),
         words_(shape.stage_bytes(tokens)),
         stage_bytes_(stage_bytes(shape, tokens)),
-        weights_(block.problem, shape.weight_bits, column_major, block.loaded_panel, block.k_tiles, words_),
+        weights_(block.loaded_panel.linear(block.problem), shape.weight_bits, column_major,
+                 block.loaded_panel.first_row, block.k_tiles, words_),
         inputs_(block.problem, block.tile, tokens, block.k_tiles, 2 * panel_bytes_, tokens * kLineBytes) {
     const int ahead = kHasAsyncCopy ? block.tiling.stages - 1 : 1;
 #pragma unroll 1

@@ -28,12 +28,22 @@ __device__ __forceinline__ void multiply_in_any_width(const Block& block) {
   });
 }
 
+// It has no tokens if a grouped GEMM's tiles are fewer than its blocks.
+__device__ __forceinline__ TileIndex own_tile(const Problem& problem, const Tiling& tiling) {
+  const Shape& shape = problem.shape;
+  if (!shape.is_grouped()) return {blockIdx.x, static_cast<unsigned>(shape.row_tiles), shape.tokens, tiling};
+  wait_for_earlier_kernels();
+  const TileIndex tile = problem.grouping.tiles[blockIdx.x];
+  return blockIdx.x < *problem.grouping.tile_count ? tile : TileIndex{};
+}
+
 template <Method How>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm(const __grid_constant__ Problem problem, const __grid_constant__ Tiling tiling, char* partial_sums) {
   extern __shared__ __align__(128) char shared[];
   let_next_kernel_start();
-  const Block block{problem, tiling, kept_in_register(shared)};
+  const Block block{problem, tiling, kept_in_register(shared), own_tile(problem, tiling)};
+  if (block.tile.tokens == 0) return;
   if constexpr (How == Method::kFloats) {
     block.linear().column_major ? multiply_in_any_width<Weights::kColumnMajor>(block)
                                 : multiply_in_any_width<Weights::kRowMajor>(block);
@@ -88,6 +98,10 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch(Launcher launcher, const Problem& problem, const Tiling& tiling, float* partial_sums) {
   const Shape& shape = problem.shape;
+  if (shape.is_grouped()) {
+    launch_tile_list(launcher, problem, tiling, shape.row_tiles, tiling.tile_tokens);
+    launcher.may_overlap = true;
+  }
   const auto tiles = static_cast<unsigned>(shape.tiles(tiling.tile_tokens));
   const Grid grid{.blocks = dim3(tiles, tiling.splits),
                   .threads = kThreads,

@@ -3,6 +3,7 @@
 
 #include "common/launch.cuh"
 #include "cuda/gemm/tiling.hpp"
+#include "experts.hpp"
 #include "jobs.hpp"
 
 namespace opsmith::inference::gemm {
@@ -21,8 +22,19 @@ enum class Ending : uint8_t {
   kAny,
   kWidened,    // to float32
   kResidual,   // added, in float32
-  kActivated,  // by a Logistic, in the model's type
-  kGated,      // likewise
+  kActivated,  // by a Logistic or by nothing, in the model's type
+  kGated,      // by a Logistic, likewise
+};
+
+// What a grouped GEMM has beside a Projection of the first expert's matrices, with a token for each slot.
+struct Grouping {
+  ExpertMatrices matrices{};
+  const int64_t* ends = nullptr;
+  const int32_t* slot_tokens = nullptr;
+  int x_rows = 0;
+  // What launch_tile_list writes: the tiles in the order in which they run, and their number.
+  TileIndex* tiles = nullptr;
+  int* tile_count = nullptr;
 };
 
 struct Problem {
@@ -35,6 +47,7 @@ struct Problem {
   float* unscales = nullptr;       // optional; what each token's sums are multiplied by
   const float* squares = nullptr;  // if the job's own norm is a FusedNorm
   FusedNorm next_norm{};           // optional
+  Grouping grouping{};
 
   // The model's.
   OPSMITH_INLINE Type staged_type() const {
@@ -50,9 +63,10 @@ struct Panel {
   int part = 0;
   int first_row;
   int first_output = 0;
+  int expert;
 
-  __device__ __forceinline__ Panel(const Matrices& matrices, int row_tile, int half) {
-    int index = matrices.gated ? row_tile : 2 * row_tile + half;
+  __device__ __forceinline__ Panel(const Matrices& matrices, const TileIndex& tile, int half) : expert(tile.expert) {
+    int index = matrices.gated ? tile.row_tile : 2 * tile.row_tile + half;
     if (matrices.gated) part = half;
 #pragma unroll
     for (int earlier = 0; earlier + 1 < Matrices::kMaxParts; ++earlier) {
@@ -65,10 +79,17 @@ struct Panel {
     first_row = index * kPanelRows;
     first_output += first_row;
   }
+
+  __device__ __forceinline__ Linear linear(const Problem& problem) const {
+    return problem.shape.is_grouped() ? problem.grouping.matrices.of(expert, part) : problem.job.matrices.parts[part];
+  }
 };
 
 // Writes `problem.inputs` and, if there are any, its `unscales`.
 void launch_prologue(const Launcher& launcher, const Problem& problem);
+
+// Lists a grouped GEMM's tiles, with `row_tiles` for each range of tokens. See tile_of_group for `step`.
+void launch_tile_list(const Launcher& launcher, const Problem& problem, const Tiling& tiling, int row_tiles, int step);
 
 namespace portable {
 

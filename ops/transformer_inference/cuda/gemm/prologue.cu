@@ -1,7 +1,8 @@
 // A GEMM's prologue: norms each token's inputs and turns them into the 16-bit numbers that tensor cores take.
 //
-// A block takes a token, and a thread 8 neighbouring columns at a time. Unless they are a float16 model's and fit its
-// range, float16 inputs are scaled by a power of two for each token, so that none overflows. The epilogue undoes that.
+// A block takes a token, or gathers a slot's, and a thread 8 neighbouring columns at a time. Unless they are a float16
+// model's and fit its range, float16 inputs are scaled by a power of two for each token, so that none overflows. The
+// epilogue undoes that.
 #include "common/warp.cuh"
 #include "cuda/gemm/problem.cuh"
 #include "cuda/split_operands.cuh"
@@ -46,10 +47,14 @@ __global__ void __launch_bounds__(kMaxThreads) prologue(const __grid_constant__ 
   const Norm& norm = problem.job.norm;
   const auto columns = static_cast<int>(problem.job.matrices.columns());
   const int own = threadIdx.x * 8;
-  const Floats row = problem.job.x + int64_t{blockIdx.x} * columns;
   const Octet own_weight(norm.weight, own, columns);
   const Octet own_bias(norm.bias, own, columns);
   wait_for_earlier_kernels();
+  // Slots past the last expert's may hold anything.
+  const int32_t* slot_tokens = problem.grouping.slot_tokens;
+  const unsigned token =
+      slot_tokens == nullptr ? blockIdx.x : std::min<unsigned>(slot_tokens[blockIdx.x], problem.grouping.x_rows - 1);
+  const Floats row = problem.job.x + int64_t{token} * columns;
 
   // The first octet stays in registers. Those of a longer row are read again in each pass.
   const Octet own_x(row, own, columns);

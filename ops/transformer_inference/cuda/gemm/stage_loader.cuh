@@ -109,21 +109,20 @@ template <bool MayBeFloat32>
 class WeightLoader {
  public:
   // Past the last k-tile it writes zeros.
-  __device__ __forceinline__ WeightLoader(const Problem& problem, int bits, bool column_major, const Panel& panel,
+  __device__ __forceinline__ WeightLoader(const Linear& linear, int bits, bool column_major, int first_row,
                                           const KRange& k_tiles, int words_offset)
       : bits_(bits),
         column_major_(column_major),
-        pitch_(pitch_of(problem.job.matrices.parts[panel.part])),
-        lines_(lines_of(problem.job.matrices.parts[panel.part], panel.first_row, k_tiles), threadIdx.x % kPanelThreads,
-               kPanelThreads, threadIdx.x / kPanelThreads * kPanelBytes / 16 * bits),
+        pitch_(pitch_of(linear)),
+        lines_(lines_of(linear, first_row, k_tiles), threadIdx.x % kPanelThreads, kPanelThreads,
+               threadIdx.x / kPanelThreads * kPanelBytes / 16 * bits),
         words_offset_(words_offset + threadIdx.x * 4) {
-    const Linear& linear = problem.job.matrices.parts[panel.part];
     const int row =
-        min(panel.first_row + static_cast<int>(threadIdx.x % kPanelThreads / 2), static_cast<int>(linear.rows) - 1);
+        min(first_row + static_cast<int>(threadIdx.x % kPanelThreads / 2), static_cast<int>(linear.rows) - 1);
     words_ = reinterpret_cast<const uint32_t*>(linear.scales) + row * linear.groups();
     column_ = k_tiles.first * kTileColumns + threadIdx.x % 2 * 32;
-    last_column_ = static_cast<int>(problem.job.matrices.columns()) - 1;
-    group_shift_ = problem.job.matrices.parts[0].group_shift;
+    last_column_ = static_cast<int>(linear.columns) - 1;
+    group_shift_ = linear.group_shift;
   }
 
   __device__ __forceinline__ void start(char* stage) {

@@ -25,8 +25,8 @@ struct alignas(128) TileConstants {
   __device__ __forceinline__ void fetch(const Problem& problem, const TileIndex& tile, int own_begin, int own_end,
                                         int warp, int warps) {
     const int index = lane_index() * 4;
-    const Panel panel(problem.job.matrices, tile.row_tile, index / kPanelRows);
-    const Linear& linear = problem.job.matrices.parts[panel.part];
+    const Panel panel(problem.job.matrices, tile, index / kPanelRows);
+    const Linear linear = panel.linear(problem);
     const int rows_left = static_cast<int>(linear.rows) - panel.first_row;
     const Floats from = warp == 1 ? linear.bias : warp == 2 ? problem.next_norm.weight : Floats{};
     const int row = index % kPanelRows;

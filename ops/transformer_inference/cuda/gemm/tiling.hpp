@@ -3,6 +3,8 @@
 // A block computes a tile of 128 weight rows by up to 256 tokens, 64 columns (a k-tile) at a time. A k-tile of both
 // operands is one stage of a ring in shared memory. Where the tiles are too few to fill the GPU, several blocks share a
 // tile's columns (split-K), and their partial sums are added in a fixed order.
+//
+// In a grouped GEMM the tokens are slots, and each expert's have tiles of their own. Only the device knows how many.
 #pragma once
 
 #include <algorithm>
@@ -36,7 +38,10 @@ struct Shape {
   // Whether the weights become float16 numbers and a scale for each row and k-tile, which multiplies that k-tile's
   // sums. Otherwise both operands have the model's type.
   bool is_scaled = false;
+  int groups = 1;     // the most experts that have tokens
+  int max_group = 0;  // the most tokens of one; 0 unless the GEMM is grouped
 
+  OPSMITH_INLINE bool is_grouped() const { return max_group > 0; }
   OPSMITH_INLINE bool coded() const { return weight_bits < 16; }
   OPSMITH_INLINE int weight_panel_bytes() const { return kPanelBytes / 16 * weight_bits; }
   OPSMITH_INLINE int stage_bytes(int tile_tokens) const {
@@ -44,7 +49,11 @@ struct Shape {
   }
   // Staged sums have the model's type.
   OPSMITH_INLINE int staged_bytes(int tile_tokens) const { return tile_tokens * kTileRows * 2 * input_parts; }
-  int64_t tiles(int tile_tokens) const { return int64_t{row_tiles} * ceil_div(tokens, tile_tokens); }
+  // If grouped, these are upper bounds.
+  int token_tiles(int tile_tokens) const { return (tokens + groups * (tile_tokens - 1)) / tile_tokens; }
+  int64_t tiles(int tile_tokens) const { return int64_t{row_tiles} * token_tiles(tile_tokens); }
+  // What one tile should hold, so that few experts need a second, which reads their weights again.
+  int large_group() const { return std::min(max_group, 2 * ceil_div(tokens, groups) + 8); }
 };
 
 struct Tiling {
@@ -68,14 +77,19 @@ struct KRange {
 
 // The tiles in the order in which they run. A band of tokens goes through all the weights before the next starts, so
 // that the blocks which run together find one another's operands in the L2 cache.
-struct TileIndex {
-  int row_tile;
-  int first_token;
-  int tokens;
+struct alignas(16) TileIndex {
+  int row_tile = 0;
+  int first_token = 0;
+  int tokens = 0;
+  int16_t expert = 0;
+  bool shares_weights = false;  // with a tile of other tokens
+
+  TileIndex() = default;
 
   OPSMITH_INLINE TileIndex(unsigned tile, unsigned row_tiles, int all_tokens, const Tiling& tiling)
-      : row_tile(static_cast<int>(tile)), first_token(0), tokens(all_tokens) {
+      : row_tile(static_cast<int>(tile)), tokens(all_tokens) {
     if (all_tokens <= tiling.tile_tokens) return;
+    shares_weights = true;
     const unsigned band = tiling.band_tiles;
     const unsigned first = tile / (band * row_tiles) * band;
     const unsigned within = tile - first * row_tiles;
@@ -86,13 +100,30 @@ struct TileIndex {
   }
 };
 
+// Tile number `tile` of an expert that has `tokens` from `first` on. The tokens are shared out evenly, in multiples of
+// `step`, so that blocks which read the same weights keep pace.
+OPSMITH_INLINE TileIndex tile_of_group(int tile, int row_tiles, int first, int tokens, Tiling tiling, int step) {
+  const int token_tiles = ceil_div(tokens, tiling.tile_tokens);
+  const int bands = std::max(1, (token_tiles + tiling.band_tiles / 2) / tiling.band_tiles);
+  tiling.band_tiles = ceil_div(token_tiles, bands);
+  TileIndex index(static_cast<unsigned>(tile), static_cast<unsigned>(row_tiles), tokens, tiling);
+  const int steps = ceil_div(tokens, step);
+  const auto start = [&](int number) {
+    return std::min((number * (steps / token_tiles) + std::min(number, steps % token_tiles)) * step, tokens);
+  };
+  const int number = index.first_token / tiling.tile_tokens;
+  index.first_token = first + start(number);
+  index.tokens = start(number + 1) - start(number);
+  return index;
+}
+
 // A band is wide enough for a wave of blocks to cover a square, and wider if its inputs can stay in the L2 cache.
 inline int band_tiles_of(const Shape& shape, const GpuLimits& gpu, int tile_tokens) {
   const int64_t input_bytes = int64_t{shape.k_tiles} * shape.input_parts * tile_tokens * kLineBytes;
   const auto square = static_cast<int>(std::sqrt(gpu.multiprocessors * kTileRows / tile_tokens));
   const int widest = std::max({1, square, static_cast<int>(gpu.l2_bytes / 3 / input_bytes)});
-  const int token_tiles = ceil_div(shape.tokens, tile_tokens);
-  return ceil_div(token_tiles, ceil_div(token_tiles, widest));
+  const int token_tiles = shape.token_tiles(tile_tokens);
+  return shape.is_grouped() ? widest : ceil_div(token_tiles, ceil_div(token_tiles, widest));
 }
 
 // The portable kernel, of which a multiprocessor runs one block.
@@ -147,6 +178,12 @@ inline int64_t estimated_time(const Shape& shape, const GpuLimits& gpu, const Ti
 inline Tiling tile(const Shape& shape, const GpuLimits& gpu) {
   Tiling best = tiling_of(shape, gpu, kTokenStep, 1);
   for (const int tokens : {kTokenStep, 2 * kTokenStep, widest_tile(gpu.has_async_copy(), shape.coded())}) {
+    // A tile costs only the width that its tokens need, but a wide one leaves fewer stages.
+    if (shape.is_grouped()) {
+      const Tiling tiling = tiling_of(shape, gpu, tokens, 1);
+      if (best.tile_tokens < shape.large_group() && fits(shape, gpu, tiling)) best = tiling;
+      continue;
+    }
     for (int splits = 1; splits <= kMaxSplits; ++splits) {
       const Tiling tiling = tiling_of(shape, gpu, tokens, splits);
       if (fits(shape, gpu, tiling) && estimated_time(shape, gpu, tiling) < estimated_time(shape, gpu, best))

@@ -41,8 +41,10 @@ __device__ __forceinline__ void decode_half(WeightFragment& weights, const char*
   using Share = CodeShare<Codes, std::conditional_t<Codes == Coding::kInt4, Operand, Float16>>;
   const auto decoded = [&](int which) {
     const uint32_t group = groups.at[which][half];
-    Share share(panel + (row + 8 * which) * 8 * bits_of(Codes), lane_index(), half,
-                Share::zeros_of(group, zero_point_mask));
+    const char* rows = panel + (row + 8 * which) * 8 * bits_of(Codes);
+    if constexpr (Codes == Coding::kInt8 && std::is_same_v<Operand, Bfloat16>)
+      return Share::int8_in_bfloat16(rows, lane_index(), half, group, zero_point_mask);
+    Share share(rows, lane_index(), half, Share::zeros_of(group, zero_point_mask));
     share.template multiply<Operand>(Share::scale_of(group, zero_point_mask));
     return share;
   };

@@ -13,16 +13,33 @@ struct Block {
   const Problem& problem;
   const Tiling& tiling;
   char* ring;
+  char* partial_sums;
   int rank = blockIdx.x;                   // a row of the grid is a cluster
   int side = rank & (tiling.sharers - 1);  // among those that share inputs
   int split = rank >> (tiling.sharers - 1);
-  KRange k_tiles{problem.shape, tiling, split};
+  Schedule schedule{tiling, units(), static_cast<int>(blockIdx.y), {problem.shape, tiling, split}};
+
+  // By a whole warp. A grouped GEMM can load nothing until its tiles are listed.
+  __device__ __forceinline__ int units() const {
+    if (!problem.shape.is_grouped()) return tiling.units;
+    wait_for_earlier_kernels();
+    return __shfl_sync(kAllLanes, *problem.grouping.tile_count, 0);
+  }
 
   __device__ __forceinline__ TileIndex tile(int unit) const {
     const Shape& shape = problem.shape;
-    TileIndex index(unit, (shape.row_tiles + tiling.sharers - 1) >> (tiling.sharers - 1), shape.tokens, tiling);
+    const unsigned row_units = (shape.row_tiles + tiling.sharers - 1) >> (tiling.sharers - 1);
+    TileIndex index =
+        shape.is_grouped() ? problem.grouping.tiles[unit] : TileIndex(unit, row_units, shape.tokens, tiling);
     index.row_tile = index.row_tile * tiling.sharers + side;
     return index;
+  }
+
+  // How many tokens are loaded and multiplied. Those past the tile's own are another expert's, or zeros.
+  __device__ __forceinline__ int width(int unit) const {
+    if (!problem.shape.is_grouped()) return tiling.tile_tokens;
+    const int step = token_step(problem.shape);
+    return (problem.grouping.tiles[unit].tokens + step - 1) & -step;
   }
 
   __device__ __forceinline__ char* staged() const {

@@ -13,12 +13,12 @@ namespace opsmith::inference::gemm::sm90 {
 // loading the next four.
 class GroupQueue {
  public:
-  __device__ __forceinline__ GroupQueue(const Block& block, int unit, int warp)
-      : k_tiles_(block.k_tiles),
+  __device__ __forceinline__ GroupQueue(const Block& block, const Work& work, int warp)
+      : k_tiles_(work.k_tiles),
         shift_(block.problem.job.matrices.parts[0].group_shift - 5),
         groups_(static_cast<int>(block.problem.job.matrices.parts[0].groups())) {
-    const Panel panel(block.problem.job.matrices, block.tile(unit).row_tile, warp / 4);
-    const Linear& linear = block.problem.job.matrices.parts[panel.part];
+    const Panel panel(block.problem.job.matrices, block.tile(work.unit), warp / 4);
+    const Linear linear = panel.linear(block.problem);
     unrolled<2>([&](int which) {
       const int row =
           min(panel.first_row + warp % 4 * 16 + 8 * which + lane_index() / 4, static_cast<int>(linear.rows) - 1);
@@ -26,7 +26,7 @@ class GroupQueue {
     });
   }
 
-  // Calls body(words) for each of the block's k-tiles. Each word has been through `prepare`.
+  // Calls body(words) for each of the work's k-tiles. Each word has been through `prepare`.
   template <class Body, class Prepare = std::identity>
   __device__ __forceinline__ void for_each_k_tile(Body body, Prepare prepare = {}) const {
     int half = 2 * k_tiles_.first;
@@ -80,17 +80,20 @@ class Consumer {
 
   // Multiplies a tile, calls `before_staging`, and stages its sums.
   template <Method How, class BeforeStaging>
-  __device__ __forceinline__ void run(int unit, BeforeStaging before_staging) {
+  __device__ __forceinline__ void run(const Work& work, BeforeStaging before_staging) {
+    // The shuffle tells the compiler that the lanes agree.
+    width_ = __shfl_sync(kAllLanes, block_.width(work.unit), 0);
     constexpr bool kIsScaled = How == Method::kScaledFloats || How == Method::kScaledCodes;
     constexpr int kMaxTokens = kIsScaled ? kMaxScaledTokens : How == Method::kFloats ? kMaxTileTokens : kMaxCodedTokens;
     float sums[kMaxTokens / 2];
     // Zeros that the compiler knew of would be set again for each main loop.
     unrolled<kMaxTokens / 2>([&](int at) { sums[at] = opaque(0.0F); });
     if constexpr (kIsScaled) {
-      How == Method::kScaledCodes ? multiply_scaled_codes(sums, unit) : multiply_scaled_floats(sums);
+      How == Method::kScaledCodes ? multiply_scaled_codes(sums, work)
+                                  : multiply_scaled_floats(sums, work.k_tiles.count);
       before_staging();
       unrolled<kMaxTokens / 8>([&](int at) {
-        if (8 * at >= block_.tiling.tile_tokens) return;
+        if (8 * at >= width_) return;
         stage_sums<float>(block_.staged(), 8 * at, 16 * warp_,
                           {sums[4 * at], sums[4 * at + 1], sums[4 * at + 2], sums[4 * at + 3]});
       });
@@ -98,11 +101,11 @@ class Consumer {
       const auto in_type = [&]<class Operand>(Operand) {
         if constexpr (How == Method::kFloats) {
           with_width<kMaxTokens>([&](auto width) {
-            if (linear().column_major) return multiply_floats<Operand, width.value, true>(sums);
-            multiply_floats<Operand, width.value, false>(sums);
+            if (linear().column_major) return multiply_floats<Operand, width.value, true>(sums, work.k_tiles.count);
+            multiply_floats<Operand, width.value, false>(sums, work.k_tiles.count);
           });
         } else {
-          GroupQueue groups(block_, unit, warp_);
+          GroupQueue groups(block_, work, warp_);
           if constexpr (How == Method::kInt4) {
             with_width<kMaxTokens>([&](auto width) { multiply_int4<Operand, width.value>(sums, groups); });
           } else {
@@ -110,6 +113,7 @@ class Consumer {
           }
         }
         before_staging();
+        if (work.share == Share::kOwners) add_staged<Operand>(sums);
         stage_rounded<Operand>(sums);
       };
       block_.problem.inputs.type == Type::kFloat16 ? in_type(Float16{}) : in_type(Bfloat16{});
@@ -123,7 +127,7 @@ class Consumer {
     constexpr int kMiddle = (Least + Most) / 2 / kTokenStep * kTokenStep;
     if constexpr (Least == Most) {
       body(std::integral_constant<int, Most>{});
-    } else if (block_.tiling.tile_tokens <= kMiddle) {
+    } else if (width_ <= kMiddle) {
       with_width<kMiddle, Least>(body);
     } else {
       with_width<Most, kMiddle + kTokenStep>(body);
@@ -143,10 +147,9 @@ class Consumer {
 
   // Straight from shared memory. One batch of wgmma is always in flight, so a stage is released a k-tile late.
   template <class Operand, int Tokens, bool ColumnMajor, int Count>
-  __device__ __forceinline__ void multiply_floats(float (&sums)[Count]) {
+  __device__ __forceinline__ void multiply_floats(float (&sums)[Count], int left) {
     constexpr int kWeightStep = (ColumnMajor ? 16 * kLineBytes : 32) / 16;
     int previous = -1;
-    int left = block_.k_tiles.count;
 #pragma unroll 1
     do {
       const uint64_t weights = in_stage(descriptor_of(panel_));
@@ -231,7 +234,7 @@ class Consumer {
   __device__ __forceinline__ void add_scaled_products(float (&sums)[Count], const ScaledWeights& weights) const {
     constexpr int kTokens = 64;  // at a time
     unrolled<2 * Count / kTokens>([&](int step) {
-      if (step > 0 && step * kTokens >= block_.tiling.tile_tokens) return;
+      if (step > 0 && step * kTokens >= width_) return;
       const uint64_t tokens = advanced(in_stage(inputs_), step * kTokens * kLineBytes / 16);
       float products[kTokens / 2];
       unrolled<kTokens / 2>([&](int at) { products[at] = opaque(0.0F); });
@@ -248,9 +251,9 @@ class Consumer {
   }
 
   template <int Count>
-  __device__ __forceinline__ void multiply_scaled_floats(float (&sums)[Count]) {
+  __device__ __forceinline__ void multiply_scaled_floats(float (&sums)[Count], int k_tiles) {
 #pragma unroll 1
-    for (int index = 0; index < block_.k_tiles.count; ++index, cursor_.advance(block_.tiling.stages)) {
+    for (int index = 0; index < k_tiles; ++index, cursor_.advance(block_.tiling.stages)) {
       wait();
       ScaledWeights weights;
       weights.from_floats(linear(), panel(), row());
@@ -261,8 +264,8 @@ class Consumer {
   }
 
   template <int Count>
-  __device__ __forceinline__ void multiply_scaled_codes(float (&sums)[Count], int unit) {
-    GroupQueue(block_, unit, warp_).for_each_k_tile([&](const GroupWords& words) {
+  __device__ __forceinline__ void multiply_scaled_codes(float (&sums)[Count], const Work& work) {
+    GroupQueue(block_, work, warp_).for_each_k_tile([&](const GroupWords& words) {
       wait();
 #pragma unroll 1
       for (int pass = 0; pass < ScaledWeights::passes(linear()); ++pass) {
@@ -275,28 +278,47 @@ class Consumer {
     });
   }
 
-  // stmatrix transposes 16 rows by 16 tokens at a time.
-  template <class Operand, int Count>
-  __device__ __forceinline__ void stage_rounded(const float (&sums)[Count]) const {
+  // Calls body(first sum, address) for each 16 rows by 16 tokens, which ldmatrix and stmatrix transpose at a time.
+  template <class Operand, int Count, class Body>
+  __device__ __forceinline__ void for_each_staged(Body body) const {
     const int lane = lane_index();
-    const uint32_t first =
-        shared_address(block_.staged()) + 2 * staged_index<Operand>(lane / 16 * 8 + lane % 8, 16 * warp_ + (lane & 8));
+    Operand* first = reinterpret_cast<Operand*>(block_.staged()) +
+                     staged_index<Operand>(lane / 16 * 8 + lane % 8, 16 * warp_ + (lane & 8));
 #pragma unroll
     for (int at = 0; at < Count / 8; ++at) {
-      if (at % 2 == 0 && 16 * at >= block_.tiling.tile_tokens) break;
-      const auto pair = [&](int which) {
-        return pack<Operand>(sums[8 * at + 2 * which], sums[8 * at + 2 * which + 1]);
-      };
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       first + at * 16 * kTileRows * 2),
+      if (at % 2 == 0 && 16 * at >= width_) break;
+      body(8 * at, first + at * 16 * kTileRows);
+    }
+  }
+
+  template <class Operand, int Count>
+  __device__ __forceinline__ void add_staged(float (&sums)[Count]) const {
+    for_each_staged<Operand, Count>([&](int first, const Operand* from) {
+      const uint4 words = load_matrices<true>(from);
+      const uint32_t pairs[] = {words.x, words.y, words.z, words.w};
+      unrolled<4>([&](int which) {
+        const float2 pair = unpack<Operand>(pairs[which]);
+        sums[first + 2 * which] += pair.x;
+        sums[first + 2 * which + 1] += pair.y;
+      });
+    });
+    __syncwarp();
+  }
+
+  template <class Operand, int Count>
+  __device__ __forceinline__ void stage_rounded(const float (&sums)[Count]) const {
+    for_each_staged<Operand, Count>([&](int first, Operand* to) {
+      const auto pair = [&](int which) { return pack<Operand>(sums[first + 2 * which], sums[first + 2 * which + 1]); };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
                    "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
                    : "memory");
-    }
+    });
   }
 
   const Block& block_;
   Cursor cursor_;
   int warp_;
+  int width_ = 0;  // of the tile
   uint32_t zero_point_mask_;
   int stage_bytes_;
   const char* panel_;  // in stage 0, as are the next two

@@ -7,7 +7,7 @@
 //     epilogue warps                  | finish 0 | | finish 1 |
 //
 // With split-K, a tile's blocks are a cluster and have no other tile. Each finishes a share of its tokens, and reads
-// the others' sums for those from their shared memory.
+// the others' sums for those from their shared memory. tiling.hpp describes stream-K.
 #include "cuda/sm90/gemm/kernel.cuh"
 
 #include <map>
@@ -16,6 +16,7 @@
 #include "common/cluster.cuh"
 #include "cuda/sm90/gemm/consumer.cuh"
 #include "cuda/sm90/gemm/producer.cuh"
+#include "cuda/sm90/gemm/stream_k.cuh"
 
 namespace opsmith::inference::gemm::sm90 {
 namespace {
@@ -27,12 +28,14 @@ constexpr int kSharedBytes = kRingBytes + kConstantBytes + kBarrierBytes;
 [[maybe_unused]] constexpr int kWorkerWarps = kConsumerWarps + kEpilogueWarps;
 
 // By the epilogue warps, during the tile's main loop.
-__device__ __forceinline__ void prepare(const Block& block, int unit, int warp) {
-  const TileIndex tile = block.tile(unit);
+__device__ __forceinline__ void prepare(const Block& block, const Work& work, int warp) {
+  const TileIndex tile = block.tile(work.unit);
   const int share = ceil_div<unsigned>(tile.tokens, kRun * block.tiling.splits) * kRun;
   const int begin = block.split * share;
-  const int end = tile.row_tile < block.problem.shape.row_tiles ? min(begin + share, tile.tokens) : 0;
+  const bool finishes = tile.row_tile < block.problem.shape.row_tiles && work.share != Share::kHelpers;
+  const int end = finishes ? min(begin + share, tile.tokens) : 0;
   block.constants().fetch(block.problem, tile, begin, end, warp, kEpilogueWarps);
+  if (work.share == Share::kOwners && warp == 0) Handover(block, work.unit).receive(block.barriers().prepared);
   arrive_as_warp(block.barriers().prepared);
   prefetch_residual(block.problem.job, tile, begin, end, warp * kWarpSize + lane_index(), kEpilogueWarps * kWarpSize);
 }
@@ -61,15 +64,16 @@ template <Method How>
 __device__ __forceinline__ int consume(const Block& block, int warp) {
   Consumer consumer(block, warp);
 #pragma unroll 1
-  for (int unit = blockIdx.y, number = 0;; ++number) {
-    consumer.run<How>(unit, [&] {
+  for (int number = 0;; ++number) {
+    consumer.run<How>(block.schedule[number], [&] {
       // A lone tile's sums go over stages that the other warpgroup may still be reading.
       if (block.tiling.clusters == block.tiling.units) synchronize_warps<1, kConsumerWarps>();
       block.barriers().prepared.wait(number);
     });
-    unit += gridDim.y;
-    if (unit >= block.tiling.units) return number;
+    if (number + 1 == block.schedule.count()) return number;
     arrive_as_warp(block.barriers().staged);
+    // Or the elected lane would go round by a branch of its own, and ptxas would keep nothing in uniform registers.
+    __syncwarp();
   }
 }
 
@@ -80,12 +84,13 @@ __device__ __forceinline__ void finish(const Block& block, int warp, int number)
   const Tiling& tiling = block.tiling;
   Barriers& barriers = block.barriers();
 #pragma unroll 1
-  for (int unit = blockIdx.y + number * gridDim.y; unit < tiling.units; unit += gridDim.y, ++number) {
-    const bool is_last = unit + static_cast<int>(gridDim.y) >= tiling.units;
+  for (; number < block.schedule.count(); ++number) {
+    const Work work = block.schedule[number];
+    const bool is_last = number + 1 == block.schedule.count();
     if (warp < kConsumerWarps) {
       wait_for_earlier_kernels();
     } else {
-      prepare(block, unit, warp - kConsumerWarps);
+      prepare(block, work, warp - kConsumerWarps);
       barriers.prepared.wait(number);
     }
 
@@ -93,7 +98,11 @@ __device__ __forceinline__ void finish(const Block& block, int warp, int number)
                                                     is_last ? warp : warp - kConsumerWarps,
                                                     is_last ? kWorkerWarps : kEpilogueWarps);
     is_last ? synchronize_warps<2, kWorkerWarps>() : barriers.staged.wait(number);
-    if (tiling.splits > 1) reduce_splits<How == Method::kScaledFloats>(block);
+    if (work.share == Share::kHelpers) {
+      if (warp == kConsumerWarps) Handover(block, work.unit).send();
+    } else if (tiling.splits > 1) {
+      reduce_splits<How == Method::kScaledFloats>(block);
+    }
     if (is_last && tiling.cluster() > 1) arrive_in_cluster();
     epilogue.run(block.staged());
     if (!is_last) synchronize_warps<3, kEpilogueWarps>();
@@ -108,11 +117,13 @@ __device__ __forceinline__ void finish(const Block& block, int warp, int number)
 template <Method How>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm([[maybe_unused]] const __grid_constant__ Problem problem,
-         [[maybe_unused]] const __grid_constant__ Tiling tiling, [[maybe_unused]] const __grid_constant__ Maps maps) {
+         [[maybe_unused]] const __grid_constant__ Tiling tiling, [[maybe_unused]] const __grid_constant__ Maps maps,
+         [[maybe_unused]] char* partial_sums) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared[];
   let_next_kernel_start();
-  const Block block{problem, tiling, kept_in_register(shared)};
+  const Block block{problem, tiling, kept_in_register(shared), partial_sums};
+  if (block.schedule.count() == 0) return;
   const int warp = warp_index();
   if (warp == kProducerWarp) {
     block.barriers().initialise(lane_index(), tiling.sharers);
@@ -179,20 +190,27 @@ const Clusters& clusters_of(const Launcher& launcher) {
 
 bool is_available(const Launcher& launcher) { return launcher.gpu.architecture == 90 && clusters_of(launcher)[1] > 0; }
 
-void launch(const Launcher& launcher, const Problem& problem, const Tiling& tiling) {
+void launch(Launcher launcher, const Problem& problem, const Tiling& tiling, float* partial_sums) {
   const Shape& shape = problem.shape;
   const Matrices& matrices = problem.job.matrices;
+  if (shape.is_grouped()) {
+    launch_tile_list(launcher, problem, tiling, ceil_div(shape.row_tiles, tiling.sharers), token_step(shape));
+    launcher.may_overlap = true;
+  }
   Maps maps{};
   for (int index = 0; index < matrices.count; ++index) {
     const Linear& part = matrices.parts[index];
     const int64_t lines = part.column_major ? part.columns : part.rows;
     maps.weights[index] = map_of_lines(part.weight.data, lines, part.rows * part.row_bytes() / lines, kPanelRows,
-                                       std::min(8 * shape.weight_bits, kLineBytes));
+                                       std::min(8 * shape.weight_bits, kLineBytes), 4);
   }
   for (int part = 0; part < shape.input_parts; ++part) {
     const Floats inputs = problem.inputs + int64_t{part} * shape.tokens * problem.input_pitch;
-    maps.inputs[part] = map_of_lines(inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch},
-                                     tiling.tile_tokens / tiling.sharers, kLineBytes);
+    const int narrowest = shape.is_grouped() ? token_step(shape) : tiling.tile_tokens;
+    for (int width = narrowest; width <= tiling.tile_tokens; width += token_step(shape)) {
+      maps.inputs[Maps::first_input(tiling, width) + part] =
+          map_of_lines(inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch}, width / tiling.sharers, kLineBytes);
+    }
   }
   const Grid grid{.blocks = dim3(tiling.cluster(), tiling.clusters),
                   .threads = kThreads,
@@ -202,7 +220,7 @@ void launch(const Launcher& launcher, const Problem& problem, const Tiling& tili
   const auto kernel = shape.is_scaled ? gemm<Method::kScaledFloats>
                       : shape.coded() ? gemm<Method::kInt4>
                                       : gemm<Method::kFloats>;
-  launcher.overlapped(kernel, grid, problem, tiling, maps);
+  launcher.overlapped(kernel, grid, problem, tiling, maps, reinterpret_cast<char*>(partial_sums));
 }
 
 }  // namespace opsmith::inference::gemm::sm90

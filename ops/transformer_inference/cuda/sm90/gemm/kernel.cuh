@@ -11,6 +11,7 @@ bool is_available(const Launcher& launcher);
 
 const Clusters& clusters_of(const Launcher& launcher);
 
-void launch(const Launcher& launcher, const Problem& problem, const Tiling& tiling);
+// With stream-K, `partial_sums` has handed_bytes for each block of the last wave.
+void launch(Launcher launcher, const Problem& problem, const Tiling& tiling, float* partial_sums);
 
 }  // namespace opsmith::inference::gemm::sm90

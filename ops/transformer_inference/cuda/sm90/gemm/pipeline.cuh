@@ -118,16 +118,44 @@ __device__ __forceinline__ void multicast_box(void* to, const TensorMap& map, in
       : "memory");
 }
 
-// A matrix of `lines` lines of `pitch` bytes, read in boxes of `box_lines` by `box_bytes`.
-inline TensorMap map_of_lines(const void* data, int64_t lines, int64_t pitch, int box_lines, int box_bytes) {
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(pitch / 2), static_cast<cuuint64_t>(lines)};
-  const cuuint64_t strides[] = {static_cast<cuuint64_t>(pitch)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / 2), static_cast<cuuint32_t>(box_lines)};
+// A box of weights. Its last two coordinates are the low and high bits of the distance from the first expert's weights,
+// so one map serves experts that lie anywhere. Addresses wrap around, which reaches those below the first.
+struct WeightBox {
+  static constexpr int kLowShift = 4;
+  static constexpr int kHighShift = 34;
+  static constexpr uint64_t kReach = uint64_t{1} << 30;  // of either coordinate
+
+  const TensorMap* map;
+  int pair;
+  int line;
+  uint64_t distance;
+
+  __device__ __forceinline__ void load(void* to, TmaBarrier& barrier, uint64_t policy, int pairs_on = 0) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+        "l"(map), "r"(pair + pairs_on), "r"(line), "r"(low()), "r"(high()), "r"(shared_address(&barrier)), "l"(policy)
+        : "memory");
+  }
+
+  __device__ __forceinline__ int low() const { return static_cast<int>(distance >> kLowShift & kReach - 1); }
+  __device__ __forceinline__ int high() const { return static_cast<int>(distance >> kHighShift); }
+};
+
+// A matrix of `lines` lines of `pitch` bytes, read in boxes of `box_lines` by `box_bytes`. With four `axes`, they are
+// WeightBoxes.
+inline TensorMap map_of_lines(const void* data, int64_t lines, int64_t pitch, int box_lines, int box_bytes,
+                              unsigned axes = 2) {
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(pitch / 2), static_cast<cuuint64_t>(lines), WeightBox::kReach,
+                              WeightBox::kReach};
+  const cuuint64_t strides[] = {static_cast<cuuint64_t>(pitch), uint64_t{1} << WeightBox::kLowShift,
+                                uint64_t{1} << WeightBox::kHighShift};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / 2), static_cast<cuuint32_t>(box_lines), 1, 1};
   const CUtensorMapSwizzle swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
-  return encode_tensor_map(data, 2, sizes, strides, box, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  return encode_tensor_map(data, axes, sizes, strides, box, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 }  // namespace opsmith::inference::gemm::sm90
