@@ -31,6 +31,28 @@ Values random_bytes(int64_t count, uint32_t seed) {
   return bytes;
 }
 
+// A view of an array, whose rows are cut into a part for each expert.
+class ByExpert {
+ public:
+  ByExpert(const Array& array, int64_t experts) : tensor_(*array.tensor()) {
+    shape_.assign(tensor_.shape, tensor_.shape + tensor_.ndim);
+    strides_.assign(tensor_.strides, tensor_.strides + tensor_.ndim);
+    shape_[0] /= experts;
+    strides_.insert(strides_.begin(), shape_[0] * strides_[0]);
+    shape_.insert(shape_.begin(), experts);
+    tensor_.shape = shape_.data();
+    tensor_.strides = strides_.data();
+    ++tensor_.ndim;
+  }
+
+  OpsmithValue value() const { return {OPSMITH_TENSOR, 0, {.tensor = &tensor_}}; }
+
+ private:
+  OpsmithTensor tensor_;
+  std::vector<int64_t> shape_;
+  std::vector<int64_t> strides_;
+};
+
 }  // namespace
 
 Values plus(Values one, const Values& other) {
@@ -39,6 +61,10 @@ Values plus(Values one, const Values& other) {
 }
 
 Values Affine::times(const Values& x) const { return product_of(weight.values(), bias.values(), x); }
+
+OpsmithValue Affine::as_experts(BundledOp& op, int64_t experts) const {
+  return op.call("expert_matrices", ByExpert(weight, experts).value(), ByExpert(bias, experts).value());
+}
 
 Values Affine::rms_normalize(Values x) const {
   const Values weights = weight.values();
@@ -74,6 +100,11 @@ CodedMatrix::CodedMatrix(const Coding& coding, int64_t rows, int64_t columns, ui
 
 OpsmithValue CodedMatrix::handle(BundledOp& op) const {
   return op.call("quantized_matrix", coding_.name, codes_, scales_, columns_, bias_);
+}
+
+OpsmithValue CodedMatrix::as_experts(BundledOp& op, int64_t experts) const {
+  return op.call("quantized_expert_matrices", coding_.name, ByExpert(codes_, experts).value(),
+                 ByExpert(scales_, experts).value(), columns_, ByExpert(bias_, experts).value());
 }
 
 Values CodedMatrix::times(const Values& x) const {

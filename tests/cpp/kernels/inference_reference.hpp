@@ -21,6 +21,8 @@ struct Affine {
   Values normalize(Values x) const;
   // Ignores the bias.
   Values rms_normalize(Values x) const;
+  // Each expert has an equal share of the rows.
+  OpsmithValue as_experts(BundledOp& op, int64_t experts) const;
 
   Array bias;
   Array weight;
@@ -48,6 +50,8 @@ class CodedMatrix {
   CodedMatrix(const Coding& coding, int64_t rows, int64_t columns, uint32_t seed, double reach);
 
   OpsmithValue handle(BundledOp& op) const;
+  // Each expert has an equal share of the rows.
+  OpsmithValue as_experts(BundledOp& op, int64_t experts) const;
   Values times(const Values& x) const;
 
  private:

@@ -71,6 +71,53 @@ TEST_P(Kernels, CodedProductsMatch) {
   }
 }
 
+constexpr int64_t kExperts = 4;
+constexpr int64_t kExpertRows = 13;
+
+// All 15 tokens give 3/4 of their weight to expert 3, which takes them as a GEMM. The rest goes to expert 0 from the
+// first token and to expert 2 from the others, and expert 1 gets none.
+template <class Matrix>
+testing::AssertionResult mixes_experts(BundledOp& op, const Matrix& matrix, int64_t columns) {
+  constexpr int64_t kTokens = 15;
+  const Array x = lossless_inputs(kTokens, columns);
+  const Values by_all = matrix.times(x.values());
+  Values logits(kTokens * kExperts, -1);
+  Values expected;
+  for (int64_t token = 0; token < kTokens; ++token) {
+    const int64_t best = token * kExperts + 3;
+    const int64_t second = token * kExperts + (token == 0 ? 0 : 2);
+    logits[best] = std::log(3);
+    logits[second] = 0;
+    for (int64_t row = 0; row < kExpertRows; ++row)
+      expected.push_back(0.75 * by_all[best * kExpertRows + row] + 0.25 * by_all[second * kExpertRows + row]);
+  }
+  const Array weights(Type::kFloat32, {kTokens, 2});
+  const Array slots(Type::kInt32, {kTokens, 2});
+  const Array slot_tokens(Type::kInt32, {2 * kTokens});
+  const Array ends(Type::kInt64, {kExperts});
+  const Array rows(Type::kFloat32, {2 * kTokens, kExpertRows});
+  const Array out(Type::kFloat32, {kTokens, kExpertRows});
+  const Array workspace(Type::kFloat32, {4});
+  op.call("route", Array(Type::kFloat32, {kTokens, kExperts}, logits), true, weights, slots, slot_tokens, ends,
+          workspace);
+  op.call("grouped_gemm", x, List{}, List{matrix.as_experts(op, kExperts)}, "identity", slot_tokens, ends, rows,
+          workspace);
+  op.call("weighted_sum", rows, weights, slots, nullptr, nullptr, nullptr, out);
+  return is_close(out, expected, 5e-5);
+}
+
+TEST_P(Kernels, MixturesOfExpertsMatch) {
+  BundledOp op("transformer_inference", GetParam());
+  constexpr int64_t kRows = kExperts * kExpertRows;
+  for (const int64_t columns : {7, 130}) {
+    for (const Type type : kFloatTypes)
+      EXPECT_TRUE(mixes_experts(op, Affine(type, {kRows, columns}, 1, 1), columns)) << name_of(type) << " " << columns;
+    for (const Coding& coding : kCodings)
+      EXPECT_TRUE(mixes_experts(op, CodedMatrix(coding, kRows, columns, 1, 1), columns))
+          << coding.name << " " << columns;
+  }
+}
+
 TEST_P(Kernels, NormsMatch) {
   BundledOp op("transformer_inference", GetParam());
   for (const Type type : kFloatTypes) {
