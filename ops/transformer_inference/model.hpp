@@ -101,7 +101,7 @@ struct MlpLayer {
   Linear down;
   Activation activation = Activation::kIdentity;
   Norm output_norm{};
-  Experts experts{};
+  Experts experts{};  // NOLINT(bugprone-invalid-enum-default-initialization): Floats has a default
 
   bool has_experts() const { return experts.top_k > 0; }
 };
