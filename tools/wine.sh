@@ -13,8 +13,8 @@ readonly WINE_QUICK_TESTS=(
 )
 
 need_wine() {
-  { command -v wine && command -v $MINGW; } >/dev/null && [[ -d $GOOGLETEST ]] && return
-  system_install g++-mingw-w64-x86-64-posix wine wine64 googletest
+  hash wine $MINGW ld.lld llvm-ar llvm-ranlib 2>/dev/null && [[ -d $GOOGLETEST ]] && return
+  system_install g++-mingw-w64-x86-64-posix wine wine64 googletest lld llvm
 }
 
 # Python 3.12 calls a function that Wine 8 lacks.
@@ -31,8 +31,16 @@ need_windows_packages() {
   $MINGW -shared -static tests/windows/bcryptprimitives.cpp -o "$WINE_WORK/python/bcryptprimitives.dll"
 }
 
+# GNU's ld and ar take time quadratic in an object's COMDAT sections, up to a minute for an unoptimised program, so
+# LLVM's are used. Debian's gcc has its linker's path built in and ignores -fuse-ld, but it looks for collect2 under -B.
 configure_for_windows() {
-  configure_cross_tests "$WINE_WORK/build" $MINGW --toolchain cmake/mingw.cmake -DOPSMITH_WINDOWS_PYTHON="$WINE_WORK/python"
+  local linker=$WINE_WORK/build/lld/collect2
+  mkdir -p "${linker%/*}"
+  printf '#!/bin/sh\nexec ld.lld "$@"\n' >"$linker"
+  chmod +x "$linker"
+  configure_cross_tests "$WINE_WORK/build" $MINGW --toolchain cmake/mingw.cmake -DOPSMITH_WINDOWS_PYTHON="$WINE_WORK/python" \
+    -DCMAKE_AR="$(command -v llvm-ar)" -DCMAKE_RANLIB="$(command -v llvm-ranlib)" \
+    -DCMAKE_{EXE,SHARED,MODULE}_LINKER_FLAGS='-Blld/ -fno-use-linker-plugin'
 }
 
 # Call it in a subshell, whose end stops the server. The locale decides how Wine spells file names.
