@@ -6,7 +6,7 @@
 namespace opsmith::engine {
 
 GenerationMemory::GenerationMemory(std::shared_ptr<runtime::Allocator> allocator, OpsmithDevice device)
-    : allocator_(std::move(allocator)), stream_(device, nullptr), uploads_(device), downloads_(device) {}
+    : allocator_(std::move(allocator)), stream_(device, nullptr), copies_(device) {}
 
 void GenerationMemory::use_stream(void* handle) {
   if (handle == stream_.handle()) return;
@@ -31,19 +31,16 @@ void GenerationMemory::reserve_with_twin(Block& block, int64_t bytes) const {
 }
 
 void GenerationMemory::upload(const Block& block, int64_t bytes) const {
-  uploads_.copy(block.device.get(), block.host.get(), bytes);
-  stream_.wait_for(uploads_.record());
+  copies_.upload(stream_, block.device.get(), block.host.get(), bytes);
 }
 
 runtime::Event GenerationMemory::download(const Block& block, int64_t bytes) const {
-  downloads_.wait_for(stream_.record());
-  downloads_.copy(block.host.get(), block.device.get(), bytes);
-  return downloads_.record();
+  return copies_.download(stream_, block.host.get(), block.device.get(), bytes);
 }
 
 void GenerationMemory::wait() const {
   stream_.wait();
-  downloads_.wait();
+  copies_.wait();
 }
 
 }  // namespace opsmith::engine

@@ -1,16 +1,11 @@
 // What one generation leaves for the next: small buffers, and streams to copy them on.
-//
-// A copy on the model's stream would hold up the kernel behind it, so copies run beside the step before:
-//
-//   uploads        inputs 2 |            | inputs 3 |
-//   stream     step 1 ...... | pick 1 | step 2 ...... | pick 2 |
-//   downloads                         | tokens 1 |
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <memory>
 
+#include "engine/copy_streams.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/stream.hpp"
 
@@ -38,9 +33,8 @@ class GenerationMemory {
   void reserve(Block& block, int64_t bytes) const;
   void reserve_with_twin(Block& block, int64_t bytes) const;
 
-  // No queued work may still use the block. What is queued afterwards sees the copy.
+  // As in CopyStreams.
   void upload(const Block& block, int64_t bytes) const;
-  // Copies what the work queued so far leaves in the block.
   runtime::Event download(const Block& block, int64_t bytes) const;
 
   void wait() const;
@@ -53,8 +47,7 @@ class GenerationMemory {
  private:
   std::shared_ptr<runtime::Allocator> allocator_;
   runtime::Stream stream_;
-  runtime::Stream uploads_;
-  runtime::Stream downloads_;
+  CopyStreams copies_;
 };
 
 }  // namespace opsmith::engine

@@ -42,18 +42,24 @@ Picks Runner::launch(const Step& step, const KvCache& cache, const Picks* previo
   const StepInputs inputs(step, model_);
   reserve_activations(op, step);
   reserve(slot.host_inputs, inputs.bytes(), true);
-  reserve(device_inputs_, inputs.bytes(), false);
+  reserve(slot.device_inputs, inputs.bytes(), false);
   Picks picks = place_picks(step.rows, inputs, slot);
   inputs.write(slot.host_inputs.memory.get());
 
   try {
-    stream_.copy(device_inputs_.memory.get(), slot.host_inputs.memory.get(), inputs.bytes());
-    picks.path_ = forward(op, step, inputs, cache, previous, picks);
-    if (step.rows > 0) stream_.copy(picks.host_, picks.device_, picks.bytes_);
-    last_ = picks.done_ = stream_.record();
+    std::byte* uploaded = slot.device_inputs.memory.get();
+    // On an idle GPU, a second stream would only add latency.
+    if (previous != nullptr) {
+      copies_.upload(stream_, uploaded, slot.host_inputs.memory.get(), inputs.bytes());
+    } else {
+      stream_.copy(uploaded, slot.host_inputs.memory.get(), inputs.bytes());
+    }
+    picks.path_ = forward(op, step, inputs, slot, cache, previous, picks);
+    last_ = picks.done_ = copies_.download(stream_, picks.host_, picks.device_, picks.bytes_);
   } catch (...) {
     // The slot will be filled again, so what has been queued must have read it.
     stream_.wait();
+    copies_.wait();
     throw;
   }
   return picks;
@@ -66,6 +72,8 @@ void Runner::reserve(Block& block, int64_t bytes, bool on_host) {
   block = {};
   const int64_t size = std::max(power_of_two_from(bytes), kMinBufferBytes);
   block = {on_host ? allocator_.allocate_host(size) : allocator_.allocate(size), size};
+  // The allocator may hand out memory that work on the stream still uses, and the copies run on others.
+  stream_.wait();
 }
 
 void Runner::reserve_activations(const OpCaller& op, const Step& step) {
@@ -104,12 +112,11 @@ Picks Runner::place_picks(int64_t rows, const StepInputs& inputs, Slot& slot) {
   return picks;
 }
 
-int64_t Runner::forward(const OpCaller& op, const Step& step, const StepInputs& inputs, const KvCache& cache,
-                        const Picks* previous, const Picks& picks) const {
-  const auto input = [&](const Region& region) { return region.tensor_in(device_inputs_.memory.get()); };
-  const auto optional_input = [&](const Region& region) {
-    return region.optional_tensor_in(device_inputs_.memory.get());
-  };
+int64_t Runner::forward(const OpCaller& op, const Step& step, const StepInputs& inputs, const Slot& slot,
+                        const KvCache& cache, const Picks* previous, const Picks& picks) const {
+  std::byte* uploaded = slot.device_inputs.memory.get();
+  const auto input = [&](const Region& region) { return region.tensor_in(uploaded); };
+  const auto optional_input = [&](const Region& region) { return region.optional_tensor_in(uploaded); };
   const std::optional<TensorView> previous_tokens =
       previous ? Region{0, Type::kInt32, previous->picks_.columns}.optional_tensor_in(previous->device_) : std::nullopt;
 

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "engine/copy_streams.hpp"
 #include "engine/kv_cache.hpp"
 #include "engine/model.hpp"
 #include "engine/op_call.hpp"
@@ -47,7 +48,7 @@ class Picks {
 class Runner {
  public:
   Runner(const Model& model, runtime::Allocator& allocator, runtime::Stream& stream)
-      : model_(model), allocator_(allocator), stream_(stream) {}
+      : model_(model), allocator_(allocator), stream_(stream), copies_(stream.device()) {}
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
   ~Runner();
@@ -62,21 +63,21 @@ class Runner {
     int64_t bytes = 0;
   };
   struct Slot {
-    Block host_inputs, host_picks, device_picks;
+    Block host_inputs, device_inputs, host_picks, device_picks;
   };
 
   void reserve(Block& block, int64_t bytes, bool on_host);
   void reserve_activations(const OpCaller& op, const Step& step);
   Picks place_picks(int64_t rows, const StepInputs& inputs, Slot& slot);
-  int64_t forward(const OpCaller& op, const Step& step, const StepInputs& inputs, const KvCache& cache,
-                  const Picks* previous, const Picks& picks) const;
+  int64_t forward(const OpCaller& op, const Step& step, const StepInputs& inputs, const Slot& slot,
+                  const KvCache& cache, const Picks* previous, const Picks& picks) const;
 
   const Model& model_;
   runtime::Allocator& allocator_;
   runtime::Stream& stream_;
+  CopyStreams copies_;
 
   std::array<Slot, 2> slots_;
-  Block device_inputs_;
   runtime::Buffer activations_;  // which holds the next three. CUDA graphs are found by the workspace's address
   Region workspace_, logits_, scratch_;
   int64_t token_capacity_ = 0;
