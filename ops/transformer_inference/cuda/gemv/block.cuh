@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemv/problem.cuh"
+#include "experts.hpp"
 
 namespace opsmith::inference::gemv {
 
@@ -11,8 +12,23 @@ struct Header {
 };
 static_assert(sizeof(Header) <= kHeaderBytes);
 
+// A block's tokens. In a dense product those are all, and the compiler drops whatever is for experts.
+struct Group {
+  int tokens;
+  bool is_of_expert = false;
+  int expert = 0;
+  int first_token = 0;
+  const ExpertStrides* strides = nullptr;
+  RowChoice input_rows{};
+
+  // From the first expert's weights.
+  __device__ __forceinline__ int64_t offset_by(const ExpertStrides& apart) const {
+    return apart.weight_offsets == nullptr ? expert * apart.weight : apart.weight_offsets[expert];
+  }
+};
+
 // A block's share of the product. A gated block has the gate's rows in its first half.
-struct Block {
+struct Block : Group {
   char* room;
   uint32_t ring;    // addresses in shared memory
   uint32_t inputs;  // of the first line
@@ -22,8 +38,10 @@ struct Block {
   int outputs;
   int first_stage;
   int stages;
+  int token_shift;  // of the consumer warps that convert a token
 
-  __device__ __forceinline__ Block(const Problem& problem, char* shared) : room(shared) {
+  __device__ __forceinline__ Block(const Problem& problem, const Group& group, char* shared)
+      : Group(group), room(shared) {
     const Tiling& tiling = problem.tiling;
     ring = shared_address(shared) + kHeaderBytes;
     // Or the compiler reads the slow special register behind it again and again.
@@ -38,6 +56,23 @@ struct Block {
     outputs = min(half_rows, problem.parts[part].rows - first_row);
     first_stage = blockIdx.y * tiling.split_stages;
     stages = min(tiling.split_stages, problem.stages - first_stage);
+    token_shift =
+        is_of_expert ? 31 - __clz(max(tiling.row_warps * tiling.column_warps / tokens, 1)) : problem.token_shift;
+  }
+
+  // The matrix of a half of the block.
+  __device__ __forceinline__ Part matrix(const Problem& problem, int half) const {
+    Part own = problem.parts[part + half];
+    if (!is_of_expert) return own;
+    own.weights += offset_by(strides[half]);
+    own.scales += expert * strides[half].scales;
+    if (own.bias) own.bias.data = own.bias.as<char>() + expert * strides[half].bias;
+    return own;
+  }
+
+  __device__ __forceinline__ const float* row_of(const Prologue& prologue, int token) const {
+    if (!is_of_expert) return prologue.x + token * prologue.columns;
+    return prologue.x + int64_t{input_rows.of(first_token + token)} * prologue.columns;
   }
 
   __device__ __forceinline__ float* warp_sums() const { return reinterpret_cast<float*>(room + kHeaderBytes); }

@@ -23,16 +23,16 @@ class Consumer {
     constexpr int kTogether = 2;
     const Tiling& tiling = problem_.tiling;
     const Prologue& prologue = problem_.prologue;
-    const int teams = tiling.row_warps * tiling.column_warps >> problem_.token_shift;
-    const int member = warp_ & ((1 << problem_.token_shift) - 1);
-    const int team_columns = 8 * kWarpSize << problem_.token_shift;
+    const int teams = tiling.row_warps * tiling.column_warps >> block_.token_shift;
+    const int member = warp_ & ((1 << block_.token_shift) - 1);
+    const int team_columns = 8 * kWarpSize << block_.token_shift;
     const int first_column = first * tiling.stage_columns;
     const int end =
         min(first_column + count * tiling.stage_columns, (prologue.columns + kSpanColumns - 1) & -kSpanColumns);
-    if (warp_ >> problem_.token_shift >= teams) return;
+    if (warp_ >> block_.token_shift >= teams) return;
 #pragma unroll 1
-    for (int token = warp_ >> problem_.token_shift; token < problem_.tokens; token += teams) {
-      const float* row = prologue.x + token * prologue.columns;
+    for (int token = warp_ >> block_.token_shift; token < block_.tokens; token += teams) {
+      const float* row = block_.row_of(prologue, token);
       char* line = static_cast<char*>(__cvta_shared_to_generic(block_.inputs + 2 * token * tiling.input_pitch));
       const int own = first_column + member * 8 * kWarpSize;
       const Moments moments = own < end ? prologue.moments_of(row) : Moments{};
@@ -56,7 +56,7 @@ class Consumer {
       }
       if (!prologue.defers_norm()) continue;
       squares = reduce_lanes(squares, Sum{});
-      float& total = block_.header().squares[(token << problem_.token_shift) + member];
+      float& total = block_.header().squares[(token << block_.token_shift) + member];
       if (lane_ == 0) total = first == 0 ? squares : total + squares;
     }
   }
@@ -73,7 +73,7 @@ class Consumer {
     const Tiling& tiling = problem_.tiling;
     const bool has_parts = problem_.prologue.parts == 2;
     const int first_token = lane_ % 4 * (has_parts ? 1 : 2);
-    to += (column_warp() * problem_.tokens + first_token) * tiling.sum_pitch + first_row() + lane_ / 4;
+    to += (column_warp() * block_.tokens + first_token) * tiling.sum_pitch + first_row() + lane_ / 4;
 #pragma unroll
     for (int line_tile = 0; line_tile < LineTiles; ++line_tile) {
       const int token = line_tile * (has_parts ? kTileLines / 2 : kTileLines);
@@ -81,11 +81,11 @@ class Consumer {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile, own += kTileRows) {
         const float4& sum = sums_[tile][line_tile];
-        if (first_token + token < problem_.tokens) {
+        if (first_token + token < block_.tokens) {
           own[0] = has_parts ? sum.x + sum.y : sum.x;
           own[8] = has_parts ? sum.z + sum.w : sum.z;
         }
-        if (!has_parts && first_token + token + 1 < problem_.tokens) {
+        if (!has_parts && first_token + token + 1 < block_.tokens) {
           own[tiling.sum_pitch] = sum.y;
           own[tiling.sum_pitch + 8] = sum.w;
         }
@@ -109,7 +109,7 @@ class Consumer {
     for (int tile = 0; tile < kTiles; ++tile) formats[tile].place(problem_, lane, first_row() + tile * kTileRows);
     // A single tile's lines past the last repeat it.
     const auto line_at = [&](int line) {
-      return (LineTiles == 1 ? min(line, problem_.tokens * problem_.prologue.parts - 1) : line) * tiling.input_pitch;
+      return (LineTiles == 1 ? min(line, block_.tokens * problem_.prologue.parts - 1) : line) * tiling.input_pitch;
     };
     const Lines own{line_at(Format::input_line(lane)) + Format::input_byte(lane),
                     {line_at(lane % 4 * 2) + kPlainSpanBytes, line_at(lane % 4 * 2 + 1) + kPlainSpanBytes}};
@@ -161,6 +161,9 @@ class Consumer {
     for (int tile = 0; tile < kTiles; ++tile) weights[tile] = formats[tile].load(problem_, slot, column);
 #pragma unroll
     for (int line_tile = 0; line_tile < LineTiles; ++line_tile, span += kTileLines * problem_.tiling.input_pitch) {
+      // Most experts have far fewer tokens than a block has room for.
+      if (block_.is_of_expert && line_tile > 0 && line_tile * kTileLines >= block_.tokens * problem_.prologue.parts)
+        break;
       uint4 x[kHalves];
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)

@@ -24,6 +24,7 @@ struct Junction {
   char* lines = nullptr;
   float* squares = nullptr;
   int span_bytes = 0;
+  RowChoice rows{};
 };
 
 // A thread takes 8 columns of a token.
@@ -47,9 +48,10 @@ __global__ void __launch_bounds__(kJunctionThreads) junction(const __grid_consta
   }
   wait_for_earlier_kernels();
 
+  const float* row = prologue.x + int64_t{job.rows.of(token)} * job.columns;
   Octet x;
   if (job.splits == 0) {
-    x = Octet::load(prologue.x + index, inside);
+    x = Octet::load(row + column, inside);
   } else {
     Octet partial[kMaxSplits];
 #pragma unroll
@@ -66,7 +68,7 @@ __global__ void __launch_bounds__(kJunctionThreads) junction(const __grid_consta
     }
     if (job.lines == nullptr) return;
   }
-  const Moments moments = prologue.moments_of(prologue.x + token * job.columns);
+  const Moments moments = prologue.moments_of(row);
   const float squares = reduce_lanes(
       prologue.convert(x, weights, moments, column, spans * kSpanColumns, span, spans * job.span_bytes), Sum{});
   if (inside && threadIdx.x % kWarpSize == 0)
@@ -186,6 +188,29 @@ void set_copies(Problem& problem, const Plan& plan, const GpuLimits& gpu) {
                                     tiling.weight_pitch, false, stage_scales, row_scales);
 }
 
+// Whether the kernel that ends the one does the prologue of the other. A LayerNorm needs the whole row first.
+bool hands_over(const Plan& before, const Plan& after) {
+  return before.tiling.splits > 1 && after.source == Source::kPrologueKernel && !after.job->norm.centres() &&
+         after.job->x == before.job->out && after.job->tokens == before.job->tokens &&
+         after.shape.columns == before.job->matrices.outputs();
+}
+
+void add_prologue(Junction& junction, const Plan& plan, int64_t tokens, float* room) {
+  junction.columns = plan.shape.columns;
+  junction.prologue = prologue_of(plan);
+  junction.lines = reinterpret_cast<char*>(room);
+  junction.squares = room + Layout(plan.job->matrices, tokens).squares;
+  junction.span_bytes = plan.shape.span_bytes;
+}
+
+void take_lines(Problem& problem, const Junction& junction) {
+  problem.lines = junction.lines;
+  problem.squares = junction.squares;
+  problem.square_count = ceil_div(junction.columns, kWarpColumns);
+}
+
+}  // namespace
+
 Problem problem_of(const Plan& plan, const GpuLimits& gpu) {
   const Projection& job = *plan.job;
   const Tiling& tiling = plan.tiling;
@@ -216,16 +241,17 @@ Problem problem_of(const Plan& plan, const GpuLimits& gpu) {
     outputs += rows;
   }
   set_copies(problem, plan, gpu);
+  if (plan.source == Source::kJob) problem.lines = job.x.as<char>();
   return problem;
 }
 
-Upcoming upcoming_of(const Tiling& own, const Plan& next, const GpuLimits& gpu) {
-  const int halves = next.shape.halves();
-  const int half_blocks = std::min(own.row_blocks * own.splits, gpu.multiprocessors) / halves;
-  if (next.uses_fallback || next.shape.column_major || half_blocks == 0) return {};
-  const Linear* parts = next.job->matrices.parts;
-  const int pieces = prefetch_bytes(gpu) / halves / Upcoming::kPieceBytes;
-  const int rows = std::min(next.shape.rows[0], pieces);
+Upcoming upcoming_of(const Matrices& next, int bytes, int blocks, const Tiling& own) {
+  const Linear* parts = next.parts;
+  const int halves = next.gated ? 2 : 1;
+  const int half_blocks = blocks / halves;
+  const int pieces = bytes / halves / Upcoming::kPieceBytes;
+  if (parts[0].column_major || half_blocks == 0 || pieces == 0) return {};
+  const auto rows = static_cast<int>(std::min<int64_t>(parts[0].rows, pieces));
   const auto row_pieces =
       std::min<int64_t>({pieces / rows, parts[0].row_bytes() / Upcoming::kPieceBytes, own.team_threads});
   if (row_pieces == 0) return {};
@@ -238,22 +264,15 @@ Upcoming upcoming_of(const Tiling& own, const Plan& next, const GpuLimits& gpu) 
           .blocks = halves * half_blocks};
 }
 
-// Whether the kernel that ends the one does the prologue of the other. A LayerNorm needs the whole row first.
-bool hands_over(const Plan& before, const Plan& after) {
-  return before.tiling.splits > 1 && after.source == Source::kPrologueKernel && !after.job->norm.centres() &&
-         after.job->x == before.job->out && after.job->tokens == before.job->tokens &&
-         after.shape.columns == before.job->matrices.outputs();
+void launch_prologue(const Launcher& launcher, const Plan& plan, int64_t tokens, const RowChoice& rows, float* room,
+                     Problem& problem) {
+  Junction start{.rows = rows};
+  add_prologue(start, plan, tokens, room);
+  take_lines(problem, start);
+  launch_junction(launcher, start, tokens);
 }
 
-void add_prologue(Junction& junction, const Plan& plan, float* room) {
-  junction.columns = plan.shape.columns;
-  junction.prologue = prologue_of(plan);
-  junction.lines = reinterpret_cast<char*>(room);
-  junction.squares = room + Layout(plan.job->matrices, plan.job->tokens).squares;
-  junction.span_bytes = plan.shape.span_bytes;
-}
-
-}  // namespace
+int64_t prologue_workspace(const Matrices& matrices, int64_t tokens) { return Layout(matrices, tokens).partial_sums; }
 
 bool is_fast_for(const Projection& job) { return allows_vector_copies(job); }
 
@@ -309,14 +328,14 @@ void launch(Launcher launcher, const Plan& plan, float* room, const std::optiona
   if (plan.uses_fallback)
     return launch_fallback(launcher, job.matrices, prologue_of(plan), epilogue_of(job), job.tokens);
   Problem problem = problem_of(plan, launcher.gpu);
-  if (after) problem.upcoming = upcoming_of(plan.tiling, *after, launcher.gpu);
-  if (plan.source == Source::kJob) problem.lines = job.x.as<char>();
+  if (after && !after->uses_fallback) {
+    const int blocks = std::min(plan.tiling.row_blocks * plan.tiling.splits, launcher.gpu.multiprocessors);
+    problem.upcoming = upcoming_of(after->job->matrices, prefetch_bytes(launcher.gpu), blocks, plan.tiling);
+  }
   if (plan.source == Source::kPrologueKernel) {
     Junction start{};
-    add_prologue(start, plan, room);
-    problem.lines = start.lines;
-    problem.squares = start.squares;
-    problem.square_count = ceil_div(start.columns, kWarpColumns);
+    add_prologue(start, plan, job.tokens, room);
+    take_lines(problem, start);
     if (!before || !hands_over(*before, plan)) {
       launch_junction(launcher, start, job.tokens);
       launcher.may_overlap = true;
@@ -328,7 +347,7 @@ void launch(Launcher launcher, const Plan& plan, float* room, const std::optiona
   Junction end{partial_sums, plan.tiling.splits, problem.epilogue.count, problem.epilogue};
   problem.epilogue = {.out = {partial_sums}, .count = end.columns, .vectorised = true};
   launch_kernel(launcher, problem);
-  if (after && hands_over(plan, *after)) add_prologue(end, *after, room);
+  if (after && hands_over(plan, *after)) add_prologue(end, *after, job.tokens, room);
   launcher.may_overlap = true;
   launch_junction(launcher, end, job.tokens);
 }

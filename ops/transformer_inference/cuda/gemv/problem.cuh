@@ -4,6 +4,7 @@
 
 #include "common/launch.cuh"
 #include "cuda/gemv/epilogue.cuh"
+#include "cuda/gemv/gemv.cuh"
 #include "cuda/gemv/prologue.cuh"
 
 namespace opsmith::inference::gemv {
@@ -49,6 +50,16 @@ struct Upcoming {
   int blocks;
 };
 
+// Which of x's rows each token has. An index out of range takes the last row.
+struct RowChoice {
+  const int32_t* rows = nullptr;  // without, the token's own number
+  uint32_t last = UINT32_MAX;
+
+  __device__ __forceinline__ int of(int token) const {
+    return static_cast<int>(min(static_cast<uint32_t>(rows == nullptr ? token : __ldcg(rows + token)), last));
+  }
+};
+
 struct Problem {
   Tiling tiling;
   int stages;
@@ -72,6 +83,17 @@ struct Problem {
   Epilogue epilogue;  // with split-K, it only stores partial sums: [splits, tokens, outputs]
   Upcoming upcoming{};
 };
+
+Problem problem_of(const Plan& plan, const GpuLimits& gpu);
+
+// About `bytes` of the matrices, shared among so many blocks.
+Upcoming upcoming_of(const Matrices& next, int bytes, int blocks, const Tiling& own);
+
+// Does the prologue for any number of tokens, and points the problem to its lines.
+void launch_prologue(const Launcher& launcher, const Plan& plan, int64_t tokens, const RowChoice& rows, float* room,
+                     Problem& problem);
+// In floats, a multiple of 4.
+int64_t prologue_workspace(const Matrices& matrices, int64_t tokens);
 
 void launch_kernel(const Launcher& launcher, const Problem& problem);
 

@@ -108,7 +108,7 @@ struct WeightCopiers {
     const int team = tiling.team_threads >> problem.epilogue.gated;
     const int half = member >= team;
     member &= team - 1;
-    const Part& part = problem.parts[block.part + half];
+    const Part part = block.matrix(problem, half);
     const CopyPattern& pattern = problem.weight_copies;
     const CopyPattern& scales = problem.scale_copies;
     const bool across = pattern.across;
@@ -124,20 +124,21 @@ struct WeightCopiers {
 
 __device__ __forceinline__ Copier input_copier(const Problem& problem, const Block& block, int member) {
   return {problem.input_copies,
-          problem.lines,
+          problem.lines + block.first_token * problem.prologue.parts * problem.input_copies.pitch,
           block.inputs,
-          problem.tokens * problem.prologue.parts,
+          block.tokens * problem.prologue.parts,
           problem.tiling.stage_input_bytes,
           block.first_stage,
           member};
 }
 
-__device__ __forceinline__ void prefetch_upcoming(const Problem& problem) {
+// `from_end` numbers the blocks that share the work, and `offset` leads to an expert's weights.
+__device__ __forceinline__ void prefetch_upcoming(const Problem& problem, int from_end, int64_t offset = 0) {
   const Upcoming& next = problem.upcoming;
-  const int from_end = gridDim.x * (gridDim.y - blockIdx.y) - 1 - blockIdx.x;
   if (from_end >= next.blocks) return;
   const int half = from_end >= next.half_blocks;
-  const char* weights = next.weights[half] + (threadIdx.x & ((1 << next.row_shift) - 1)) * Upcoming::kPieceBytes;
+  const char* weights =
+      next.weights[half] + offset + (threadIdx.x & ((1 << next.row_shift) - 1)) * Upcoming::kPieceBytes;
   const int first = (from_end - half * next.half_blocks) * next.block_rows;
   const int end = min(first + next.block_rows, next.rows);
 #pragma unroll 2
@@ -148,7 +149,7 @@ __device__ __forceinline__ void prefetch_upcoming(const Problem& problem) {
 
 __device__ __forceinline__ void prefetch_biases(const Problem& problem, const Block& block) {
   const int half = threadIdx.x % 2 * problem.epilogue.gated;
-  const Floats& bias = problem.parts[block.part + half].bias;
+  const Floats bias = block.matrix(problem, half).bias;
   const int output = threadIdx.x / 2 * 8;
   if (bias && output < block.outputs) prefetch_to_l2((bias + block.first_row + output).data);
 }

@@ -276,8 +276,8 @@ inline int consumers_for(const Shape& shape, const GpuLimits& gpu) {
 }
 
 // A block has its multiprocessor to itself: were there room for two, PDL would put some of the next kernel's in pairs
-// and leave other multiprocessors idle.
-inline Tiling tile(const Shape& shape, const GpuLimits& gpu) {
+// and leave other multiprocessors idle. The launch has that many products of this shape.
+inline Tiling tile(const Shape& shape, const GpuLimits& gpu, int products = 1) {
   const bool coded = shape.group_columns > 0;
   const int consumers = consumers_for(shape, gpu);
   const int max_rows =
@@ -285,7 +285,7 @@ inline Tiling tile(const Shape& shape, const GpuLimits& gpu) {
   const int splits = splits_for(shape, max_rows, consumers, gpu);
   // The rest is for the small kernels on either side.
   const int shared_bytes = gpu.block_shared_bytes - (gpu.architecture >= 90 ? 11 << 10 : 0);
-  const Choice choice{.block_rows = block_rows_for(shape, splits, gpu.multiprocessors, max_rows),
+  const Choice choice{.block_rows = block_rows_for(shape, splits * products, gpu.multiprocessors, max_rows),
                       .splits = splits,
                       .producers = shape.converts_inputs && gpu.has_async_copy() ? 2 : 4,
                       .consumers = consumers,
