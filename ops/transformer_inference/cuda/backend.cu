@@ -12,6 +12,7 @@
 #include "cuda/attention/attention.cuh"
 #include "cuda/graph_cache.cuh"
 #include "cuda/kernels.cuh"
+#include "cuda/moe/moe.cuh"
 #include "cuda/projection.cuh"
 #include "cuda/resident/step.cuh"
 
@@ -30,16 +31,15 @@ struct OwnLayout {
   }
 };
 
-[[noreturn]] void reject_experts() { reject("mixtures of experts do not run on CUDA"); }
-
 template <class... Kinds>
 bool is_one_of(const Job& job) {
   return (std::holds_alternative<Kinds>(job) || ...);
 }
 
+// None if experts come first, since their kernels write the projections' room.
 const Projection* first_projection(std::span<const Job> jobs) {
-  const auto found = std::ranges::find_if(jobs, is_one_of<Projection>);
-  return found == jobs.end() ? nullptr : &std::get<Projection>(*found);
+  const auto found = std::ranges::find_if(jobs, is_one_of<Projection, Routing>);
+  return found == jobs.end() ? nullptr : std::get_if<Projection>(&*found);
 }
 
 // Launches one step's jobs with the general kernels.
@@ -62,6 +62,10 @@ class JobLauncher : public StepTypes {
     return plan_.is_vectorised ? narrow_type(launcher_, linear, tokens, step_.type) : Type::kFloat32;
   }
 
+  ExpertTypes outputs_of(const Experts& experts, int64_t tokens) const override {
+    return moe::output_types(launcher_, experts, tokens, step_.type);
+  }
+
   void launch_all(Launcher launcher, std::span<const Job> jobs) const {
     const Projection* before = nullptr;
     for (; !jobs.empty(); jobs = jobs.subspan(1)) {
@@ -70,7 +74,12 @@ class JobLauncher : public StepTypes {
             if constexpr (std::is_same_v<Kind, Projection>) {
               launch_projection(launcher, job, room_,
                                 {step_.type, std::exchange(before, &job), first_projection(jobs.subspan(1))});
-            } else {
+            } else if constexpr (std::is_same_v<Kind, Routing>) {
+              const moe::RoutedMlp mlp{job, std::get<GroupedProjection>(jobs[1]), std::get<GroupedProjection>(jobs[2]),
+                                       first_projection(jobs.subspan(3))};
+              moe::launch_routed_mlp(launcher, mlp, room_, step_.type);
+              before = nullptr;
+            } else if constexpr (!std::is_same_v<Kind, GroupedProjection>) {  // which went with its Routing
               launch(launcher, job);
             }
           },
@@ -99,9 +108,7 @@ class JobLauncher : public StepTypes {
   void launch(const Launcher& launcher, const Conversion& job) const { launch_conversion(launcher, job); }
   void launch(const Launcher& launcher, const RowGather& job) const { launch_row_gather(launcher, job); }
   void launch(const Launcher& launcher, const Sampling& job) const { launch_sampling(launcher, job); }
-  void launch(const Launcher& /*launcher*/, const Routing& /*job*/) const { reject_experts(); }
-  void launch(const Launcher& /*launcher*/, const GroupedProjection& /*job*/) const { reject_experts(); }
-  void launch(const Launcher& /*launcher*/, const WeightedSum& /*job*/) const { reject_experts(); }
+  void launch(const Launcher& launcher, const WeightedSum& job) const { moe::launch_weighted_sum(launcher, job); }
 
   void launch(const Launcher& launcher, const Attention& job) const {
     launch_attention(launcher, job, step_.batches[job.batch], plan_, state());
@@ -213,12 +220,6 @@ int64_t backend_workspace(const Stack& stack, int64_t tokens, int64_t rows) {
 
 // They lie in device memory, and reading them would wait for the stream.
 void check_indices(const Stack& /*stack*/, const Step& /*step*/, int64_t /*pages*/, int64_t /*previous_tokens*/) {}
-
-int64_t routing_workspace(int64_t /*tokens*/, int32_t /*experts*/, int32_t /*top_k*/) { return 0; }
-int64_t backend_workspace(const ExpertMatrices& /*matrices*/, int64_t /*x_rows*/, int64_t /*slots*/) { return 0; }
-void run(const Context& /*context*/, const Routing& /*job*/, float* /*workspace*/) { reject_experts(); }
-void run(const Context& /*context*/, const GroupedProjection& /*job*/, float* /*workspace*/) { reject_experts(); }
-void run(const Context& /*context*/, const WeightedSum& /*job*/) { reject_experts(); }
 
 void store_offsets(const Context& context, std::span<const int64_t> offsets, int64_t* table) {
   for (size_t index = 0; index < offsets.size(); ++index) {
