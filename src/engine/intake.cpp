@@ -66,12 +66,14 @@ int64_t checked_max_length(const Request& request, int64_t prompt_length, const 
 
 // A root stands for all that the keys and values depend on besides the tokens. Odd ones are common to requests, and
 // even ones belong to one.
+std::optional<PrefixId> common_root(const Request& request, int64_t prompt_length, const Intake& intake) {
+  if (!intake.options.shares_prefixes || !request.embeddings.empty()) return std::nullopt;
+  const bool scales_rope = intake.model.rope && prompt_length >= intake.model.rope->steady_below();
+  return -1 - 2 * (scales_rope ? prompt_length : 0);
+}
+
 std::optional<PrefixId> root_of(const Request& request, RequestId id, const Intake& intake) {
-  if (intake.options.shares_prefixes && request.embeddings.empty()) {
-    const int64_t length = std::ssize(request.tokens);
-    const bool scales_rope = intake.model.rope && length >= intake.model.rope->steady_below();
-    return -1 - 2 * (scales_rope ? length : 0);
-  }
+  if (const std::optional<PrefixId> root = common_root(request, std::ssize(request.tokens), intake)) return root;
   if (request.params.n > 1) return -2 - 2 * id;
   return std::nullopt;
 }
@@ -84,6 +86,7 @@ std::vector<SequencePtr> Intake::sequences_of(Request request, RequestId id, uin
   sequence.prompt_length = checked_prompt_length(request, model);
   sequence.max_length = checked_max_length(request, sequence.prompt_length, *this);
   sequence.root = root_of(request, id, *this);
+  sequence.restart_root = common_root(request, model.restart_length(), *this);
   sequence.request = std::make_shared<const Request>(std::move(request));
 
   // 2^64 over the golden ratio: no sample has the stream of a nearby seed.

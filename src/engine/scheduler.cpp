@@ -126,7 +126,8 @@ void Scheduler::launched(const Step& step) {
     release_held(sequence);
     if (sequence.length() != options_.restart_length) continue;
     tables_.clear(sequence);
-    sequence.root.reset();
+    if (sequence.root) sequence.root = sequence.restart_root;
+    tables_.match_prefix(sequence);
   }
 }
 

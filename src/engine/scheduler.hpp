@@ -38,7 +38,7 @@ class Scheduler {
   struct Options {
     int64_t max_sequences = 1;
     int64_t window = 0;
-    int64_t restart_length = 0;  // a sequence that grows to it is recomputed on its own
+    int64_t restart_length = 0;  // a sequence that grows to it is recomputed, as a prompt of that length
   };
 
   Scheduler(PagePool& pool, const Options& options) : pool_(pool), tables_(pool, options.window), options_(options) {}

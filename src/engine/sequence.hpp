@@ -35,6 +35,7 @@ struct Sequence {
   int64_t max_length = 0;
   // Sequences share the pages of their common tokens if they have the same root. With none, it shares nothing.
   std::optional<PrefixId> root{};
+  std::optional<PrefixId> restart_root{};  // takes its place at the model's restart length
 
   // The rest is the scheduler's to change.
   Stage stage = Stage::kHeld;

@@ -29,7 +29,7 @@ constexpr int64_t kMaxLength = 100;
 constexpr int64_t kRopeScalesFrom = 45;
 constexpr int64_t kPageBytes = 2 * 16 * 2 * 4;
 
-Model hashing_model(int64_t window = 0) {
+Model hashing_model(int64_t window = 0, bool restarts = false) {
   const auto op = runtime::OpLibrary::load(HASHING_OP, runtime::kCpu);
   const OpsmithValue argument{OPSMITH_INT, 0, {.integer = window}};
   auto handle = std::get<runtime::OwnedHandle>(op->call(*op->find("model"), {}, {&argument, 1}));
@@ -45,7 +45,8 @@ Model hashing_model(int64_t window = 0) {
           .max_length = kMaxLength,
           .eos_tokens = {kEos},
           .rope = model::Rope({0}, 1, kRopeScalesFrom,
-                              [](int64_t length) { return std::vector{static_cast<float>(length)}; })};
+                              [](int64_t length) { return std::vector{static_cast<float>(length)}; }),
+          .restarts_rope = restarts};
 }
 
 // Its arenas move as they grow, and it can be made to refuse.
@@ -88,7 +89,7 @@ struct Sample {
 };
 
 // What the model gives one sample alone, with no pages, steps or batch.
-Sample alone(const Request& request, int32_t index, int64_t window = 0) {
+Sample alone(const Request& request, int32_t index, int64_t window = 0, bool restarts = false) {
   const SamplingParams& params = request.params;
   Tokens tokens = request.tokens;
   for (size_t at = 1; at < request.embeddings.size(); at += 2)
@@ -101,14 +102,15 @@ Sample alone(const Request& request, int32_t index, int64_t window = 0) {
   Sample sample;
   std::vector<uint64_t> keys;
   for (int64_t at = 0; sample.finish == Finish::kNone; ++at) {
-    const int64_t length = std::max(at + 1, prompt);
+    const int64_t restart = restarts && std::ssize(tokens) >= kRopeScalesFrom ? kRopeScalesFrom : 0;
+    const int64_t length = std::max({at + 1, prompt, restart});
     uint64_t key = mix(mix(tokens[at], at), length < kRopeScalesFrom ? 0 : length);
     for (int64_t before = 0; before < at; ++before) {
       if (window == 0 || at - before < window) key = key * 31 + keys[before];
     }
     keys.push_back(key);
     const int64_t draw = at + 1 - prompt;
-    if (draw < 0) continue;
+    if (at + 1 < std::ssize(tokens)) continue;
     if (params.temperature > 0) key = mix(mix(key, *params.seed + 0x9e3779b97f4a7c15 * index), draw);
     auto token = static_cast<int32_t>(mix(key, params.repetition_penalty == 1 ? 0 : seen) % kVocabulary);
     while (draw < params.min_tokens && (token == kEos || stops(token))) token = (token + 1) % kVocabulary;
@@ -117,6 +119,10 @@ Sample alone(const Request& request, int32_t index, int64_t window = 0) {
     seen |= uint64_t{1} << token;
     if (draw + 1 == params.max_tokens || length + 1 == kMaxLength) sample.finish = Finish::kLength;
     if ((token == kEos && !params.ignore_eos) || stops(token)) sample.finish = Finish::kStop;
+    if (restarts && std::ssize(tokens) == kRopeScalesFrom) {
+      keys.clear();
+      at = -1;
+    }
   }
   return sample;
 }
@@ -154,10 +160,11 @@ class Engines : public testing::TestWithParam<bool> {
  protected:
   using Samples = std::map<std::pair<RequestId, int32_t>, Sample>;
 
-  void start(EngineOptions options = {}, int64_t window = 0) {
+  void start(EngineOptions options = {}, int64_t window = 0, bool restarts = false) {
     options.runs_ahead = GetParam();
     window_ = window;
-    engine_.emplace(hashing_model(window), memory_, runtime::Stream(runtime::kCpu), options);
+    restarts_ = restarts;
+    engine_.emplace(hashing_model(window, restarts), memory_, runtime::Stream(runtime::kCpu), options);
   }
 
   Samples finish(const std::vector<RequestId>& ids, int64_t count) {
@@ -181,7 +188,7 @@ class Engines : public testing::TestWithParam<bool> {
     Samples expected;
     for (RequestId id = 0; id < std::ssize(requests); ++id) {
       for (int32_t index = 0; index < requests[id].params.n; ++index) {
-        expected[{id, index}] = alone(requests[id], index, window_);
+        expected[{id, index}] = alone(requests[id], index, window_, restarts_);
       }
     }
     EXPECT_TRUE(finish(engine_->add(requests), std::ssize(expected)) == expected);
@@ -199,6 +206,7 @@ class Engines : public testing::TestWithParam<bool> {
   std::shared_ptr<ScarceMemory> memory_ = std::make_shared<ScarceMemory>();
   std::optional<Engine> engine_;
   int64_t window_ = 0;
+  bool restarts_ = false;
 };
 
 INSTANTIATE_TEST_SUITE_P(, Engines, testing::Bool(), [](const auto& test) { return test.param ? "ahead" : "in_turn"; });
@@ -213,7 +221,7 @@ TEST_P(Engines, TokensDependOnNothingButTheRequest) {
            .max_sequences = 1 + seed % 7 * 2,
            .page_size = seed > 20 ? 32 : 16,
            .shares_prefixes = seed % 5 != 0},
-          seed % 3 == 2 ? 2 * seed - 3 : 0);
+          seed % 3 == 2 ? 2 * seed - 3 : 0, seed % 4 < 2);
     const std::vector<Request> requests = random_requests(seed, 16);
     std::vector<Request> spoilers(seed % 2 * 3, greedy(Tokens(40, 0)));
     for (Request& spoiler : spoilers) spoiler.tokens.push_back(kNanToken);
