@@ -22,6 +22,11 @@ WORKLOADS = {
 Lengths = list[tuple[int, int]]
 
 
+def draw_lengths(count: int, prompt_range: tuple[int, int], output_range: tuple[int, int]) -> Lengths:
+    draw = random.Random(0).randint
+    return [(draw(*prompt_range), draw(*output_range)) for _ in range(count)]
+
+
 class Contest:
     def __init__(self, model: Any, folder: str, repeats: int) -> None:
         self.llm = None
@@ -80,8 +85,7 @@ def main() -> None:
     shape, dtype, count, prompt_range, output_range = WORKLOADS[arguments.device]
     shape, dtype = arguments.shape or shape, arguments.dtype or dtype
     count = count if arguments.requests is None else arguments.requests
-    draw = random.Random(0).randint
-    lengths = [(draw(*prompt_range), draw(*output_range)) for _ in range(count)]
+    lengths = draw_lengths(count, prompt_range, output_range)
 
     model = make_llama(shape, arguments.device, getattr(torch, dtype))
     model.config.max_position_embeddings = 16384

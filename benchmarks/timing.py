@@ -9,7 +9,7 @@ import torch
 Work = Callable[[], object]
 
 
-def _wall_ms(work: Work) -> float:
+def once_ms(work: Work) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     start = time.perf_counter()
@@ -21,7 +21,7 @@ def _wall_ms(work: Work) -> float:
 
 def wall_ms(*works: Work, repeats: int = 5) -> list[float]:
     """The works take turns, so that a change in the machine's load meets them all."""
-    rounds = [[_wall_ms(work) for work in works] for _ in range(repeats + 1)]
+    rounds = [[once_ms(work) for work in works] for _ in range(repeats + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 

@@ -75,6 +75,8 @@ test_as_drop_in() {
   run_pytest build/dropin tests/xtts
   run_pytest build/dropin tests/openfold
   need_environment build/dropin python3 deepspeed
+  # It also requires deepspeed-kernels, which the drop-in replaces, and what its servers need.
+  uv_install --python build/dropin/bin/python --no-deps deepspeed-mii==0.3.3
   run_pytest build/dropin tests/deepspeed
   run_pytest build/dropin tests/xtts
   run_pytest build/dropin tests/openfold

@@ -10,6 +10,7 @@ readonly WINE_QUICK_TESTS=(
   tests/python/inference/test_init_inference.py
   tests/python/llm/test_stream.py::test_pieces_make_the_text
   tests/python/dropin/test_switch.py::test_on_and_off_change_one_file_and_may_be_repeated
+  tests/python/dropin/test_fastgen_{experts.py,attention.py::test_partial_trained_and_no_rope_with_padding}
 )
 
 need_wine() {

@@ -6,6 +6,7 @@
 #include "description.hpp"
 #include "expert_description.hpp"
 #include "expert_functions.hpp"
+#include "fastgen/functions.hpp"
 #include "frames.hpp"
 #include "sampler.hpp"
 #include "searcher.hpp"
@@ -71,6 +72,7 @@ void add_norm(const Context& context, const Part<Norm>& norm, const Tensor& resi
 }  // namespace opsmith::inference
 
 namespace op = opsmith::inference;
+namespace fastgen = op::fastgen;
 using opsmith::function;
 
 OPSMITH_OP(
@@ -166,6 +168,18 @@ OPSMITH_OP(
                                "Tensor! candidates, Tensor! totals, Tensor! survivors)"),
     function<op::fork_pages>("fork_pages",
                              "(Tensor! cache, Tensor parents, Tensor pasts, Tensor parent_table, Tensor! page_table)"),
+    function<fastgen::norm>("fastgen_norm", fastgen::kNormSignature),
+    function<fastgen::activation>("fastgen_activation", fastgen::kActivationSignature),
+    function<fastgen::linear>("fastgen_linear", fastgen::kLinearSignature),
+    function<fastgen::embed>("fastgen_embed", fastgen::kEmbedSignature),
+    function<fastgen::last_rows>("fastgen_last_rows", fastgen::kLastRowsSignature),
+    function<fastgen::append>("fastgen_append", fastgen::kAppendSignature),
+    function<fastgen::build_atoms>("fastgen_build_atoms", fastgen::kAtomsSignature),
+    function<fastgen::atom_sizes>("fastgen_atom_sizes", fastgen::kAtomSizesSignature),
+    function<fastgen::attend>("fastgen_attend", fastgen::kAttendSignature),
+    function<fastgen::gate>("fastgen_gate", fastgen::kGateSignature),
+    function<fastgen::scatter>("fastgen_scatter", fastgen::kScatterSignature),
+    function<fastgen::gather>("fastgen_gather", fastgen::kGatherSignature),
     function<op::make_sampler<false>>("sampler", op::kSamplerSignature),
     function<op::make_sampler<true>>("stable_sampler", op::kSamplerSignature),
     function<op::sample>("sample", "(Handle sampler, Tensor logits, Tensor? noise, bool forbid_stop, Tensor! tokens)"))

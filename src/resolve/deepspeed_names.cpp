@@ -15,6 +15,8 @@ constexpr auto kOptimizerNames =
     std::to_array<std::string_view>({"cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "cpu_adagrad", "fused_lamb"});
 // The switch of async_io is DS_BUILD_AIO.
 constexpr auto kAsyncIoNames = std::to_array<std::string_view>({"aio", "pin_memory", "utils"});
+constexpr auto kFastGenNames =
+    std::to_array<std::string_view>({"inference_core_ops", "ragged_device_ops", "ragged_ops", "cutlass_ops"});
 
 // It is a suffix for DeepSpeed's version, not a switch.
 constexpr std::string_view kVersionVariable = "DS_BUILD_STRING";
@@ -33,8 +35,10 @@ bool is_on(const std::string& variable, const std::string& value) {
 }  // namespace
 
 std::string own_op_name(const std::string& name) {
-  if (std::find(kAsyncIoNames.begin(), kAsyncIoNames.end(), name) != kAsyncIoNames.end()) return "async_io";
-  return std::find(kOptimizerNames.begin(), kOptimizerNames.end(), name) == kOptimizerNames.end() ? name : "optimizer";
+  const auto is_among = [&](const auto& names) { return std::find(names.begin(), names.end(), name) != names.end(); };
+  if (is_among(kAsyncIoNames)) return "async_io";
+  if (is_among(kFastGenNames)) return "transformer_inference";
+  return is_among(kOptimizerNames) ? "optimizer" : name;
 }
 
 OpSelection select_ops(const std::vector<std::string>& ops, const std::map<std::string, std::string>& switches) {

@@ -11,8 +11,20 @@ from running import python
 OURS = dict.fromkeys(["cpu_adam", "fused_adam", "cpu_lion", "fused_lion", "fused_lamb", "cpu_adagrad"], "optimizer") | {
     name: name for name in ("evoformer_attn", "fp_quantizer", "quantizer", "async_io")
 }
+OURS |= dict.fromkeys(["inference_core_ops", "ragged_device_ops", "ragged_ops", "cutlass_ops"], "transformer_inference")
 COLUMNS = {"ready": ("YES", "OKAY"), "buildable": ("NO", "OKAY"), "unavailable": ("NO", "NO")}
 DS_REPORT = "import opsmith; opsmith.deepspeed.enable(); from deepspeed.env_report import op_report; op_report()"
+
+
+def check_against_the_docs(names):
+    """Their table has every op of ds_report, and says whose it is."""
+    page = (Path(__file__).parents[2] / "docs/deepspeed.md").read_text(encoding="utf-8")
+    rows = re.findall(
+        r"^\| (`.*?`) \| (opsmith|DeepSpeed) \|", page.split("\n## Ops\n")[1].split("\n#")[0], re.MULTILINE
+    )
+    owners = {name: owner for cell, owner in rows for name in re.findall(r"`(\w+)`", cell)}
+    assert set(names) <= owners.keys()
+    assert {name for name, owner in owners.items() if owner == "opsmith"} == {*OURS, "pin_memory", "utils"}
 
 
 def check_against_our_report(ds_report, environment):
@@ -24,6 +36,7 @@ def check_against_our_report(ds_report, environment):
     table = re.findall(r"^(\w+) \.+ \S*\[(YES|NO)\]\S* \.+ \S*\[(OKAY|NO)\]", ds_report, re.MULTILINE)
     theirs = {name: (installed, compatible) for name, installed, compatible in table if name in OURS}
     assert theirs == {name: COLUMNS[row["status"]] for name, row in ours.items()}
+    check_against_the_docs(name for name, _, _ in table)
     return ours
 
 

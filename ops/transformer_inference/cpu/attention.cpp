@@ -149,6 +149,10 @@ void attend(const Context& context, const Attention& job, const Batch& batch, Sc
   const CpuKernels& kernels = kernels_for(context);
   for_each(context, job.tokens, job.heads.qkv_width(),
            [&](int64_t token) { kernels.append(job, batch, static_cast<int32_t>(token)); });
+  attend_cached(context, job, batch, scratch);
+}
+
+void attend_cached(const Context& context, const Attention& job, const Batch& batch, Scratch& scratch) {
   attend_decodes(context, job, batch, scratch);
   attend_prompts(context, job, batch, scratch);
 }

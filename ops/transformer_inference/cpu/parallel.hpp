@@ -125,6 +125,8 @@ void project(const Context& context, const Projection& job, Type model_type, Scr
 // A gated job's `out` is float32.
 void project(const Context& context, const GroupedProjection& job, Type model_type, Scratch& scratch);
 void attend(const Context& context, const Attention& job, const Batch& batch, Scratch& scratch);
+// Its second half, once the queries are ready and every key is in the cache.
+void attend_cached(const Context& context, const Attention& job, const Batch& batch, Scratch& scratch);
 
 // For column-major weights and at most kMaxPartialTokens tokens. The job's x is already normalised.
 void multiply_split_k(const Context& context, const Product& product);

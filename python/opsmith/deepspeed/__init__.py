@@ -20,6 +20,7 @@ _ADAPTED = (
     "deepspeed.accelerator.cpu_accelerator",
     "deepspeed.accelerator.cuda_accelerator",
     "deepspeed",
+    "deepspeed.inference.v2",
     "pkg_resources",
 )
 

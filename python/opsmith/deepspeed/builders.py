@@ -115,6 +115,29 @@ class EvoformerAttnBuilder(Builder):
     FOLDER = "deepspeed4science"
 
 
+class _FastGenBuilder(Builder):
+    OP = "transformer_inference"
+
+    def absolute_name(self) -> str:
+        return f"deepspeed.inference.v2.kernels.{self.NAME}"
+
+
+class InferenceCoreBuilder(_FastGenBuilder):
+    NAME = "inference_core_ops"
+
+
+class RaggedOpsBuilder(_FastGenBuilder):
+    NAME = "ragged_device_ops"
+
+
+class RaggedUtilsBuilder(_FastGenBuilder):
+    NAME = "ragged_ops"
+
+
+class InferenceCutlassBuilder(_FastGenBuilder):
+    NAME = "cutlass_ops"
+
+
 def _accelerator() -> Any:
     return importlib.import_module("deepspeed.accelerator").get_accelerator()
 
@@ -143,6 +166,7 @@ def _builders_for(accelerator: Any) -> dict[str, type[Builder]]:
     if accelerator._name == "cpu" or not torch.version.hip:
         builders += [FusedAdamBuilder, FusedLambBuilder, FusedLionBuilder, QuantizerBuilder, FPQuantizerBuilder]
         builders += [EvoformerAttnBuilder]
+        builders += [InferenceCoreBuilder, RaggedOpsBuilder, RaggedUtilsBuilder, InferenceCutlassBuilder]
     return {builder.__name__: builder for builder in builders}
 
 
@@ -165,6 +189,16 @@ def take_over_accelerator(module: ModuleType) -> None:
         return theirs
 
     accelerator.get_op_builder, accelerator.create_op_builder = get_op_builder, create_op_builder
+
+
+def take_over_fastgen(module: ModuleType) -> None:
+    if _is_too_old() or RaggedOpsBuilder.__name__ not in _builders_for(accelerator := _accelerator()):
+        return
+    from opsmith.deepspeed.fastgen import limits, mending, patching
+
+    package = patching.Package(module)
+    mending.mend(package)
+    limits.lift(package, accelerator)
 
 
 def _rebind(builders: dict[str, type[Builder]]) -> None:

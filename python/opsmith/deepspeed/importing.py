@@ -11,7 +11,7 @@ from opsmith.errors import FallbackWarning
 
 
 def adapt(module: ModuleType) -> None:
-    """`module` is `deepspeed`, that of one of its accelerators, or `pkg_resources`."""
+    """`module` is `deepspeed`, that of one of its accelerators or of FastGen, or `pkg_resources`."""
     if module.__name__ == "pkg_resources":
         from opsmith.deepspeed.standin_libraries import tell_pkg_resources
 
@@ -25,6 +25,8 @@ def adapt(module: ModuleType) -> None:
     changes: dict[str, Callable[[ModuleType], None]]
     if module.__name__ == "deepspeed":
         changes = {"ops": builders.take_over, "init_inference": inference.take_over}
+    elif module.__name__ == "deepspeed.inference.v2":
+        changes = {"checks for FastGen": builders.take_over_fastgen}
     else:
         changes = {"builders": builders.take_over_accelerator}
     for part, change in changes.items():

@@ -7,6 +7,8 @@ from typing import Any
 def _implementation(op: str) -> object:
     if op in ("fp_quantizer", "quantizer"):
         return importlib.import_module(f"opsmith.quant.deepspeed_{op}")
+    if op in ("inference_core_ops", "ragged_device_ops", "ragged_ops", "cutlass_ops"):
+        return importlib.import_module(f"opsmith.deepspeed.fastgen.{op}")
     if op == "cpu_adam":
         from opsmith.deepspeed.cpu_adam import CpuAdam
 

@@ -38,6 +38,13 @@ TEST(BuildSwitches, AioAsksForAsyncIo) {
   EXPECT_EQ(select_ops({"async_io", "optimizer"}, {{"DS_BUILD_AIO", "1"}}).ops, Names{"async_io"});
 }
 
+TEST(BuildSwitches, FastGensOpsAreTheInferenceOp) {
+  for (const char* name : {"inference_core_ops", "ragged_device_ops", "ragged_ops", "cutlass_ops"})
+    EXPECT_EQ(own_op_name(name), "transformer_inference");
+  EXPECT_EQ(select_ops({"optimizer", "transformer_inference"}, {{"DS_BUILD_CUTLASS_OPS", "1"}}).ops,
+            Names{"transformer_inference"});
+}
+
 TEST(BuildSwitches, NotesSayWhatIsNotBuilt) {
   EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "1"}, {"DS_BUILD_GDS", "1"}}).notes,
             (Names{"DS_BUILD_GDS is for gds, which opsmith does not have",

@@ -27,13 +27,17 @@ void launch_decode_attention(const Launcher& launcher, const Attention& job, int
 void launch_kv_append(const Launcher& launcher, const Attention& job, const Batch& batch,
                       std::optional<Type> query_type);
 void launch_flash_attention(const Launcher& launcher, const Attention& job, const Batch& batch, Type operand_type);
-// For all tokens. The job's output is float32.
+// These two are for all tokens. The job's output is float32.
+void launch_unaligned_append(const Launcher& launcher, const Attention& job, const AttentionState& state);
 void launch_unaligned_attention(const Launcher& launcher, const Attention& job, const AttentionState& state);
 
 // `batch` is the job's. It is used only for prompts, which no graph holds.
 inline void launch_attention(Launcher launcher, const Attention& job, const Batch& batch, const AttentionPlan& plan,
                              const AttentionState& state) {
-  if (!plan.is_vectorised) return launch_unaligned_attention(launcher, job, state);
+  if (!plan.is_vectorised) {
+    launch_unaligned_append(launcher, job, state);
+    return launch_unaligned_attention(launcher, job, state);
+  }
   if (plan.decodes == job.tokens) return launch_decode_attention(launcher, job, job.tokens, plan.decode, state);
   if (plan.flash_sequences == 0) {
     launch_kv_append(launcher, job, batch, std::nullopt);

@@ -84,12 +84,14 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Atten
 
 }  // namespace
 
+void launch_unaligned_append(const Launcher& launcher, const Attention& job, const AttentionState& state) {
+  const dim3 blocks(static_cast<unsigned>(job.tokens), static_cast<unsigned>(job.heads.queries + job.heads.keys));
+  launcher.launch(prepare_heads, {blocks, kWarpSize}, job, state.batches);
+}
+
 void launch_unaligned_attention(const Launcher& launcher, const Attention& job, const AttentionState& state) {
-  const auto tokens = static_cast<unsigned>(job.tokens);
-  const auto heads = static_cast<unsigned>(job.heads.queries);
-  launcher.launch(prepare_heads, {dim3(tokens, heads + static_cast<unsigned>(job.heads.keys)), kWarpSize}, job,
-                  state.batches);
-  launcher.launch(attend, {dim3(tokens, heads), kThreads}, job, state.batches);
+  const dim3 blocks(static_cast<unsigned>(job.tokens), static_cast<unsigned>(job.heads.queries));
+  launcher.launch(attend, {blocks, kThreads}, job, state.batches);
 }
 
 }  // namespace opsmith::inference
