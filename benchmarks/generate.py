@@ -88,7 +88,7 @@ def compare_guidance(weights: str | None) -> None:
     """Chatterbox's loop: float32, two prompts of embeddings, and learned positions for the codes."""
     model = opsmith.init_inference(make_llama("Chatterbox", "cuda", torch.float32), weights=weights).module
     positions = torch.nn.Embedding(4100, model.config.hidden_size, device="cuda")
-    head = parts.projection(model.lm_head, torch.nn.Linear, transposed=False)
+    head = parts.projection(model.lm_head)
     ends = Ends([parts.table(model.get_input_embeddings()), parts.table(positions)], None, head)
     start, prefix = torch.zeros((1, 1), dtype=torch.int64, device="cuda"), torch.randn(2, PROMPT, 1024, device="cuda")
     processors = [

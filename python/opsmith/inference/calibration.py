@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor, nn
 
 from opsmith import _bridge
 from opsmith.inference import families
-from opsmith.inference.description import Projection, StackDescription, UnsupportedError
+from opsmith.inference.description import Projection, UnsupportedError
 from opsmith.inference.engine_model import Ends, LanguageModel, Memory
 from opsmith.inference.families import parts
-from opsmith.inference.stack import Stack
+from opsmith.inference.rope import ModuleRope
+from opsmith.inference.stack import Block, Stack
 from opsmith.llm.calibration import MAX_SAMPLE_LENGTH, MAX_TOKENS, require_int4
 from opsmith.llm.progress import Stages
 from opsmith.quant.formats import load_op
@@ -49,11 +49,13 @@ class Calibration:
             given = {} if self.batches is None else {stack: self._given_samples(model, stack) for stack in stacks}
         for stack in stacks:
             with self._unsupported_stack(), contextlib.closing(self._stages):
-                whole = families.family_of(stack).describe(stack)
-                samples, layers = given.pop(stack, None) or self._own_samples(model, stack, whole), len(whole.blocks)
+                family = families.family_of(stack)
+                whole = family.bind(stack)
+                samples = given.pop(stack, None) or self._own_samples(model, stack, whole)
+                rope, layers = whole.rope, len(whole.windows)
+                del whole  # so that each block's floats are freed when it is stored
                 for layer in range(layers):
-                    # Taken out of the list, so that its floats can be freed.
-                    yield from self._observe(replace(whole, blocks=[whole.blocks.pop(0)]), samples, layer, layers)
+                    yield from self._observe(family.block(stack, layer), rope, samples, layer, layers)
 
     @contextlib.contextmanager
     def _unsupported_stack(self) -> Iterator[None]:
@@ -65,11 +67,10 @@ class Calibration:
                 raise ValueError(f"the kernels cannot run this model for calibration, because {reason}") from None
 
     def _observe(
-        self, one: StackDescription, samples: list[Tensor], layer: int, layers: int
+        self, block: Block, rope: ModuleRope | None, samples: list[Tensor], layer: int, layers: int
     ) -> list[tuple[Projection, object]]:
-        (block,), stack, op, new = one.blocks, Stack(one), load_op("quantizer"), samples[0].new_empty
-        sharing = (block.qkv, (block.output,), block.up, (block.down,))
-        widths = [first.weight.shape[0 if first.transposed else 1] for first, *_ in sharing]
+        stack, op, new = Stack([block], None, rope), load_op("quantizer"), samples[0].new_empty
+        widths = [first.shape[1] for first, *_ in block.matrices]
         hessians = [op.hessian(new(op.hessian_size(new(1, width))), width) for width in widths]
         for done, x in enumerate(samples, layer * len(samples)):
             self._show("Calibrating", done, layers * len(samples))
@@ -81,9 +82,9 @@ class Calibration:
             stack.op.trace_block(stack.handle, x, *rotation, cache, workspace, inputs)
             for hessian, values in zip(hessians, inputs, strict=True):
                 op.accumulate(hessian, values)
-        return [(each, hessian) for group, hessian in zip(sharing, hessians, strict=True) for each in group]
+        return [(each, hessian) for group, hessian in zip(block.matrices, hessians, strict=True) for each in group]
 
-    def _own_samples(self, model: nn.Module, stack: Any, description: StackDescription) -> list[Tensor]:
+    def _own_samples(self, model: nn.Module, stack: Any, blocks: Stack) -> list[Tensor]:
         """Raises UnsupportedError for a stack that takes no tokens, or has no head to write them with."""
         tables = [parts.table(table) for table in families.family_of(stack).tables(stack)]
         owner = next((each for each in model.modules() if stack in each.children()), None)
@@ -91,8 +92,8 @@ class Calibration:
         # Inside a model of another kind, the stack's own embedding may never have been trained.
         is_base = getattr(model, "base_model", None) is stack
         is_tied = head is None and is_base and getattr(config, "tie_word_embeddings", False)
-        ends = Ends(tables, None, tables[0] if is_tied else parts.projection(head, nn.Linear, transposed=False))
-        blocks, bos = Stack(description), getattr(config, "bos_token_id", None)
+        ends = Ends(tables, None, tables[0] if is_tied else parts.projection(head))
+        bos = getattr(config, "bos_token_id", None)
         writer = LanguageModel(blocks, ends, None)
         rotation = blocks.rotation(torch.empty(1, 1, 0, dtype=blocks.dtype, device=blocks.device), 0)
         frequencies, amplitude = (None, 1.0) if rotation is None else (rotation[1].tolist(), rotation[2])
@@ -101,7 +102,7 @@ class Calibration:
         return _first_inputs(stack, (torch.tensor(ids, device=blocks.device),), {})
 
     def _given_samples(self, model: nn.Module, stack: Any) -> list[Tensor]:
-        families.family_of(stack).describe(stack)  # refuses a stack that the kernels cannot run
+        families.family_of(stack).bind(stack)  # refuses a stack that the kernels cannot run
         samples: list[Tensor] = []
         device = next(stack.parameters()).device
 

@@ -102,7 +102,7 @@ def decode_in_state_dicts(model: nn.Module, stacks: Sequence[nn.Module]) -> None
 
 def lossless_format(model: nn.Module, stacks: Sequence[nn.Module], dtype: torch.dtype) -> str | None:
     """A 16-bit format that holds every matrix exactly, once the model is cast to `dtype`."""
-    if not all(families.family_of(stack).is_supported() for stack in stacks):
+    if not all(families.family_of(stack).is_supported for stack in stacks):
         return None
     for format, narrow in SIXTEEN_BITS.items():
         with contextlib.suppress(ValueError):
@@ -148,7 +148,7 @@ def projections(stack: nn.Module, names: dict[nn.Module, str], format: str) -> l
     found = family.projections(stack)
     for parent in stack.modules():
         for child in parent.children():
-            if child in found and not family.classes.is_own(parent):
+            if child in found and not family.is_own(parent):
                 raise _not_plain(names[parent], format)
             if child not in found and isinstance(child, nn.Linear | Conv1D):
                 raise _not_plain(names[child], format)

@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from opsmith import architectures
-from opsmith.inference import converting, generation, native, speech, stats
+from opsmith.inference import converting, generation, native, rope, speech, stats
 from opsmith.inference.calibration import Calibration
-from opsmith.inference.families import rope
 from opsmith.inference.patching.forward import StackForward, accelerate_stack
 from opsmith.inference.patching.head import accelerate_head
 from opsmith.inference.patching.override import override_of
@@ -172,7 +171,7 @@ def init_inference(
         speech.replace_loop(parent)
         head = getattr(parent, "lm_head", None)
         for forward in map(override_of, parent.children()):
-            if isinstance(head, nn.Module) and isinstance(forward, StackForward) and forward.family.is_supported():
+            if isinstance(head, nn.Module) and isinstance(forward, StackForward) and forward.family.is_supported:
                 accelerate_head(head)
     return Engine(model, holder)
 

@@ -15,12 +15,13 @@ from opsmith.inference import generation_rules, native, versions
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.engine_model import Ends as Ends
 from opsmith.inference.engine_model import LanguageModel
+from opsmith.inference.families import parts
 from opsmith.inference.families.call import too_long
 from opsmith.inference.generation_options import Decoding, Prompts, token_list
 from opsmith.inference.generation_rules import NO_LIMIT
 from opsmith.inference.patching import modes, provenance, untouched
 from opsmith.inference.patching.forward import StackForward
-from opsmith.inference.runner import Runner
+from opsmith.inference.stack import Stack
 
 # Given the ids so far, it may return logits to use in the place of the engine's. For loops that run the user's code.
 BeforeStep = Callable[[Tensor], Tensor | None]
@@ -56,20 +57,19 @@ def _cpu_inverts_uniform_draws() -> bool:
     return are_alike and torch.equal(one.get_state(), other.get_state())
 
 
-def _runner_for(forward: StackForward, length: int) -> Runner:
+def _stack_for(forward: StackForward, length: int) -> Stack:
     blocks = forward.__self__
     if modes.is_transforming() or vars(blocks).get("forward") is not forward:
         raise UnsupportedError("it is being traced, or its stack's forward was replaced")
-    runner: Runner = forward.bind()[1]
+    stack = forward.bind()[1]
     untouched.require_no_hooks([blocks])
     untouched.require_shipped_code([], provenance.provenance_of(_CALLS))
     if getattr(blocks.config, "is_causal", None) is False:
         raise UnsupportedError("its attention looks both ways")
-    forward.family.require_plain_embedding(blocks)
-    rope = runner.stack.rope
-    if not runner.reaches(length) or (rope is not None and length >= rope.steady_below):
+    parts.require_no_noise(blocks)
+    if length > stack.most_positions or (stack.rope is not None and length >= stack.rope.steady_below):
         raise UnsupportedError("its window or RoPE scaling needs transformers' handling of the cache")
-    return runner
+    return stack
 
 
 def _on_device(values: Any, device: torch.device) -> Tensor:
@@ -97,8 +97,7 @@ class Loop:
     ) -> None:
         guidance, beams, rows = decoding.guidance, decoding.beams, len(prompts.ids)
         longest = max(prompts.shape[1], guidance.negative.shape[1] if guidance else 0)
-        self.runner = _runner_for(forward, longest + decoding.max_new_tokens - 1)
-        self._stack = stack = self.runner.stack
+        self.stack = stack = _stack_for(forward, longest + decoding.max_new_tokens - 1)
         self._model = model = LanguageModel.of(stack, ends)
         self.prompts, self.decoding, self._stats = prompts, decoding, forward.stats
         self._wants_hidden = hidden_states or "hidden_states" in decoding.outputs
@@ -131,7 +130,7 @@ class Loop:
 
         # As in a stock call, a module that scales with the length goes back to its first frequencies.
         nothing = torch.empty((1, 1, 0), dtype=stack.dtype, device=stack.device)
-        rotation, self._hidden_dtype = stack.rotation(nothing, 0), self.runner.output_dtype(nothing)
+        rotation, self._hidden_dtype = stack.rotation(nothing, 0), stack.output_dtype(nothing)
         self._rescores = bool(split.called or self.runs_users_code or {"scores", "logits"} & {*decoding.outputs})
         with torch.inference_mode(False):
             self._plan = SimpleNamespace(
@@ -169,7 +168,7 @@ class Loop:
             raise UnsupportedError("its prompt is not a plain tensor")
         if ids.dim() != 2 or ids.dtype != torch.int64 or 0 in prompts.shape or prompts.shape[0] != len(ids):
             raise UnsupportedError("its prompt is not a matrix of int64 token ids")
-        if embeddings is not None and (embeddings.shape[2:], embeddings.device) != ((model.width,), self._stack.device):
+        if embeddings is not None and (embeddings.shape[2:], embeddings.device) != ((model.width,), self.stack.device):
             raise UnsupportedError("its embeddings have another width or device than the model")
         if mask is not None and mask.shape != prompts.shape:
             raise UnsupportedError("its attention_mask does not have the prompt's shape")
@@ -179,7 +178,7 @@ class Loop:
         found = []
         for index, (row, kept) in enumerate(zip(rows, masks, strict=True)):
             # transformers adds a mask up to get the positions.
-            if not kept[-1] or not {*kept} <= {0, 1} or (any(self._stack.windows) and kept != sorted(kept)):
+            if not kept[-1] or not {*kept} <= {0, 1} or (any(self.stack.windows) and kept != sorted(kept)):
                 raise UnsupportedError("its attention_mask is not of 0 and 1, or pads elsewhere than on the left")
             prompt = SimpleNamespace(length=kept.count(1), copies=copies, next_position=prompts.next_position)
             prompt.tokens, prompt.embeddings = list(compress(row, kept)) if embeddings is None else (), None
@@ -197,7 +196,7 @@ class Loop:
         """Queues a step of so many tokens of each row, and returns its hidden states."""
         hidden = inputs = None
         if self._wants_hidden:
-            stack = self._stack
+            stack = self.stack
             hidden = torch.empty((sum(counts), self._model.width), dtype=self._hidden_dtype, device=stack.device)
             if "hidden_states" in self.outputs:
                 inputs = hidden.new_empty((len(stack.windows), *hidden.shape), dtype=stack.dtype)
@@ -233,7 +232,7 @@ class Loop:
                 self.outputs[name] += (value,)
 
     def _steps(self, counts: list[int], before_step: BeforeStep | None) -> Iterator[Step]:
-        plan, decoding, generation, device = self._plan, self.decoding, self._generation, self._stack.device
+        plan, decoding, generation, device = self._plan, self.decoding, self._generation, self.stack.device
         runs_ahead = device.type in _ASYNCHRONOUS and not self.runs_users_code
         ids, ones, replaced = self.prompts.ids, [1] * len(counts), None
         criteria = transformers.StoppingCriteriaList(decoding.criteria)
@@ -287,7 +286,7 @@ class Loop:
             self.hypotheses = _bridge.best_beams(self._generation) if self._plan.beams else []
         finally:
             for path, count in zip(native.PATHS, _bridge.end_generation(self._generation), strict=False):
-                self._stats.add("blocks", path, count)
+                self._stats.count("blocks", path, calls=count)
             self._model.idle_memory[:] = [self._memory]
 
     def run(self, before_step: BeforeStep | None = None) -> Tensor:
@@ -317,7 +316,7 @@ class Loop:
     def dense_cache(self) -> Tensor:
         """[layers, 2, rows, heads, positions, head size], with the padding, of all but the last token so far."""
         address, shape, strides, tables = _bridge.generation_pages(self._generation)
-        paged = self._memory.lent[address].view(self._stack.dtype).as_strided(shape, strides)
+        paged = self._memory.lent[address].view(self.stack.dtype).as_strided(shape, strides)
         tables = [tables[row] for row in self._parents or range(len(self.prompts.ids))]
         positions = (self.mask_with(len(self._rows) - 1).cumsum(1) - 1).clamp(min=0)
         width = max(map(len, tables))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from opsmith import _bridge
 from opsmith.inference.description import Norm, Projection, UnsupportedError
-from opsmith.inference.matrix import Matrix
+from opsmith.inference.matrix import Matrix, bind_norm
 from opsmith.inference.patching.watch import held_by
-from opsmith.inference.stack import Stack, bind_norm
+from opsmith.inference.stack import Stack
 
 _ALIGNMENT = 256
 
@@ -49,7 +49,7 @@ class LanguageModel:
         if stack.final_norm is None:
             raise UnsupportedError("it has no final norm")
         op, self.key, self._device = stack.op, key, stack.device
-        *tables, head = matrices = [Matrix(op, each) for each in (*ends.tables, ends.head)]
+        *tables, head = matrices = [Matrix(each) for each in (*ends.tables, ends.head)]
         norms = [] if ends.head_norm is None else [ends.head_norm]
         if {each.device for each in matrices} | {norm.weight.device for norm in norms} != {stack.device}:
             raise UnsupportedError("its head or an embedding is on another device than its blocks")
@@ -57,7 +57,7 @@ class LanguageModel:
             each.dtype != stack.dtype or each.columns != head.columns for each in matrices
         ):
             raise UnsupportedError("its head or an embedding differs in size or type from the rest")
-        parts = ([table.handle for table in tables], [bind_norm(op, norm) for norm in norms], head.handle)
+        parts = ([table.handle for table in tables], list(map(bind_norm, norms)), head.handle)
         self.handle, self.dtype = op.language_model(stack.handle, *parts), stack.dtype
         self.layers, self.key_heads, self.head_size = len(stack.windows), stack.heads.keys, stack.heads.size
         self.width, self.vocabulary, self.embeddings = head.columns, head.rows, tables[0].rows

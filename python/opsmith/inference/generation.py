@@ -54,10 +54,10 @@ class _Decode:
             raise UnsupportedError(f"its cache is a {type(cache).__name__} that manages its own memory")
         self._form, self._stock_cache = form, None
         self._stock_states: tuple[Any, ...] = ()
-        self._watch = Watch(model, names=False) if self._loop.runs_users_code else None
+        self._watch = Watch(model) if self._loop.runs_users_code else None
 
     def _cache_from(self, dense: Tensor) -> Any:
-        shape = self._loop.runner.cache_shape(dense.shape[2], self._form.limits(len(dense)))
+        shape = self._loop.stack.cache_shape(dense.shape[2], self._form.limits(len(dense)))
         return self._form.write(KvCache.copied_from(shape, list(dense), dense.shape[4]))
 
     def _logits_after_a_change(self, ids: Tensor) -> Tensor | None:
@@ -141,7 +141,9 @@ def generate(model: Any, forward: StackForward, args: Sequence[Any], kwargs: dic
 def _forward_in(model: Any) -> StackForward | None:
     """That of the stack, if the model is a family's own language model."""
     forward = override_of(getattr(model, "base_model", None))
-    return forward if isinstance(forward, StackForward) and isinstance(model, forward.family.generator_class) else None
+    if not isinstance(forward, StackForward) or (family := forward.family).row.like:
+        return None
+    return forward if any(family.is_stock(kind, family.row.generator) for kind in type(model).__mro__) else None
 
 
 class ModelGenerate(Override):
@@ -164,7 +166,7 @@ class ModelGenerate(Override):
             if embeddings is not None and ids.shape[1:] not in ((0,), embeddings.shape[1:2]):
                 raise UnsupportedError("its token ids and embeddings differ in length")
             tables = [parts.table(table) for table in forward.family.tables(forward.__self__)]
-            head = parts.projection(model.lm_head, nn.Linear, transposed=False)
+            head = parts.projection(model.lm_head)
             untouched.require_untouched([model.lm_head])
             return Ends(tables, None, head), Prompts(ids, embeddings, mask)
 

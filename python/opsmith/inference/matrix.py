@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opsmith.inference.description import Projection, UnsupportedError
+from opsmith.inference import native
+from opsmith.inference.description import Norm, Projection, UnsupportedError
 from opsmith.quant import QuantizedTensor
 from opsmith.quant.stored.store import Store
 from opsmith.quant.stored.weight import StoredWeight
@@ -16,6 +17,12 @@ def vector(parameter: nn.Parameter) -> Tensor:
     if type(parameter) is not nn.Parameter or parameter.dim() != 1 or not parameter.is_contiguous():
         raise UnsupportedError("a bias or the weight of a norm is not a contiguous vector")
     return parameter.data
+
+
+def bind_norm(norm: Norm) -> Any:
+    if norm.bias is None:
+        return native.load_op().rms_norm(vector(norm.weight), float(norm.epsilon))
+    return native.load_op().layer_norm(vector(norm.weight), vector(norm.bias), float(norm.epsilon))
 
 
 def _packed_store(projection: Projection) -> Store | None:
@@ -37,20 +44,20 @@ def _in_place(projection: Projection) -> Tensor:
 
 
 class Matrix:
-    def __init__(self, op: Any, projection: Projection, beside: Sequence["Matrix"] = ()) -> None:
+    def __init__(self, projection: Projection, beside: Sequence["Matrix"] = ()) -> None:
         """It shares an equal input order with one `beside` it, so that the op gathers their input once."""
-        store = _packed_store(projection)
+        op, store = native.load_op(), _packed_store(projection)
         self._weight = _in_place(projection) if store is None else store.matrix
-        self.bias = None if projection.bias is None else vector(projection.bias)
+        bias = None if projection.bias is None else vector(projection.bias)
         self.rows, self.columns = self._weight.shape
         self.dtype, self.device = projection.weight.dtype, projection.weight.device
         self.device_type = self.device.type
         self.is_as_torch_reads_it = isinstance(self._weight, Tensor) and self._weight.dtype == self.dtype
         if isinstance(self._weight, QuantizedTensor):
             codes = self._weight
-            self._product = op.quantized_matrix(codes.format, codes.codes, codes.scales, self.columns, self.bias)
+            self._product = op.quantized_matrix(codes.format, codes.codes, codes.scales, self.columns, bias)
         else:
-            self._product = op.matrix(self._weight, self.bias)
+            self._product = op.matrix(self._weight, bias)
         self.handle, self._order = self._product, None if store is None else store.input_order
         if (order := self._order) is not None:
             equal = (each._order for each in beside if each._order is not None and each._order.equal(order))
@@ -65,7 +72,7 @@ class Matrix:
             op.multiply(x, self._product, out)
 
 
-def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:
+def bind_matrices(projections: Sequence[Projection]) -> list[Any]:
     """Matrices that share an input, or UnsupportedError. The op is fastest if they are stored in one way."""
     stores = list(map(_packed_store, projections))
     if None in stores:
@@ -75,7 +82,7 @@ def matrices_alike(op: Any, projections: Sequence[Projection]) -> list[Matrix]:
                 store.widen()
     matrices: list[Matrix] = []
     for projection in projections:
-        matrices.append(Matrix(op, projection, matrices))
+        matrices.append(Matrix(projection, matrices))
     if len({matrix.dtype for matrix in matrices}) != 1:
         raise UnsupportedError("matrices that share an input differ in type")
-    return matrices
+    return [matrix.handle for matrix in matrices]

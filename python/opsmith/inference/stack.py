@@ -1,52 +1,55 @@
 """One model's blocks, bound to the op as their weights are now."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opsmith.inference import masks, native
-from opsmith.inference.caches.kv_cache import KvCache
-from opsmith.inference.description import BlockDescription, Norm, Projection, Rotation, StackDescription
-from opsmith.inference.matrix import matrices_alike, vector
+from opsmith.inference import masks, native, versions
+from opsmith.inference.caches.kv_cache import CacheShape, KvCache
+from opsmith.inference.description import Norm, Projection
+from opsmith.inference.matrix import bind_norm
+from opsmith.inference.rope import ModuleRope, Rotation
 
 _COUNTED = 4096
 
 
-def bind_norm(op: Any, norm: Norm) -> Any:
-    if norm.bias is None:
-        return op.rms_norm(vector(norm.weight), float(norm.epsilon))
-    return op.layer_norm(vector(norm.weight), vector(norm.bias), float(norm.epsilon))
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
 
 
-def _matrices(op: Any, *projections: Projection) -> list[Any]:
-    return [matrix.handle for matrix in matrices_alike(op, projections)]
-
-
-def _attention_layer(op: Any, block: BlockDescription) -> Any:
-    parts = (bind_norm(op, block.attention_norm), _matrices(op, *block.qkv), *_matrices(op, block.output))
-    head_norms = [bind_norm(op, norm) for norm in block.head_norms]
-    return op.attention_of(*parts, head_norms, block.heads.queries, block.heads.keys, block.scale, block.window)
-
-
-def _mlp_layer(op: Any, block: BlockDescription) -> Any:
-    parts = (bind_norm(op, block.mlp_norm), _matrices(op, *block.up), *_matrices(op, block.down))
-    return op.mlp_of(*parts, block.activation)
+class Block(NamedTuple):
+    attention: Any  # the op's handles
+    mlp: Any
+    heads: Heads
+    window: int  # how many positions a query sees, its own included; 0 for all
+    matrices: Sequence[Sequence[Projection]]  # by the input that they share, in the order of the op's `trace_block`
 
 
 class Stack:
-    def __init__(self, description: StackDescription) -> None:
+    """Past `most_positions` the stock code applies some window in a way of its own, and has to run."""
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        final_norm: Norm | None = None,
+        rope: ModuleRope | None = None,
+        most_positions: int | None = None,
+    ) -> None:
         self.op = op = native.load_op()
-        blocks = description.blocks
-        self.heads, self.rope = blocks[0].heads, description.rope
-        self.dtype, self.device = blocks[0].qkv[0].weight.dtype, blocks[0].qkv[0].weight.device
+        self.heads, self.final_norm, self.rope = blocks[0].heads, final_norm, rope
+        self.most_positions = most_positions or math.inf
+        self.dtype, self.device = blocks[0].matrices[0][0].weight.dtype, blocks[0].matrices[0][0].weight.device
         self.windows = [block.window for block in blocks]
         # Where only some layers slide, they have a store of their own in the cache.
         self.stores = tuple(int(window > 0 and 0 in self.windows) for window in self.windows)
         self._window_of_store = [min(self.windows), max(self.windows)]
-        layers = [_attention_layer(op, block) for block in blocks], [_mlp_layer(op, block) for block in blocks]
-        norm = self.final_norm = description.final_norm
-        self.handle = op.stack_without_norm(*layers) if norm is None else op.stack(*layers, bind_norm(op, norm))
+        layers = [block.attention for block in blocks], [block.mlp for block in blocks]
+        self.handle = op.stack(*layers, bind_norm(final_norm)) if final_norm else op.stack_without_norm(*layers)
         self._workspaces: dict[int, Tensor] = {}
         # A slice of it spares a decoding step a kernel. A user's CUDA graph might outlive it, and so gets none.
         self._counting = torch.arange(_COUNTED if self.rope else 0, device="cpu").view(-1, 1, 1).to(self.device)
@@ -62,6 +65,16 @@ class Stack:
         elif positions is None:
             positions = torch.arange(past, past + queries, device=x.device).expand(sequences, -1).contiguous()
         return self.rope.at(x, positions)
+
+    def cache_shape(self, sequences: int, limits: tuple[int | None, ...]) -> CacheShape:
+        return CacheShape(self.stores, limits, sequences, self.heads.keys, self.heads.size, self.dtype, self.device)
+
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        norm = self.final_norm
+        if norm is None or norm.bias is None:
+            return torch.promote_types(self.dtype if norm is None else norm.weight.dtype, x.dtype)
+        # CUDA's autocast runs a LayerNorm in float32.
+        return torch.float32 if x.is_cuda and versions.autocast_dtype("cuda") else self.dtype
 
     def _workspace(self, x: Tensor) -> Tensor:
         """For decoding on a GPU each stream keeps one, because a step's graph holds its address."""

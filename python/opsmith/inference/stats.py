@@ -13,19 +13,15 @@ class Stats:
         self._lock = threading.Lock()
         self._counts: Counter[tuple[str, str, str | None]] = Counter()
 
-    def count(self, part: str, path: str, reason: str | None = None) -> int:
+    def count(self, part: str, path: str, reason: str | None = None, calls: int = 1) -> int:
         """Returns how many such calls there have been. `reason` says why a call was left to the stock code."""
         with self._lock:
-            self._counts[part, path, reason] += 1
+            self._counts[part, path, reason] += calls
             return self._counts[part, path, reason]
-
-    def add(self, part: str, path: str, calls: int) -> None:
-        with self._lock:
-            self._counts += Counter({(part, path, None): calls})
 
     def snapshot(self) -> dict[tuple[str, str, str | None], int]:
         with self._lock:
-            return dict(self._counts)
+            return +self._counts
 
 
 def summary(sources: Iterable[Stats]) -> dict[str, Any]:

@@ -315,7 +315,7 @@ def test_a_packages_own_loop(family, device, order):
     guidance = Guidance(Prompts(start, prefix[1:], next_position=1), 1.5, normalizes=False)
     loop = Loop(
         override_of(pair.fast.base_model),
-        Ends([parts.table(table), parts.table(positions)], None, parts.projection(head, type(head), transposed=False)),
+        Ends([parts.table(table), parts.table(positions)], None, parts.projection(head)),
         Prompts(start, prefix[:1], next_position=1, penalized_once=once),
         Decoding(45, processors, do_sample=True, guidance=guidance),
         hidden_states=True,

@@ -49,13 +49,10 @@ class Nested(nn.Module):
             yield torch.cat([*codes[1:], code], 1).t(), hidden
 
     def frames(self, sequences):
-        runners = [override_of(stack).bind()[1] for stack in (self.talker, self.predictor)]
-        projection, heads = (
-            [parts.projection(each, nn.Linear, transposed=False) for each in group]
-            for group in (self.projection, self.heads)
-        )
-        stacks, tables = tuple(each.stack for each in runners), list(map(parts.table, self.tables))
-        empty = KvCache.allocate(runners[0].cache_shape(sequences, (None,) * 3), 0)
+        stacks = tuple(override_of(stack).bind()[1] for stack in (self.talker, self.predictor))
+        projection, heads = (list(map(parts.projection, group)) for group in (self.projection, self.heads))
+        tables = list(map(parts.table, self.tables))
+        empty = KvCache.allocate(stacks[0].cache_shape(sequences, (None,) * 3), 0)
         return Frames(stacks, projection, tables, heads, (Choice(do_sample=True),) * 2, sequences), empty
 
 

@@ -5,18 +5,14 @@ import functools
 from torch import nn
 
 from opsmith.architectures import row_of, stack_class_of
-from opsmith.inference.families.declared import DeclaredGpt2, DeclaredLlama
+from opsmith.inference.families.declared import Declared
 from opsmith.inference.families.family import Family
-from opsmith.inference.families.gpt2 import Gpt2
-from opsmith.inference.families.llama import LlamaShaped
 
 
 @functools.cache
 def _family(stack_class: type, _declaration: str) -> Family:
     """A class may be declared anew, so its row is part of the key."""
-    row = row_of(stack_class)
-    gpt2, llama = (DeclaredGpt2, DeclaredLlama) if row.like else (Gpt2, LlamaShaped)
-    return gpt2(stack_class) if row.position_table else llama(stack_class)
+    return (Declared if row_of(stack_class).like else Family)(stack_class)
 
 
 def family_of(model: nn.Module) -> Family:

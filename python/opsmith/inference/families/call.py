@@ -1,11 +1,13 @@
 """One call of a stack's `forward`: its arguments in each version of transformers, its embeddings and its result."""
 
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import modeling_outputs
 
 from opsmith.inference import masks, native, versions
 from opsmith.inference.caches.foreign import ForeignForm
@@ -50,48 +52,54 @@ def too_long(length: int, limit: int, holder: str = "model") -> ValueError:
 class Dialect:
     """What a family's `forward` takes and returns in this version of transformers."""
 
-    def __init__(
-        self,
-        forward: Callable[..., Any],
-        output_class: Any,
-        *,
-        returns_tuples: bool,
-        splits_packed_sequences: bool,
-        only_eager_gives_attentions: bool,
-        returns_unasked_cache: bool = False,
-        takes_masks_by_layer_type: bool = False,
-    ) -> None:
-        self.signature = inspect.signature(forward)
+    def __init__(self, stack_class: Any, row: Any) -> None:
+        self.row, self._forward = row, inspect.unwrap(stack_class.forward)
+        self.signature = inspect.signature(stack_class.forward)
         parameters = list(self.signature.parameters.values())[1:]
         self.positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
         self.takes_any_keyword = len(self.positional) < len(parameters)
         self.cache_name = "cache" if "cache" in self.positional else "past_key_values"
         self.takes_cache_position = "cache_position" in self.positional
-        self.output_class = output_class
-        # Unless it was given a Cache object.
-        self.returns_tuples = returns_tuples
-        # With neither mask nor cache, a break in position_ids starts another sequence.
-        self.splits_packed_sequences = splits_packed_sequences
-        # Before, a call that asked for them switched to eager attention.
-        self.only_eager_gives_attentions = only_eager_gives_attentions
-        # A cache that was passed comes back although use_cache is off.
-        self.returns_unasked_cache = returns_unasked_cache
-        self.takes_masks_by_layer_type = takes_masks_by_layer_type
+        version, has_own_masks = versions.TRANSFORMERS, hasattr(stack_class, "_update_causal_mask")
+        # Before the shared masks, a window of some layers came and went with the attention function and the length.
+        self.follows_windows = row.windows != "by_layer" or (version >= (4, 53) and not has_own_masks)
+        # Stacks differ in when they took up three conventions. Without a Cache object they returned tuples. With
+        # neither mask nor cache, a break in position_ids starts another sequence. A call that asked for attention
+        # outputs switched to eager attention.
+        if row.position_table:
+            self.output_class: Any = modeling_outputs.BaseModelOutputWithPastAndCrossAttentions
+            self.returns_tuples = version < (4, 56)
+            self.splits_packed_sequences = version >= (4, 54)
+            switches_to_eager = version < (4, 57)
+        else:
+            self.output_class = modeling_outputs.BaseModelOutputWithPast
+            self.returns_tuples = version < (4, 48) or "return_legacy_cache" in self._forward.__code__.co_varnames
+            self.splits_packed_sequences = versions.masks_split_packed_sequences() and not has_own_masks
+            switches_to_eager = version < (4, 54) or "output_attentions" in self.positional
+        self.only_eager_gives_attentions = not (switches_to_eager or row.like)
+
+    @functools.cached_property
+    def returns_unasked_cache(self) -> bool:
+        """Whether a cache that was passed comes back without use_cache. That varies with the stack and the version."""
+        try:
+            return "if use_cache else None" not in inspect.getsource(self._forward)
+        except OSError:
+            raise UnsupportedError("it was given a cache without use_cache, and its source cannot be read") from None
 
 
 class Call:
     """Raises UnsupportedError where the arguments call for the stock code."""
 
-    def __init__(self, model: Any, table: Any, dialect: Dialect, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: Any, dialect: Dialect, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         given = dict(zip(dialect.positional, args, strict=False))
         unknown = () if dialect.takes_any_keyword else kwargs.keys() - dialect.positional
         if len(args) > len(dialect.positional) or unknown or not given.keys().isdisjoint(kwargs):
             dialect.signature.bind(model, *args, **kwargs)
-        self._model, self._table, self._dialect = model, table, dialect
-        self._config = model.config
+        self._model, self.config, self._dialect = model, model.config, dialect
+        self._table: Any = getattr(model, dialect.row.token_table, None)
         self._given = given = {name: value for name, value in (given | kwargs).items() if value is not None}
         self._require_understood()
-        self._attention = parts.implementation_of(self._config)
+        self._attention = parts.implementation_of(self.config)
         self._wants_attentions = bool(self._option("output_attentions"))
         gives_none = dialect.only_eager_gives_attentions and self._attention.startswith(("sdpa", "flash"))
         if self._wants_attentions and not gives_none:
@@ -101,11 +109,12 @@ class Call:
         if self.cache is None:
             self.cache = given.get("past_key_values")
         self.use_cache = bool(self._option("use_cache"))
+        self._returns_cache = self.use_cache or (self.cache is not None and dialect.returns_unasked_cache)
         hidden_states = self._option("output_hidden_states")
         if not isinstance(hidden_states, bool | None):
             raise UnsupportedError("only some hidden states were asked for")
         self.wants_hidden_states = bool(hidden_states)
-        if self.wants_hidden_states and getattr(self._config, "tie_last_hidden_states", None) is False:
+        if self.wants_hidden_states and getattr(self.config, "tie_last_hidden_states", None) is False:
             raise UnsupportedError("its last hidden state is to come before the final norm")
 
         self._ids: Any = given.get("input_ids")
@@ -136,7 +145,7 @@ class Call:
 
     def _option(self, name: str) -> Any:
         value = self._given.get(name)
-        return getattr(self._config, name, None) if value is None else value
+        return getattr(self.config, name, None) if value is None else value
 
     def _places(self) -> Tensor | None:
         return self._given.get("cache_position") if self._dialect.takes_cache_position else None
@@ -195,7 +204,7 @@ class Call:
         if not versions.HONOURS_IS_CAUSAL and self._given.get("is_causal") is False:
             raise UnsupportedError("is_causal is left to the attention function in this version of transformers")
         given = self._given.get("attention_mask")
-        if isinstance(given, dict) and self._dialect.takes_masks_by_layer_type:
+        if isinstance(given, dict) and self._dialect.row.windows == "by_layer" and self._dialect.follows_windows:
             # They go to the attention function as they are, and only sdpa takes None for a causal one.
             if any(self._attention != "sdpa" if each is None else len(each.shape) != 4 for each in given.values()):
                 raise UnsupportedError("its attention masks by layer type are not all 4-D")
@@ -225,7 +234,7 @@ class Call:
         if not self._wants_attentions:
             return {}
         if "output_attentions" in self._dialect.positional:
-            crosses = getattr(self._config, "add_cross_attention", False)
+            crosses = getattr(self.config, "add_cross_attention", False)
             return {"attentions": (None,) * layers} | ({"cross_attentions": (None,) * layers} if crosses else {})
         fields = [name for name in self._dialect.output_class.__dataclass_fields__ if name.endswith("attentions")]
         return dict.fromkeys(fields if versions.RETURNS_EMPTY_OUTPUTS else (), ())
@@ -234,10 +243,9 @@ class Call:
         """`states` is each block's input, if they were asked for, and then the result."""
         last = states[-1] if len(self._shape) == 2 else states[-1].view(-1, *self._shape[1:], states[-1].shape[-1])
         hidden_states = (*states[:-1], last) if self.wants_hidden_states else None
-        returns_cache = self.use_cache or self._dialect.returns_unasked_cache
         # By position, as the cache's name varies.
         output = self._dialect.output_class(
-            last, cache if returns_cache else None, hidden_states, **self._attentions(layers)
+            last, cache if self._returns_cache else None, hidden_states, **self._attentions(layers)
         )
         # Some versions mark a stack whose caller will make the tuple.
         as_tuple = self._option("return_dict") is False and getattr(self._model, "_is_top_level_module", True)

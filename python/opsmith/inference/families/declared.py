@@ -1,7 +1,5 @@
 """Classes that were declared to be like a family. Their code is unknown, so a trial says which calls are ours."""
 
-import copy
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,12 +8,11 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from opsmith.inference import masks, native
-from opsmith.inference.description import StackDescription, UnsupportedError
-from opsmith.inference.families import parts, trial
-from opsmith.inference.families.call import Call, Dialect
+from opsmith.inference.description import UnsupportedError
+from opsmith.inference.families import trial
+from opsmith.inference.families.call import Call
 from opsmith.inference.families.family import Family, Forward
-from opsmith.inference.families.gpt2 import Gpt2
-from opsmith.inference.families.llama import LlamaShaped
+from opsmith.inference.stack import Stack
 
 # Values that ask for nothing.
 _NEUTRAL = {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
@@ -32,19 +29,17 @@ def _plain_positions(positions: Any) -> Any:
     return positions.long() if positions.is_floating_point() and not positions.frac().any() else positions
 
 
-class _Declared(Family):
+class Declared(Family):
     def __init__(self, stack_class: Any) -> None:
         super().__init__(stack_class)
         self._tried: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+        self.package = stack_class.__module__.partition(".")[0]
 
-    @functools.cached_property
-    def dialect(self) -> Dialect:
-        dialect = copy.copy(super().dialect)
-        dialect.only_eager_gives_attentions = False
-        return dialect
-
-    def settings(self, model: Any) -> object:
-        return [value for name, value in vars(model).items() if name[0] != "_" and type(value) in parts.SCALARS]
+    def require(self, part: Any, *names: str) -> Any:
+        """A part may have any class of its package or of transformers. The trial judges it."""
+        if not self.is_own(part) and type(part) is not getattr(nn, names[0], None):
+            raise UnsupportedError(f"its {names[0]} is a {type(part).__name__} from another package")
+        return part
 
     @contextmanager
     def _missing_parts_refused(self) -> Iterator[None]:
@@ -53,13 +48,13 @@ class _Declared(Family):
         except (AttributeError, IndexError, TypeError) as error:
             raise UnsupportedError(f"it lacks a part of its family, {self.row.like}: {error}") from None
 
-    def describe(self, model: Any) -> StackDescription:
+    def bind(self, model: Any) -> Stack:
         with self._missing_parts_refused():
-            return super().describe(model)
+            return super().bind(model)
 
     def verify(self, model: Any, forward: Forward) -> None:
         def ours(stand_in: nn.Module, arguments: dict[str, Any]) -> Any:
-            return forward(stand_in, self._call(stand_in, dict(arguments)))
+            return forward(self.bind(stand_in), self._call(stand_in, dict(arguments)))
 
         with self._missing_parts_refused():
             self._tried[model] = trial.run(self, model, ours)
@@ -92,11 +87,3 @@ class _Declared(Family):
         if may_be_packed and masks.of_packed_sequences(given["position_ids"].reshape(-1, call.queries)) is not None:
             raise UnsupportedError("its trial did not cover packed sequences")
         return call
-
-
-class DeclaredGpt2(_Declared, Gpt2):
-    pass
-
-
-class DeclaredLlama(_Declared, LlamaShaped):
-    pass

@@ -1,16 +1,15 @@
 """Reads the parts of a block. Each function raises UnsupportedError unless its part computes what a stock one does."""
 
 import functools
-import sys
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from opsmith.inference import native
-from opsmith.inference.description import BlockDescription, Norm, Projection, UnsupportedError
+from opsmith.inference.description import Norm, Projection, UnsupportedError
 
 # By class name, as the classes come and go between versions.
 _ACTIVATIONS = {
@@ -36,53 +35,7 @@ _MEANINGS: dict[str, Any] = {
     "silu": functional.silu,
 }
 _IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention")
-
-ATTENTION_CLASSES = ("Attention", "SdpaAttention", "FlashAttention2")
-SCALARS = (bool, int, float, str)
-
-
-class StockClasses:
-    """The classes that transformers defines beside a stack's, by what follows the prefix that their names share."""
-
-    package: str | None = None  # whose code counts as shipped too
-
-    def __init__(self, stack_class: type) -> None:
-        self._module = stack_class.__module__
-        self.prefix = stack_class.__name__.removesuffix("Model")
-
-    def is_own(self, part: Any) -> bool:
-        """Whether it is no adapter or wrapper that another library put there."""
-        return type(part).__module__.startswith("transformers.")
-
-    def named(self, name: str) -> Any:
-        return getattr(sys.modules[self._module], self.prefix + name)
-
-    def require(self, part: Any, *names: str) -> Any:
-        """It goes by the class's own name, since some libraries bind transformers' names to their classes."""
-        kind = type(part)
-        if kind.__module__ != self._module or kind.__name__.removeprefix(self.prefix) not in names:
-            raise UnsupportedError(f"a {self.prefix}{names[0]} was replaced by a {kind.__name__}")
-        return part
-
-
-class DeclaredClasses(StockClasses):
-    """A declared stack's parts may have any class of its package or of transformers. The trial judges them."""
-
-    def __init__(self, stack_class: type) -> None:
-        super().__init__(stack_class)
-        self.package = self._module.partition(".")[0]
-
-    def is_own(self, part: Any) -> bool:
-        return type(part).__module__.partition(".")[0] in (self.package, "transformers")
-
-    def named(self, name: str) -> Any:
-        """No model has this class: what a package puts around its stack is unknown."""
-        return type(f"transformers {name}", (), {})
-
-    def require(self, part: Any, *names: str) -> Any:
-        if not self.is_own(part) and type(part) is not getattr(nn, names[0], None):
-            raise UnsupportedError(f"its {names[0]} is a {type(part).__name__} from another package")
-        return part
+_ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
 
 
 def require_class(part: Any, expected: type) -> Any:
@@ -98,9 +51,9 @@ def parameter(part: nn.Module, name: str) -> nn.Parameter:
     return found
 
 
-def projection(part: Any, expected: type, *, transposed: bool) -> Projection:
+def projection(part: Any, expected: type = nn.Linear) -> Projection:
     bias = None if require_class(part, expected).bias is None else parameter(part, "bias")
-    return Projection(parameter(part, "weight"), bias, transposed)
+    return Projection(parameter(part, "weight"), bias, transposed=expected is Conv1D)
 
 
 def layer_norm(part: Any) -> Norm:
@@ -113,7 +66,9 @@ def table(part: Any) -> Projection:
     return Projection(parameter(part, "weight"), None, transposed=False)
 
 
-def activation(part: Any) -> str:
+def activation(mlp: Any) -> str:
+    """The op's name for it."""
+    part: Any = next((getattr(mlp, name) for name in _ACTIVATION_NAMES if hasattr(mlp, name)), None)
     kind = type(part)
     name = _ACTIVATIONS.get(kind.__name__)
     if kind is nn.GELU:
@@ -139,10 +94,29 @@ def require_stock_attention(attention: Any, layer: int, config: Any) -> None:
     # It names the block's layer of the cache.
     if attention.layer_idx != layer:
         raise UnsupportedError(f"block {layer} has the layer_idx {attention.layer_idx}")
+    # Where there is one, eager attention takes its mask from it.
+    mask = attention._buffers.get("bias")
+    is_read = mask is not None and implementation_of(config) == "eager" and not mask.is_meta
+    if is_read and not torch.equal(mask, torch.ones_like(mask).tril()):
+        raise UnsupportedError("the causal mask that a block holds was changed")
 
 
-def require_one_stack(blocks: Sequence[BlockDescription], parts: Iterable[nn.Module]) -> None:
-    if len({block.heads for block in blocks}) != 1:
-        raise UnsupportedError("its blocks do not all have the same heads")
-    if len({each.device for part in parts for each in part.parameters(recurse=False)}) != 1:
-        raise UnsupportedError("its blocks are spread over several devices")
+def scale_of(attention: Any, config: Any) -> float:
+    if hasattr(attention, "scaling"):
+        return float(attention.scaling)
+    # The versions without that attribute apply the two scaling options in eager attention only.
+    if implementation_of(config) != "eager" or not hasattr(attention, "scale_attn_weights"):
+        return float(attention.head_dim**-0.5)
+    scale: float = attention.head_dim**-0.5 if attention.scale_attn_weights else 1.0
+    return scale / (attention.layer_idx + 1) if attention.scale_attn_by_inverse_layer_idx else scale
+
+
+def require_no_noise(*owners: nn.Module) -> None:
+    """Dropout, as a module or as a rate, and a router's jitter."""
+    for owner in owners:
+        for name, part in (owner._modules | vars(owner)).items():
+            if not name.endswith(("drop", "dropout", "jitter_noise")) or part is None or type(part) is nn.Identity:
+                continue
+            holder, rate = (owner, part) if isinstance(part, int | float) else (part, require_class(part, nn.Dropout).p)
+            if holder.training and rate > 0:
+                raise UnsupportedError("it is in training mode")

@@ -108,9 +108,9 @@ def _require_agreement(found: Any, expected: Any, tolerance: float) -> None:
 
 def run(family: Family, model: Any, ours: Callable[[Any, Arguments], Any]) -> set[str]:
     """Returns the arguments with which the two agree. Raises UnsupportedError if they compute something different."""
-    block = family.describe(model).blocks[0]
-    width, cache_name = len(block.attention_norm.weight), family.dialect.cache_name
-    stand_ins = _StandIns([each.get_parameter("weight") for each in family.projections(model)], width)
+    blocks, cache_name = getattr(model, family.row.blocks), family.dialect.cache_name
+    width = len(getattr(blocks[0], family.row.attention_norm).weight)
+    stand_ins = _StandIns([each for each in blocks.parameters() if each.dim() > 1], width)
     tried: set[str] = set()
     with torch.no_grad(), torch.autocast(stand_ins.device.type, enabled=False):
         twin, embeddings, tolerance = (

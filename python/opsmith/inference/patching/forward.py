@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -20,8 +19,7 @@ from opsmith.inference.families.call import Call, too_long
 from opsmith.inference.patching import modes, provenance, untouched
 from opsmith.inference.patching.override import Override, has_own_method, override_of
 from opsmith.inference.patching.watch import Watch
-from opsmith.inference.runner import Runner
-from opsmith.inference.stats import Stats
+from opsmith.inference.stack import Stack
 from opsmith.quant.stored.weight import StoredWeight
 
 _GRADIENTS = "the call records gradients: use torch.no_grad() or torch.inference_mode() if it needs none"
@@ -39,32 +37,23 @@ def _training_reason(model: nn.Module, reason: str) -> str:
     return f"{reason}. Its quantized weights get no gradients" if frozen else reason
 
 
-@dataclass(frozen=True)
-class _Binding:
-    """The runner, or the reason why there is none, for as long as neither the model nor its code changes."""
-
-    watch: Watch
-    code: provenance.Provenance
-    runner: Runner | str
-    settings: object
-
-
 class StackForward(Override):
     label = "stack"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.family = family_of(module)
-        self._binding: _Binding | None = None
+        # With the stack, or the reason why there is none, for as long as neither the model nor its code changes.
+        self._binding: tuple[Watch, Stack | str] | None = None
         self._binding_lock = threading.Lock()
 
     def release(self) -> None:
         self._binding = None
 
-    def bind(self) -> tuple[Watch, Runner]:
+    def bind(self) -> tuple[Watch, Stack]:
         """Raises UnsupportedError if the model, as it is now, needs the stock code."""
         model = self.__self__
-        if not self.family.is_supported():
+        if not self.family.is_supported:
             since = ".".join(map(str, self.family.since))
             raise UnsupportedError(f"the kernels need transformers {since}, and this is {transformers.__version__}")
         if model.training:
@@ -74,24 +63,21 @@ class StackForward(Override):
             raise UnsupportedError("a torch dispatch or function mode is active")
         with self._binding_lock:
             binding = self._binding
-            if binding is None or not (
-                binding.watch.unchanged(model)
-                and binding.code.unchanged()
-                and binding.settings == self.family.settings(model)
-            ):
+            if binding is None or not binding[0].unchanged(model):
                 binding = self._binding = None
                 binding = self._binding = self._bind_afresh(model)
-        if isinstance(binding.runner, str):
-            raise UnsupportedError(binding.runner)
-        return binding.watch, binding.runner
+        watch, stack = binding
+        if isinstance(stack, str):
+            raise UnsupportedError(stack)
+        return watch, stack
 
-    def _bind_afresh(self, model: Any) -> _Binding:
+    def _bind_afresh(self, model: Any) -> tuple[Watch, Stack | str]:
         # Not kept as the binding, since this cause goes away without the watch seeing it.
         if not all(map(native.may_synchronize, islice(model.parameters(), 1))):
             raise UnsupportedError("its first call came while a CUDA graph was being captured")
         modules = list(model.modules())
         # The family refuses a foreign class in a block, and one outside the blocks is called as it is.
-        package = self.family.classes.package
+        package = self.family.package
         kinds = dict.fromkeys(type(each) for each in modules if provenance.is_shipped_class(type(each), package))
         kinds = {type(model): None} | kinds
         roots = chain(*map(provenance.calling, kinds), forms.updating_methods())
@@ -99,42 +85,41 @@ class StackForward(Override):
         try:
             untouched.require_no_hooks(modules[1:])
             untouched.require_shipped_code(modules, code, inside=model)
-            runner: Runner | str = Runner(self.family.describe(model), self.stats)
-            self.family.verify(model, self._run_once)
+            stack: Stack | str = self.family.bind(model)
+            self.family.verify(model, lambda *trial: self._run(*trial)[0])
         except UnsupportedError as reason:
-            runner = str(reason)
-        return _Binding(Watch(model), code, runner, self.family.settings(model))
-
-    def _run_once(self, model: nn.Module, call: Call) -> Any:
-        return self._run(Runner(self.family.describe(model), Stats()), call)
+            stack = str(reason)
+        return Watch(model, code), stack
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and not modes.is_transforming():
             try:
-                watch, runner = self.bind()
+                watch, stack = self.bind()
                 call = self.family.call(self.__self__, args, kwargs)
                 if modes.records_gradients(chain(watch.tensors(), call.tensors())):
                     raise UnsupportedError(_training_reason(self.__self__, _GRADIENTS))
-                return self._run(runner, call)
+                output, path = self._run(stack, call)
+                self.stats.count("blocks", path)
+                return output
             except UnsupportedError as error:
                 reason = str(error)
             if self.stats.count("blocks", "stock", reason) == 1:
                 _warn_of_fallback(self.__self__, reason)
         return self.stock(*args, **kwargs)
 
-    def _run(self, runner: Runner, call: Call) -> Any:
-        """UnsupportedError is raised before the cache changes."""
-        stack, cache = runner.stack, call.cache
+    def _run(self, stack: Stack, call: Call) -> tuple[Any, str]:
+        """Returns the output and the path. UnsupportedError is raised before the cache changes."""
+        cache = call.cache
         if cache is None and call.use_cache and versions.CACHES_SLIDE and any(stack.windows):
-            cache = transformers.DynamicCache(config=self.__self__.config)
+            cache = transformers.DynamicCache(config=call.config)
         own_cache = getattr(cache, "self_attention_cache", cache)
         form = forms.form_of(own_cache, returns_tuples=self.family.dialect.returns_tuples) or call.foreign(own_cache)
-        shape = runner.cache_shape(call.sequences, form.limits(len(stack.windows)))
+        shape = stack.cache_shape(call.sequences, form.limits(len(stack.windows)))
         past = form.read(shape)
         length = 0 if past is None else past.length
         if form.capacity is not None and length + call.queries > form.capacity:
             raise too_long(length + call.queries, form.capacity, "cache")
-        if not runner.reaches(length + call.queries):
+        if length + call.queries > stack.most_positions:
             raise UnsupportedError(_OLD_WINDOW)
         call.require_places_after(length)
         mask = call.masks(length, stack.windows, shape.device, sliding_cache=any(shape.limits))
@@ -150,11 +135,15 @@ class StackForward(Override):
             kv_cache = (
                 past.extended(call.queries) if past else KvCache.allocate(shape, call.queries, exact=not updates_cache)
             )
-            result = runner.run(x, kv_cache, mask, rotation, wants_block_inputs=call.wants_hidden_states)
+            hidden = x.new_empty(x.shape, dtype=stack.output_dtype(x))
+            inputs = x.new_empty((len(stack.windows), *x.shape)) if call.wants_hidden_states else None
+            path = stack.step(x, kv_cache, mask, hidden, inputs, rotation)
             if updates_cache:
                 written = form.write(kv_cache)
                 cache = written if own_cache is cache else cache
-        return call.output([*result.block_inputs, result.hidden], cache, len(stack.windows))
+        # Each gets memory of its own, in one launch.
+        states = () if inputs is None else torch._foreach_mul(inputs.unbind(), 1)
+        return call.output([*states, hidden], cache, len(stack.windows)), path
 
 
 def accelerate_stack(model: nn.Module) -> None:

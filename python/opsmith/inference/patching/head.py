@@ -26,12 +26,12 @@ class _BoundHead:
 
     def __init__(self, linear: Any) -> None:
         self.op = native.load_op()
-        self.code = provenance.provenance_of([(nn.Linear, "forward")])
-        self.watch = Watch(linear)
+        code = provenance.provenance_of([(nn.Linear, "forward")])
+        self.watch = Watch(linear, code)
         self.matrix: Matrix | None = None
-        if self.code.patched is None:
+        if code.patched is None:
             with contextlib.suppress(UnsupportedError):
-                self.matrix = Matrix(self.op, parts.projection(linear, nn.Linear, transposed=False))
+                self.matrix = Matrix(parts.projection(linear))
 
     def output_dtype(self, matrix: Matrix, x: Tensor) -> torch.dtype | None:
         """None for a large product or a mistake, which torch is better at."""
@@ -70,7 +70,7 @@ class HeadForward(Override):
 
     def _bind(self, linear: nn.Linear) -> _BoundHead | None:
         bound = self._bound
-        if bound is None or not (bound.watch.unchanged(linear) and bound.code.unchanged()):
+        if bound is None or not bound.watch.unchanged(linear):
             bound = self._bound = None
             if all(map(native.may_synchronize, linear.parameters())):
                 bound = self._bound = _BoundHead(linear)

@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from opsmith import _bridge
+from opsmith.inference.patching.provenance import Provenance
 from opsmith.quant.stored.weight import StoredWeight
 
+_SCALARS = (bool, int, float, str)
 _version_of = operator.attrgetter("_version")
 
 
@@ -37,11 +39,12 @@ class Watch:
 
     It need not cover a parameter's values, which the kernels read in place. Of the root, which owns the watch, and of
     RoPE modules, which update themselves and are read in each call, it covers the attributes' names and the methods.
-    Without `names`, the root may get new attributes that are not methods.
+    With the `code` that the modules run, it covers that and the root's public scalars. Without, the root may get new
+    attributes that are not methods.
     """
 
-    def __init__(self, root: nn.Module, *, names: bool = True) -> None:
-        self._names = names
+    def __init__(self, root: nn.Module, code: Provenance | None = None) -> None:
+        self._code = code
         inner = list(root.modules())[1:]
         self._ropes = [module for module in inner if hasattr(module, "inv_freq")]
         steady = [module for module in inner if not hasattr(module, "inv_freq")]
@@ -72,13 +75,14 @@ class Watch:
             _bridge.fingerprint(self._objects),
             type(root),
             *map(id, map(own.get, ("_modules", "_parameters", "config"))),
-            *map(tuple, (own if self._names else (), *map(vars, self._ropes))),
+            *map(tuple, (own if self._code else (), *map(vars, self._ropes))),
+            self._code and [value for name, value in own.items() if type(value) in _SCALARS and name[0] != "_"],
             *map(_methods_of, (root, *self._ropes)),
             *map(_version_of, self._counted),
         ]
 
     def unchanged(self, root: nn.Module) -> bool:
-        return self._current(root) == self._state
+        return self._current(root) == self._state and (self._code is None or self._code.unchanged())
 
     def tensors(self) -> Iterator[Tensor]:
         """Every parameter and buffer."""

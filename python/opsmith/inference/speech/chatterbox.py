@@ -25,7 +25,7 @@ _TURBO_DIGESTS = ("0196639a924b14f6",)
 def _ends(t3: Any, positions: nn.Module) -> Ends:
     untouched.require_untouched([t3.speech_emb, positions, t3.speech_head])
     tables = [parts.table(t3.speech_emb), parts.table(positions)]
-    return Ends(tables, None, parts.projection(t3.speech_head, nn.Linear, transposed=False))
+    return Ends(tables, None, parts.projection(t3.speech_head))
 
 
 def _require_count(count: object, least: int) -> None:

@@ -100,7 +100,7 @@ class Frames:
             raise UnsupportedError("its parts differ in device or type")
         of_head = [choices[min(index, 1)] for index in range(len(heads))]
         heads = [_suppressing(x, y.suppressed) if y.suppressed else x for x, y in zip(heads, of_head, strict=True)]
-        handles = [[Matrix(op, each).handle for each in group] for group in (projection, tables, heads)]
+        handles = [[Matrix(each).handle for each in group] for group in (projection, tables, heads)]
         sizes = [(sequences, head.weight.shape[0]) for head in heads]
         self._status = torch.zeros((2, sequences), dtype=torch.int64, device=device)
         try:

@@ -1,7 +1,6 @@
 """The `generate` of Qwen3-TTS's talker, whose every step runs another `generate` for the rest of a frame's codes."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -69,7 +68,7 @@ class _Generation:
         modules = [talker, talker.model, predictor, predictor.model, projection, *tables, *heads]
         untouched.require_untouched(modules, [*replaced, *loops])
         self._talker, self._forward = talker, replacing.forward_of(talker.model)
-        self._runner, inner = self._forward.bind()[1], replacing.forward_of(predictor.model).bind()[1]
+        self._stack, inner = self._forward.bind()[1], replacing.forward_of(predictor.model).bind()[1]
 
         config, self._given = talker._prepare_generation_config(None, **kwargs)
         self._given.pop("output_hidden_states", None)
@@ -84,12 +83,11 @@ class _Generation:
         if len(heads) != talker.config.num_code_groups or not 0 <= choices[0].pad_token < tables[0].num_embeddings:
             raise UnsupportedError("its num_code_groups or its padding token does not suit its tables")
         self._config = config
-        linear: Callable[[Any], Any] = functools.partial(parts.projection, expected=nn.Linear, transposed=False)
         self._frames = Frames(
-            (self._runner.stack, inner.stack),
-            [] if type(projection) is nn.Identity else [linear(projection)],
+            (self._stack, inner),
+            [] if type(projection) is nn.Identity else [parts.projection(projection)],
             list(map(parts.table, tables)),
-            list(map(linear, heads)),
+            list(map(parts.projection, heads)),
             choices,
             len(self._given["inputs_embeds"]),
         )
@@ -105,13 +103,13 @@ class _Generation:
             yield FrameInputs(added, positions + index, mask, index + 1 < (self._config.min_new_tokens or 0))
 
     def __call__(self) -> Any:
-        config, stack, given = self._config, self._runner.stack, self._given
+        config, stack, given = self._config, self._stack, self._given
         wants_states = bool(config.return_dict_in_generate and config.output_hidden_states)
         inputs = {name: given[name] for name in _TENSORS}
         prompt = self._talker(**inputs, use_cache=True, output_hidden_states=wants_states, return_dict=True)
         form: Any = forms.form_of(prompt.past_key_values, returns_tuples=False)
         layers, hidden = len(stack.windows), prompt.past_hidden.float().contiguous()
-        kv_cache = form.read(self._runner.cache_shape(len(hidden), form.limits(layers)))
+        kv_cache = form.read(self._stack.cache_shape(len(hidden), form.limits(layers)))
         first = self._frames.first_codes(hidden, forbid_stop=(config.min_new_tokens or 0) > 0)
         block_inputs = prompt.past_hidden.new_empty((layers, 0)) if wants_states else None
 

@@ -66,5 +66,5 @@ def describe(
     if wrapper.transformer.wpe(torch.arange(2, device=prompt.device)[None]).any():
         raise UnsupportedError("its blocks add positions of their own")
 
-    ends = Ends([codes, positions], parts.layer_norm(head[0]), parts.projection(head[1], nn.Linear, transposed=False))
+    ends = Ends([codes, positions], parts.layer_norm(head[0]), parts.projection(head[1]))
     return ends, Prompts(ids, embedder.embed(prompt, 0), mask, next_position)

@@ -7,15 +7,23 @@ in transformers. The kinds that depend on the length update themselves when they
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from opsmith.inference import native
-from opsmith.inference.description import Rotation, UnsupportedError
+from opsmith.inference.description import UnsupportedError
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+class Rotation(NamedTuple):
+    """How one call turns its queries and keys."""
+
+    positions: Tensor  # int64, [sequences, queries], contiguous
+    frequencies: Tensor  # float32, [head size / 2]
+    amplitude: float
 
 
 class ModuleRope:
@@ -26,6 +34,7 @@ class ModuleRope:
 
     @property
     def steady_below(self) -> float:
+        """A sequence with fewer positions than this keeps the frequencies and amplitude that it began with."""
         module = self._modules[0]
         kind = vars(module).get("rope_type", "default")
         if "dynamic" in kind:
@@ -38,7 +47,7 @@ class ModuleRope:
         lengths = (getattr(config, _ORIGINAL_LENGTH, None), parameters.get(_ORIGINAL_LENGTH))
         return float(min(config.max_position_embeddings, *filter(None, lengths), math.inf))
 
-    def require_usable(self) -> Tensor:
+    def _frequencies(self) -> Tensor:
         frequencies = getattr(self._modules[0], "inv_freq", None)
         if type(frequencies) not in native.PLAIN_TENSORS or frequencies is None or frequencies.is_meta:
             raise UnsupportedError("its rotary embedding holds no frequencies")
@@ -52,8 +61,9 @@ class ModuleRope:
         return usable
 
     def at(self, x: Tensor, positions: Tensor) -> Rotation:
+        """For the input `x`. It changes the model as a stock call would, or raises UnsupportedError."""
         module = self._modules[0]
-        frequencies = self.require_usable()
+        frequencies = self._frequencies()
         if self.steady_below != math.inf:
             module(x, positions)
             # Another call may overwrite the buffer.

@@ -1,6 +1,7 @@
-"""What is GPT-2's own in a call: learnt positions, token types and dropout."""
+"""What goes into the first block, and the masks that it takes, for learned positions and for RoPE."""
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from opsmith.inference import native, versions
@@ -9,9 +10,11 @@ from opsmith.inference.families.call import Call, check_indices, too_long
 
 # Before, GPT-2 made its own additive mask, by arithmetic on a 2-D one.
 _TAKES_4D_MASKS_SINCE = (4, 52)
+# Before, SDPA dropped a single token's mask of ones, whatever its length. CosyVoice relies on that.
+_PADS_SHORT_MASKS_SINCE = (4, 53)
 
 
-class Gpt2Call(Call):
+class LearnedCall(Call):
     def _read_mask(self, mask: Tensor, keys: int) -> Tensor:
         if mask.dim() < 4 and mask.shape[:-1] == self._shape[:-1]:
             mask = mask.reshape(self.sequences, -1)
@@ -50,3 +53,34 @@ class Gpt2Call(Call):
                 check_indices(model.wte, token_types, "token type")
             x = x + model.wte(token_types.reshape(-1, self.queries))
         return model.drop(x), None
+
+
+class RotaryCall(Call):
+    def _read_mask(self, mask: Tensor, keys: int) -> Tensor:
+        may_be_dropped = (
+            mask.shape[1:] == (1,)
+            and versions.TRANSFORMERS < _PADS_SHORT_MASKS_SINCE
+            and (self.queries, self._attention) == (1, "sdpa")
+            and isinstance(self.cache, tuple | transformers.DynamicCache)
+            and keys < (getattr(self.config, "sliding_window", None) or keys + 1)
+            and native.may_synchronize(mask)
+        )
+        return super()._read_mask(mask.expand(-1, keys) if may_be_dropped and (mask == 1).all() else mask, keys)
+
+    def first_input(self, past: int) -> tuple[Tensor, Tensor | None]:
+        if len(self._shape) != 2:
+            raise ValueError(f"the input must be [sequences, positions], but has shape {tuple(self._shape)}")
+        tokens = self._token_embeddings(past)
+        positions = self._positions()
+        if positions is None:
+            return tokens, None
+        if positions.is_floating_point():
+            raise UnsupportedError("its position_ids are not integers")
+        shape = (self.sequences, self.queries)
+        if positions.shape != shape:
+            if positions.dim() > 2 or any(
+                size not in (1, needed) for size, needed in zip(positions.shape[::-1], shape[::-1], strict=False)
+            ):
+                raise ValueError(f"position_ids has shape {tuple(positions.shape)}, but the input has {shape}")
+            positions = positions.expand(shape)
+        return tokens, positions.to(tokens.device, torch.int64).contiguous()
