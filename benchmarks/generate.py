@@ -11,7 +11,8 @@ from our_step import OurStep
 from timing import Work, queued_ms, wall_ms
 
 import opsmith
-from opsmith.inference.engine_loop import Ends, Loop
+from opsmith.inference.description import Ends
+from opsmith.inference.engine_loop import Loop
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import Decoding, Guidance, Prompts
 from opsmith.inference.patching.override import override_of

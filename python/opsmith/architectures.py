@@ -9,10 +9,11 @@ from opsmith import _bridge
 _FAMILIES = {row["model_type"]: row for row in json.loads(_bridge.families())}
 # The families of src/model, by the module and the name of each one's stack of blocks.
 _STOCK = {
-    (f"transformers.models.{name}.modeling_{name}", f"{row['class_prefix']}Model"): SimpleNamespace(**row, like=None)
-    for name, row in _FAMILIES.items()
+    (f"transformers.models.{row.package}.modeling_{row.package}", row.class_prefix + row.stack): row
+    for row in (SimpleNamespace(**each, like=None) for each in _FAMILIES.values())
 }
 NAMES = " or ".join(", ".join(name for _, name in _STOCK).rsplit(", ", 1))
+_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 _NAMES_OF_ONE = (
     *("token_table", "blocks", "final_norm"),
@@ -77,3 +78,31 @@ def stack_class_of(module: object) -> type | None:
 
 def stacks_in(model: Any) -> list[Any]:
     return list(filter(stack_class_of, model.modules()))
+
+
+def heads_beside(model: Any, stack: object) -> list[tuple[Any, Any]]:
+    """Each module with an `lm_head` for the stack, and that head. A model of images and text has a module between."""
+    base = row_of(stack_class_of(stack) or object).base
+    owners = [each for each in model.modules() if each._modules.get("lm_head") is not None]
+    children = [(*each.children(), *(each._modules.get(base) or each).children()) for each in owners]
+    return [(each, each.lm_head) for each, near in zip(owners, children, strict=True) if stack in near]
+
+
+def checkpoint_names(row: Any, path: str, parameter: Any) -> list[str]:
+    """A checkpoint's names for a parameter or a buffer. A 3-D one of experts is their matrices, one after the other."""
+    names = row.experts
+    if names is None:
+        return [path]
+    path = path.replace(f".{row.mlp}.", f".{names['old_mlp'] or row.mlp}.")
+    owner, _, leaf = path.rpartition(".")
+    own = {names["stacked_up"]: names["up"], names["stacked_down"]: [names["down"]]}.get(leaf)
+    return [path] if own is None else [f"{owner}.{x}.{name}.weight" for x in range(len(parameter)) for name in own]
+
+
+def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of config.json; or of its text model, if it is that of a model of text and images."""
+    for name, row in _FAMILIES.items():
+        if row["multimodal"] and row["multimodal"]["model_type"] == settings.get("model_type"):
+            tokens = {key: value for key, value in settings.items() if key in _TOKENS and value is not None}
+            return {**settings.get("text_config", {}), **tokens, "model_type": name}
+    return settings

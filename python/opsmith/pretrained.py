@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from opsmith import _bridge
+from opsmith import _bridge, architectures
 from opsmith.inference import init_inference, native
 from opsmith.inference.engine import keeping_fork_safe
 from opsmith.llm.files import Hub, read_settings
@@ -41,22 +41,28 @@ class _Reader:
     def __init__(self, checkpoint: _bridge.CheckpointCapsule, dtype: torch.dtype, device: torch.device) -> None:
         self._checkpoint, self._dtype, self._device = checkpoint, dtype, device
 
-    def floats(self, entry: dict[str, Any]) -> nn.Parameter:
+    def _floats(self, entry: dict[str, Any]) -> Tensor:
         values = torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="cpu")
         _bridge.read_floats(self._checkpoint, entry["name"], _memory(values))
         if values.dtype != self._dtype and not is_finite(values, self._dtype):
             fault = f"holds NaN, infinity or a value that is too large for {type_name(self._dtype)}"
             raise ValueError(f"{json.dumps(entry['name'])} {fault}")
-        return nn.Parameter(values.to(self._device, self._dtype))
+        return values.to(self._device, self._dtype)
 
-    def codes(self, entry: dict[str, Any], module: str, *, transposed: bool) -> nn.Parameter:
-        rows, columns = entry["shape"]
-        codes = torch.empty(rows, entry["row_bytes"], dtype=torch.uint8, device="cpu")
-        scales = torch.empty(rows, entry["groups"], dtype=torch.float32, device="cpu")
+    def floats(self, entries: list[dict[str, Any]], shape: torch.Size) -> nn.Parameter:
+        parts = list(map(self._floats, entries))
+        return nn.Parameter(parts[0] if len(shape) < 3 else torch.cat(parts).view(shape))
+
+    def codes(self, entry: dict[str, Any], modules: list[str], shape: torch.Size, *, transposed: bool) -> nn.Parameter:
+        """Several `modules` are experts' matrices, which are all like `entry`."""
+        *leading, columns = shape = torch.Size(shape[:: -1 if transposed else 1])
+        codes = torch.empty(*leading, entry["row_bytes"], dtype=torch.uint8, device="cpu")
+        scales = torch.empty(*leading, entry["groups"], dtype=torch.float32, device="cpu")
         order = torch.empty(columns * entry["is_reordered"], dtype=torch.int32, device="cpu")
-        _bridge.read_codes(self._checkpoint, module, *map(_memory, (codes, scales, order)))
-        layout = {key: entry[key] for key in ("format", "shape", "group_size")}
-        matrix = QuantizedTensor(codes, scales, dtype=self._dtype, **layout).to(self._device)
+        for module, *parts in zip(modules, codes.view(len(modules), -1), scales.view(len(modules), -1), strict=True):
+            _bridge.read_codes(self._checkpoint, module, *map(_memory, (*parts, order)))
+        layout = {key: entry[key] for key in ("format", "group_size")}
+        matrix = QuantizedTensor(codes, scales, shape=shape, dtype=self._dtype, **layout).to(self._device)
         store = Store.of_codes(matrix, transposed=transposed, dtype=self._dtype)
         store.input_order = order.to(self._device) if entry["is_reordered"] else None
         return StoredWeight.whole(store).as_parameter(trainable=True)
@@ -64,19 +70,21 @@ class _Reader:
     def fill(self, model: nn.Module, entries: dict[str, dict[str, Any]]) -> None:
         """Tied parameters have one entry, and become one object."""
         made: dict[str, nn.Parameter] = {}
-        for path, _ in list(model.named_parameters(remove_duplicate=False)):
-            (name, _, leaf), entry = path.rpartition("."), entries[path]
-            module = model.get_submodule(name)
+        row = architectures.row_of(type(architectures.stacks_in(model)[0]))
+        for path, empty in list(model.named_parameters(remove_duplicate=False)):
+            names, (owner, _, leaf) = architectures.checkpoint_names(row, path, empty), path.rpartition(".")
+            entry, module = entries[names[0]], model.get_submodule(owner)
             if entry["name"] not in made and "format" in entry:
-                made[entry["name"]] = _apart(self.codes, entry, name, transposed=isinstance(module, Conv1D))
+                modules, transposed = [name.removesuffix(".weight") for name in names], isinstance(module, Conv1D)
+                made[entry["name"]] = _apart(self.codes, entry, modules, empty.shape, transposed=transposed)
             elif entry["name"] not in made:
-                made[entry["name"]] = _apart(self.floats, entry)
+                made[entry["name"]] = _apart(self.floats, [entries[name] for name in names], empty.shape)
             module._parameters[leaf] = made[entry["name"]]
 
 
 def _model_without_weights(folder: Path, dtype: torch.dtype, *, is_tied: bool) -> Any:
     """Its parameters are on the meta device. Its buffers, which no checkpoint holds, are real."""
-    settings = read_settings(folder / "config.json")
+    settings = architectures.text_settings(read_settings(folder / "config.json"))
     for key in ("quantization_config", "compression_config"):
         settings.pop(key, None)
     config = transformers.AutoConfig.for_model(**settings)

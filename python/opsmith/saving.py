@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from opsmith import _bridge, architectures
-from opsmith.inference import Engine, converting
+from opsmith.inference import Engine, converting, families
 from opsmith.llm.loading import type_name
 from opsmith.llm.progress import Stages
 from opsmith.llm.saving import WEIGHTS, new_checkpoint
@@ -32,19 +33,29 @@ def _on_host(tensor: Tensor) -> Tensor:
     return (tensor.decoded() if isinstance(tensor, StoredWeight) else tensor.detach()).cpu().contiguous()
 
 
-def _plain_tensor(name: str, tensor: Tensor) -> tuple[object, ...]:
+def _plain_tensors(names: list[str], tensor: Tensor) -> Iterator[tuple[object, ...]]:
     if tensor.is_meta or tensor.dtype not in _TYPES:
-        raise ValueError(f"{name} cannot be saved: it is {tensor.dtype} on the device {tensor.device}")
-    size = tensor.numel() * tensor.element_size()
-    return name, _TYPES[tensor.dtype], tensor.shape, size, functools.partial(_on_host, tensor)
+        raise ValueError(f"{names[0]} cannot be saved: it is {tensor.dtype} on the device {tensor.device}")
+    parts = [tensor] if len(names) == 1 else tensor.detach().flatten(0, 1).chunk(len(names))
+    for name, part in zip(names, parts, strict=True):
+        size = part.numel() * part.element_size()
+        yield name, _TYPES[part.dtype], part.shape, size, functools.partial(_on_host, part)
 
 
-def _coded_matrix(name: str, weight: StoredWeight) -> tuple[object, ...]:
+def _is_linear(module: nn.Module) -> bool:
+    """In the checkpoint. transformers 5 has classes of their own for routers."""
+    return isinstance(module, nn.Linear) or type(module).__name__.endswith("TopKRouter")
+
+
+def _coded_matrices(names: list[str], weight: StoredWeight) -> Iterator[tuple[object, ...]]:
+    """Experts' matrices lie one after the other."""
     if weight.store.input_order is not None or weight.is_meta or not weight.is_whole():
-        raise ValueError(f"{name} cannot be saved as codes: it has desc_act's order, is a view, or has no memory")
+        raise ValueError(f"{names[0]} cannot be saved as codes: it has desc_act's order, is a view, or has no memory")
     codes = weight.quantized
-    readers = (functools.partial(_on_host, part) for part in (codes.codes, codes.scales))
-    return name, codes.format, *codes.shape, codes.group_size, weight.store.transposed, *readers
+    pieces = (part.view(len(names), -1, part.shape[-1]) for part in (codes.codes, codes.scales))
+    for name, *parts in zip(names, *pieces, strict=True):
+        layout = (codes.format, len(parts[0]), codes.shape[-1], codes.group_size, weight.store.transposed)
+        yield name.removesuffix(".weight"), *layout, *(functools.partial(_on_host, part) for part in parts)
 
 
 def save_quantized(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -55,26 +66,22 @@ def save_quantized(model: Any, folder: str | os.PathLike[str]) -> None:
     model = model.module if isinstance(model, Engine) else model
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"save_quantized needs a transformers model, but got a {type(model).__name__}")
-    names = {module: name for name, module in model.named_modules()}
-    coded = {
-        names[module]: module.weight
-        for stack in architectures.stacks_in(model)
-        for module in converting.projections(stack, names, "codes")
-        if isinstance(module.weight, StoredWeight) and module.weight.store.is_quantized
-    }
+    stacks = architectures.stacks_in(model)
+    held = (each for stack in stacks for each in converting.matrices(model, stack, "codes"))
+    weights = {f"{path}.{name}": getattr(module, name) for path, module, name in held}
+    coded = {path: each for path, each in weights.items() if isinstance(each, StoredWeight) and each.store.is_quantized}
     if not coded:
         raise ValueError('the model has no quantized matrices\n  fix: call init_inference(model, weights="int4") first')
-    skipped = {f"{name}.weight" for name in coded}
     head, is_tied = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)
-    if is_tied and isinstance(head, nn.Linear) and head.weight is model.get_input_embeddings().weight:
-        skipped.add(f"{names[head]}.weight")
-    state = {name: each for name, each in model.state_dict(keep_vars=True).items() if name not in skipped}
-    tensors, matrices = (
-        tuple(map(_plain_tensor, state, state.values())),
-        tuple(map(_coded_matrix, coded, coded.values())),
-    )
+    is_tied = is_tied and isinstance(head, nn.Linear) and head.weight is model.get_input_embeddings().weight
+    skipped = {*coded, *(f"{path}.weight" for path, module in model.named_modules() if is_tied and module is head)}
+    names_of = functools.partial(architectures.checkpoint_names, families.family_of(stacks[0]).row)
+    state = {path: each for path, each in model.state_dict(keep_vars=True).items() if path not in skipped}
+    tensors = tuple(part for path, each in state.items() for part in _plain_tensors(names_of(path, each), each))
+    matrices = tuple(part for path, each in coded.items() for part in _coded_matrices(names_of(path, each), each))
     # The head is listed even where the model has none, since a class with one may load the checkpoint.
-    plain = {"lm_head", *(name for module, name in names.items() if isinstance(module, nn.Linear))} - coded.keys()
+    linears = (path for path, module in model.named_modules() if _is_linear(module) and f"{path}.weight" not in coded)
+    plain = {"lm_head", *(names_of(f"{path}.weight", None)[0].removesuffix(".weight") for path in linears)}
 
     config, dtype = json.loads(model.config.to_json_string()), next(iter(coded.values())).dtype
     config |= {"architectures": [type(model).__name__], **dict.fromkeys(("dtype", "torch_dtype"), type_name(dtype))}

@@ -115,6 +115,7 @@ engine::GenerationPlan to_plan(PyObject* plan) {
           .keeps_pages = fields.flag("keeps_pages"),
           .stable_sort = fields.flag("stable_sort"),
           .frequencies = fields.floats("frequencies"),
+          .rope_pairs = fields.count("rope_pairs"),
           .amplitude = fields.real("amplitude"),
           .logits = to_address(logits.get()),
           .logits_type = to_float_type(attribute(logits.get(), "dtype").get()),

@@ -70,6 +70,7 @@ struct GenerationPlan {
   bool stable_sort = true;
 
   const float* frequencies = nullptr;  // RoPE's, if any
+  int64_t rope_pairs = 0;              // how many
   double amplitude = 1;
   void* logits = nullptr;  // [rows + negatives, vocabulary]
   Type logits_type = Type::kFloat32;

@@ -175,7 +175,7 @@ void LockstepBatch::launch(const OpCaller& op, const Launch& step) {
   const runtime::OwnedHandle given = op.make(
       "inputs", input(inputs.tokens), step.previous,
       OpCaller::optional_view(embeddings.get(), Type::kFloat32, {tokens, model_.width}), input(inputs.positions),
-      OpCaller::optional_view(plan_.frequencies, Type::kFloat32, {model_.head_size / 2}), plan_.amplitude);
+      OpCaller::optional_view(plan_.frequencies, Type::kFloat32, {plan_.rope_pairs}), plan_.amplitude);
   const auto path = std::get<int64_t>(
       op.call("forward_with_states", model_.handle.get(), &given, &batch, cache_.tensor(), input(inputs.rows),
               OpCaller::view(plan_.logits, plan_.logits_type, {inputs.rows.rows, model_.vocabulary}),

@@ -1,4 +1,4 @@
-"""Runs transformers' GPT-2, Llama, Mistral and Qwen models on the `transformer_inference` op."""
+"""Runs transformers' language models on the `transformer_inference` op."""
 
 from opsmith.inference import version1
 from opsmith.inference.engine import Engine, init_inference, restore

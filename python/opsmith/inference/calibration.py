@@ -3,18 +3,20 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from opsmith import _bridge
+from opsmith.architectures import heads_beside
 from opsmith.inference import families
-from opsmith.inference.description import Projection, UnsupportedError
-from opsmith.inference.engine_model import Ends, LanguageModel, Memory
+from opsmith.inference.description import Mixture, Projection, UnsupportedError
+from opsmith.inference.engine_model import LanguageModel, Memory
 from opsmith.inference.families import parts
-from opsmith.inference.rope import ModuleRope
-from opsmith.inference.stack import Block, Stack
+from opsmith.inference.stack import Stack
 from opsmith.llm.calibration import MAX_SAMPLE_LENGTH, MAX_TOKENS, require_int4
 from opsmith.llm.progress import Stages
 from opsmith.quant.formats import load_op
@@ -22,6 +24,42 @@ from opsmith.quant.formats import load_op
 
 class _ReachedError(Exception):
     """Ends a call of the model at its blocks."""
+
+
+def _new_hessian(like: Tensor, width: int) -> object:
+    op = load_op("quantizer")
+    return op.hessian(like.new_empty(op.hessian_size(like.new_empty(1, width))), width)
+
+
+def _hessian_of(x: Tensor) -> object:
+    """None without rows, which leaves each weight its nearest code."""
+    hessian = _new_hessian(x, x.shape[1]) if len(x) else None
+    for piece in x.split(MAX_SAMPLE_LENGTH) if len(x) else ():
+        load_op("quantizer").accumulate(hessian, piece)
+    return hessian
+
+
+def _expert_hessians(experts: Mixture, x: Tensor) -> Iterator[tuple[Projection, object]]:
+    """Each expert's are of the rows of `x` that go to it. `down` comes first, as it needs `up`'s floats."""
+    count, is_stacked = experts.router.shape[0], experts.down[0].weight.dim() == 3
+    picks = functional.linear(x, experts.router.weight.detach().clone().float()).topk(experts.top_k).indices
+
+    def rows(index: int) -> Tensor:
+        return x[(picks == index).any(1)]
+
+    def inner(index: int) -> Tensor:
+        own = [experts.up[0].weight.data[index]] if is_stacked else [x.weight.data for x in experts.up[index::count]]
+        gate, linear = functional.linear(rows(index), torch.cat(own).float()).chunk(2, -1)
+        values: Tensor = parts.ACTIVATION_FUNCTIONS[experts.activation](gate) * linear
+        return values.float()
+
+    if is_stacked:
+        yield experts.down[0], map(_hessian_of, map(inner, range(count)))
+        yield experts.up[0], map(_hessian_of, map(rows, range(count)))
+        return
+    for index in range(count):
+        yield experts.down[index], _hessian_of(inner(index))
+        yield from zip(experts.up[index::count], repeat(_hessian_of(rows(index))))
 
 
 class Calibration:
@@ -50,12 +88,10 @@ class Calibration:
         for stack in stacks:
             with self._unsupported_stack(), contextlib.closing(self._stages):
                 family = families.family_of(stack)
-                whole = family.bind(stack)
-                samples = given.pop(stack, None) or self._own_samples(model, stack, whole)
-                rope, layers = whole.rope, len(whole.windows)
-                del whole  # so that each block's floats are freed when it is stored
+                samples = given.pop(stack, None) or self._own_samples(model, stack)
+                layers = len(getattr(stack, family.row.blocks))
                 for layer in range(layers):
-                    yield from self._observe(family.block(stack, layer), rope, samples, layer, layers)
+                    yield from self._observe(family.bind(stack, only=layer), samples, layer, layers)
 
     @contextlib.contextmanager
     def _unsupported_stack(self) -> Iterator[None]:
@@ -67,32 +103,35 @@ class Calibration:
                 raise ValueError(f"the kernels cannot run this model for calibration, because {reason}") from None
 
     def _observe(
-        self, block: Block, rope: ModuleRope | None, samples: list[Tensor], layer: int, layers: int
-    ) -> list[tuple[Projection, object]]:
-        stack, op, new = Stack([block], None, rope), load_op("quantizer"), samples[0].new_empty
-        widths = [first.shape[1] for first, *_ in block.matrices]
-        hessians = [op.hessian(new(op.hessian_size(new(1, width))), width) for width in widths]
+        self, stack: Stack, samples: list[Tensor], layer: int, layers: int
+    ) -> Iterator[tuple[Projection, object]]:
+        (block,), op, new = stack.blocks, load_op("quantizer"), samples[0].new_empty
+        width, groups, normed = samples[0].shape[-1], block.matrices, []
+        widths = [group[0].shape[1] if group else width for group in groups]
+        hessians = {index: _new_hessian(samples[0], widths[index]) for index, group in enumerate(groups) if group}
         for done, x in enumerate(samples, layer * len(samples)):
             self._show("Calibrating", done, layers * len(samples))
             length = x.shape[1]
             rotation = stack.rotation(x, 0) or (new(0, dtype=torch.int64), None, 1.0)
             cache = new(1, 2, 1, block.heads.keys, length, block.heads.size, dtype=stack.dtype)
             workspace = new(stack.op.workspace_size(stack.handle, length))
-            inputs = [new(length, width) for width in widths]
+            inputs = [new(length, each) for each in widths]
             stack.op.trace_block(stack.handle, x, *rotation, cache, workspace, inputs)
-            for hessian, values in zip(hessians, inputs, strict=True):
-                op.accumulate(hessian, values)
-        return [(each, hessian) for group, hessian in zip(block.matrices, hessians, strict=True) for each in group]
+            for index, hessian in hessians.items():
+                op.accumulate(hessian, inputs[index])
+            normed += inputs[2:3] if block.experts else []
+        yield from ((each, hessian) for index, hessian in hessians.items() for each in groups[index])
+        if block.experts:
+            yield from _expert_hessians(block.experts, torch.cat(normed))
 
-    def _own_samples(self, model: nn.Module, stack: Any, blocks: Stack) -> list[Tensor]:
+    def _own_samples(self, model: nn.Module, stack: Any) -> list[Tensor]:
         """Raises UnsupportedError for a stack that takes no tokens, or has no head to write them with."""
-        tables = [parts.table(table) for table in families.family_of(stack).tables(stack)]
-        owner = next((each for each in model.modules() if stack in each.children()), None)
-        head, config = getattr(owner, "lm_head", None), stack.config
+        family, config, heads = families.family_of(stack), stack.config, heads_beside(model, stack)
+        blocks, head = family.bind(stack), heads[0][1] if heads else None
         # Inside a model of another kind, the stack's own embedding may never have been trained.
         is_base = getattr(model, "base_model", None) is stack
         is_tied = head is None and is_base and getattr(config, "tie_word_embeddings", False)
-        ends = Ends(tables, None, tables[0] if is_tied else parts.projection(head))
+        ends = family.ends(stack, None if is_tied else parts.projection(head), config)
         bos = getattr(config, "bos_token_id", None)
         writer = LanguageModel(blocks, ends, None)
         rotation = blocks.rotation(torch.empty(1, 1, 0, dtype=blocks.dtype, device=blocks.device), 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from opsmith.architectures import heads_beside
 from opsmith.inference import families, native
 from opsmith.inference.calibration import Calibration
 from opsmith.inference.patching.override import override_of
@@ -20,6 +21,9 @@ FORMATS = (*SIXTEEN_BITS, *QUANTIZED)
 # The head is a large share of what a token reads, and its errors reach the logits undamped.
 _QUANTIZED_HEAD = "int8"
 
+# A matrix's path in the model, and the module and the name under which it is found.
+Place = tuple[str, Any, str]
+
 
 def check_format(format: object) -> None:
     if format is not None and not (isinstance(format, str) and format in FORMATS):
@@ -30,11 +34,10 @@ def store_weights(
     model: nn.Module, stacks: Sequence[nn.Module], format: str, dtype: torch.dtype | None, calibration: Calibration
 ) -> None:
     """The model is to be cast to `dtype`. Checks everything first, and frees each matrix once it is stored."""
-    names = {module: name for name, module in model.named_modules()}
     formats = _formats(model, stacks, format)
-    for module, wanted in formats.items():
-        _check(module, names[module], wanted, dtype)
-    for device, wanted in {(module.weight.device, wanted) for module, wanted in formats.items() if wanted in QUANTIZED}:
+    for place, wanted in formats.items():
+        _check(place, wanted, dtype)
+    for device, wanted in {(_at(place).device, wanted) for place, wanted in formats.items() if wanted in QUANTIZED}:
         load_op(find_format(wanted, symmetric=True).op_name).prepare(str(device))
 
     replace = _replacer(model)
@@ -48,13 +51,13 @@ def store_weights(
                 state_dicts.start_decoding(holder)
 
     def is_stored(stack: nn.Module) -> bool:
-        return all(_format_of(each.weight) == format for each in projections(stack, names, format))
+        return all(_format_of(_at(place)) == format for place in matrices(model, stack, format))
 
     if format == "int4" and not calibration.is_off:
         for projection, hessian in calibration.hessians(model.eval(), [each for each in stacks if not is_stored(each)]):
             store(projection.weight, format, projection.transposed, hessian)
-    for module, wanted in formats.items():
-        store(module.weight, wanted, isinstance(module, Conv1D))
+    for place, wanted in formats.items():
+        store(_at(place), wanted, isinstance(place[1], Conv1D))
 
 
 def restore_weights(model: nn.Module) -> None:
@@ -96,7 +99,8 @@ def decode_in_state_dicts(model: nn.Module, stacks: Sequence[nn.Module]) -> None
     """Also for codes that a checkpoint brought."""
     holders = [each for each in model.modules() if StoredWeight in map(type, each._parameters.values())]
     # A resize makes a new head, and may tie it to the codes.
-    for module in (*holders, *_owners(model, stacks)) if holders else ():
+    owners = (owner for stack in stacks for owner in model.modules() if stack in owner.children())
+    for module in (*holders, *owners) if holders else ():
         state_dicts.start_decoding(module)
 
 
@@ -106,10 +110,10 @@ def lossless_format(model: nn.Module, stacks: Sequence[nn.Module], dtype: torch.
         return None
     for format, narrow in SIXTEEN_BITS.items():
         with contextlib.suppress(ValueError):
-            modules = _formats(model, stacks, format)
-            for module in modules:
-                _check(module, "", format, dtype)
-            if narrow == dtype or all(_fits(module.weight.detach(), narrow) for module in modules):
+            places = _formats(model, stacks, format)
+            for place in places:
+                _check(place, format, dtype)
+            if narrow == dtype or all(_fits(_at(place).detach(), narrow) for place in places):
                 return format
     return None
 
@@ -122,17 +126,17 @@ def _format_of(weight: object) -> str | None:
     return weight.store.format if isinstance(weight, StoredWeight) else None
 
 
-def _owners(model: nn.Module, stacks: Sequence[nn.Module]) -> list[Any]:
-    return [module for module in model.modules() if any(child in stacks for child in module.children())]
+def _at(place: Place) -> Any:
+    return place[1]._parameters.get(place[2])
 
 
-def _formats(model: nn.Module, stacks: Sequence[nn.Module], format: str) -> dict[Any, str]:
+def _formats(model: nn.Module, stacks: Sequence[nn.Module], format: str) -> dict[Place, str]:
     """The head is the largest and comes last, when there is the most room."""
-    names = {module: name for name, module in model.named_modules()}
-    heads = [each.lm_head for each in _owners(model, stacks) if isinstance(getattr(each, "lm_head", None), nn.Module)]
-    head_format = _QUANTIZED_HEAD if format in QUANTIZED else format
-    formats = {part: format for stack in stacks for part in projections(stack, names, format)}
-    return formats | {part: head_format for head in heads for part in head.modules() if type(part) is nn.Linear}
+    heads = {part for stack in stacks for _, head in heads_beside(model, stack) for part in head.modules()}
+    heads = {part for part in heads if type(part) is nn.Linear}
+    linears = [(path, part, "weight") for path, part in model.named_modules() if part in heads]
+    formats = {place: format for stack in stacks for place in matrices(model, stack, format)}
+    return formats | dict.fromkeys(linears, _QUANTIZED_HEAD if format in QUANTIZED else format)
 
 
 def _not_plain(name: str, format: str) -> ValueError:
@@ -142,23 +146,26 @@ def _not_plain(name: str, format: str) -> ValueError:
     )
 
 
-def projections(stack: nn.Module, names: dict[nn.Module, str], format: str) -> list[Any]:
+def matrices(model: nn.Module, stack: nn.Module, format: str) -> list[Place]:
     """Refuses a stack where they are not the stock ones: an adapter's own matrices are Linear too."""
-    family = families.family_of(stack)
-    found = family.projections(stack)
+    family, found = families.family_of(stack), []
+    paths = {module: name for name, module in model.named_modules()}
+    in_blocks = set(getattr(stack, family.row.blocks).modules())
     for parent in stack.modules():
-        for child in parent.children():
-            if child in found and not family.is_own(parent):
-                raise _not_plain(names[parent], format)
-            if child not in found and isinstance(child, nn.Linear | Conv1D):
-                raise _not_plain(names[child], format)
+        for name, child in parent.named_children():
+            held = family.matrices_in(child, name) if child in in_blocks else None
+            if held is not None and not family.is_own(parent):
+                raise _not_plain(paths[parent], format)
+            if held is None and (isinstance(child, nn.Linear | Conv1D) or hasattr(child, "_apply_gate")):
+                raise _not_plain(paths[child], format)
+            found += [(paths[child], child, each) for each in held or ()]
     if not found:
         raise _not_plain(f"each matrix of the {type(stack).__name__}", format)
     return found
 
 
-def _check(module: nn.Module, name: str, format: str, dtype: torch.dtype | None) -> None:
-    weight: Tensor | None = module._parameters.get("weight")
+def _check(place: Place, format: str, dtype: torch.dtype | None) -> None:
+    name, weight = place[0], _at(place)
     if isinstance(weight, StoredWeight) and weight.store.is_quantized and weight.store.format != format:
         raise ValueError(
             f"{name} is already stored as {weight.store.format}, and cannot also be stored as {format}\n"
@@ -180,4 +187,4 @@ def _check(module: nn.Module, name: str, format: str, dtype: torch.dtype | None)
             "  fix: load the whole model on the CPU or a GPU"
         )
     if not is_finite(weight.detach(), narrow or torch.float32):
-        raise ValueError(f"{name}.weight holds NaN, infinity or a value that is too large for {format} weights")
+        raise ValueError(f"{name}.{place[2]} holds NaN, infinity or a value that is too large for {format} weights")

@@ -27,3 +27,25 @@ class Norm(NamedTuple):
     weight: nn.Parameter
     bias: nn.Parameter | None
     epsilon: float
+    adds_one: bool = False  # to its weights
+
+
+class Mixture(NamedTuple):
+    """A layer's routed experts. `down` has each one's matrix, or one of [experts, outputs, inputs]."""
+
+    router: Projection
+    up: list[Projection]  # all the gates and then all that they multiply; or one with each expert's two
+    down: list[Projection]
+    top_k: int
+    activation: str
+
+
+class Ends(NamedTuple):
+    """What makes a stack of blocks a language model."""
+
+    tables: list[Projection]  # of tokens, and of positions if any
+    head_norm: Norm | None
+    head: Projection
+    table_scale: float = 1
+    logit_scale: float = 1
+    logit_cap: float | None = None

@@ -130,7 +130,7 @@ def keeping_fork_safe(
 def init_inference(
     model: Any, dtype: torch.dtype | None = None, weights: str | None = None, calibration: Any = None
 ) -> Engine:
-    """Speeds up, in place, every GPT-2, Llama, Mistral, Qwen2 and Qwen3 inside `model`, and the `lm_head` beside each.
+    """Speeds up, in place, every stack of blocks of a known family inside `model`, and the `lm_head` beside each.
 
     `model` is a module, or an object that has one as an attribute, as speech packages load them.
     The model is put in evaluation mode, and cast to `dtype` if one is given. It stays on its device.
@@ -166,13 +166,12 @@ def init_inference(
     model.eval()
     for stack in stacks:
         accelerate_stack(stack)
+        if isinstance(forward := override_of(stack), StackForward) and forward.family.is_supported:
+            for _, head in architectures.heads_beside(model, stack):
+                accelerate_head(head)
     for parent in model.modules():
         generation.accelerate_generate(parent)
         speech.replace_loop(parent)
-        head = getattr(parent, "lm_head", None)
-        for forward in map(override_of, parent.children()):
-            if isinstance(head, nn.Module) and isinstance(forward, StackForward) and forward.family.is_supported:
-                accelerate_head(head)
     return Engine(model, holder)
 
 

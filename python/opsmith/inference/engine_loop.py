@@ -12,8 +12,7 @@ from torch import Tensor
 
 from opsmith import _bridge
 from opsmith.inference import generation_rules, native, versions
-from opsmith.inference.description import UnsupportedError
-from opsmith.inference.engine_model import Ends as Ends
+from opsmith.inference.description import Ends, UnsupportedError
 from opsmith.inference.engine_model import LanguageModel
 from opsmith.inference.families import parts
 from opsmith.inference.families.call import too_long
@@ -61,7 +60,7 @@ def _stack_for(forward: StackForward, length: int) -> Stack:
     blocks = forward.__self__
     if modes.is_transforming() or vars(blocks).get("forward") is not forward:
         raise UnsupportedError("it is being traced, or its stack's forward was replaced")
-    stack = forward.bind()[1]
+    stack: Stack = forward.bind()[1]
     untouched.require_no_hooks([blocks])
     untouched.require_shipped_code([], provenance.provenance_of(_CALLS))
     if getattr(blocks.config, "is_causal", None) is False:
@@ -150,6 +149,7 @@ class Loop:
                 keeps_pages=bool(decoding.outputs or self.runs_users_code),
                 stable_sort=cpu_sort_is_stable(),
                 frequencies=rotation and rotation.frequencies,
+                rope_pairs=len(rotation.frequencies) if rotation else 0,
                 amplitude=rotation.amplitude if rotation else 1,
                 logits=floats(rows + len(negatives), versions.autocast_dtype(stack.device.type) or stack.dtype),
                 scores=floats(rows) if guidance or self._rescores else None,
@@ -199,7 +199,7 @@ class Loop:
             stack = self.stack
             hidden = torch.empty((sum(counts), self._model.width), dtype=self._hidden_dtype, device=stack.device)
             if "hidden_states" in self.outputs:
-                inputs = hidden.new_empty((len(stack.windows), *hidden.shape), dtype=stack.dtype)
+                inputs = hidden.new_empty((len(stack.windows), *hidden.shape), dtype=stack.states_dtype or stack.dtype)
         _bridge.advance_generation(self._generation, hidden, inputs)
         return hidden, inputs, counts
 

@@ -2,27 +2,17 @@
 
 import functools
 import weakref
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from opsmith import _bridge
-from opsmith.inference.description import Norm, Projection, UnsupportedError
+from opsmith.inference.description import Ends, UnsupportedError
 from opsmith.inference.matrix import Matrix, bind_norm
 from opsmith.inference.patching.watch import held_by
 from opsmith.inference.stack import Stack
 
 _ALIGNMENT = 256
-
-
-@dataclass(frozen=True)
-class Ends:
-    """What makes a stack of blocks a language model."""
-
-    tables: list[Projection]  # of tokens, and of positions if any
-    head_norm: Norm | None
-    head: Projection
 
 
 def _allocate(device: torch.device, lent: dict[int, Tensor], size: int, on_host: bool) -> tuple[Tensor, int]:
@@ -58,7 +48,9 @@ class LanguageModel:
         ):
             raise UnsupportedError("its head or an embedding differs in size or type from the rest")
         parts = ([table.handle for table in tables], list(map(bind_norm, norms)), head.handle)
-        self.handle, self.dtype = op.language_model(stack.handle, *parts), stack.dtype
+        blocks = op.scaled(stack.handle, ends.table_scale, *stack.scales, ends.logit_scale)
+        blocks = blocks if ends.logit_cap is None else op.soft_capped(blocks, ends.logit_cap)
+        self.handle, self.dtype = op.language_model(blocks, *parts), stack.dtype
         self.layers, self.key_heads, self.head_size = len(stack.windows), stack.heads.keys, stack.heads.size
         self.width, self.vocabulary, self.embeddings = head.columns, head.rows, tables[0].rows
         self.positions = tables[1].rows if len(tables) > 1 else None
@@ -71,7 +63,7 @@ class LanguageModel:
         parts = [each for each in (*ends.tables, ends.head_norm, ends.head) if each is not None]
         tensors = [tensor for part in parts for tensor in (part.weight, part.bias) if tensor is not None]
         held = tuple(each for tensor in tensors for each in held_by(tensor))
-        key = (_bridge.fingerprint(held), len(ends.tables), ends.head_norm and ends.head_norm.epsilon)
+        key = (_bridge.fingerprint(held), len(ends.tables), ends.head_norm and ends.head_norm.epsilon, ends[3:])
         found: LanguageModel | None = stack.language_model
         if found is None or found.key != key:
             found = stack.language_model = LanguageModel(stack, ends, key)

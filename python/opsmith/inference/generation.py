@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from opsmith.inference.caches import forms
 from opsmith.inference.caches.kv_cache import KvCache
-from opsmith.inference.description import UnsupportedError
-from opsmith.inference.engine_loop import Ends, Loop
+from opsmith.inference.description import Ends, UnsupportedError
+from opsmith.inference.engine_loop import Loop
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import CACHE_NAMES, Prompts, decoding_of
 from opsmith.inference.patching import provenance, stand_in, untouched
@@ -140,10 +140,11 @@ def generate(model: Any, forward: StackForward, args: Sequence[Any], kwargs: dic
 
 def _forward_in(model: Any) -> StackForward | None:
     """That of the stack, if the model is a family's own language model."""
-    forward = override_of(getattr(model, "base_model", None))
-    if not isinstance(forward, StackForward) or (family := forward.family).row.like:
-        return None
-    return forward if any(family.is_stock(kind, family.row.generator) for kind in type(model).__mro__) else None
+    for name, child in model.named_children():
+        if isinstance(forward := override_of(child), StackForward) and name == (row := forward.family.row).base:
+            is_own = not row.like and any(forward.family.is_stock(kind, row.generator) for kind in type(model).__mro__)
+            return forward if is_own else None
+    return None
 
 
 class ModelGenerate(Override):
@@ -165,10 +166,9 @@ class ModelGenerate(Override):
         def describe(ids: Tensor, embeddings: Tensor | None, mask: Tensor | None) -> tuple[Ends, Prompts]:
             if embeddings is not None and ids.shape[1:] not in ((0,), embeddings.shape[1:2]):
                 raise UnsupportedError("its token ids and embeddings differ in length")
-            tables = [parts.table(table) for table in forward.family.tables(forward.__self__)]
-            head = parts.projection(model.lm_head)
+            ends = forward.family.ends(forward.__self__, parts.projection(model.lm_head), model.config)
             untouched.require_untouched([model.lm_head])
-            return Ends(tables, None, head), Prompts(ids, embeddings, mask)
+            return ends, Prompts(ids, embeddings, mask)
 
         return generate(model, forward, args, kwargs, describe)
 

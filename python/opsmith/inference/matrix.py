@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from opsmith.inference import native
 from opsmith.inference.description import Norm, Projection, UnsupportedError
 from opsmith.quant import QuantizedTensor
-from opsmith.quant.stored.store import Store
+from opsmith.quant.stored.store import Store, gathered_codes
 from opsmith.quant.stored.weight import StoredWeight
 
 
@@ -20,9 +21,10 @@ def vector(parameter: nn.Parameter) -> Tensor:
 
 
 def bind_norm(norm: Norm) -> Any:
+    op = native.load_op()
     if norm.bias is None:
-        return native.load_op().rms_norm(vector(norm.weight), float(norm.epsilon))
-    return native.load_op().layer_norm(vector(norm.weight), vector(norm.bias), float(norm.epsilon))
+        return (op.offset_rms_norm if norm.adds_one else op.rms_norm)(vector(norm.weight), float(norm.epsilon))
+    return op.layer_norm(vector(norm.weight), vector(norm.bias), float(norm.epsilon))
 
 
 def _packed_store(projection: Projection) -> Store | None:
@@ -35,10 +37,10 @@ def _packed_store(projection: Projection) -> Store | None:
 
 
 def _in_place(projection: Projection) -> Tensor:
-    """[outputs, inputs], row-major or column-major."""
+    """[outputs, inputs], row-major or column-major; or one such matrix for each expert."""
     weight: Tensor = projection.weight
     memory = weight.decoded() if isinstance(weight, StoredWeight) else weight.data
-    if memory.dim() != 2 or not (memory.is_contiguous() or memory.t().is_contiguous()):
+    if memory.dim() < 2 or not (memory.is_contiguous() or memory.mT.is_contiguous()):
         raise UnsupportedError("a weight is neither a row-major nor a column-major matrix")
     return memory.t() if projection.transposed else memory
 
@@ -46,10 +48,11 @@ def _in_place(projection: Projection) -> Tensor:
 class Matrix:
     def __init__(self, projection: Projection, beside: Sequence["Matrix"] = ()) -> None:
         """It shares an equal input order with one `beside` it, so that the op gathers their input once."""
-        op, store = native.load_op(), _packed_store(projection)
+        self._op = op = native.load_op()
+        store = _packed_store(projection)
         self._weight = _in_place(projection) if store is None else store.matrix
         bias = None if projection.bias is None else vector(projection.bias)
-        self.rows, self.columns = self._weight.shape
+        self.rows, self.columns = projection.shape
         self.dtype, self.device = projection.weight.dtype, projection.weight.device
         self.device_type = self.device.type
         self.is_as_torch_reads_it = isinstance(self._weight, Tensor) and self._weight.dtype == self.dtype
@@ -63,13 +66,15 @@ class Matrix:
             equal = (each._order for each in beside if each._order is not None and each._order.equal(order))
             self.handle = op.reordered(self._product, next(equal, order))
 
-    def multiply(self, op: Any, x: Tensor, out: Tensor) -> None:
+    def multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        op, out = self._op, x.new_empty((*x.shape[:-1], self.rows), dtype=dtype)
         x = x if self._order is None else x.index_select(-1, self._order)
         x = x.float().contiguous()
         if x.is_cuda and (tokens := x.numel() // self.columns) > 4:  # what a GPU takes at once without a workspace
             op.gemm(x, self._product, out, x.new_empty(op.gemm_workspace_size(self._product, tokens)))
         else:
             op.multiply(x, self._product, out)
+        return out
 
 
 def bind_matrices(projections: Sequence[Projection]) -> list[Any]:
@@ -86,3 +91,29 @@ def bind_matrices(projections: Sequence[Projection]) -> list[Any]:
     if len({matrix.dtype for matrix in matrices}) != 1:
         raise UnsupportedError("matrices that share an input differ in type")
     return [matrix.handle for matrix in matrices]
+
+
+def _bind_coded_experts(like: QuantizedTensor, codes: Tensor, scales: Tensor) -> Any:
+    return native.load_op().quantized_expert_matrices(like.format, codes, scales, like.shape[-1], None)
+
+
+def bind_stacked_experts(projections: Sequence[Projection], parts: int) -> list[Any]:
+    """For one weight of [experts, outputs, inputs], in which each expert has so many matrices."""
+    (projection,) = projections
+    store = _packed_store(projection)
+    weight = _in_place(projection) if store is None else store.matrix
+    if isinstance(weight, Tensor):
+        return [native.load_op().expert_matrices(part, None) for part in weight.chunk(parts, 1)]
+    pairs = zip(weight.codes.chunk(parts, 1), weight.scales.chunk(parts, 1), strict=True)
+    return [_bind_coded_experts(weight, *pair) for pair in pairs]
+
+
+def bind_listed_experts(projections: Sequence[Projection], parts: int) -> list[Any]:
+    """For so many runs of a matrix from each expert. The op finds floats by their offsets, and codes by a stride."""
+    count, device = len(projections) // parts, projections[0].weight.device
+    runs = [slice(start, start + count) for start in range(0, len(projections), count)]
+    stores: list[Any] = list(map(_packed_store, projections))
+    if all(store is not None and store.is_quantized for store in stores) and all(x.bias is None for x in projections):
+        return [_bind_coded_experts(stores[run][0].matrix, *gathered_codes(stores[run])) for run in runs]
+    handles, tables = bind_matrices(projections), torch.empty((parts, count), dtype=torch.int64, device=device)
+    return list(map(native.load_op().separate_expert_matrices, map(handles.__getitem__, runs), tables))

@@ -16,60 +16,80 @@ from opsmith.inference import native
 from opsmith.inference.description import UnsupportedError
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_TABLE_TOLERANCE = 2**-7  # a cosine in bfloat16, of an angle in float32
 
 
 class Rotation(NamedTuple):
     """How one call turns its queries and keys."""
 
     positions: Tensor  # int64, [sequences, queries], contiguous
-    frequencies: Tensor  # float32, [head size / 2]
+    frequencies: Tensor  # float32, [rotated elements / 2]
     amplitude: float
 
 
 class ModuleRope:
-    """`modules` is the one that all blocks share. Mistral before transformers 4.48 has a plain one in each block."""
+    """`modules` is the one that all blocks share; before transformers 4.48, some stacks have one in each block.
 
-    def __init__(self, modules: Sequence[Any], head_size: int) -> None:
-        self._modules, self._shape = modules, (head_size / 2,)
+    A module that serves several kinds of layers has attributes for each, and `layer_kind` says which to read.
+    """
+
+    def __init__(self, modules: Sequence[Any], head_size: int, *, partial: bool, layer_kind: str | None = None) -> None:
+        self._modules, self._kind = modules, () if layer_kind is None else (layer_kind,)
+        self._prefix = "" if layer_kind is None else f"{layer_kind}_"
+        self.rotated = 2 * len(self._buffer()) if partial else head_size
+
+    def _own(self, setting: Any) -> Any:
+        return setting[self._kind[0]] if self._kind else setting
+
+    @property
+    def amplitude(self) -> float:
+        return float(vars(self._modules[0]).get(f"{self._prefix}attention_scaling", 1.0))
 
     @property
     def steady_below(self) -> float:
         """A sequence with fewer positions than this keeps the frequencies and amplitude that it began with."""
         module = self._modules[0]
-        kind = vars(module).get("rope_type", "default")
+        kind = self._own(vars(module).get("rope_type", "default"))
         if "dynamic" in kind:
             return float(module.original_max_seq_len)
         if kind != "longrope":
             return math.inf
         # Versions differ in which of these they go by.
         config = module.config
-        parameters = getattr(config, "rope_parameters", None) or config.rope_scaling
+        parameters = self._own(getattr(config, "rope_parameters", None) or config.rope_scaling)
         lengths = (getattr(config, _ORIGINAL_LENGTH, None), parameters.get(_ORIGINAL_LENGTH))
         return float(min(config.max_position_embeddings, *filter(None, lengths), math.inf))
 
-    def _frequencies(self) -> Tensor:
-        frequencies = getattr(self._modules[0], "inv_freq", None)
-        if type(frequencies) not in native.PLAIN_TENSORS or frequencies is None or frequencies.is_meta:
+    def _buffer(self) -> Tensor:
+        frequencies: Tensor | None = getattr(self._modules[0], f"{self._prefix}inv_freq", None)
+        if frequencies is None or type(frequencies) not in native.PLAIN_TENSORS or frequencies.is_meta:
             raise UnsupportedError("its rotary embedding holds no frequencies")
-        if frequencies.shape != self._shape:
+        return frequencies
+
+    def frequencies(self) -> Tensor:
+        frequencies = self._buffer()
+        if frequencies.shape != (self.rotated / 2,):
             raise UnsupportedError("its rotary embedding turns only a part of each head")
         if len(self._modules) > 1 and native.may_synchronize(frequencies):
             each = torch.cat([module.inv_freq for module in self._modules])
             if not torch.equal(each, frequencies.repeat(len(self._modules))):
                 raise UnsupportedError("its blocks do not all have the same rotary embedding")
-        usable: Tensor = frequencies
-        return usable
+        # The oldest modules look cosines up in a table, which does not follow a cast or an edit of the frequencies.
+        if "cos_cached" in self._modules[0]._buffers and native.may_synchronize(frequencies):
+            last = min(len(module.cos_cached) for module in self._modules) - 1
+            rows = torch.stack([module.cos_cached[last, : len(frequencies)] for module in self._modules])
+            if ((frequencies.float() * last).cos() - rows).abs().max() > _TABLE_TOLERANCE:
+                raise UnsupportedError("its rotary embedding's table does not follow its frequencies")
+        return frequencies
 
     def at(self, x: Tensor, positions: Tensor) -> Rotation:
         """For the input `x`. It changes the model as a stock call would, or raises UnsupportedError."""
-        module = self._modules[0]
-        frequencies = self._frequencies()
+        frequencies = self.frequencies()
         if self.steady_below != math.inf:
-            module(x, positions)
+            self._modules[0](x, positions, *self._kind)
             # Another call may overwrite the buffer.
-            frequencies = module.inv_freq.clone()
-        amplitude = float(vars(module).get("attention_scaling", 1.0))
-        return Rotation(positions, frequencies.to(x.device, torch.float32).contiguous(), amplitude)
+            frequencies = self._buffer().clone()
+        return Rotation(positions, frequencies.to(x.device, torch.float32).contiguous(), self.amplitude)
 
 
 @contextmanager

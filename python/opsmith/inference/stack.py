@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opsmith.inference import masks, native, versions
 from opsmith.inference.caches.kv_cache import CacheShape, KvCache
-from opsmith.inference.description import Norm, Projection
+from opsmith.inference.description import Mixture, Norm, Projection, UnsupportedError
 from opsmith.inference.matrix import bind_norm
 from opsmith.inference.rope import ModuleRope, Rotation
 
@@ -28,28 +28,37 @@ class Block(NamedTuple):
     heads: Heads
     window: int  # how many positions a query sees, its own included; 0 for all
     matrices: Sequence[Sequence[Projection]]  # by the input that they share, in the order of the op's `trace_block`
+    experts: Mixture | None  # beside those, which are then a shared expert's or none
 
 
 class Stack:
-    """Past `most_positions` the stock code applies some window in a way of its own, and has to run."""
+    """A second RoPE is that of the layers with a window. `scales` multiply the input, and what each layer adds."""
+
+    # Past this many positions the stock code applies some window in a way of its own, and has to run.
+    most_positions: float = math.inf
+    # Of the blocks' inputs, where the model's own type cannot hold them.
+    states_dtype: torch.dtype | None = None
 
     def __init__(
-        self,
-        blocks: Sequence[Block],
-        final_norm: Norm | None = None,
-        rope: ModuleRope | None = None,
-        most_positions: int | None = None,
+        self, blocks: Sequence[Block], final_norm: Norm | None, ropes: Sequence[ModuleRope], scales: tuple[float, float]
     ) -> None:
         self.op = op = native.load_op()
-        self.heads, self.final_norm, self.rope = blocks[0].heads, final_norm, rope
-        self.most_positions = most_positions or math.inf
+        self.blocks, self.heads, self.final_norm, self.scales = blocks, blocks[0].heads, final_norm, scales
+        self.rope, self._local_rope, *_ = *ropes, None, None
         self.dtype, self.device = blocks[0].matrices[0][0].weight.dtype, blocks[0].matrices[0][0].weight.device
         self.windows = [block.window for block in blocks]
         # Where only some layers slide, they have a store of their own in the cache.
         self.stores = tuple(int(window > 0 and 0 in self.windows) for window in self.windows)
         self._window_of_store = [min(self.windows), max(self.windows)]
         layers = [block.attention for block in blocks], [block.mlp for block in blocks]
-        self.handle = op.stack(*layers, bind_norm(final_norm)) if final_norm else op.stack_without_norm(*layers)
+        handle = op.stack(*layers, bind_norm(final_norm)) if final_norm else op.stack_without_norm(*layers)
+        if (local := self._local_rope) is not None:
+            if local.steady_below != math.inf:
+                raise UnsupportedError("the RoPE of its sliding layers changes with the length")
+            with torch.inference_mode(False):
+                self._local_frequencies = local.frequencies().to(self.device, torch.float32, copy=True)
+            handle = op.with_local_rope(handle, self._local_frequencies, local.amplitude)
+        self.handle = op.scaled(handle, 1, *scales, 1)
         self._workspaces: dict[int, Tensor] = {}
         # A slice of it spares a decoding step a kernel. A user's CUDA graph might outlive it, and so gets none.
         self._counting = torch.arange(_COUNTED if self.rope else 0, device="cpu").view(-1, 1, 1).to(self.device)
@@ -59,6 +68,8 @@ class Stack:
         """None unless the model has RoPE. Without `positions`, they follow `past` others."""
         if self.rope is None:
             return None
+        if self._local_rope is not None:
+            self._local_frequencies.copy_(self._local_rope.frequencies())
         sequences, queries, _ = x.shape
         if positions is None and sequences == queries == 1 and past < _COUNTED and native.may_synchronize(x):
             positions = self._counting[past]

@@ -1,7 +1,6 @@
 """Where the versions of transformers and torch differ."""
 
 import importlib.util
-import sys
 from collections.abc import Callable
 
 import torch
@@ -19,8 +18,3 @@ HONOURS_IS_CAUSAL = hasattr(transformers.utils.generic, "merge_with_config_defau
 RETURNS_EMPTY_OUTPUTS = importlib.util.find_spec("transformers.utils.output_capturing") is not None
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-
-
-def masks_split_packed_sequences() -> bool:
-    """Ask once a model that uses transformers' shared masks has been imported."""
-    return hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices")

@@ -8,7 +8,8 @@ import transformers
 from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from opsmith.inference import engine_loop
-from opsmith.inference.engine_loop import Ends, Loop
+from opsmith.inference.description import Ends
+from opsmith.inference.engine_loop import Loop
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import Decoding, Guidance, Prompts
 from opsmith.inference.patching.override import override_of

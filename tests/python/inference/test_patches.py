@@ -224,7 +224,7 @@ def test_an_activation_whose_function_was_replaced(device):
     pair = accelerate(tiny_model(device, activation_function="gelu"))
     pair.assert_decodes_like_stock()
     pair.change_both(lambda model: setattr(part_of(model, "h.0.mlp.act"), "act", torch.tanh))
-    with falls_back_once("another activation"):
+    with falls_back_once("activation"):
         pair.assert_decodes_like_stock()
 
 

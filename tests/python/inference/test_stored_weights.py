@@ -212,6 +212,7 @@ SMALL_EDITS = {
     "copy_": lambda module, delta: module.weight.copy_(module.weight + delta),
     "state_dict": lambda module, delta: module.state_dict()["weight"].add_(delta.cpu()),
     "load_state_dict": lambda module, delta: module.load_state_dict({"weight": module.weight + delta}, strict=False),
+    "tiny": lambda module, delta: module.weight.add_(delta / 100),
     "one element": lambda module, delta: module.weight[3, 5].add_(delta[3, 5]),
     "beside a large one": lambda module, delta: module.weight.add_(delta.index_fill(0, delta.argmax(0)[:1], 9.0)),
 }

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ _UNDERSTOOD = frozenset(
         "num_items_in_batch",
         "output_attentions",
         "output_hidden_states",
+        "output_router_logits",
         "past_key_values",
         "position_ids",
         "return_dict",
@@ -72,9 +74,10 @@ class Dialect:
             self.splits_packed_sequences = version >= (4, 54)
             switches_to_eager = version < (4, 57)
         else:
-            self.output_class = modeling_outputs.BaseModelOutputWithPast
+            self.output_class = getattr(modeling_outputs, f"{'Moe' if row.experts else 'Base'}ModelOutputWithPast")
             self.returns_tuples = version < (4, 48) or "return_legacy_cache" in self._forward.__code__.co_varnames
-            self.splits_packed_sequences = versions.masks_split_packed_sequences() and not has_own_masks
+            shared_masks = None if has_own_masks else sys.modules.get("transformers.masking_utils")
+            self.splits_packed_sequences = hasattr(shared_masks, "find_packed_sequence_indices")
             switches_to_eager = version < (4, 54) or "output_attentions" in self.positional
         self.only_eager_gives_attentions = not (switches_to_eager or row.like)
 
@@ -104,6 +107,8 @@ class Call:
         gives_none = dialect.only_eager_gives_attentions and self._attention.startswith(("sdpa", "flash"))
         if self._wants_attentions and not gives_none:
             raise UnsupportedError("attention outputs were asked for")
+        if dialect.row.experts and self._option("output_router_logits"):
+            raise UnsupportedError("router logits were asked for")
 
         self.cache = given.get(dialect.cache_name)
         if self.cache is None:

@@ -48,9 +48,9 @@ class Declared(Family):
         except (AttributeError, IndexError, TypeError) as error:
             raise UnsupportedError(f"it lacks a part of its family, {self.row.like}: {error}") from None
 
-    def bind(self, model: Any) -> Stack:
+    def bind(self, model: Any, only: int | None = None) -> Stack:
         with self._missing_parts_refused():
-            return super().bind(model)
+            return super().bind(model, only)
 
     def verify(self, model: Any, forward: Forward) -> None:
         def ours(stand_in: nn.Module, arguments: dict[str, Any]) -> Any:

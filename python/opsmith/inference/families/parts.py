@@ -1,32 +1,19 @@
 """Reads the parts of a block. Each function raises UnsupportedError unless its part computes what a stock one does."""
 
 import functools
+from itertools import compress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from opsmith.inference import native
 from opsmith.inference.description import Norm, Projection, UnsupportedError
 
-# By class name, as the classes come and go between versions.
-_ACTIVATIONS = {
-    "NewGELUActivation": "gelu_tanh",
-    "FastGELUActivation": "gelu_tanh",
-    "AccurateGELUActivation": "gelu_tanh",
-    "PytorchGELUTanh": "gelu_tanh",
-    "GELUTanh": "gelu_tanh",
-    "GELUActivation": "gelu",
-    "QuickGELUActivation": "quick_gelu",
-    "ReLU": "relu",
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "LinearActivation": "identity",
-}
-# What each should compute, to tell whether a module still does.
-_MEANINGS: dict[str, Any] = {
+# By the op's names for them.
+ACTIVATION_FUNCTIONS: dict[str, Any] = {
     "identity": torch.clone,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,
@@ -35,7 +22,6 @@ _MEANINGS: dict[str, Any] = {
     "silu": functional.silu,
 }
 _IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention")
-_ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
 
 
 def require_class(part: Any, expected: type) -> Any:
@@ -60,26 +46,28 @@ def layer_norm(part: Any) -> Norm:
     return Norm(parameter(require_class(part, nn.LayerNorm), "weight"), parameter(part, "bias"), part.eps)
 
 
-def table(part: Any) -> Projection:
-    if require_class(part, nn.Embedding).max_norm is not None:
+def table(part: Any, expected: type = nn.Embedding) -> Projection:
+    if require_class(part, expected).max_norm is not None:
         raise UnsupportedError("an embedding has a max_norm")
     return Projection(parameter(part, "weight"), None, transposed=False)
 
 
+@functools.cache
+def _probe() -> tuple[Tensor, Tensor]:
+    """Inputs, some large enough to show a clip, and each activation's results."""
+    inputs = torch.tensor([-1e30, *(step / 2 for step in range(-12, 13)), 1e30], dtype=torch.float32, device="cpu")
+    return inputs, torch.stack([function(inputs) for function in ACTIVATION_FUNCTIONS.values()])
+
+
 def activation(mlp: Any) -> str:
-    """The op's name for it."""
-    part: Any = next((getattr(mlp, name) for name in _ACTIVATION_NAMES if hasattr(mlp, name)), None)
-    kind = type(part)
-    name = _ACTIVATIONS.get(kind.__name__)
-    if kind is nn.GELU:
-        name = "gelu_tanh" if part.approximate == "tanh" else "gelu"
-    if name is None or kind.__module__ not in ("transformers.activations", nn.ReLU.__module__):
-        raise UnsupportedError(f"there is no kernel for the activation {kind.__name__}")
-    # Some keep their function or a constant in an attribute, where it can be replaced.
-    probe = torch.linspace(-6, 6, 25, dtype=torch.float32, device="cpu")
-    if not torch.allclose(part(probe.clone()), _MEANINGS[name](probe), rtol=1e-5, atol=1e-5):
-        raise UnsupportedError(f"its {kind.__name__} was changed into another activation")
-    return name
+    """It goes by results: transformers' classes come and go, and some keep their function in an attribute."""
+    part: Any = next((getattr(mlp, name) for name in ("act_fn", "activation_fn", "act") if hasattr(mlp, name)), None)
+    kind, (inputs, results) = type(part), _probe()
+    if kind in (nn.GELU, nn.ReLU, nn.SiLU) or (kind.__module__ == "transformers.activations" and not part._parameters):
+        matches = torch.isclose(part(inputs.clone()), results, rtol=1e-5, atol=1e-5).all(1).tolist()
+        for name in compress(ACTIVATION_FUNCTIONS, matches):
+            return name
+    raise UnsupportedError(f"there is no kernel for what its activation, a {kind.__name__}, computes")
 
 
 def implementation_of(config: Any) -> str:
@@ -87,8 +75,12 @@ def implementation_of(config: Any) -> str:
 
 
 def require_stock_attention(attention: Any, layer: int, config: Any) -> None:
-    if implementation_of(config) not in _IMPLEMENTATIONS or not getattr(attention, "is_causal", True):
+    if implementation_of(config) not in _IMPLEMENTATIONS:
         raise UnsupportedError("its attention function was replaced")
+    if not getattr(attention, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        raise UnsupportedError("its attention looks both ways")
+    if getattr(attention, "attn_logit_softcapping", None) is not None:
+        raise UnsupportedError("its attention scores are soft-capped")
     if vars(getattr(attention, "config", config)) != vars(config):
         raise UnsupportedError("a block has a config of its own")
     # It names the block's layer of the cache.

@@ -84,7 +84,7 @@ def _cases(family: Family, model: Any, embeddings: Tensor) -> Iterator[Callable[
         positions = positions.expand(3, -1, -1) if family.row.mrope else positions
         yield lambda start, end: {"use_cache": True, "position_ids": positions[..., start:end]}
     yield lambda start, end: {"use_cache": True, "cache_position": places[start:end]}
-    if "input_ids" in named and isinstance(table := family.tables(model)[0], nn.Embedding):
+    if "input_ids" in named and isinstance(table := getattr(model, family.row.token_table, None), nn.Embedding):
         ids = torch.stack([places, places + 1]) % table.num_embeddings
         yield lambda start, end: {"use_cache": True, "inputs_embeds": None, "input_ids": ids[:, start:end]}
 

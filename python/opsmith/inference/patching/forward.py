@@ -1,15 +1,12 @@
 """The `forward` that an accelerated stack of blocks, such as a `GPT2Model`, gets."""
 
-import threading
-import warnings
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from opsmith.errors import FallbackWarning
 from opsmith.inference import native, versions
 from opsmith.inference.caches import forms
 from opsmith.inference.caches.kv_cache import KvCache
@@ -17,19 +14,13 @@ from opsmith.inference.description import UnsupportedError
 from opsmith.inference.families import family_of, parts
 from opsmith.inference.families.call import Call, too_long
 from opsmith.inference.patching import modes, provenance, untouched
-from opsmith.inference.patching.override import Override, has_own_method, override_of
+from opsmith.inference.patching.override import Override, has_own_method, override_of, warn_of_fallback
 from opsmith.inference.patching.watch import Watch
 from opsmith.inference.stack import Stack
 from opsmith.quant.stored.weight import StoredWeight
 
 _GRADIENTS = "the call records gradients: use torch.no_grad() or torch.inference_mode() if it needs none"
 _OLD_WINDOW = "the sequence has outgrown a sliding window, which this version of transformers applies unevenly"
-
-
-def _warn_of_fallback(model: nn.Module, reason: str) -> None:
-    name = family_of(model).stack_class.__name__
-    message = f"opsmith leaves this {name} to the stock code, which is slower, because {reason}"
-    warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
 def _training_reason(model: nn.Module, reason: str) -> str:
@@ -43,12 +34,6 @@ class StackForward(Override):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.family = family_of(module)
-        # With the stack, or the reason why there is none, for as long as neither the model nor its code changes.
-        self._binding: tuple[Watch, Stack | str] | None = None
-        self._binding_lock = threading.Lock()
-
-    def release(self) -> None:
-        self._binding = None
 
     def bind(self) -> tuple[Watch, Stack]:
         """Raises UnsupportedError if the model, as it is now, needs the stock code."""
@@ -61,35 +46,24 @@ class StackForward(Override):
             raise UnsupportedError(_training_reason(model, "it is in training mode"))
         if modes.is_intercepting():
             raise UnsupportedError("a torch dispatch or function mode is active")
-        with self._binding_lock:
-            binding = self._binding
-            if binding is None or not binding[0].unchanged(model):
-                binding = self._binding = None
-                binding = self._binding = self._bind_afresh(model)
-        watch, stack = binding
-        if isinstance(stack, str):
-            raise UnsupportedError(stack)
-        return watch, stack
+        return self._bound(self._code_of, self._bind)
 
-    def _bind_afresh(self, model: Any) -> tuple[Watch, Stack | str]:
-        # Not kept as the binding, since this cause goes away without the watch seeing it.
-        if not all(map(native.may_synchronize, islice(model.parameters(), 1))):
-            raise UnsupportedError("its first call came while a CUDA graph was being captured")
-        modules = list(model.modules())
+    def _code_of(self, model: Any) -> provenance.Provenance:
         # The family refuses a foreign class in a block, and one outside the blocks is called as it is.
-        package = self.family.package
-        kinds = dict.fromkeys(type(each) for each in modules if provenance.is_shipped_class(type(each), package))
-        kinds = {type(model): None} | kinds
+        package, config = self.family.package, getattr(model, "config", None)
+        kinds = dict.fromkeys(map(type, model.modules()))
+        kinds = {kind: None for kind in kinds if kind is type(model) or provenance.is_shipped_class(kind, package)}
         roots = chain(*map(provenance.calling, kinds), forms.updating_methods())
-        code = provenance.provenance_of(roots, parts.implementation_of(getattr(model, "config", None)), package)
-        try:
-            untouched.require_no_hooks(modules[1:])
-            untouched.require_shipped_code(modules, code, inside=model)
-            stack: Stack | str = self.family.bind(model)
-            self.family.verify(model, lambda *trial: self._run(*trial)[0])
-        except UnsupportedError as reason:
-            stack = str(reason)
-        return Watch(model, code), stack
+        implementations = (parts.implementation_of(config), getattr(config, "_experts_implementation", None))
+        return provenance.provenance_of(roots, implementations, package)
+
+    def _bind(self, model: Any, code: provenance.Provenance) -> Stack:
+        modules = list(model.modules())
+        untouched.require_no_hooks(modules[1:])
+        untouched.require_shipped_code(modules, code, inside=model)
+        stack = self.family.bind(model)
+        self.family.verify(model, lambda *trial: self._run(*trial)[0])
+        return stack
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.active and not modes.is_transforming():
@@ -104,7 +78,7 @@ class StackForward(Override):
             except UnsupportedError as error:
                 reason = str(error)
             if self.stats.count("blocks", "stock", reason) == 1:
-                _warn_of_fallback(self.__self__, reason)
+                warn_of_fallback(self.family.stack_class, "to the stock code", reason)
         return self.stock(*args, **kwargs)
 
     def _run(self, stack: Stack, call: Call) -> tuple[Any, str]:
@@ -136,7 +110,8 @@ class StackForward(Override):
                 past.extended(call.queries) if past else KvCache.allocate(shape, call.queries, exact=not updates_cache)
             )
             hidden = x.new_empty(x.shape, dtype=stack.output_dtype(x))
-            inputs = x.new_empty((len(stack.windows), *x.shape)) if call.wants_hidden_states else None
+            inputs_shape = (len(stack.windows), *x.shape)
+            inputs = x.new_empty(inputs_shape, dtype=stack.states_dtype) if call.wants_hidden_states else None
             path = stack.step(x, kv_cache, mask, hidden, inputs, rotation)
             if updates_cache:
                 written = form.write(kv_cache)
@@ -148,6 +123,6 @@ class StackForward(Override):
 
 def accelerate_stack(model: nn.Module) -> None:
     if override_of(model) is None and has_own_method(model, "forward"):
-        _warn_of_fallback(model, "its forward was replaced")
+        warn_of_fallback(family_of(model).stack_class, "to the stock code", "its forward was replaced")
     else:
         StackForward.on(model)

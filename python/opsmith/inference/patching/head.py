@@ -11,9 +11,8 @@ from opsmith.inference import native, versions
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.families import parts
 from opsmith.inference.matrix import Matrix
-from opsmith.inference.patching import modes, provenance
+from opsmith.inference.patching import modes, provenance, untouched
 from opsmith.inference.patching.override import Override, has_own_method
-from opsmith.inference.patching.watch import Watch
 
 # The op takes the head of a decoding step. A prompt's is left to the Linear.
 _MOST_TOKENS = {"cpu": 32, "cuda": 64}
@@ -21,60 +20,44 @@ _MOST_TOKENS = {"cpu": 32, "cuda": 64}
 _MOST_TOKENS_OF_PLAIN_HEAD = 8
 
 
-class _BoundHead:
-    """`matrix` is None if the Linear needs the stock code."""
+def _code_of(_: nn.Module) -> provenance.Provenance:
+    return provenance.provenance_of([(nn.Linear, "forward")])
 
-    def __init__(self, linear: Any) -> None:
-        self.op = native.load_op()
-        code = provenance.provenance_of([(nn.Linear, "forward")])
-        self.watch = Watch(linear, code)
-        self.matrix: Matrix | None = None
-        if code.patched is None:
-            with contextlib.suppress(UnsupportedError):
-                self.matrix = Matrix(parts.projection(linear))
 
-    def output_dtype(self, matrix: Matrix, x: Tensor) -> torch.dtype | None:
-        """None for a large product or a mistake, which torch is better at."""
-        if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.device != matrix.device:
-            return None
-        most_tokens = _MOST_TOKENS[matrix.device_type]
-        if x.is_cuda and matrix.is_as_torch_reads_it and matrix.dtype != torch.float32:
-            most_tokens = _MOST_TOKENS_OF_PLAIN_HEAD
-        if x.shape[-1:] != (matrix.columns,) or x.numel() > most_tokens * matrix.columns:
-            return None
-        if x.dtype not in native.FLOAT_TYPES or modes.records_gradients(chain([x], self.watch.tensors())):
-            return None
-        return versions.autocast_dtype(matrix.device_type) or (x.dtype if x.dtype == matrix.dtype else None)
+def _bind(linear: nn.Module, code: provenance.Provenance) -> Matrix:
+    untouched.require_shipped_code([], code)
+    return Matrix(parts.projection(linear))
+
+
+def _output_dtype(matrix: Matrix, x: Tensor) -> torch.dtype | None:
+    """None for a large product or a mistake, which torch is better at."""
+    is_dense = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    if not is_dense or x.device != matrix.device or x.dtype not in native.FLOAT_TYPES:
+        return None
+    most_tokens = _MOST_TOKENS[matrix.device_type]
+    if x.is_cuda and matrix.is_as_torch_reads_it and matrix.dtype != torch.float32:
+        most_tokens = _MOST_TOKENS_OF_PLAIN_HEAD
+    if x.shape[-1:] != (matrix.columns,) or x.numel() > most_tokens * matrix.columns:
+        return None
+    return versions.autocast_dtype(matrix.device_type) or (x.dtype if x.dtype == matrix.dtype else None)
 
 
 class HeadForward(Override):
     label = "head"
-    _bound: _BoundHead | None = None
-
-    def release(self) -> None:
-        self._bound = None
 
     def __call__(self, input: Tensor) -> Any:  # the argument's name is nn.Linear's
         if not self.active or modes.is_transforming():
             return self.stock(input)
-        linear = self.__self__
-        bound = None if linear.training or modes.is_intercepting() else self._bind(linear)
-        matrix = None if bound is None else bound.matrix
-        if bound is None or matrix is None or (dtype := bound.output_dtype(matrix, input)) is None:
-            self.stats.count("head", "stock")
-            return self.stock(input)
-        out = input.new_empty((*input.shape[:-1], matrix.rows), dtype=dtype)
-        matrix.multiply(bound.op, input, out)
-        self.stats.count("head", matrix.device_type)
-        return out
-
-    def _bind(self, linear: nn.Linear) -> _BoundHead | None:
-        bound = self._bound
-        if bound is None or not bound.watch.unchanged(linear):
-            bound = self._bound = None
-            if all(map(native.may_synchronize, linear.parameters())):
-                bound = self._bound = _BoundHead(linear)
-        return bound
+        if not (self.__self__.training or modes.is_intercepting()):
+            with contextlib.suppress(UnsupportedError):
+                watch, matrix = self._bound(_code_of, _bind)
+                dtype = _output_dtype(matrix, input)
+                if dtype is not None and not modes.records_gradients(chain([input], watch.tensors())):
+                    out = matrix.multiply(input, dtype)
+                    self.stats.count("head", matrix.device_type)
+                    return out
+        self.stats.count("head", "stock")
+        return self.stock(input)
 
 
 def accelerate_head(head: nn.Module) -> None:

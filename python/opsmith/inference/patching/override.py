@@ -1,18 +1,27 @@
 """Replaces one method of one module, leaving its class, parameters and state_dict as they are."""
 
 import inspect
+import threading
+import warnings
 import weakref
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
+from opsmith.errors import FallbackWarning
+from opsmith.inference import native
+from opsmith.inference.description import UnsupportedError
+from opsmith.inference.patching.provenance import Provenance
+from opsmith.inference.patching.watch import Watch
 from opsmith.inference.stats import Stats
 
 _PICKLE_VERSION = 2
 _ATTRIBUTE = "_opsmith"
 
 _Kind = TypeVar("_Kind", bound="Override")
+_Bound = TypeVar("_Bound")
 
 
 class Override:
@@ -30,6 +39,9 @@ class Override:
         self.stats = Stats()
         # False after `uninstall`, since whoever has wrapped the method still calls it.
         self.active = True
+        # With what was derived from the module, or the reason why it needs the stock code.
+        self._binding: tuple[Watch, Any] | None = None
+        self._lock = threading.Lock()
 
     @classmethod
     def on(cls: type[_Kind], module: nn.Module) -> _Kind:
@@ -62,6 +74,29 @@ class Override:
 
     def release(self) -> None:
         """Drops whatever was derived from the weights."""
+        self._binding = None
+
+    def _bound(
+        self, code_of: Callable[[Any], Provenance], bind: Callable[[Any, Provenance], _Bound]
+    ) -> tuple[Watch, _Bound]:
+        """What `bind` returns or its UnsupportedError, which are kept until the module or its code changes."""
+        module = self.__self__
+        with self._lock:
+            binding = self._binding
+            if binding is None or not binding[0].unchanged(module):
+                binding = self._binding = None
+                # Not kept, since this cause goes away without the watch seeing it.
+                if not all(map(native.may_synchronize, islice(module.parameters(), 1))):
+                    raise UnsupportedError("its first call came while a CUDA graph was being captured")
+                code = code_of(module)
+                try:
+                    bound: Any = bind(module, code)
+                except UnsupportedError as reason:
+                    bound = str(reason)
+                binding = self._binding = Watch(module, code), bound
+        if isinstance(binding[1], str):
+            raise UnsupportedError(binding[1])
+        return binding
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__
@@ -111,6 +146,11 @@ class Override:
         replica = type(module)._replicate_for_data_parallel(module)
         self._remove_from(vars(replica))
         return replica
+
+
+def warn_of_fallback(kind: type, slower: str, reason: str) -> None:
+    message = f"opsmith leaves this {kind.__name__} {slower}, which is slower, because {reason}"
+    warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
 def override_of(module: object) -> Override | None:

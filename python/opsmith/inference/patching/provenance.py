@@ -14,7 +14,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import repeat, starmap
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -35,8 +35,10 @@ _MODELS = (
     "torch.nn.modules.",
     *(f"{package}." for package in _SPEECH_PACKAGES),
 )
+_EXPERTS = "transformers.integrations.moe"
 _FOLLOWED = (
     *_MODELS,
+    _EXPERTS,
     "torch.nn.functional",
     "transformers.generation.logits_process",
     "transformers.generation.stopping_criteria",
@@ -48,6 +50,8 @@ _FOLLOWED = (
 _CALLING = ("__call__", "_call_impl", "forward")
 
 Method = tuple[type, str]
+# A config's names for its attention function and for its experts'.
+Implementations = tuple[str, str | None]
 
 
 def calling(kind: type) -> list[Method]:
@@ -131,15 +135,15 @@ class _PatchedError(Exception):
 class Provenance:
     """`patched` names the first function that is not the shipped one. Without one, `methods` has those of each class.
 
-    `attention` is the config's name for its attention function, and `package` that of a declared class.
+    `package` is that of a declared class.
     """
 
-    def __init__(self, roots: Iterable[Method], attention: str, package: str | None) -> None:
-        self._attention = attention
+    def __init__(self, roots: Iterable[Method], implementations: Implementations, package: str | None) -> None:
+        self._attention, self._experts = implementations
         self._package = None if package in _PACKAGES else package
         self._owners: list[Any] = []
         self._names: list[str] = []
-        self._registries: list[dict[str, Any]] = []
+        self._registered_as: list[tuple[dict[str, Any], str | None]] = []
         self._seen: set[tuple[object, str]] = set()
         self.methods: dict[type, set[str]] = {}
         self.patched: str | None = None
@@ -151,7 +155,7 @@ class Provenance:
         self._values = self._current()
 
     def _current(self) -> list[object]:
-        registered = map(dict.get, self._registries, repeat(self._attention))
+        registered = starmap(dict.get, self._registered_as)
         # A class that has grown may have a property over an attribute.
         sizes = map(len, map(vars, self.methods))
         return [*map(getattr, self._owners, self._names, repeat(None)), *registered, *sizes]
@@ -189,12 +193,15 @@ class Provenance:
         label = f"{definer.__name__}.{name}"
         originals = self._originals(vars(definer)[name], label)
         if definer is not nn.Module:
-            own = [each for each in originals if each.__qualname__.endswith(label)]
+            own = [each for each in originals if each.__qualname__.endswith((label, f"_default{name}"))]
             if not own or inspect.ismethod(vars(definer)[name]):
                 raise _PatchedError(label)
             self._follow(own, kind)
-            # It may call `super()`.
-            for base in definer.__bases__ if any(map(self._is_declared, own)) else ():
+            if name == "forward" and hasattr(kind, "_apply_gate"):
+                self._method(kind, "_apply_gate")
+                self._registered(sys.modules[_EXPERTS], "ALL_EXPERTS_FUNCTIONS", self._experts)
+            calls_super = any("super" in each.__code__.co_names for each in filter(inspect.isfunction, own))
+            for base in definer.__bases__ if calls_super or any(map(self._is_declared, own)) else ():
                 if hasattr(base, name):
                     self._method(base, name)
 
@@ -213,16 +220,16 @@ class Provenance:
                 raise _PatchedError(label)
         self._follow(originals, None)
 
-    def _registered(self, module: ModuleType, name: str) -> None:
+    def _registered(self, module: ModuleType, name: str, key: str | None) -> None:
         if not self._is_new(module, name):
             return
         registry = vars(module)[name]
         tables = [registry] if isinstance(registry, dict) else [registry._global_mapping, registry._local_mapping]
-        self._registries += tables
-        if self._attention in registry:
-            label = f"{name}[{self._attention!r}]"
-            originals = self._originals(registry[self._attention], label)
-            if not any(each.__name__.startswith(self._attention.partition("_")[0]) for each in originals):
+        self._registered_as += zip(tables, repeat(key))
+        if key is not None and key in registry:
+            label = f"{name}[{key!r}]"
+            originals = self._originals(registry[key], label)
+            if not any(each.__name__.startswith(key.partition("_")[0]) for each in originals):
                 raise _PatchedError(label)
             self._follow(originals, None)
 
@@ -244,7 +251,7 @@ class Provenance:
         name, *rest = path
         value = vars(module).get(name)
         if name in ("ALL_ATTENTION_FUNCTIONS", "ALL_MASK_ATTENTION_FUNCTIONS"):
-            self._registered(module, name)
+            self._registered(module, name, self._attention)
         elif module.__name__.partition(".")[0] == self._package and not isinstance(value, ModuleType):
             if (callable(value) or isinstance(value, int | float | str)) and self._is_new(module, name):
                 self._follow(filter(self._is_declared, _layers(value)), None)
@@ -267,12 +274,14 @@ def _is_of_another_model(function: Any, caller: str) -> bool:
     return module.startswith("transformers.models.") and module != caller
 
 
-_found: dict[tuple[tuple[Method, ...], str, str | None], Provenance] = {}
+_found: dict[tuple[tuple[Method, ...], Implementations, str | None], Provenance] = {}
 
 
-def provenance_of(roots: Iterable[Method], attention: str = "eager", package: str | None = None) -> Provenance:
+def provenance_of(
+    roots: Iterable[Method], implementations: Implementations = ("eager", None), package: str | None = None
+) -> Provenance:
     """Following the code takes milliseconds, so a result is kept for as long as it holds."""
-    key = (tuple(roots), attention, package)
+    key = (tuple(roots), implementations, package)
     found = _found.get(key)
     if found is None or not found.unchanged():
         found = _found[key] = Provenance(*key)

@@ -2,8 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from itertools import repeat
-from typing import Any
+from itertools import filterfalse, repeat
 
 from torch import Tensor, nn
 
@@ -13,12 +12,11 @@ from opsmith.quant.stored.weight import StoredWeight
 
 _SCALARS = (bool, int, float, str)
 _version_of = operator.attrgetter("_version")
+_tables_of = operator.attrgetter("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
 
 
-def _tables_of(module: nn.Module, *, whole: bool) -> Iterator[Any]:
-    yield from (module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks)
-    if whole:
-        yield from (vars(module), module._buffers)
+def _is_rope(module: nn.Module) -> bool:
+    return any(name.endswith("inv_freq") for name in (*module._buffers, *vars(module)))
 
 
 def held_by(parameter: Tensor) -> Iterator[object]:
@@ -38,7 +36,8 @@ class Watch:
     """Covers the classes, attributes, hooks and configs of the modules, and where and how their tensors lie.
 
     It need not cover a parameter's values, which the kernels read in place. Of the root, which owns the watch, and of
-    RoPE modules, which update themselves and are read in each call, it covers the attributes' names and the methods.
+    RoPE modules, which update themselves and are read in each call, it covers the attributes' names, the methods and
+    the amplitudes.
     With the `code` that the modules run, it covers that and the root's public scalars. Without, the root may get new
     attributes that are not methods.
     """
@@ -46,8 +45,8 @@ class Watch:
     def __init__(self, root: nn.Module, code: Provenance | None = None) -> None:
         self._code = code
         inner = list(root.modules())[1:]
-        self._ropes = [module for module in inner if hasattr(module, "inv_freq")]
-        steady = [module for module in inner if not hasattr(module, "inv_freq")]
+        self._ropes = list(filter(_is_rope, inner))
+        steady = list(filterfalse(_is_rope, inner))
         configs = {id(each.config): each.config for each in (root, *inner) if hasattr(each, "config")}
         settings = [vars(config) for config in configs.values() if hasattr(config, "__dict__")]
         buffers = [each for module in steady for each in module._buffers.values() if each is not None]
@@ -59,8 +58,8 @@ class Watch:
             root._modules,
             root._parameters,
             *inner,
-            *(table for module in steady for table in _tables_of(module, whole=True)),
-            *(table for module in self._ropes for table in _tables_of(module, whole=False)),
+            *(table for module in inner for table in _tables_of(module)),
+            *(table for module in steady for table in (vars(module), module._buffers)),
             *settings,
             *(value for table in settings for value in table.values() if isinstance(value, dict | list)),
             *(held for tensor in self._tensors for held in held_by(tensor)),
@@ -77,6 +76,7 @@ class Watch:
             *map(id, map(own.get, ("_modules", "_parameters", "config"))),
             *map(tuple, (own if self._code else (), *map(vars, self._ropes))),
             self._code and [value for name, value in own.items() if type(value) in _SCALARS and name[0] != "_"],
+            [value for rope in self._ropes for value in vars(rope).values() if type(value) is float],
             *map(_methods_of, (root, *self._ropes)),
             *map(_version_of, self._counted),
         ]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.generation import logits_process as rules
 
-from opsmith.inference.description import UnsupportedError
-from opsmith.inference.engine_loop import Ends, Loop
+from opsmith.inference.description import Ends, UnsupportedError
+from opsmith.inference.engine_loop import Loop
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import Decoding, Guidance, Prompts
 from opsmith.inference.patching import untouched

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from types import CodeType
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from opsmith.errors import FallbackWarning
 from opsmith.inference.description import UnsupportedError
 from opsmith.inference.patching import modes, provenance
 from opsmith.inference.patching.forward import StackForward
-from opsmith.inference.patching.override import Override, override_of
+from opsmith.inference.patching.override import Override, override_of, warn_of_fallback
 
 
 @functools.cache
@@ -51,9 +49,7 @@ def forward_of(stack: nn.Module) -> StackForward:
 
 def step_aside(override: Override, reason: str) -> None:
     if override.stats.count("generate", "stock", reason) == 1:
-        name = type(override.__self__).__name__
-        message = f"opsmith leaves this {name} its own loop, which is slower, because {reason}"
-        warnings.warn(message, FallbackWarning, stacklevel=4)
+        warn_of_fallback(type(override.__self__), "its own loop", reason)
 
 
 def run_or_step_aside(override: Override, plan: Callable[[], Callable[[], Any]], stock: Callable[[], Any]) -> Any:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from opsmith.inference.description import UnsupportedError
-from opsmith.inference.engine_loop import Ends
+from opsmith.inference.description import Ends, UnsupportedError
 from opsmith.inference.families import parts
 from opsmith.inference.generation_options import Prompts
 from opsmith.inference.patching import untouched

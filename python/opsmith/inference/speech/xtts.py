@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from opsmith.inference import generation
-from opsmith.inference.description import UnsupportedError
-from opsmith.inference.engine_loop import Ends, Loop
+from opsmith.inference.description import Ends, UnsupportedError
+from opsmith.inference.engine_loop import Loop
 from opsmith.inference.generation_options import Prompts, decoding_of
 from opsmith.inference.patching import untouched
 from opsmith.inference.patching.forward import StackForward

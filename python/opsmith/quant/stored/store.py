@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import copy
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,29 +43,46 @@ def _quantized(rows: Tensor, like: QuantizedTensor, scales: Tensor | None = None
         return encoded
 
 
+def _with_parts(like: QuantizedTensor, codes: Tensor, scales: Tensor) -> QuantizedTensor:
+    shape = (*codes.shape[:-1], like.shape[-1])
+    return QuantizedTensor(codes, scales, format=like.format, shape=shape, dtype=like.dtype, group_size=like.group_size)
+
+
+def _encoded(rows: Tensor, format: str, hessian: Any) -> QuantizedTensor:
+    if hessian is None:
+        return quantize(rows, format)
+    if rows.dim() == 2:
+        return quantize_calibrated(aligned(rows), format, hessian)
+    each = [_encoded(expert, format, own) for expert, own in zip(rows, hessian, strict=True)]
+    return _with_parts(each[0], torch.stack([x.codes for x in each]), torch.stack([x.scales for x in each]))
+
+
 class Store:
     """`matrix` is [outputs, inputs] and row-major, in 16 bits or as codes. It stands for a contiguous weight of
-    `dtype`, which is [inputs, outputs] if it is `transposed`.
+    `dtype`, which is [inputs, outputs] if it is `transposed`. A layer's experts may be one weight, with an axis
+    in front. Rows are then whole experts.
 
     Once `format` is None, `matrix` is that weight itself.
     """
 
     # For codes from a checkpoint with desc_act: int32, the input that each column of `matrix` belongs to.
     input_order: Tensor | None = None
+    # For one expert's codes: the codes and scales of all its layer's, of which they may be a part.
+    gathered: tuple[Tensor, ...] = ()
 
     def __init__(self, matrix: Tensor | QuantizedTensor, format: str | None, transposed: bool, dtype: torch.dtype):
         self.matrix, self.format, self.transposed, self.dtype = matrix, format, transposed, dtype
 
     @staticmethod
-    def of(weight: Tensor, format: str, *, transposed: bool, hessian: object = None) -> Store:
-        """`hessian` is the quantizer op's, of the inputs that int4 is to suit."""
+    def of(weight: Tensor, format: str, *, transposed: bool, hessian: Any = None) -> Store:
+        """`hessian` is the quantizer op's, of the inputs that int4 is to suit. Experts have an iterator of them."""
         rows = weight.detach().t() if transposed else weight.detach()
         with torch.inference_mode(False):
             if format not in QUANTIZED:
                 narrow = torch.empty(rows.shape, dtype=SIXTEEN_BITS[format], device=rows.device).copy_(rows)
                 return Store(narrow, format, transposed, weight.dtype)
             rows, name = _as_floats(rows), _CODES.get(format, format)
-            codes = quantize(rows, name) if hessian is None else quantize_calibrated(rows, name, hessian)
+            codes = _encoded(rows, name, hessian)
         return Store.of_codes(codes, transposed=transposed, dtype=weight.dtype)
 
     @staticmethod
@@ -110,7 +130,7 @@ class Store:
         firsts = [int(view.storage_offset()) for view in views]
         reaches = [sum(max(size - 1, 0) * step for size, step in zip(v.shape, v.stride(), strict=True)) for v in views]
         last = max(first + reach for first, reach in zip(firsts, reaches, strict=True))
-        rows, columns = self.matrix.shape
+        rows, columns = self.matrix.shape[0], math.prod(self.matrix.shape[1:])
         return slice(min(min(firsts) // columns, rows - 1), min(last // columns + 1, rows))
 
     def decode(self, rows: slice = slice(0, None)) -> Tensor:
@@ -183,26 +203,30 @@ class Store:
     def _quantize_changes(self, matrix: QuantizedTensor, rows: slice, values: Tensor) -> None:
         old = self.decode(rows)
         old, new = (old.t(), values.t()) if self.transposed else (old, values)
+        first, codes, scales = rows.start * math.prod(old.shape[1:-1]), *(x.flatten(0, -2) for x in self.tensors())
+        old, new = old.flatten(0, -2), new.flatten(0, -2)
         if self.input_order is not None:
             old, new = old.index_select(1, self.input_order), new.index_select(1, self.input_order)
         # The other rows keep their codes: quantizing decoded values again can change a scale.
         changed = (new != old).any(dim=1).nonzero().squeeze(1)
         if not len(changed):
             return
-        old, new, changed = old[changed].float(), new[changed], changed + rows.start
-        encoded = quantize_finite(new, matrix, matrix.scales[changed])
+        old, new, changed = old[changed].float(), new[changed], changed + first
+        encoded = quantize_finite(new, matrix, scales[changed])
         wanted, got = new.float() - old, encoded.dequantize(self._decoded_dtype()).float() - old
         kept = (got * wanted).sum(dim=1) / wanted.square().sum(dim=1)
         # The values that a row was quantized from differ from it nearly everywhere, and give the same scales again.
-        is_source = (encoded.scales == matrix.scales[changed]).all(dim=1) & ~got.any(dim=1)
+        is_source = (encoded.scales == scales[changed]).all(dim=1) & ~got.any(dim=1)
         is_source &= (wanted != 0).float().mean(dim=1) > 0.5
+        # A range with a zero point outlasts a far smaller change too.
+        is_source &= wanted.abs().amax(dim=1) > encoded.scales.abs().median(dim=1).values / 4
         least = kept.masked_fill(is_source, 1).nan_to_num(1).min().item()
         if least < _LEAST_KEPT and not _lie_between_codes(new.float(), encoded):
             raise RuntimeError(
                 f"this edit is too small for {self.format} weights: rounding would keep {max(least, 0):.0%} of it in "
                 "some row\n  fix: edit the model before it is quantized, or call opsmith.restore(model) first"
             )
-        matrix.codes[changed], matrix.scales[changed] = encoded.codes, encoded.scales
+        codes[changed], scales[changed] = encoded.codes, encoded.scales
 
 
 def _lie_between_codes(values: Tensor, encoded: QuantizedTensor) -> bool:
@@ -226,3 +250,26 @@ def quantize_finite(rows: Tensor, like: QuantizedTensor, scales: Tensor | None =
     if not is_finite(rows):
         raise ValueError("the new values hold NaN or infinity, which quantized weights cannot store")
     return _quantized(rows, like, scales)
+
+
+def _own_storage(part: Tensor) -> Tensor:
+    """The same memory. A copy or a pickle of a view would take all that it is a view of."""
+    start = int(part.storage_offset()) * part.element_size()
+    return part.new_empty(0).set_(part.untyped_storage()[start : start + part.nbytes], 0, part.shape, part.stride())
+
+
+def gathered_codes(stores: Sequence[Store]) -> tuple[Tensor, ...]:
+    """The codes and the scales of these experts, as one tensor each. It moves them there, unless they lie so."""
+    like: Any = stores[0].matrix
+    if any((x.layout, x.matrix.shape) != (stores[0].layout, like.shape) or x.input_order is not None for x in stores):
+        raise ValueError("the experts' codes differ in shape or groups, or have desc_act's order")
+    parts, whole = list(zip(*map(Store.tensors, stores), strict=True)), stores[0].gathered
+    if [[each.data_ptr() for each in part] for part in parts] == [[each.data_ptr() for each in part] for part in whole]:
+        return whole
+    if any(each.is_cpu and each.is_shared() for each in parts[0]):
+        raise ValueError("the experts' codes lie apart in shared memory")
+    with torch.inference_mode(False):
+        whole = tuple(map(torch.stack, parts))
+        for store, codes, scales in zip(stores, *whole, strict=True):
+            store.matrix, store.gathered = _with_parts(like, _own_storage(codes), _own_storage(scales)), whole
+    return whole

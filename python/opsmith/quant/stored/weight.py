@@ -49,7 +49,7 @@ class StoredWeight(StandInTensor):
 
     @property
     def quantized(self) -> QuantizedTensor:
-        """[outputs, inputs]."""
+        """[outputs, inputs], or [experts, outputs, inputs]."""
         if not isinstance(self.store.matrix, QuantizedTensor):
             raise AttributeError("this weight is not quantized")
         if self.store.input_order is not None:
@@ -70,7 +70,7 @@ class StoredWeight(StandInTensor):
 
     def _within(self, values: Tensor, rows: slice = slice(0, None)) -> Tensor:
         """This view of `values`, which are those rows of the weight."""
-        skipped = rows.start and rows.start * values.shape[1]
+        skipped = rows.start and rows.start * values.stride(0)
         return values.as_strided(self.shape, self.stride(), self.storage_offset() - skipped)
 
     def _view(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -131,7 +131,7 @@ class StoredWeight(StandInTensor):
         if not isinstance(old.matrix, QuantizedTensor):
             # As with a stock parameter, the given memory becomes the weight's.
             return Store(values.plain() if isinstance(values, DecodedWeight) else values, None, False, values.dtype)
-        if values.dim() != 2 or not values.is_floating_point():
+        if values.dim() != self.dim() or not values.is_floating_point():
             raise ValueError(f"a quantized weight is a matrix of floats, but got {values.dtype} {list(values.shape)}")
         if values.shape != self.shape or self.is_meta:
             codes = quantize_finite(values.t() if old.transposed else values, old.matrix)
@@ -221,7 +221,7 @@ class StoredWeight(StandInTensor):
 
 def _can_look_up(weight: StoredWeight, ids: Tensor) -> bool:
     usable = type(ids) is Tensor and ids.dtype in (torch.int64, torch.int32) and ids.device == weight.device
-    return usable and weight.is_whole() and not weight.store.transposed and not weight.is_meta
+    return usable and weight.dim() == 2 and weight.is_whole() and not weight.store.transposed and not weight.is_meta
 
 
 def _on_decoded_values(operator: Any, args: Any, kwargs: Any) -> Any:
