@@ -109,7 +109,7 @@ def check_errors():
     from deepspeed.inference.v2.scheduling_utils import SchedulingError
 
     for family, changes, message in [
-        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "would drop this model's 'linear' scaling"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "would drop this model's 'linear' scaling"),
         ("opt", {"activation_function": "gelu"}, "activation_function='relu', but it is 'gelu'"),
         ("opt", {"tie_word_embeddings": False}, "tie_word_embeddings=True"),
         ("falcon", {"alibi": True}, "alibi=False"),
