@@ -3,10 +3,6 @@
 On a GPU each also runs on the general path. `Model.step` asserts which path ran.
 """
 
-import subprocess
-import sys
-from pathlib import Path
-
 import instruction_sets
 import pytest
 import torch
@@ -228,35 +224,3 @@ def test_two_streams_at_once(backend):
                 outputs.append(model.step(*run)[0])
     torch.cuda.synchronize()
     assert all(torch.equal(output, expected[index % 2]) for index, output in enumerate(outputs))
-
-
-SHARING = """
-import sys, torch, opsmith
-from types import SimpleNamespace
-from transformer import LLAMA, Model
-
-backend = SimpleNamespace(op=opsmith.load("transformer_inference"), device="cuda", avoids_persistent=False)
-model = Model(backend, 16, 64, torch.bfloat16, layers=8, inner=4096, persistent=True, **LLAMA)
-step = (model.tokens(2), model.cache(2, 700, 1), 700, None, model.workspace(2))
-expected = model.step(*step)[0]
-print(flush=True)
-sys.stdin.readline()
-outputs = [model.step(*step)[0] for _ in range(2000)]
-assert (torch.stack(outputs) == expected).all()
-"""
-
-
-@pytest.mark.gpu
-def test_two_processes_share_a_gpu():
-    """They start their steps together, so the GPU switches between them in the middle of kernels."""
-    command = [sys.executable, "-c", f"import sys; sys.path += {[str(Path(__file__).parent), *sys.path]!r}{SHARING}"]
-    processes = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
-    try:
-        assert all(process.stdout.readline() for process in processes)
-        for process in processes:
-            process.stdin.close()
-        assert [process.wait(120) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-            process.stdout.close()

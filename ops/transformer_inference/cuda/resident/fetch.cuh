@@ -156,7 +156,7 @@ class Producer {
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
     }
-    ring_.hand_over(program_, lane_, bulk_bytes);
+    ring_.commit(program_, lane_, bulk_bytes);
   }
 
   // Returns the bytes that it has left to TMA.
@@ -231,7 +231,7 @@ class Producer {
     });
     source.for_each_vector(
         lane_, [&](int row, int part, const char*, bool) { vector_in(stage, row, part) = vectors[row][part]; });
-    ring_.hand_over(program_, lane_, 0);
+    ring_.commit(program_, lane_, 0);
   }
 
 #endif

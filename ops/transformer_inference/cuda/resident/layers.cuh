@@ -17,31 +17,31 @@ struct LayerJobs {
 };
 
 // The kernel takes every layer's shapes, types and settings from the first.
-class Likeness {
+class LayerMatcher {
  public:
-  explicit Likeness(const LayerJobs& first) : first_(first), vector_type_(first.phases[kQkv]->norm.weight.type) {}
+  explicit LayerMatcher(const LayerJobs& first) : first_(first), vector_type_(first.phases[kQkv]->norm.weight.type) {}
 
-  bool holds(const LayerJobs& layer) const {
+  bool matches(const LayerJobs& layer) const {
     for (int phase = 0; phase < kPhases; ++phase) {
-      if (!holds(*layer.phases[phase], phase)) return false;
+      if (!matches(*layer.phases[phase], phase)) return false;
     }
     [[maybe_unused]] const auto& [qkv, out, rope, batch, cache_layer, tokens, heads, scoring] = *layer.attention;
     [[maybe_unused]] const auto& [query_norm, key_norm, scale, window] = scoring;
     const Attention& usual = *first_.attention;
     return tokens == usual.tokens && rope == usual.rope && heads == usual.heads &&
-           holds(query_norm, usual.scoring.query_norm) && holds(key_norm, usual.scoring.key_norm);
+           matches(query_norm, usual.scoring.query_norm) && matches(key_norm, usual.scoring.key_norm);
   }
 
  private:
   bool is_usual(Floats vector) const { return !vector || (vector.type == vector_type_ && is_aligned(vector.data, 16)); }
 
-  bool holds(const Norm& norm, const Norm& usual) const {
+  bool matches(const Norm& norm, const Norm& usual) const {
     [[maybe_unused]] const auto& [weight, bias, width, epsilon, offset] = norm;
     return is_usual(weight) && is_usual(bias) && epsilon == usual.epsilon && norm.centres() == usual.centres() &&
            offset == 0;
   }
 
-  bool holds(const Linear& linear, const Matrices& usual, int part) const {
+  bool matches(const Linear& linear, const Matrices& usual, int part) const {
     [[maybe_unused]] const auto& [weight, bias, rows, columns, coding, scales, column_major, has_zero_points,
                                   group_shift, input_order] = linear;
     const Linear& storage = first_.phases[kQkv]->matrices.parts[0];
@@ -49,7 +49,7 @@ class Likeness {
            rows == usual.parts[part].rows && has_whole_stages(linear) && input_order == nullptr && is_usual(bias);
   }
 
-  bool holds(const Projection& job, int phase) const {
+  bool matches(const Projection& job, int phase) const {
     // The kernel scales whatever it turns into float16.
     [[maybe_unused]] const auto& [matrices, norm, x, tokens, activation, residual, out, may_round_inputs,
                                   exceeds_float16, scale] = job;
@@ -58,12 +58,12 @@ class Likeness {
     const bool is_known = phase == kUp ? count == (gated ? 2 : 1)
                                        : !gated && activation == Activation::kIdentity && (count == 1 || phase == kQkv);
     if (!is_known || tokens != first_.attention->tokens || static_cast<bool>(norm.weight) != has_norm(phase) ||
-        !holds(norm, usual.norm) || count != usual.matrices.count || activation != usual.activation ||
+        !matches(norm, usual.norm) || count != usual.matrices.count || activation != usual.activation ||
         scale != (has_norm(phase) ? 1 : usual.scale)) {
       return false;
     }
     for (int part = 0; part < count; ++part) {
-      if (!holds(parts[part], usual.matrices, part)) return false;
+      if (!matches(parts[part], usual.matrices, part)) return false;
     }
     return true;
   }
@@ -94,7 +94,7 @@ inline std::vector<LayerJobs> layers_of(std::span<const Job> jobs) {
     if (layer.attention == nullptr || std::ranges::count(layer.phases, nullptr) > 0) return {};
     const Floats input = layers.empty() ? layer.phases[kQkv]->x : layers.back().phases[kDown]->out;
     layers.push_back(layer);
-    if (!is_chained(layer, input.as<float>()) || !Likeness(layers.front()).holds(layer)) return {};
+    if (!is_chained(layer, input.as<float>()) || !LayerMatcher(layers.front()).matches(layer)) return {};
   }
   return layers;
 }

@@ -36,7 +36,7 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
         receive(program, thread, {layer, phase, piece * program.piece_columns, end, first_band == 0});
       }
       if constexpr (!kTakesWeightsFirst) with_format(program.format, take);
-      meet_at_inputs(program);
+      sync_inputs(program);
       with_format(program.format, [&](auto format) {
 #pragma unroll 1
         while (true) {
@@ -47,7 +47,7 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
       });
       piece += shape.chunk_pieces;
     } while (piece < shape.pieces);
-    meet_at_sums(program);
+    sync_sums(program);
   }
 }
 

@@ -128,7 +128,7 @@ struct Program {
   int stages;
   int stage_bytes;
   int producers;
-  int meeting_threads;  // all but the producers
+  int barrier_threads;  // all but the producers
   int sums;
   int room;
   int ring;
@@ -209,14 +209,14 @@ __device__ __forceinline__ Control& control() { return *shared_at<Control>(0); }
 
 // The barriers of the consumers and the epilogue: once a chunk's inputs are there and the sums are clear, and once a
 // pass's sums are complete.
-__device__ __forceinline__ void meet_at_inputs(const Program& program) {
-  asm volatile("bar.sync 2, %0;" ::"r"(program.meeting_threads) : "memory");
+__device__ __forceinline__ void sync_inputs(const Program& program) {
+  asm volatile("bar.sync 2, %0;" ::"r"(program.barrier_threads) : "memory");
 }
-__device__ __forceinline__ void pass_inputs(const Program& program) {
-  asm volatile("bar.arrive 2, %0;" ::"r"(program.meeting_threads) : "memory");
+__device__ __forceinline__ void arrive_at_inputs(const Program& program) {
+  asm volatile("bar.arrive 2, %0;" ::"r"(program.barrier_threads) : "memory");
 }
-__device__ __forceinline__ void meet_at_sums(const Program& program) {
-  asm volatile("bar.sync 3, %0;" ::"r"(program.meeting_threads) : "memory");
+__device__ __forceinline__ void sync_sums(const Program& program) {
+  asm volatile("bar.sync 3, %0;" ::"r"(program.barrier_threads) : "memory");
 }
 
 }  // namespace opsmith::inference::resident

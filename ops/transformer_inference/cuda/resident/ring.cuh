@@ -84,7 +84,7 @@ class Ring {
   }
 
   // The slot is filled once the lanes' cp.async and `bulk_bytes` of TMA have come.
-  __device__ __forceinline__ void hand_over(const Program& program, int lane, [[maybe_unused]] int bulk_bytes) {
+  __device__ __forceinline__ void commit(const Program& program, int lane, [[maybe_unused]] int bulk_bytes) {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(filled_barrier()) : "memory");
     __syncwarp();
 #if __CUDA_ARCH__ == 900
@@ -156,7 +156,7 @@ class Ring {
 
   __device__ __forceinline__ uint32_t stage() const { return slot_.address; }
 
-  __device__ __forceinline__ void wait_until_filled() const { meet(kFilled + producer_); }
+  __device__ __forceinline__ void wait_until_filled() const { sync(kFilled + producer_); }
   __device__ __forceinline__ void release(const Program& program, int /*lane*/) {
     arrive(kEmptied + wrapped(producer_ + program.stages));
     producer_ = wrapped(producer_ + 1);
@@ -164,9 +164,9 @@ class Ring {
   }
 
   __device__ __forceinline__ void wait_until_empty(const Program& /*program*/) const {
-    if (!is_fresh_) meet(kEmptied + producer_);
+    if (!is_fresh_) sync(kEmptied + producer_);
   }
-  __device__ __forceinline__ void hand_over(const Program& program, int /*lane*/, int /*bulk_bytes*/) {
+  __device__ __forceinline__ void commit(const Program& program, int /*lane*/, int /*bulk_bytes*/) {
     arrive(kFilled + producer_);
     slot_.advance(program, kMaxProducers - program.stages);
     is_fresh_ = false;
@@ -179,7 +179,7 @@ class Ring {
   __device__ __forceinline__ static int wrapped(int producer) {
     return producer < kMaxProducers ? producer : producer - kMaxProducers;
   }
-  __device__ __forceinline__ static void meet(int barrier) {
+  __device__ __forceinline__ static void sync(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads + kWarpSize) : "memory");
   }
   __device__ __forceinline__ static void arrive(int barrier) {

@@ -118,8 +118,8 @@ constexpr int input_bytes(int64_t columns, int tokens) {
 }
 
 inline void share_out_rows(Tiling& tiling, const LayerWork& work, int blocks) {
-  const auto rows_for = [&](int phase, int sharers) {
-    return round_up(ceil_div(static_cast<int>(work.products[phase].outputs()), sharers), tiling.band_rows);
+  const auto rows_for = [&](int phase, int owners) {
+    return round_up(ceil_div(static_cast<int>(work.products[phase].outputs()), owners), tiling.band_rows);
   };
   for (int phase = 0; phase < kPhases; ++phase) {
     tiling.phases[phase].block_outputs = rows_for(phase, blocks);
