@@ -50,19 +50,21 @@ class Epilogue {
   __device__ __forceinline__ void run_pass(int layer, int phase, int begin, int end) const {
     const PhaseShape& shape = program_.shapes[phase];
     const int step = 4 * ((program_.barrier_threads - kThreads) >> program_.token_shift);
-    const bool is_rms = has_norm(phase) && !shape.centres;
-    // Where it can, it lets the consumers go on while it loads biases.
-    const bool awaits_inputs = is_rms || shape.chunk_pieces < shape.pieces;
-    if (!awaits_inputs) arrive_at_inputs(program_);
+    arrive_for_consumers(program_);
     float scale = shape.scale;
 #pragma unroll 1
     for (int first = begin; first < end; first += step) {
       const Outputs outputs = prepare(layer, phase, begin, first + first_output_, end);
       if (first == begin) {
 #pragma unroll 1
-        for (int piece = 0; awaits_inputs && piece < shape.pieces; piece += shape.chunk_pieces) sync_inputs(program_);
-        if (is_rms) scale = rms_scale(shape);
-        sync_sums(program_);
+        for (int piece = shape.chunk_pieces; piece < shape.pieces; piece += shape.chunk_pieces) {
+          wait_for_consumers(program_);
+          arrive_for_consumers(program_);
+        }
+        wait_for_consumers(program_);  // the last inputs
+        if (has_norm(phase) && !shape.centres) scale = rms_scale(shape);
+        arrive_for_consumers(program_);
+        wait_for_consumers(program_);  // the sums
       }
       if (outputs.exist) finish(outputs, layer, phase, scale);
       __syncwarp();

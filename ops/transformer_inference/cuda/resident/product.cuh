@@ -24,11 +24,12 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
 #pragma unroll 1
     do {
       int left = bands * min(shape.chunk_pieces, shape.pieces - piece);
-      if (piece > 0) synchronize(kThreads);
+      if (piece > 0) {
+        synchronize(kThreads);
+        ring.after_barrier();
+      }
       HeldSlice held[kHeldSlices];
-      const auto take = [&](auto format) {
-        take_stages<decltype(format)::value>(held, program, offsets, thread.lane, left, ring);
-      };
+      const auto take = [&](auto format) { take_stages<decltype(format)::value>(held, program, offsets, left, ring); };
       if constexpr (kTakesWeightsFirst) with_format(program.format, take);
       // Later passes find a whole input still there.
       if (first_band == 0 || shape.chunk_pieces < shape.pieces) {
@@ -36,7 +37,7 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
         receive(program, thread, {layer, phase, piece * program.piece_columns, end, first_band == 0});
       }
       if constexpr (!kTakesWeightsFirst) with_format(program.format, take);
-      sync_inputs(program);
+      sync_with_epilogue(program);
       with_format(program.format, [&](auto format) {
 #pragma unroll 1
         while (true) {
@@ -47,7 +48,8 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
       });
       piece += shape.chunk_pieces;
     } while (piece < shape.pieces);
-    sync_sums(program);
+    sync_with_epilogue(program);
+    ring.after_barrier();
   }
 }
 

@@ -52,7 +52,7 @@ class Ring {
     };
     Stage& stage = item_at<Stage>(Slot(program, threadIdx.x).address);
     set(stage.filled, 1);
-    set(stage.emptied, kWarps + 1);
+    set(stage.emptied, kThreads + 1);
 #if __CUDA_ARCH__ == 900
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
@@ -67,10 +67,12 @@ class Ring {
     while (!has_ended(filled_barrier(), slot_.lap)) {
     }
   }
-  __device__ __forceinline__ void release(const Program& program, int lane) {
-    leave(stage(), lane);
+  // Every lane arrives for its own reads, or racecheck would not see that they are done.
+  __device__ __forceinline__ void release(const Program& program) {
+    arrive(stage() + offsetof(Stage, emptied));
     slot_.advance(program, 1);
   }
+  __device__ __forceinline__ void after_barrier() {}
 
   // For the producers. A barrier tells only its phase's parity, so one that is two laps behind looks as if it had
   // ended. In a short ring it can be, if another producer is slow to leave. It cannot once the last lap's stage has
@@ -105,7 +107,8 @@ class Ring {
   __device__ __forceinline__ void wait_for_last(int lane) const {
     if (!has_last_) return;
     while (!has_ended(last_.address + offsetof(Stage, filled), last_.lap)) pause();
-    leave(last_.address, lane);
+    __syncwarp();
+    if (lane == 0) arrive(last_.address + offsetof(Stage, emptied));
   }
 
  private:
@@ -134,11 +137,6 @@ class Ring {
 #endif
   }
 
-  __device__ __forceinline__ static void leave(uint32_t stage, int lane) {
-    __syncwarp();
-    if (lane == 0) arrive(stage + offsetof(Stage, emptied));
-  }
-
   Slot slot_;
   Slot last_ = slot_;
   bool has_last_ = false;
@@ -156,11 +154,19 @@ class Ring {
 
   __device__ __forceinline__ uint32_t stage() const { return slot_.address; }
 
-  __device__ __forceinline__ void wait_until_filled() const { sync(kFilled + producer_); }
-  __device__ __forceinline__ void release(const Program& program, int /*lane*/) {
-    arrive(kEmptied + wrapped(producer_ + program.stages));
+  __device__ __forceinline__ void wait_until_filled() {
+    sync(kFilled + producer_);
+    after_barrier();
+  }
+  // The slot goes back after the consumers' next barrier, which is an order that racecheck follows.
+  __device__ __forceinline__ void release(const Program& program) {
+    owed_ = kEmptied + wrapped(producer_ + program.stages);
     producer_ = wrapped(producer_ + 1);
     slot_.advance(program, 1);
+  }
+  __device__ __forceinline__ void after_barrier() {
+    if (owed_ != 0) arrive(owed_);
+    owed_ = 0;
   }
 
   __device__ __forceinline__ void wait_until_empty(const Program& /*program*/) const {
@@ -188,6 +194,7 @@ class Ring {
 
   Slot slot_;
   int producer_;  // of the stage
+  int owed_ = 0;  // a barrier that the consumers have yet to arrive at
   bool is_fresh_;
 };
 

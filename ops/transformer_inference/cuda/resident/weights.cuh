@@ -154,7 +154,7 @@ __device__ __forceinline__ uint4 load_floats(uint32_t from, int index) {
 // exist.
 template <Format F>
 __device__ __forceinline__ void take_stages(HeldSlice (&held)[kHeldSlices], const Program& program,
-                                            const LaneOffsets& offsets, int lane, int& left, Ring& ring) {
+                                            const LaneOffsets& offsets, int& left, Ring& ring) {
   constexpr int kSlices = stage_slices(F);
 #pragma unroll
   for (int first = 0; first < kHeldSlices; first += kSlices) {
@@ -188,7 +188,7 @@ __device__ __forceinline__ void take_stages(HeldSlice (&held)[kHeldSlices], cons
         for (int part = 0; part < 4; ++part) own.operands[part] = load_floats<F>(stage + offsets.weights, part);
       }
     }
-    ring.release(program, lane);
+    ring.release(program);
     if constexpr (is_coded(F)) {
 #pragma unroll
       for (int index = 0; index < 4 * kSlices; ++index)
