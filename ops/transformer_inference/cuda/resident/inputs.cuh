@@ -43,6 +43,8 @@ class Receiver {
     const bool is_given = chunk.layer == 0 && chunk.phase == kQkv;
     row_ = (is_given ? program.stream : program.shapes[chunk.phase].input) +
            min(own_.token, program.tokens - 1) * columns();
+    // Or the compiler would add the row's offset to each column in 64 bits.
+    asm("" : "+l"(row_));
     parity_ = is_given ? Parity::any() : Parity::of(program.first_layer + chunk.layer - (chunk.phase == kQkv ? 1 : 0));
   }
 
@@ -71,8 +73,9 @@ class Receiver {
     if (own_.token >= program_.tokens) return;
 
     float squares = 0;
-    const int stride = own_.warps * program_.tokens;
-    TokenSlice* to = shared_at<TokenSlice>(program_.room) + own_.rank * program_.tokens + own_.token;
+    const int stride = own_.warps * program_.tokens * kSliceBytes;
+    const unsigned lane = thread_.lane;
+    uint32_t to = shared_address(shared_at<TokenSlice>(program_.room) + own_.rank * program_.tokens + own_.token);
 #pragma unroll 1
     while (first < end) {
       while (!parity_.accepts(x)) load(first, end, x);
@@ -103,9 +106,9 @@ class Receiver {
       const bool has_more = Count == kMaxCount && first < end;
       if (has_more) load(first, end, x);
       if (Count == 1 || (Count == kMaxCount && slices == 1)) {
-        SliceWriter<1>{to, stride, 1, thread_.lane}.store(values, program_);
+        SliceWriter<1>{to, stride, 1, lane}.store(values, program_);
       } else {
-        SliceWriter<Count>{to, stride, slices, thread_.lane}.store(values, program_);
+        SliceWriter<Count>{to, stride, slices, lane}.store(values, program_);
       }
       if (!has_more) break;
       to += Count * stride;
@@ -128,17 +131,21 @@ class Receiver {
   __device__ __forceinline__ int column_of(int first, int index) const {
     return first + 4 * thread_.lane + index * stride_columns();
   }
+  // Unsigned, so that an address takes one instruction.
+  __device__ __forceinline__ unsigned clamped(int first, int index, int end) const {
+    return min(column_of(first, index), end - 4);
+  }
 
   __device__ __forceinline__ void load(int first, int end, Quad (&x)[Count]) const {
 #pragma unroll
-    for (int index = 0; index < Count; ++index) x[index] = load_published(row_ + min(column_of(first, index), end - 4));
+    for (int index = 0; index < Count; ++index) x[index] = load_published(row_ + clamped(first, index, end));
   }
 
   template <class Element, int Size>
   __device__ __forceinline__ void load_elements(const Element* vector, int first, Quad (&values)[Size]) const {
 #pragma unroll
     for (int index = 0; index < Size; ++index)
-      values[index] = load_quad<true>(vector + min(column_of(first, index), chunk_.end - 4), 4);
+      values[index] = load_quad<true>(vector + clamped(first, index, chunk_.end), 4);
   }
 
   __device__ __forceinline__ void load_vector(Floats vector, int first, Quad (&values)[Count]) const {

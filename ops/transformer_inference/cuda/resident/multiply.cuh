@@ -13,14 +13,25 @@ struct TokenPair {
   int lane;
   int first;
 
-  // The inputs are those of `beside`.
+  struct Inputs {
+    uint4 cells[2];
+    float unscale;
+  };
+
   template <class Operand>
-  __device__ __forceinline__ float times_16_bit(const HeldSlice& held, const HeldSlice& beside) const {
+  __device__ __forceinline__ Inputs inputs_of(const HeldSlice& held) const {
+    const auto cell = [&](int index) {
+      return load_matrices<false>(&item_at<char>(slices(held) + offsets.inputs[index]));
+    };
+    return {{cell(0), cell(1)}, std::is_same_v<Operand, Float16> ? own_half(held).unscale : 1.0F};
+  }
+
+  template <class Operand>
+  __device__ __forceinline__ float times_16_bit(const HeldSlice& held, const Inputs& x) const {
     float4 sums{};
 #pragma unroll
-    for (int cell = 0; cell < 2; ++cell)
-      accumulate<Operand>(sums, held, cell, item_at<uint4>(slices(beside) + offsets.inputs[cell]));
-    return own_sum(sums) * (std::is_same_v<Operand, Float16> ? own_half(beside).unscale : 1.0F);
+    for (int cell = 0; cell < 2; ++cell) accumulate<Operand>(sums, held, cell, x.cells[cell]);
+    return own_sum(sums) * x.unscale;
   }
 
   // Σ (code - zero point) · x · scale = (Σ code · x - zero point · Σ x) · scale, for each group.
@@ -145,9 +156,13 @@ __device__ __forceinline__ void add_16_bit_products(const HeldSlice (&held)[kHel
     add_products<F>(held, first, [](Pair x, Slice w) { return x.times_widened(w); });
   } else if (F == Format::k16Bit && __all_sync(kAllLanes, held[0].inputs == held[kHeldSlices - 1].inputs)) {
     // The slices are of one piece, so their inputs are loaded once.
-    add_products<F>(held, first, [&](Pair x, Slice w) { return x.times_16_bit<Operand>(w, held[0]); });
+    TokenPair::Inputs inputs;
+    add_products<F>(held, first, [&](Pair x, Slice w) {
+      if (&w == held) inputs = x.inputs_of<Operand>(w);
+      return x.times_16_bit<Operand>(w, inputs);
+    });
   } else {
-    add_products<F>(held, first, [](Pair x, Slice w) { return x.times_16_bit<Operand>(w, w); });
+    add_products<F>(held, first, [](Pair x, Slice w) { return x.times_16_bit<Operand>(w, x.inputs_of<Operand>(w)); });
   }
 }
 

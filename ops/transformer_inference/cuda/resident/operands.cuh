@@ -7,8 +7,9 @@
 //   rows g, first half  |  t = 0 |       |  t = 2 |       |     Lane 4g + t gets one sum: of row g, token t / 2 and
 //   rows g, last half   |        | t = 1 |        | t = 3 |     half t % 2. So it needs one scale for a group of 64.
 //
-// A half takes four MMAs, for which lane t of a row brings two cells of 8 inputs. Which columns those are follows from
-// how the weights are stored (weights.cuh), and the inputs are laid to match.
+// A half takes four MMAs, and has 2 x 4 cells of 8 inputs for each part. Beside 16-bit weights they are in order, and
+// ldmatrix deals them out. Beside codes, lane t of a row brings two cells, whose columns follow from how the weights
+// are stored (weights.cuh).
 #pragma once
 
 #include "cuda/resident/program.cuh"
@@ -38,51 +39,64 @@ struct TokenSlice {
 
 static_assert(sizeof(TokenSlice) == kSliceBytes);
 
-// The one-instruction reduction is not even declared before sm_80.
-__device__ __forceinline__ Float16Range range_of_slice(const Quad& x) {
+// One for all of a warp's slices. The one-instruction reduction is not even declared before sm_80.
+template <int Count>
+__device__ __forceinline__ Float16Range range_of_slices(const Quad* x) {
+  float own = x[0].largest_magnitude();
+#pragma unroll
+  for (int index = 1; index < Count; ++index) own = fmaxf(own, x[index].largest_magnitude());
 #if __CUDA_ARCH__ >= 800
-  const uint32_t largest = __reduce_max_sync(kAllLanes, __float_as_uint(x.largest_magnitude()));
+  const uint32_t largest = __reduce_max_sync(kAllLanes, __float_as_uint(own));
 #else
-  const uint32_t largest = reduce_lanes(__float_as_uint(x.largest_magnitude()), Max{});
+  const uint32_t largest = reduce_lanes(__float_as_uint(own), Max{});
 #endif
   return Float16Range::for_magnitude(__uint_as_float(largest));
+}
+
+// These take no branch, so the work on several slices overlaps.
+__device__ __forceinline__ void store_if(bool wanted, uint32_t address, uint2 words) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v2.u32 [%1], {%2, %3}; }" ::"r"(uint32_t{wanted}),
+               "r"(address), "r"(words.x), "r"(words.y)
+               : "memory");
+}
+__device__ __forceinline__ void store_if(bool wanted, uint32_t address, uint4 words) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(uint32_t{wanted}),
+      "r"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+      : "memory");
 }
 
 // In these, a whole warp stores slices, each lane from four neighbouring inputs. Slices from `count` on are left out.
 template <int Count>
 struct SliceWriter {
-  TokenSlice* first;
-  int stride;
+  uint32_t first;  // the address of a TokenSlice
+  int stride;      // in bytes
   int count;
-  int lane;
+  unsigned lane;
+
+  __device__ __forceinline__ bool has(int index) const { return index == 0 || index < count; }
 
   __device__ __forceinline__ void store_floats(const Quad* x) const {
 #pragma unroll
-    for (int index = 0; index < Count; ++index) {
-      if (index < count) store_quad<true>({first[index * stride].floats}, 4 * lane, 4, x[index]);
-    }
+    for (int index = 0; index < Count; ++index)
+      store_if(has(index), first + 16 * lane + index * stride, reinterpret_bits<uint4>(x[index]));
   }
 
-  // Beside 16-bit weights, word w of lane t's cells has columns 8w + 2t and 8w + 2t + 1.
   template <class Operand>
   __device__ __forceinline__ void store_pairs(const Quad* x) const {
-    const int word = lane % 16 / 2;
+    const auto place = [&](int part) {
+      return first + 16 * TokenSlice::cell_of(lane / 16, part, lane / 8 % 2, lane / 2 % 4) + lane % 2 * 8;
+    };
+    Float16Range range;
+    if constexpr (std::is_same_v<Operand, Float16>) range = range_of_slices<Count>(x);
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
-      Float16Range range;
-      if constexpr (std::is_same_v<Operand, Float16>) range = range_of_slice(x[index]);
       const uint4 parts = split<Operand>(x[index], range.scale);
-      TokenSlice& slice = first[index * stride];
-      const auto put = [&](int pair, int part, uint32_t value) {
-        uint4& cell = slice.cells[TokenSlice::cell_of(lane / 16, part, word / 4, lane % 2 * 2 + pair)];
-        if (index < count) reinterpret_cast<uint32_t*>(&cell)[word % 4] = value;
-      };
-      put(0, 0, parts.x);
-      put(0, 1, parts.y);
-      put(1, 0, parts.z);
-      put(1, 1, parts.w);
-      if (std::is_same_v<Operand, Float16> && index < count && lane < 2) slice.halves[lane].unscale = range.unscale;
+      store_if(has(index), place(0) + index * stride, uint2{parts.x, parts.z});
+      store_if(has(index), place(1) + index * stride, uint2{parts.y, parts.w});
     }
+    if (std::is_same_v<Operand, Float16> && lane / 2 < min(count, Count))
+      item_at<TokenSlice>(first + lane / 2 * stride).halves[lane % 2].unscale = range.unscale;
   }
 
   // Beside codes, a cell interleaves two lanes' inputs. They swap parts, and each stores one part's cell.
@@ -98,23 +112,31 @@ struct SliceWriter {
     const float odd_scale = format <= Format::kInt4 ? 0x1p-4F : 1.0F;
     const unsigned low_halves = is_second ? 0x1054 : 0x5410;
     const unsigned high_halves = low_halves + 0x2222;
+    const Float16Range range = range_of_slices<Count>(x);
+    float sums[Count];
+#pragma unroll
+    for (int index = 0; index < Count; ++index) sums[index] = x[index].sum();
+    // Of 32 columns. Each eight lanes share out the slices.
+    const float sum = sum_one_each(sums, 1, 8);
+    const float next_sum = __shfl_xor_sync(kAllLanes, sum, 8);
+    uint4 words[Count];
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
       const auto& [a, b, c, d] = x[index].at;
-      const Float16Range range = range_of_slice(x[index]);
-      const float sum = reduce_lanes(x[index].sum(), Sum{}, 1, 8);
-      const float next_sum = __shfl_xor_sync(kAllLanes, sum, 8);
       const uint4 parts = split<Float16>({a, b * odd_scale, c, d * odd_scale}, range.scale);
       const uint2 own = is_second ? uint2{parts.y, parts.w} : uint2{parts.x, parts.z};
       const uint2 other{__shfl_xor_sync(kAllLanes, is_second ? parts.x : parts.y, partner),
                         __shfl_xor_sync(kAllLanes, is_second ? parts.z : parts.w, partner)};
-      TokenSlice& slice = first[index * stride];
-      const uint4 words{__byte_perm(own.x, other.x, low_halves), __byte_perm(own.x, other.x, high_halves),
-                        __byte_perm(own.y, other.y, low_halves), __byte_perm(own.y, other.y, high_halves)};
-      if (index < count) slice.cells[cell] = words;
-      if (index < count && lane % 16 == 0)
-        slice.halves[lane / 16] = {range.unscale * unit, sum + next_sum, {sum, next_sum}};
+      words[index] = {__byte_perm(own.x, other.x, low_halves), __byte_perm(own.x, other.x, high_halves),
+                      __byte_perm(own.y, other.y, low_halves), __byte_perm(own.y, other.y, high_halves)};
     }
+#pragma unroll
+    for (int index = 0; index < Count; ++index) store_if(has(index), first + 16 * cell + index * stride, words[index]);
+    constexpr int kSumLanes = 8 / Count;
+    const int own = lane % 16 / kSumLanes;
+    if (lane % kSumLanes == 0 && own < min(count, Count))
+      item_at<TokenSlice>(first + own * stride).halves[lane / 16] = {
+          range.unscale * unit, sum + next_sum, {sum, next_sum}};
   }
 
   __device__ __forceinline__ void store(const Quad* x, const Program& program) const {

@@ -72,8 +72,11 @@ struct LaneOffsets {
       } else if (program.operand == Type::kBfloat16 && !kHasBfloat16Mma) {
         inputs[index] = (has_16_rows ? warp % 2 : index) * 256 + 8 * t;
       } else {
-        inputs[index] =
-            g / 4 * kSliceBytes + 16 * TokenSlice::cell_of(has_16_rows ? warp % 2 : g / 2 % 2, g % 2, index, t);
+        // The B operand's column, and the cell of it that the lane loads or gives to ldmatrix.
+        const int column = is_coded(format) ? g : lane % 8;
+        const int cell = is_coded(format) ? t : lane / 8;
+        inputs[index] = column / 4 * kSliceBytes +
+                        16 * TokenSlice::cell_of(has_16_rows ? warp % 2 : column / 2 % 2, column % 2, index, cell);
       }
     }
     half = t / 2 * kSliceBytes + offsetof(TokenSlice, halves) + t % 2 * sizeof(TokenSlice::Half);
