@@ -36,7 +36,8 @@ __device__ __forceinline__ void prepare(const Block& block, const Work& work, in
   const int end = finishes ? min(begin + share, tile.tokens) : 0;
   block.constants().fetch(block.problem, tile, begin, end, warp, kEpilogueWarps);
   if (work.share == Share::kOwners && warp == 0) Handover(block, work.unit).receive(block.barriers().prepared);
-  arrive_as_warp(block.barriers().prepared);
+  __syncwarp();
+  block.barriers().prepared.arrive();
   prefetch_residual(block.problem.job, tile, begin, end, warp * kWarpSize + lane_index(), kEpilogueWarps * kWarpSize);
 }
 
@@ -59,6 +60,12 @@ __device__ __forceinline__ void reduce_splits(const Block& block) {
   synchronize_warps<2, kWorkerWarps>();
 }
 
+// A lone tile's sums go over stages that the other warpgroup may still be reading. The epilogue warps take part for
+// racecheck's sake (CONTRIBUTING.md).
+__device__ __forceinline__ void sync_before_staging(const Block& block) {
+  if (block.tiling.clusters == block.tiling.units) synchronize_warps<1, kWorkerWarps>();
+}
+
 // Multiplies and stages all the block's tiles, and returns how many came before the last.
 template <Method How>
 __device__ __forceinline__ int consume(const Block& block, int warp) {
@@ -66,14 +73,11 @@ __device__ __forceinline__ int consume(const Block& block, int warp) {
 #pragma unroll 1
   for (int number = 0;; ++number) {
     consumer.run<How>(block.schedule[number], [&] {
-      // A lone tile's sums go over stages that the other warpgroup may still be reading.
-      if (block.tiling.clusters == block.tiling.units) synchronize_warps<1, kConsumerWarps>();
+      sync_before_staging(block);
       block.barriers().prepared.wait(number);
     });
     if (number + 1 == block.schedule.count()) return number;
-    arrive_as_warp(block.barriers().staged);
-    // Or the elected lane would go round by a branch of its own, and ptxas would keep nothing in uniform registers.
-    __syncwarp();
+    block.barriers().staged.arrive();
   }
 }
 
@@ -97,6 +101,7 @@ __device__ __forceinline__ void finish(const Block& block, int warp, int number)
     Epilogue<How != Method::kScaledFloats> epilogue(block.problem, block.constants(),
                                                     is_last ? warp : warp - kConsumerWarps,
                                                     is_last ? kWorkerWarps : kEpilogueWarps);
+    if (warp >= kConsumerWarps) sync_before_staging(block);
     is_last ? synchronize_warps<2, kWorkerWarps>() : barriers.staged.wait(number);
     if (work.share == Share::kHelpers) {
       if (warp == kConsumerWarps) Handover(block, work.unit).send();
@@ -105,7 +110,9 @@ __device__ __forceinline__ void finish(const Block& block, int warp, int number)
     }
     if (is_last && tiling.cluster() > 1) arrive_in_cluster();
     epilogue.run(block.staged());
-    if (!is_last) synchronize_warps<3, kEpilogueWarps>();
+    if (is_last) break;
+    barriers.finished.arrive();
+    barriers.finished.wait(number);
   }
   // A block must outlast the others' use of its shared memory.
   if (tiling.cluster() > 1) wait_in_cluster();

@@ -18,15 +18,17 @@ struct Barriers {
   TmaBarrier empty[kMaxStages];  // the consumers have read it, those of a block that shares its inputs too
   TmaBarrier prepared;           // the tile's constants are there, and the sums of the tile before have been read
   TmaBarrier staged;             // its own sums are staged
+  TmaBarrier finished;           // the epilogue warps no longer need its constants
 
   // By a whole warp, a lane for each.
   __device__ __forceinline__ void initialise(int lane, int sharers) {
-    static_assert(2 * kMaxStages + 2 <= 32);
-    const int arrivals = lane < kMaxStages        ? 1
-                         : lane < 2 * kMaxStages  ? kConsumerWarps * sharers
-                         : lane == 2 * kMaxStages ? kEpilogueWarps
-                                                  : kConsumerWarps;
-    if (lane < 2 * kMaxStages + 2) reinterpret_cast<TmaBarrier*>(this)[lane].initialise(arrivals);
+    static_assert(2 * kMaxStages + 3 <= 32);
+    // Every thread arrives at the last three, or racecheck would not see that its stores are ordered.
+    const int arrivals = lane < kMaxStages            ? 1
+                         : lane < 2 * kMaxStages      ? kConsumerWarps * sharers
+                         : lane == 2 * kMaxStages + 1 ? kConsumerWarps * kWarpSize
+                                                      : kEpilogueWarps * kWarpSize;
+    if (lane < 2 * kMaxStages + 3) reinterpret_cast<TmaBarrier*>(this)[lane].initialise(arrivals);
     __syncwarp();
   }
 };
@@ -43,12 +45,6 @@ struct Cursor {
     phase ^= 1;
   }
 };
-
-// One arrival for a whole warp.
-__device__ __forceinline__ void arrive_as_warp(TmaBarrier& barrier) {
-  __syncwarp();
-  if (elect_one()) barrier.arrive();
-}
 
 // The same barrier in the cluster's block number `block`.
 __device__ __forceinline__ uint32_t address_in(int block, TmaBarrier& barrier) {
