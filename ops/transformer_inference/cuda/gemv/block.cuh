@@ -97,11 +97,8 @@ __device__ __forceinline__ void set_factor(const Problem& problem, const Block& 
   block.header().factors[token] = is_normed ? problem.prologue.norm.scale(sum) : 1.0F;
 }
 
-// All of a block's warps meet here once a stage: its slot is full, and the slot before it is free.
-__device__ __forceinline__ void meet_at_stage() { asm volatile("bar.sync 1;" ::: "memory"); }
-
-__device__ __forceinline__ void meet_consumers(const Tiling& tiling) {
-  asm volatile("bar.sync 2, %0;" ::"r"(blockDim.x - tiling.producer_threads) : "memory");
-}
+// All of a block's warps pass this once a stage: its slot is full, and the slot before it is free. They pass it once
+// more before the consumers convert inputs over earlier ones.
+__device__ __forceinline__ void sync_ring() { asm volatile("bar.sync 1;" ::: "memory"); }
 
 }  // namespace opsmith::inference::gemv

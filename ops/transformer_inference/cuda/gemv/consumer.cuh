@@ -123,7 +123,7 @@ class Consumer {
       const int end = min(columns, tiling.stage_columns);
       slot_ = slot_ + 1 < tiling.slots ? slot_ + 1 : 0;
       input_stage = input_stage + 1 < tiling.input_stages ? input_stage + 1 : 0;
-      meet_at_stage();
+      sync_ring();
       const int step = tiling.column_warps * kColumns;
       const auto multiply_at = [&](int column) {
         multiply_unit(formats, own, slot, inputs + (column >> 6) * problem_.span_bytes, column);

@@ -11,11 +11,11 @@ namespace {
 
 // A block takes about as long to convert so many inputs as a kernel that does it for all.
 constexpr int64_t kMaxOwnInputs = 10'000;
-constexpr int kJunctionThreads = 64;
+constexpr int kReduceThreads = 64;
 constexpr int kWarpColumns = 8 * kWarpSize;
 
 // What lies between two GEMVs: the end of the one before, the prologue of the one after, or both.
-struct Junction {
+struct ReduceConvert {
   const float* partial_sums = nullptr;
   int splits = 0;
   int columns = 0;
@@ -28,12 +28,12 @@ struct Junction {
 };
 
 // A thread takes 8 columns of a token.
-__global__ void __launch_bounds__(kJunctionThreads) junction(const __grid_constant__ Junction job) {
+__global__ void __launch_bounds__(kReduceThreads) reduce_convert(const __grid_constant__ ReduceConvert job) {
   let_next_kernel_start();
   const Epilogue& epilogue = job.epilogue;
   const Prologue& prologue = job.prologue;
   const int token = blockIdx.y;
-  const int column = 8 * (blockIdx.x * kJunctionThreads + threadIdx.x);
+  const int column = 8 * (blockIdx.x * kReduceThreads + threadIdx.x);
   const bool inside = column < job.columns;
   const int index = token * job.columns + column;
   const int spans = ceil_div(job.columns, kSpanColumns);
@@ -75,10 +75,10 @@ __global__ void __launch_bounds__(kJunctionThreads) junction(const __grid_consta
     job.squares[token * ceil_div(job.columns, kWarpColumns) + column / kWarpColumns] = squares;
 }
 
-void launch_junction(const Launcher& launcher, const Junction& job, int64_t tokens) {
-  const dim3 blocks(ceil_div(job.columns, 8 * kJunctionThreads), tokens);
+void launch_reduce_convert(const Launcher& launcher, const ReduceConvert& job, int64_t tokens) {
+  const dim3 blocks(ceil_div(job.columns, 8 * kReduceThreads), tokens);
   // It asks for shared memory as the GEMV does, so that the two can share a multiprocessor.
-  launcher.overlapped(junction, {.blocks = blocks, .threads = kJunctionThreads, .shared_percent = 100}, job);
+  launcher.overlapped(reduce_convert, {.blocks = blocks, .threads = kReduceThreads, .shared_percent = 100}, job);
 }
 
 // Offsets in the workspace, in floats. The lines come first. The partial sums lie past the next job's lines and squares
@@ -195,18 +195,18 @@ bool hands_over(const Plan& before, const Plan& after) {
          after.shape.columns == before.job->matrices.outputs();
 }
 
-void add_prologue(Junction& junction, const Plan& plan, int64_t tokens, float* room) {
-  junction.columns = plan.shape.columns;
-  junction.prologue = prologue_of(plan);
-  junction.lines = reinterpret_cast<char*>(room);
-  junction.squares = room + Layout(plan.job->matrices, tokens).squares;
-  junction.span_bytes = plan.shape.span_bytes;
+void add_prologue(ReduceConvert& job, const Plan& plan, int64_t tokens, float* room) {
+  job.columns = plan.shape.columns;
+  job.prologue = prologue_of(plan);
+  job.lines = reinterpret_cast<char*>(room);
+  job.squares = room + Layout(plan.job->matrices, tokens).squares;
+  job.span_bytes = plan.shape.span_bytes;
 }
 
-void take_lines(Problem& problem, const Junction& junction) {
-  problem.lines = junction.lines;
-  problem.squares = junction.squares;
-  problem.square_count = ceil_div(junction.columns, kWarpColumns);
+void take_lines(Problem& problem, const ReduceConvert& job) {
+  problem.lines = job.lines;
+  problem.squares = job.squares;
+  problem.square_count = ceil_div(job.columns, kWarpColumns);
 }
 
 }  // namespace
@@ -266,10 +266,10 @@ Upcoming upcoming_of(const Matrices& next, int bytes, int blocks, const Tiling& 
 
 void launch_prologue(const Launcher& launcher, const Plan& plan, int64_t tokens, const RowChoice& rows, float* room,
                      Problem& problem) {
-  Junction start{.rows = rows};
+  ReduceConvert start{.rows = rows};
   add_prologue(start, plan, tokens, room);
   take_lines(problem, start);
-  launch_junction(launcher, start, tokens);
+  launch_reduce_convert(launcher, start, tokens);
 }
 
 int64_t prologue_workspace(const Matrices& matrices, int64_t tokens) { return Layout(matrices, tokens).partial_sums; }
@@ -333,23 +333,23 @@ void launch(Launcher launcher, const Plan& plan, float* room, const std::optiona
     problem.upcoming = upcoming_of(after->job->matrices, prefetch_bytes(launcher.gpu), blocks, plan.tiling);
   }
   if (plan.source == Source::kPrologueKernel) {
-    Junction start{};
+    ReduceConvert start{};
     add_prologue(start, plan, job.tokens, room);
     take_lines(problem, start);
     if (!before || !hands_over(*before, plan)) {
-      launch_junction(launcher, start, job.tokens);
+      launch_reduce_convert(launcher, start, job.tokens);
       launcher.may_overlap = true;
     }
   }
   if (plan.tiling.splits == 1) return launch_kernel(launcher, problem);
 
   float* partial_sums = room + Layout(job.matrices, job.tokens).partial_sums;
-  Junction end{partial_sums, plan.tiling.splits, problem.epilogue.count, problem.epilogue};
+  ReduceConvert end{partial_sums, plan.tiling.splits, problem.epilogue.count, problem.epilogue};
   problem.epilogue = {.out = {partial_sums}, .count = end.columns, .vectorised = true};
   launch_kernel(launcher, problem);
   if (after && hands_over(plan, *after)) add_prologue(end, *after, job.tokens, room);
   launcher.may_overlap = true;
-  launch_junction(launcher, end, job.tokens);
+  launch_reduce_convert(launcher, end, job.tokens);
 }
 
 }  // namespace opsmith::inference::gemv

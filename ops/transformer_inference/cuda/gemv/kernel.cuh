@@ -6,6 +6,7 @@
 // compiled for each format.
 #pragma once
 
+#include "common/split_barrier.cuh"
 #include "cuda/gemv/consumer.cuh"
 #include "cuda/gemv/producer.cuh"
 
@@ -104,7 +105,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Block& blo
 #pragma unroll 1
     for (int first = 0; first < block.stages; first += tiling.input_stages) {
       const int count = min(tiling.input_stages, block.stages - first);
-      if (first > 0) meet_consumers(tiling);
+      if (first > 0) sync_ring();
       consumer.convert(first, count);
       consumer.multiply(first, count);
     }
@@ -115,7 +116,8 @@ __device__ __forceinline__ void consume(const Problem& problem, const Block& blo
                  problem.square_count);
     consumer.multiply(block.first_stage, block.stages);
   }
-  meet_consumers(tiling);
+  // The sums go over the ring.
+  asm volatile("bar.sync 4, %0;" ::"r"(threads) : "memory");
   consumer.store_sums(block.warp_sums());
 }
 
@@ -135,7 +137,13 @@ __device__ __forceinline__ void run_block(const Problem& problem, const Group& g
   }
   const Block block(problem, group, room);
   Finisher finisher(problem, block);
-  __syncthreads();
+  const SplitBarrier barrier{static_cast<int>(blockDim.x)};
+  if (consumer < 0) {
+    barrier.arrive();
+    barrier.wait();
+  } else {
+    barrier.sync();
+  }
   finisher.run();
 }
 

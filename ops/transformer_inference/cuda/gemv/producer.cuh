@@ -154,6 +154,12 @@ __device__ __forceinline__ void prefetch_biases(const Problem& problem, const Bl
   if (bias && output < block.outputs) prefetch_to_l2((bias + block.first_row + output).data);
 }
 
+// The consumers need only one another there, but racecheck needs every warp (split_barrier.cuh).
+template <bool Converts>
+__device__ __forceinline__ void sync_before_converting(const Tiling& tiling, int stage) {
+  if (Converts && stage >= tiling.input_stages && stage % tiling.input_stages == 0) sync_ring();
+}
+
 #if __CUDA_ARCH__ >= 800
 
 // Waits for all but this thread's last `pending` groups of copies.
@@ -193,8 +199,9 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
   int slot = started < tiling.slots ? started : 0;
 #pragma unroll 1
   for (int stage = 0; stage < block.stages; ++stage) {
+    sync_before_converting<Converts>(tiling, stage);
     wait_for_all_but(started - stage - 1);
-    meet_at_stage();
+    sync_ring();
 #pragma unroll 1
     for (const int end = min(started + 2, min(stage + tiling.slots, block.stages)); started < end; ++started) {
       copy_weights(slot);
@@ -223,9 +230,16 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
   };
   advance(team);
   prefetch_biases(problem, block);
-  int met = 0;
+  int passed = 0;  // stages
+  const auto pass_until = [&](int end) {
 #pragma unroll 1
-  for (int stage = team; stage < block.stages; stage += 2, ++met) {
+    for (; passed < end; ++passed) {
+      sync_before_converting<Converts>(tiling, passed);
+      sync_ring();
+    }
+  };
+#pragma unroll 1
+  for (int stage = team; stage < block.stages; stage += 2, ++passed) {
     uint4 staged_weights[staged_weight_pieces(Converts)];
     uint32_t staged_scales[kStagedPieces];
     uint4 staged_inputs[kStagedPieces];
@@ -233,15 +247,14 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
     if (coded) copiers.scales.load(staged_scales);
     if constexpr (!Converts) inputs.load(staged_inputs);
     advance(2);
-#pragma unroll 1
-    for (; met < stage; ++met) meet_at_stage();
+    pass_until(stage);
+    sync_before_converting<Converts>(tiling, stage);
     copiers.weights.store(staged_weights, team * tiling.slot_bytes);
     if (coded) copiers.scales.store(staged_scales, team * tiling.slot_bytes);
     if constexpr (!Converts) inputs.store(staged_inputs, team * tiling.stage_input_bytes);
-    meet_at_stage();
+    sync_ring();
   }
-#pragma unroll 1
-  for (; met < block.stages; ++met) meet_at_stage();
+  pass_until(block.stages);
 }
 
 #endif

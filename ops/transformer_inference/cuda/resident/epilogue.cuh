@@ -49,8 +49,8 @@ class Epilogue {
   // For the block's outputs from `begin` to `end`.
   __device__ __forceinline__ void run_pass(int layer, int phase, int begin, int end) const {
     const PhaseShape& shape = program_.shapes[phase];
-    const int step = 4 * ((program_.barrier_threads - kThreads) >> program_.token_shift);
-    arrive_for_consumers(program_);
+    const int step = 4 * ((program_.barrier.threads - kThreads) >> program_.token_shift);
+    program_.barrier.arrive();
     float scale = shape.scale;
 #pragma unroll 1
     for (int first = begin; first < end; first += step) {
@@ -58,13 +58,13 @@ class Epilogue {
       if (first == begin) {
 #pragma unroll 1
         for (int piece = shape.chunk_pieces; piece < shape.pieces; piece += shape.chunk_pieces) {
-          wait_for_consumers(program_);
-          arrive_for_consumers(program_);
+          program_.barrier.wait();
+          program_.barrier.arrive();
         }
-        wait_for_consumers(program_);  // the last inputs
+        program_.barrier.wait();  // the last inputs
         if (has_norm(phase) && !shape.centres) scale = rms_scale(shape);
-        arrive_for_consumers(program_);
-        wait_for_consumers(program_);  // the sums
+        program_.barrier.arrive();
+        program_.barrier.wait();  // the sums
       }
       if (outputs.exist) finish(outputs, layer, phase, scale);
       __syncwarp();

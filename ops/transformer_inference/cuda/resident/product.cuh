@@ -37,7 +37,7 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
         receive(program, thread, {layer, phase, piece * program.piece_columns, end, first_band == 0});
       }
       if constexpr (!kTakesWeightsFirst) with_format(program.format, take);
-      sync_with_epilogue(program);
+      program.barrier.sync();
       with_format(program.format, [&](auto format) {
 #pragma unroll 1
         while (true) {
@@ -48,7 +48,7 @@ __device__ __forceinline__ void run_product(const Program& program, const Thread
       });
       piece += shape.chunk_pieces;
     } while (piece < shape.pieces);
-    sync_with_epilogue(program);
+    program.barrier.sync();
     ring.after_barrier();
   }
 }

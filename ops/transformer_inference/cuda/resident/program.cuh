@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/ptx.cuh"
+#include "common/split_barrier.cuh"
 #include "cuda/attention/split_kv.cuh"
 #include "cuda/resident/tiling.hpp"
 
@@ -128,7 +129,9 @@ struct Program {
   int stages;
   int stage_bytes;
   int producers;
-  int barrier_threads;  // all but the producers
+  // The consumers' and the epilogue's: once a chunk's inputs are there and the sums are clear, and once a pass's sums
+  // are complete.
+  SplitBarrier barrier;
   int sums;
   int room;
   int ring;
@@ -206,18 +209,5 @@ __device__ __forceinline__ Item& item_at(uint32_t address) {
 }
 
 __device__ __forceinline__ Control& control() { return *shared_at<Control>(0); }
-
-// The consumers and the epilogue synchronize once a chunk's inputs are there and the sums are clear, and once a pass's
-// sums are complete. The epilogue arrives, may do other work, and then waits. The consumers let it through a second
-// barrier after they have passed the first, which is an order that racecheck follows (CONTRIBUTING.md).
-__device__ __forceinline__ void sync_with_epilogue(const Program& program) {
-  asm volatile("bar.sync 2, %0; bar.arrive 3, %0;" ::"r"(program.barrier_threads) : "memory");
-}
-__device__ __forceinline__ void arrive_for_consumers(const Program& program) {
-  asm volatile("bar.arrive 2, %0;" ::"r"(program.barrier_threads) : "memory");
-}
-__device__ __forceinline__ void wait_for_consumers(const Program& program) {
-  asm volatile("bar.sync 3, %0;" ::"r"(program.barrier_threads) : "memory");
-}
 
 }  // namespace opsmith::inference::resident

@@ -158,7 +158,7 @@ class Ring {
     sync(kFilled + producer_);
     after_barrier();
   }
-  // The slot goes back after the consumers' next barrier, which is an order that racecheck follows.
+  // The slot goes back after the consumers' next barrier, for the reason in split_barrier.cuh.
   __device__ __forceinline__ void release(const Program& program) {
     owed_ = kEmptied + wrapped(producer_ + program.stages);
     producer_ = wrapped(producer_ + 1);

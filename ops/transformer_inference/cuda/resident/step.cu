@@ -185,7 +185,7 @@ std::vector<Program> programs_of(const GpuLimits& gpu, std::span<const Job> jobs
   program.ring = tiling->ring;
   set_buffers(program, setting.exchange);
   set_vector_bytes(program);
-  program.barrier_threads = kBlockThreads - program.producers * kWarpSize;
+  program.barrier.threads = kBlockThreads - program.producers * kWarpSize;
   return with_layers(program, layers);
 }
 

@@ -51,7 +51,7 @@ __device__ __forceinline__ void reduce_splits(const Block& block) {
                         threadIdx.x, kWorkerWarps * kWarpSize,
                         [&](int split) { return in_cluster_block(share, split * block.tiling.sharers + block.side); });
   };
-  hand_over_in_cluster();
+  sync_cluster_and_stores();
   if constexpr (IsScaled) {
     add(float{});
   } else {
@@ -61,7 +61,7 @@ __device__ __forceinline__ void reduce_splits(const Block& block) {
 }
 
 // A lone tile's sums go over stages that the other warpgroup may still be reading. The epilogue warps take part for
-// racecheck's sake (CONTRIBUTING.md).
+// racecheck's sake (split_barrier.cuh).
 __device__ __forceinline__ void sync_before_staging(const Block& block) {
   if (block.tiling.clusters == block.tiling.units) synchronize_warps<1, kWorkerWarps>();
 }
@@ -135,14 +135,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp == kProducerWarp) {
     block.barriers().initialise(lane_index(), tiling.sharers);
     asm volatile("bar.arrive 0, %0;" ::"n"(kThreads) : "memory");
-    if (tiling.sharers > 1) meet_in_cluster();
+    if (tiling.sharers > 1) sync_cluster();
     if (elect_one()) produce<How == Method::kScaledFloats>(block, maps);
     return;
   }
   if (warp == 1 && lane_index() < problem.job.matrices.count) prefetch_map(maps.weights[lane_index()]);
   if (warp == 2 && lane_index() < problem.shape.input_parts) prefetch_map(maps.inputs[lane_index()]);
   synchronize_warps<0, kThreads / kWarpSize>();
-  if (tiling.sharers > 1) meet_in_cluster();
+  if (tiling.sharers > 1) sync_cluster();
 
   int number = 0;
   if (warp < kConsumerWarps) {

@@ -69,13 +69,13 @@ __device__ __forceinline__ void synchronize_warps() {
 // to global memory.
 __device__ __forceinline__ void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-__device__ __forceinline__ void meet_in_cluster() {
+__device__ __forceinline__ void sync_cluster() {
   arrive_in_cluster();
   wait_in_cluster();
 }
 
 // The same barrier, after which each thread sees what the others stored before it.
-__device__ __forceinline__ void hand_over_in_cluster() {
+__device__ __forceinline__ void sync_cluster_and_stores() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
