@@ -134,29 +134,39 @@ inline void share_out_rows(Tiling& tiling, const LayerWork& work, int blocks) {
   if (rows / tiling.band_rows * qkv.pieces <= kMaxWaitingStages) qkv.block_outputs = rows;
 }
 
-// Loads in flight hold up the values that blocks wait for, so there are as few as keep up with the products. One is
-// enough only with TMA, and codes and 16-bit columns take the producers longest.
-inline int producers_for(const Tiling& tiling, const LayerWork& work, const GpuLimits& gpu) {
-  constexpr int kMaxStagesForOne = 16;
-  constexpr int kMaxStagesForTwo = 40;
-  if (!gpu.has_async_copy()) return kMaxProducers;
+// That a block takes in a layer.
+inline int layer_stages(const Tiling& tiling, const LayerWork& work) {
   int stages = 0;
   for (int index = 0; index < kPhases; ++index) {
     const PhaseTiling& phase = tiling.phases[index];
     stages += phase.block_outputs / tiling.band_rows * (work.products[index].gated ? 2 : 1) * phase.pieces;
   }
+  return stages;
+}
+
+// Loads in flight hold up the values that blocks wait for, so there are as few as keep up with the products. One is
+// enough only with TMA, and codes and 16-bit columns take the producers longest.
+inline int producers_for(const Tiling& tiling, const LayerWork& work, const GpuLimits& gpu) {
+  constexpr int kMaxStagesForTwo = 40;
+  if (!gpu.has_async_copy()) return kMaxProducers;
+  const int stages = layer_stages(tiling, work);
   if (is_coded(tiling.format) || tiling.format == Format::k16BitColumns || stages > kMaxStagesForTwo)
     return std::min(kMaxProducers, tiling.stages);
-  return stages <= kMaxStagesForOne && gpu.architecture == 90 && tiling.format == Format::k16Bit ? 1 : 2;
+  // More tokens leave it more time.
+  const int most_for_one = work.tokens > 2 ? 22 : 16;
+  return stages <= most_for_one && gpu.architecture == 90 && tiling.format == Format::k16Bit ? 1 : 2;
 }
 
 // Cuts the phases into chunks and passes. Returns roughly the microseconds that a layer loses by its cuts and by the
 // ring's length, or nothing if a piece's inputs do not fit.
-inline std::optional<double> fit(Tiling& tiling, const LayerWork& work, int sum_rows) {
+inline std::optional<double> fit(Tiling& tiling, const LayerWork& work, const GpuLimits& gpu, int sum_rows) {
   const int room = tiling.ring - tiling.room;
   if (room < work.attention_bytes) return std::nullopt;
-  // A short ring leaves memory idle while the blocks wait for one another.
-  double cost = 24.0 / tiling.stages / tiling.stages;
+  // A short ring leaves memory idle while the blocks wait for one another, and while they stream. Codes wait
+  // more for the consumers, and without cp.async the producers' registers lengthen the ring.
+  const int depth = tiling.stages + (gpu.has_async_copy() ? 0 : 1);
+  double cost = (is_coded(tiling.format) ? 0.6 : 1.3) * layer_stages(tiling, work) / (depth * depth);
+  const double chunk_cost = gpu.has_async_copy() ? 1.0 : 1.3;
   for (int index = 0; index < kPhases; ++index) {
     PhaseTiling& phase = tiling.phases[index];
     const Matrices& matrices = work.products[index];
@@ -169,7 +179,7 @@ inline std::optional<double> fit(Tiling& tiling, const LayerWork& work, int sum_
     phase.pass_bands = ceil_div(own, passes) * together;
     const int chunks = ceil_div(phase.pieces, phase.chunk_pieces);
     // A token's input takes about a microsecond for 8,192 columns.
-    const double reading = 0.7 * chunks + static_cast<double>(matrices.columns() * work.tokens) / 8192;
+    const double reading = chunk_cost * chunks + static_cast<double>(matrices.columns() * work.tokens) / 8192;
     cost += reading * (chunks > 1 ? passes : 1) + 0.5 * passes;
   }
   return cost;
@@ -195,7 +205,7 @@ inline std::optional<Tiling> lay_out(Tiling tiling, const LayerWork& work, const
     for (int parts = 1; most_rows / parts >= kLeastSumRows / 2; parts += ceil_div(parts, 4)) {
       const int sum_rows = round_up(ceil_div(most_rows, parts), kLeastSumRows);
       tiling.room = round_up(tiling.sums + sum_rows / kStageRows * work.tokens * kSumsBytes, kAlignment);
-      const std::optional<double> cost = fit(tiling, work, sum_rows);
+      const std::optional<double> cost = fit(tiling, work, gpu, sum_rows);
       if (!cost || (best && *cost >= least_cost)) continue;
       best = tiling;
       least_cost = *cost;
