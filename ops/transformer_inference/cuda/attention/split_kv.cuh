@@ -167,12 +167,17 @@ struct Merged {
       return OfOtherBlocks ? __ldcg(from) : *from;
     };
     constexpr int kInFlight = Width == 1 ? 8 : OfOtherBlocks ? 4 : 1;
+    // One element's time is all latency, and with the largest score known, no record waits for the one before.
+    constexpr bool kIsOnline = Width > 1;
+#pragma unroll kInFlight
+    for (int index = 0; !kIsOnline && index < records.count; ++index)
+      largest = fmaxf(largest, read(float{}, index, records.size));
 #pragma unroll kInFlight
     for (int index = 0; index < records.count; ++index) {
       const auto part = reinterpret_bits<Sums>(read(std::conditional_t<Width == 1, float, float4>{}, index, element));
       const float2 ending = read(float2{}, index, records.size);
-      const float raised = fmaxf(largest, ending.x);
-      const float keep = power<Base::kE>(largest - raised);
+      const float raised = kIsOnline ? fmaxf(largest, ending.x) : largest;
+      const float keep = kIsOnline ? power<Base::kE>(largest - raised) : 1.0F;
       const float weight = power<Base::kE>(ending.x - raised);
       largest = raised;
       total = total * keep + ending.y * weight;
