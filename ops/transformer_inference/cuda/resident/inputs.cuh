@@ -29,6 +29,13 @@ struct Chunk {
   bool is_first_pass;
 };
 
+// From sm_80 on, more would spill registers.
+#if __CUDA_ARCH__ >= 800
+inline constexpr int kMaxCount = 4;
+#else
+inline constexpr int kMaxCount = 8;
+#endif
+
 // A warp has `Count` slices in flight: a round. Lanes past the chunk's end repeat its last inputs, which meet weights
 // of zero.
 template <int Count>
@@ -121,9 +128,8 @@ class Receiver {
   }
 
  private:
-  static constexpr int kMaxCount = 4;
   // Otherwise there are no registers for them.
-  static constexpr bool kEarlyBiases = Count < kMaxCount;
+  static constexpr bool kEarlyBiases = Count < 4;
   static_assert(kWarps * kSliceColumns == 1 << 10);
 
   __device__ __forceinline__ int columns() const { return program_.shapes[chunk_.phase].columns; }
@@ -216,8 +222,10 @@ __device__ __forceinline__ void receive(const Program& program, Thread thread, c
     Receiver<1>(program, thread, chunk).receive();
   } else if (columns <= 2 * kWarps * kSliceColumns) {
     Receiver<2>(program, thread, chunk).receive();
-  } else {
+  } else if (kMaxCount == 4 || columns <= 4 * kWarps * kSliceColumns) {
     Receiver<4>(program, thread, chunk).receive();
+  } else {
+    Receiver<kMaxCount>(program, thread, chunk).receive();
   }
 }
 
