@@ -122,11 +122,12 @@ TEST(ResidentTiling, Int4TakesWidePiecesOnlyWhereAScaleServes64Columns) {
 }
 
 TEST(ResidentTiling, LargerLayersHaveMoreStagesInFlight) {
-  const auto producers_for = [](const Sizes& sizes) {
-    return plan_tiling(work_of(sizes, floats(Type::kFloat16), 1), kH100).value_or(Tiling{}).producers;
+  const auto producers_for = [](const Sizes& sizes, int tokens = 1) {
+    return plan_tiling(work_of(sizes, floats(Type::kFloat16), tokens), kH100).value_or(Tiling{}).producers;
   };
   EXPECT_EQ(producers_for(kXtts), 1);
   EXPECT_EQ(producers_for(kChatterbox), 2);
+  EXPECT_EQ(producers_for(kChatterbox, 4), 1);
   EXPECT_EQ(producers_for(kLlama8B), 3);
 }
 

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from matrices import only_on_gpu
+from matrices import assert_product_with, check_product, only_on_gpu, random_matrix
 from mixtures import Mixture, ServedMixture
 from test_forward import Served
+from test_gemm import gemm, rounding_of
 from transformer import GEMMA, LLAMA, Model
 
 GROUPED_HEADS = {**LLAMA, "heads": 4, "key_heads": 1, "head_size": 64, "width": 128}
@@ -41,3 +42,16 @@ def test_experts(backend, name):
     served.check({0: 300} | dict.fromkeys(range(1, 20), 2))
     for batch in (1, 3, 20):
         served.check(dict.fromkeys(range(batch), 1))
+
+
+@only_on_gpu
+def test_a_gemv_that_converts_its_inputs_in_chunks(backend):
+    check_product(backend, torch.float16, random_matrix(backend, torch.float16, 8, 16384), 4)
+
+
+@only_on_gpu
+def test_a_gemm_with_more_tiles_than_blocks(backend):
+    matrix = random_matrix(backend, torch.float16, 20008, 64)
+    x = torch.randn(40, 64, device=backend.device)
+    out = gemm(backend, x, matrix, torch.float16)
+    assert_product_with(out, x, matrix, rounding_of(backend, torch.float16, torch.float16))
