@@ -6,7 +6,7 @@ from matrices import assert_product_with, check_product, only_on_gpu, random_mat
 from mixtures import Mixture, ServedMixture
 from test_forward import Served
 from test_gemm import gemm, rounding_of
-from transformer import GEMMA, LLAMA, Model
+from transformer import GEMMA, LLAMA, PERSISTENT_PATH, Model
 
 GROUPED_HEADS = {**LLAMA, "heads": 4, "key_heads": 1, "head_size": 64, "width": 128}
 MODELS = {
@@ -21,16 +21,27 @@ MODELS = {
 
 
 @only_on_gpu
-@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_prompts_then_batches(backend, name, persistent):
+def test_prompts_then_batches(backend, name):
     options = {"inner": 192, "sharpness": 0.5, "centred": True, **MODELS[name]}
-    model = Model(backend, layers=1 + persistent, persistent=persistent, **options)
+    model = Model(backend, layers=1, persistent=False, **options)
     served = Served(model, cache_type=model.dtype, cap=30 * model.output_norms)
     served.check({0: 140, 1: 5, 2: 9}, row_count=3)
     served.check({0: 1, 1: 2} | dict.fromkeys(range(3, 20), 1))
     for batch in (1, 3, 7, 12, 20):
         served.check(dict.fromkeys(range(batch), 1))
+
+
+@only_on_gpu
+@pytest.mark.parametrize(("name", "batch"), [("bfloat16", 1), ("int4", 2), ("float32", 7), ("column_major", 3)])
+def test_the_resident_kernel(backend, name, batch):
+    """One step each, since racecheck is slow to follow it."""
+    options = {"inner": 192, "sharpness": 0.5, "centred": True, **MODELS[name]}
+    model = Model(backend, layers=2, persistent=True, **options)
+    served = Served(model, cache_type=model.dtype)
+    served.check({0: 140}, row_count=1)
+    served.check(dict.fromkeys(range(batch), 1))
+    assert served.path == PERSISTENT_PATH
 
 
 @only_on_gpu
