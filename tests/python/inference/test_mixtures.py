@@ -67,6 +67,14 @@ def test_an_expert_that_is_edited_moved_or_replaced(pair):
 
 
 @for_existing("Mixtral")
+def test_a_change_that_was_undone_binds_nothing_anew(pair):
+    """With thousands of experts, binding takes seconds."""
+    stack = pair.fast.model.forward.bind()[1]
+    holder(pair.fast)[0].register_forward_hook(print).remove()
+    assert pair.fast.model.forward.bind()[1] is stack
+
+
+@for_existing("Mixtral")
 def test_what_needs_the_stock_code(pair, device):
     pair.assert_decodes_like_stock()
     with falls_back_once("router logits"):
