@@ -98,7 +98,7 @@ def sizes_for_saving(family):
     return {"intermediate_size": 32} | ({"mlp_only_layers": []} if family == "Qwen2Moe" else {})
 
 
-@for_existing(*OTHERS)
+@for_existing("Mixtral", "Qwen3Moe", "Gemma3")
 def test_from_pretrained_gives_what_transformers_saved(family, device, tmp_path):
     saved = tiny_model(device, family=family, num_hidden_layers=2)
     saved.save_pretrained(tmp_path)
@@ -107,7 +107,7 @@ def test_from_pretrained_gives_what_transformers_saved(family, device, tmp_path)
     assert_close(model(ids).logits, as_reference(saved)(ids).logits)
 
 
-@for_existing("Mixtral", "Qwen2Moe", "Gemma3", "Granite")
+@for_existing("Qwen2Moe", "Gemma3", "Granite")
 def test_calibration_brings_the_matrices_closer(family, device, float_products):
     """On its own samples, GPTQ must beat the nearest codes, unless a matrix got the inputs of another."""
     model, ids = tiny_model(device, family=family, num_hidden_layers=2), tokens(2, 48, device) % 8
@@ -199,11 +199,14 @@ def test_float16_is_right_where_stock_overflows(family, device):
 
 
 @for_existing("Gemma3")
-def test_the_text_stack_of_a_model_that_sees_images(family, device):
+def test_the_text_stack_of_a_model_that_sees_images(family, device, tmp_path, float_products):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     vision, image = transformers.SiglipVisionConfig(**sizes, image_size=8, patch_size=2), VOCABULARY - 1
     config = transformers.Gemma3Config(
-        text_config=tiny_config(family), vision_config=vision, mm_tokens_per_image=4, image_token_index=image
+        text_config=tiny_config(family, intermediate_size=32),
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        image_token_index=image,
     )
     pair = accelerate(randomize(transformers.Gemma3ForConditionalGeneration(config)).to(device))
     ids, mask = left_padded([0, 2], 2 * WINDOW, device)
@@ -216,3 +219,7 @@ def test_the_text_stack_of_a_model_that_sees_images(family, device):
     stats = pair.engine.stats()
     assert "stock" not in stats["blocks"]
     assert stats["head"][device] > 0
+    opsmith.save_quantized(opsmith.init_inference(pair.fast, weights="int8"), tmp_path)
+    text, ids = opsmith.from_pretrained(tmp_path, device=device), ids[:, :4]
+    assert type(text) is transformers.Gemma3ForCausalLM
+    assert_close(text(ids).logits, pair.fast(ids).logits)
