@@ -61,8 +61,11 @@ def test_a_gemv_that_converts_its_inputs_in_chunks(backend):
 
 
 @only_on_gpu
-def test_a_gemm_with_more_tiles_than_blocks(backend):
-    matrix = random_matrix(backend, torch.float16, 20008, 64)
-    x = torch.randn(40, 64, device=backend.device)
+@pytest.mark.parametrize(
+    ("rows", "columns", "tokens"), [(20008, 64, 40), (3072, 2048, 256)], ids=["more tiles than blocks", "stream_k"]
+)
+def test_a_gemm_whose_blocks_have_several_tiles(backend, rows, columns, tokens):
+    matrix = random_matrix(backend, torch.float16, rows, columns)
+    x = torch.randn(tokens, columns, device=backend.device)
     out = gemm(backend, x, matrix, torch.float16)
     assert_product_with(out, x, matrix, rounding_of(backend, torch.float16, torch.float16))

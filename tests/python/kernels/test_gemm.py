@@ -157,6 +157,25 @@ def test_split_k_repeats_bit_for_bit(backend, storage):
 
 
 @only_on_gpu
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16, "int4", "int8"], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "columns", "tokens"), [(6100, 4096, 500), (21000, 2048, 250), (4096, 8192, 250), (2048, 8192, 250)]
+)
+def test_stream_k_leaves_its_workspace_ready_for_the_next_call(backend, storage, rows, columns, tokens):
+    """tests/cpp/tiling/gemm_test.cpp shows that an H100 has stream-K at these sizes."""
+    matrix = random_matrix(backend, storage, rows, columns)
+    dtype = storage if storage in TYPES else torch.bfloat16
+    inputs = torch.randn(2, tokens, columns, device=backend.device)
+    outs = inputs.new_full((6, tokens, rows), torch.nan, dtype=dtype)
+    workspace = inputs.new_full((backend.op.gemm_workspace_size(matrix.handle, tokens),), torch.nan)
+    for call, out in enumerate(outs):
+        backend.op.gemm(inputs[call % 2], matrix.handle, out, workspace)
+    for x, out in zip(inputs, outs, strict=False):
+        assert_product_with(out, x, matrix, rounding_of(backend, storage, dtype))
+    assert torch.equal(outs[2:], outs[:-2])
+
+
+@only_on_gpu
 def test_a_workspace_that_is_too_small_is_refused(backend):
     matrix = random_matrix(backend, torch.float16, 64, 64)
     x = torch.randn(100, 64, device=backend.device)

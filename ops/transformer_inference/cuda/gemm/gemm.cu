@@ -8,6 +8,7 @@
 #include "cuda/gemm/gemm.cuh"
 
 #include "cuda/gemm/problem.cuh"
+#include "cuda/sm90/gemm/cost_model.hpp"
 #include "cuda/sm90/gemm/kernel.cuh"
 
 namespace opsmith::inference {
@@ -36,8 +37,7 @@ struct Layout {
     const int64_t fused_width = matrices.count == 1 ? std::min(matrices.outputs(), kMaxFusedNormWidth) : 0;
     unscales = tokens * std::max(input_pitch, ceil_div<int64_t>(fused_width, 32) * 32);
     partial_sums = unscales + ceil_div<int64_t>(tokens, 32) * 32;
-    const int64_t sums = (tokens + kMaxTileTokens) * row_tiles_of(matrices) * kTileRows;
-    end = partial_sums + std::min(kMaxSplits * sums, kMaxPartialFloats);
+    end = partial_sums + partial_floats(row_tiles_of(matrices), tokens);
   }
 };
 

@@ -127,9 +127,9 @@ enum class Weights { kRowMajor, kColumnMajor, kInt4 };
 // The common weights, in a loop with no branch. A warp's part of the tile is nearly square, which needs the fewest
 // reads of shared memory; or for codes flatter, so that fewer warps decode the same rows:
 //
-//     tokens     64        128       256
-//     16-bit     32 x 32   32 x 64   64 x 64
-//     int4       16 x 64   32 x 64   32 x 128
+//     tokens     32        64        128       256
+//     16-bit               32 x 32   32 x 64   64 x 64
+//     int4       16 x 32   16 x 64   32 x 64   32 x 128
 //
 // The operands of a k-tile's last MMAs wait in registers until after the barrier, where they hide the latency of the
 // next one's first loads.

@@ -22,6 +22,10 @@ __device__ __forceinline__ void with_operand(const Block& block, Body body) {
 template <Weights Stored>
 __device__ __forceinline__ void multiply_in_any_width(const Block& block) {
   with_operand(block, [&]<class Operand>(Operand) {
+    // Beside int4, a GeForce card's tensor cores are the limit even for 64 tokens, and many experts have far fewer.
+    if constexpr (Stored == Weights::kInt4) {
+      if (block.tile.tokens <= kTokenStep / 2) return multiply_pipelined<Operand, Stored, kTokenStep / 2>(block);
+    }
     if (block.tile.tokens <= kTokenStep) return multiply_pipelined<Operand, Stored, kTokenStep>(block);
     if (block.tile.tokens <= 2 * kTokenStep) return multiply_pipelined<Operand, Stored, 2 * kTokenStep>(block);
     multiply_pipelined<Operand, Stored, widest_tile(kHasAsyncCopy, Stored == Weights::kInt4)>(block);

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   TileIndex index = tile_of_group(tile - first_tiles[expert] * row_tiles, row_tiles, first_slots[expert],
                                   slots_of(expert), tiling, step);
-  index.expert = static_cast<int16_t>(expert);
+  index.expert = expert;
   grouping.tiles[tile] = index;
 }
 

@@ -26,8 +26,12 @@ inline constexpr int kPanelBytes = kPanelRows * kLineBytes;  // likewise
 inline constexpr int kConstantBytes = 2048 + 128;            // of a tile's epilogue
 inline constexpr int kMaxSplits = 8;
 
-// The most floats of the workspace that the portable kernel's partial sums take.
 inline constexpr int64_t kMaxPartialFloats = int64_t{1} << 22;
+
+// What partial sums may take of the workspace.
+inline int64_t partial_floats(int row_tiles, int64_t tokens) {
+  return std::min(kMaxSplits * (tokens + kMaxTileTokens) * row_tiles * kTileRows, kMaxPartialFloats);
+}
 
 struct Shape {
   int tokens = 0;
@@ -81,15 +85,13 @@ struct alignas(16) TileIndex {
   int row_tile = 0;
   int first_token = 0;
   int tokens = 0;
-  int16_t expert = 0;
-  bool shares_weights = false;  // with a tile of other tokens
+  int expert = 0;
 
   TileIndex() = default;
 
   OPSMITH_INLINE TileIndex(unsigned tile, unsigned row_tiles, int all_tokens, const Tiling& tiling)
       : row_tile(static_cast<int>(tile)), tokens(all_tokens) {
     if (all_tokens <= tiling.tile_tokens) return;
-    shares_weights = true;
     const unsigned band = tiling.band_tiles;
     const unsigned first = tile / (band * row_tiles) * band;
     const unsigned within = tile - first * row_tiles;

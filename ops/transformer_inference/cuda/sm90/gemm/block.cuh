@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/sm90/gemm/pipeline.cuh"
+#include "cuda/sm90/gemm/schedule.hpp"
 
 namespace opsmith::inference::gemm::sm90 {
 
@@ -14,10 +15,13 @@ struct Block {
   const Tiling& tiling;
   char* ring;
   char* partial_sums;
-  int rank = blockIdx.x;                   // a row of the grid is a cluster
-  int side = rank & (tiling.sharers - 1);  // among those that share inputs
-  int split = rank >> (tiling.sharers - 1);
-  Schedule schedule{tiling, units(), static_cast<int>(blockIdx.y), {problem.shape, tiling, split}};
+  int rank = blockIdx.x;                     // a row of the grid is a cluster
+  int side = rank & (tiling.multicast - 1);  // among those that share inputs
+  int split = rank >> (tiling.multicast - 1);
+
+  __device__ __forceinline__ Work work(const Schedule& schedule) const {
+    return schedule.work({problem.shape, tiling, split});
+  }
 
   // By a whole warp. A grouped GEMM can load nothing until its tiles are listed.
   __device__ __forceinline__ int units() const {
@@ -28,10 +32,10 @@ struct Block {
 
   __device__ __forceinline__ TileIndex tile(int unit) const {
     const Shape& shape = problem.shape;
-    const unsigned row_units = (shape.row_tiles + tiling.sharers - 1) >> (tiling.sharers - 1);
+    const unsigned row_units = (shape.row_tiles + tiling.multicast - 1) >> (tiling.multicast - 1);
     TileIndex index =
         shape.is_grouped() ? problem.grouping.tiles[unit] : TileIndex(unit, row_units, shape.tokens, tiling);
-    index.row_tile = index.row_tile * tiling.sharers + side;
+    index.row_tile = index.row_tile * tiling.multicast + side;
     return index;
   }
 

@@ -23,6 +23,8 @@ class GroupQueue {
       const int row =
           min(panel.first_row + warp % 4 * 16 + 8 * which + lane_index() / 4, static_cast<int>(linear.rows) - 1);
       rows_[which] = reinterpret_cast<const uint32_t*>(linear.scales) + int64_t{row} * groups_;
+      // Or the compiler would keep each term of the address.
+      asm("" : "+l"(rows_[which]));
     });
   }
 
@@ -75,7 +77,7 @@ class Consumer {
         stage_bytes_(block.problem.shape.stage_bytes(block.tiling.tile_tokens)),
         panel_(block.ring + warp / 4 * block.problem.shape.weight_panel_bytes()),
         inputs_(descriptor_of(block.ring + 2 * block.problem.shape.weight_panel_bytes())),
-        releases_(lane_index() < block.tiling.sharers),
+        releases_(lane_index() < block.tiling.multicast),
         empty_(address_in(block.rank - block.side + (releases_ ? lane_index() : 0), block.barriers().empty[0])) {}
 
   // Multiplies a tile, calls `before_staging`, and stages its sums.

@@ -25,8 +25,6 @@ constexpr int kSharedBytes = kRingBytes + kConstantBytes + kBarrierBytes;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-[[maybe_unused]] constexpr int kWorkerWarps = kConsumerWarps + kEpilogueWarps;
-
 // By the epilogue warps, during the tile's main loop.
 __device__ __forceinline__ void prepare(const Block& block, const Work& work, int warp) {
   const TileIndex tile = block.tile(work.unit);
@@ -48,8 +46,9 @@ __device__ __forceinline__ void reduce_splits(const Block& block) {
   char* share = block.staged() + shape.staged_bytes(block.constants().begin);
   const auto add = [&]<class Element>(Element) {
     add_splits<Element>(share, shape.staged_bytes(block.constants().end - block.constants().begin), block.tiling.splits,
-                        threadIdx.x, kWorkerWarps * kWarpSize,
-                        [&](int split) { return in_cluster_block(share, split * block.tiling.sharers + block.side); });
+                        threadIdx.x, kWorkerWarps * kWarpSize, [&](int split) {
+                          return in_cluster_block(share, split * block.tiling.multicast + block.side);
+                        });
   };
   sync_cluster_and_stores();
   if constexpr (IsScaled) {
@@ -61,22 +60,22 @@ __device__ __forceinline__ void reduce_splits(const Block& block) {
 }
 
 // A lone tile's sums go over stages that the other warpgroup may still be reading. The epilogue warps take part for
-// racecheck's sake (split_barrier.cuh).
+// racecheck's sake (CONTRIBUTING.md).
 __device__ __forceinline__ void sync_before_staging(const Block& block) {
   if (block.tiling.clusters == block.tiling.units) synchronize_warps<1, kWorkerWarps>();
 }
 
-// Multiplies and stages all the block's tiles, and returns how many came before the last.
+// Multiplies and stages all the block's tiles, and leaves the schedule at the last.
 template <Method How>
-__device__ __forceinline__ int consume(const Block& block, int warp) {
+__device__ __forceinline__ void consume(const Block& block, Schedule& schedule, int warp) {
   Consumer consumer(block, warp);
 #pragma unroll 1
-  for (int number = 0;; ++number) {
-    consumer.run<How>(block.schedule[number], [&] {
+  for (;; schedule.advance()) {
+    consumer.run<How>(block.work(schedule), [&] {
       sync_before_staging(block);
-      block.barriers().prepared.wait(number);
+      block.barriers().prepared.wait(schedule.number());
     });
-    if (number + 1 == block.schedule.count()) return number;
+    if (schedule.is_last()) return;
     block.barriers().staged.arrive();
   }
 }
@@ -84,13 +83,14 @@ __device__ __forceinline__ int consume(const Block& block, int warp) {
 // The epilogue warps finish every tile, and the consumers join them for the last. Both run the same code, so that it is
 // compiled and fetched once.
 template <Method How>
-__device__ __forceinline__ void finish(const Block& block, int warp, int number) {
+__device__ __forceinline__ void finish(const Block& block, Schedule& schedule, int warp) {
   const Tiling& tiling = block.tiling;
   Barriers& barriers = block.barriers();
 #pragma unroll 1
-  for (; number < block.schedule.count(); ++number) {
-    const Work work = block.schedule[number];
-    const bool is_last = number + 1 == block.schedule.count();
+  for (; !schedule.is_done(); schedule.advance()) {
+    const Work work = block.work(schedule);
+    const int number = schedule.number();
+    const bool is_last = schedule.is_last();
     if (warp < kConsumerWarps) {
       wait_for_earlier_kernels();
     } else {
@@ -130,29 +130,33 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char shared[];
   let_next_kernel_start();
   const Block block{problem, tiling, kept_in_register(shared), partial_sums};
-  if (block.schedule.count() == 0) return;
+  Schedule schedule(tiling, block.units(), blockIdx.y);
+  if (schedule.is_done()) return;
   const int warp = warp_index();
   if (warp == kProducerWarp) {
-    block.barriers().initialise(lane_index(), tiling.sharers);
-    asm volatile("bar.arrive 0, %0;" ::"n"(kThreads) : "memory");
-    if (tiling.sharers > 1) sync_cluster();
-    if (elect_one()) produce<How == Method::kScaledFloats>(block, maps);
+    if (tiling.multicast > 1) arrive_in_cluster();
+    if (elect_one()) produce<How == Method::kScaledFloats>(block, schedule, maps);
     return;
   }
-  if (warp == 1 && lane_index() < problem.job.matrices.count) prefetch_map(maps.weights[lane_index()]);
-  if (warp == 2 && lane_index() < problem.shape.input_parts) prefetch_map(maps.inputs[lane_index()]);
-  synchronize_warps<0, kThreads / kWarpSize>();
-  if (tiling.sharers > 1) sync_cluster();
+  if (elect_one()) {
+    if (warp < problem.job.matrices.count) prefetch_map(maps.weights[warp]);
+    if (const unsigned part = warp - Matrices::kMaxParts; part < problem.shape.input_parts)
+      prefetch_map(maps.inputs[part]);
+    block.barriers().initialise(warp, tiling.multicast);
+  }
+  __syncwarp();
+  if (tiling.multicast > 1) arrive_in_cluster();
+  synchronize_block();
+  if (tiling.multicast > 1) wait_in_cluster();
 
-  int number = 0;
   if (warp < kConsumerWarps) {
     constexpr Method kOther = How == Method::kInt4           ? Method::kWideCodes
                               : How == Method::kScaledFloats ? Method::kScaledCodes
                                                              : How;
     const bool is_other = How == Method::kInt4 ? problem.shape.weight_bits > 4 : problem.shape.coded();
-    number = kOther != How && is_other ? consume<kOther>(block, warp) : consume<How>(block, warp);
+    kOther != How&& is_other ? consume<kOther>(block, schedule, warp) : consume<How>(block, schedule, warp);
   }
-  finish<How>(block, warp, number);
+  finish<How>(block, schedule, warp);
 #endif
 }
 
@@ -201,7 +205,7 @@ void launch(Launcher launcher, const Problem& problem, const Tiling& tiling, flo
   const Shape& shape = problem.shape;
   const Matrices& matrices = problem.job.matrices;
   if (shape.is_grouped()) {
-    launch_tile_list(launcher, problem, tiling, ceil_div(shape.row_tiles, tiling.sharers), token_step(shape));
+    launch_tile_list(launcher, problem, tiling, ceil_div(shape.row_tiles, tiling.multicast), token_step(shape));
     launcher.may_overlap = true;
   }
   Maps maps{};
@@ -215,8 +219,8 @@ void launch(Launcher launcher, const Problem& problem, const Tiling& tiling, flo
     const Floats inputs = problem.inputs + int64_t{part} * shape.tokens * problem.input_pitch;
     const int narrowest = shape.is_grouped() ? token_step(shape) : tiling.tile_tokens;
     for (int width = narrowest; width <= tiling.tile_tokens; width += token_step(shape)) {
-      maps.inputs[Maps::first_input(tiling, width) + part] =
-          map_of_lines(inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch}, width / tiling.sharers, kLineBytes);
+      maps.inputs[Maps::first_input(tiling, width) + part] = map_of_lines(
+          inputs.data, shape.tokens, 2 * int64_t{problem.input_pitch}, width / tiling.multicast, kLineBytes);
     }
   }
   const Grid grid{.blocks = dim3(tiling.cluster(), tiling.clusters),

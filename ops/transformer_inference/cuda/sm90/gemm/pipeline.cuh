@@ -10,7 +10,8 @@ namespace opsmith::inference::gemm::sm90 {
 // A block's warps, in order: the consumers, the epilogue's, and the producer.
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kEpilogueWarps = 3;
-inline constexpr int kProducerWarp = kConsumerWarps + kEpilogueWarps;
+inline constexpr int kWorkerWarps = kConsumerWarps + kEpilogueWarps;
+inline constexpr int kProducerWarp = kWorkerWarps;
 inline constexpr int kThreads = (kProducerWarp + 1) * 32;
 
 struct Barriers {
@@ -20,16 +21,19 @@ struct Barriers {
   TmaBarrier staged;             // its own sums are staged
   TmaBarrier finished;           // the epilogue warps no longer need its constants
 
-  // By a whole warp, a lane for each.
-  __device__ __forceinline__ void initialise(int lane, int sharers) {
-    static_assert(2 * kMaxStages + 3 <= 32);
-    // Every thread arrives at the last three, or racecheck would not see that its stores are ordered.
-    const int arrivals = lane < kMaxStages            ? 1
-                         : lane < 2 * kMaxStages      ? kConsumerWarps * sharers
-                         : lane == 2 * kMaxStages + 1 ? kConsumerWarps * kWarpSize
-                                                      : kEpilogueWarps * kWarpSize;
-    if (lane < 2 * kMaxStages + 3) reinterpret_cast<TmaBarrier*>(this)[lane].initialise(arrivals);
-    __syncwarp();
+  // By one thread of each worker warp. A warp initialises barriers one at a time, whichever lanes have them, and the
+  // first load waits for all.
+  __device__ __forceinline__ void initialise(int warp, int multicast) {
+    constexpr int kCount = 2 * kMaxStages + 3;
+    unrolled<ceil_div(kCount, kWorkerWarps)>([&](int round) {
+      const int index = round * kWorkerWarps + warp;
+      // Every thread arrives at the last three, or racecheck would not see that its stores are ordered.
+      const int arrivals = index < kMaxStages            ? 1
+                           : index < 2 * kMaxStages      ? kConsumerWarps * multicast
+                           : index == 2 * kMaxStages + 1 ? kConsumerWarps * kWarpSize
+                                                         : kEpilogueWarps * kWarpSize;
+      if (index < kCount) reinterpret_cast<TmaBarrier*>(this)[index].initialise(arrivals);
+    });
   }
 };
 static_assert(sizeof(Barriers) <= kBarrierBytes);
@@ -65,18 +69,22 @@ __device__ __forceinline__ void synchronize_warps() {
   asm volatile("bar.sync %0, %1;" ::"n"(Number), "n"(Warps * 32) : "memory");
 }
 
+__device__ __forceinline__ void synchronize_block() { synchronize_warps<0, kThreads / kWarpSize>(); }
+
 // A barrier for the cluster's threads that have not exited. It orders no stores, which would mean waiting for all those
 // to global memory.
 __device__ __forceinline__ void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-__device__ __forceinline__ void sync_cluster() {
-  arrive_in_cluster();
-  wait_in_cluster();
-}
 
-// The same barrier, after which each thread sees what the others stored before it.
+// The same barrier, after which each thread sees what the others stored in their shared memory before it.
 __device__ __forceinline__ void sync_cluster_and_stores() {
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+#if CUDART_VERSION >= 12080
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  arrive_in_cluster();
+#else
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
+  wait_in_cluster();
 }
 
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
@@ -94,13 +102,13 @@ __device__ __forceinline__ uint64_t cache_policy(bool is_read_once) {
   return policy;
 }
 
-// Starts the copy of a map's box, from byte 2 * `pair` of line `line` on.
-__device__ __forceinline__ void load_box(void* to, const TensorMap& map, int pair, int line, TmaBarrier& barrier,
-                                         uint64_t policy) {
+// Starts the copy of a map's box, from byte 2 * `pair` of line `line` on. It takes no cache policy: with a second one,
+// ptxas runs short of uniform registers, and then gives the consumers none.
+__device__ __forceinline__ void load_box(void* to, const TensorMap& map, int pair, int line, TmaBarrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(pair), "r"(line), "r"(shared_address(&barrier)), "l"(policy)
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(pair), "r"(line), "r"(shared_address(&barrier))
       : "memory");
 }
 

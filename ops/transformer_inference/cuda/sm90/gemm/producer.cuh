@@ -16,30 +16,30 @@ struct Maps {
 
 // One thread's scalar code is slow, so the loop over k-tiles does little but add.
 template <bool IsScaled>
-__device__ __forceinline__ void produce(const Block& block, const Maps& maps) {
+__device__ __forceinline__ void produce(const Block& block, Schedule schedule, const Maps& maps) {
   const Shape& shape = block.problem.shape;
   const Tiling& tiling = block.tiling;
   const Matrices& matrices = block.problem.job.matrices;
   Barriers& barriers = block.barriers();
-  const uint64_t input_policy = cache_policy(false);
+  const uint64_t weight_policy = cache_policy(shape.tokens <= shape.groups * tiling.tile_tokens);
   const int stage_bytes = shape.stage_bytes(tiling.tile_tokens);
   const bool column_major = matrices.parts[0].column_major;
   const int k_tile_pairs = kTileColumns / 16 * shape.weight_bits;  // of bytes
   const int2 step = column_major ? int2{0, kTileColumns} : int2{k_tile_pairs, 0};
   Cursor cursor;
 #pragma unroll 1
-  for (int number = 0; number < block.schedule.count(); ++number) {
-    const Work work = block.schedule[number];
+  for (; !schedule.is_done(); schedule.advance()) {
+    const Work work = block.work(schedule);
     const KRange& k_tiles = work.k_tiles;
     const TileIndex tile = block.tile(work.unit);
     const int width = block.width(work.unit);
-    const uint64_t weight_policy = cache_policy(!tile.shares_weights);
     WeightBox boxes[2];
     unrolled<2>([&](int half) {
       const Panel panel(matrices, tile, half);
       const int2 first = column_major ? int2{panel.first_row / kPanelRows * k_tile_pairs, 0} : int2{0, panel.first_row};
-      const int64_t distance =
-          panel.linear(block.problem).weight.as<char>() - matrices.parts[panel.part].weight.as<char>();
+      const int64_t distance = !shape.is_grouped() ? 0
+                                                   : panel.linear(block.problem).weight.as<char>() -
+                                                         matrices.parts[panel.part].weight.as<char>();
       boxes[half] = {maps.weights + panel.part, first.x + k_tiles.first * step.x, first.y + k_tiles.first * step.y,
                      static_cast<uint64_t>(distance)};
     });
@@ -63,20 +63,22 @@ __device__ __forceinline__ void produce(const Block& block, const Maps& maps) {
     const auto load_inputs = [&](int stage) {
       unrolled<IsScaled ? 2 : 1>([&](int part) {
         char* to = block.ring + stage * stage_bytes + own_inputs + part * tiling.tile_tokens * kLineBytes;
-        if (tiling.sharers == 1)
-          return load_box(to, inputs[part], column, tile.first_token, barriers.full[stage], input_policy);
+        if (tiling.multicast == 1) return load_box(to, inputs[part], column, tile.first_token, barriers.full[stage]);
         multicast_box(to, inputs[part], column, tile.first_token + own_token, barriers.full[stage],
                       3 << (block.rank - block.side));
       });
       column += kTileColumns;
     };
 
-    // The first weights load while the kernel before still runs.
+    // The other warps have initialised the barriers meanwhile. The first weights load while the kernel before still
+    // runs.
     int early = 0;
-    if (number == 0) {
+    if (schedule.number() == 0) {
+      synchronize_block();
       early = min(tiling.stages, k_tiles.count);
 #pragma unroll 1
       for (int stage = 0; stage < early; ++stage) load_weights(stage);
+      if (tiling.multicast > 1) wait_in_cluster();
       wait_for_earlier_kernels();
 #pragma unroll 1
       for (int stage = 0; stage < early; ++stage, cursor.advance(tiling.stages)) load_inputs(stage);
