@@ -36,6 +36,7 @@ TEST(DecodeAttentionPlan, LargerBatchesGetSmallerBlocks) {
   EXPECT_EQ(threads(32), 128);
   EXPECT_EQ(threads(64), 64);
   EXPECT_EQ(threads(128), 32);
+  EXPECT_EQ(plan_mma_decode(Type::kFloat16, {16, 8, 128}, 128, 144, kH100).threads, 64);
 }
 
 }  // namespace

@@ -128,7 +128,9 @@ inline DecodePlan plan_mma_decode(Type cache_type, const Heads& heads, int64_t t
     plan.threads = 32 * warps;
     return gpu.multiprocessors * gpu.resident_blocks(plan.threads, mma_decode_bytes(plan, heads));
   };
-  const bool suits_one = visible <= kMaxKeysOfOneWarp && teams > blocks_with(2) && teams <= blocks_with(1);
+  // With larger heads two warps are faster, as one's ring holds half as many keys.
+  const bool suits_one =
+      heads.size <= 64 && visible <= kMaxKeysOfOneWarp && teams > blocks_with(2) && teams <= blocks_with(1);
   const int warps = teams <= blocks_with(4) ? 4 : suits_one ? 1 : 2;
   const int blocks = blocks_with(warps);
   // A round fills the rings once.
