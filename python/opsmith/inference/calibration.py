@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -120,9 +120,9 @@ class Calibration:
             for index, hessian in hessians.items():
                 op.accumulate(hessian, inputs[index])
             normed += inputs[2:3] if block.experts else []
-        yield from ((each, hessian) for index, hessian in hessians.items() for each in groups[index])
-        if block.experts:
-            yield from _expert_hessians(block.experts, torch.cat(normed))
+        # No generator, which would keep the stack and so the floats of matrices that are already stored.
+        found = [(each, hessian) for index, hessian in hessians.items() for each in groups[index]]
+        return chain(found, _expert_hessians(block.experts, torch.cat(normed)) if block.experts else ())
 
     def _own_samples(self, model: nn.Module, stack: Any) -> list[Tensor]:
         """Raises UnsupportedError for a stack that takes no tokens, or has no head to write them with."""
