@@ -214,7 +214,7 @@ ExpertsConfig experts_in(const Settings& settings, const Family& family) {
   if (count == 0) return {};
   return {.count = count,
           .top_k = settings.count("num_experts_per_tok", {}, 1, std::min(count, kMaxTopK)),
-          .width = settings.count(own_key(family, "moe_intermediate_size")),
+          .width = settings.count(family.experts->width_key),
           .normalizes = is_on(settings, family.experts->normalizes)};
 }
 

@@ -45,6 +45,7 @@ struct Experts {
   // Optional: an MLP with the family's names that every token takes, and the row whose sigmoid weighs it.
   std::string shared{};
   std::string shared_gate{};
+  std::string width_key = "moe_intermediate_size";
   Switch normalizes{"norm_topk_prob"};  // a token's weights are scaled to add up to 1
   bool in_every_layer = false;          // or else decoder_sparse_step and mlp_only_layers leave some layers an MLP
 };

@@ -26,6 +26,7 @@ TEST(Config, TellsAnAbsentKeyFromANullOne) {
   EXPECT_EQ(config_of("mistral", R"("sliding_window": null)").layers[0].window, 0);
   EXPECT_EQ(config_of("qwen3", R"("hidden_size": 64)").head_size, 128);
   EXPECT_EQ(config_of("gpt2", R"("n_inner": null)").layers[0].mlp_width, 3072);
+  EXPECT_EQ(config_of("mixtral", R"("moe_intermediate_size": 8)").experts.width, 14336);
 }
 
 TEST(Config, ReadsWindowsAsEitherVersionWritesThem) {

@@ -21,15 +21,19 @@ PROMPTS = token_lists(1, 17, 70)
 WHOLE_GROUPS = {"intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 
 
-def error_of(llm, saved, prompts=PROMPTS):
-    """Of the best tokens' log-probabilities in 8 steps of a batch: the root mean square, over the logits' spread."""
+def errors_of(llm, saved, prompts=PROMPTS):
+    """Of the best tokens' log-probabilities in 8 steps of a batch, over the logits' spread."""
     results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy(8, logprobs=20))
     errors = []
     for prompt, result in zip(prompts, results, strict=True):
         output = result.outputs[0]
         for step, row in zip(output.logprobs, saved.log_softmax(prompt, output.token_ids), strict=True):
             errors.append((torch.tensor([each.logprob for each in step.values()]) - row[list(step)]) / row.std())
-    return torch.cat(errors).square().mean().sqrt().item()
+    return torch.cat(errors)
+
+
+def error_of(llm, saved):
+    return errors_of(llm, saved).square().mean().sqrt().item()
 
 
 def tensors_in(folder):
@@ -57,6 +61,21 @@ def test_unequal_prompts_in_chunks_beyond_the_window(tmp_path, device, family):
     saved = save(tmp_path, family)
     assert error_of(saved.open(device), saved) < 1e-4
     assert error_of(saved.open(device, max_num_batched_tokens=16), saved) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", OTHERS)
+def test_on_tensor_cores(tmp_path, family):
+    """Against transformers' own error in the type. By the median, as rounding changes a few tokens' experts."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128}
+    saved = save(tmp_path, family, **sizes, head_dim=256 if family == "Gemma3" else 64)
+    ids = torch.tensor(token_lists(*[24] * 8))
+    exact = saved.stock(ids).logits
+    for dtype in (torch.float16, torch.bfloat16):
+        stock_errors = (copy.deepcopy(saved.stock).to(dtype)(ids).logits - exact) / exact.std()
+        llm = saved.open("cuda:0", dtype=dtype)
+        for prompts in (PROMPTS[1:2], PROMPTS, token_lists(*range(1, 40, 4))):
+            assert errors_of(llm, saved, prompts).abs().median() < 2 * stock_errors.abs().median()
 
 
 @pytest.mark.parametrize("family", WITH_EXPERTS)
