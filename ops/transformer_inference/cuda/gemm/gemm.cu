@@ -177,7 +177,7 @@ bool suits_gemm(const Projection& job) {
 
 int64_t gemm_workspace(const Matrices& matrices, int64_t tokens) { return gemm::Layout(matrices, tokens).end; }
 
-void launch_gemm(Launcher launcher, const Projection& job, float* room, const Surroundings& surroundings) {
+void launch_gemm(const Launcher& launcher, const Projection& job, float* room, const Surroundings& surroundings) {
   gemm::launch(launcher, gemm::Planner(launcher.gpu, surroundings).problem_of(job, room), room);
 }
 
@@ -195,7 +195,7 @@ int64_t grouped_gemm_workspace(const ExpertMatrices& matrices, int64_t slots) {
   return gemm::Layout(matrices.first, slots).partial_sums + 4 * (1 + gemm::listed_tiles(matrices, slots));
 }
 
-void launch_grouped_gemm(Launcher launcher, const GroupedProjection& job, float* room, Type model_type) {
+void launch_grouped_gemm(const Launcher& launcher, const GroupedProjection& job, float* room, Type model_type) {
   if (job.slots == 0) return;
   const Linear& linear = job.matrices.first.parts[0];
   const Surroundings surroundings{.model_type = linear.coded() ? model_type : linear.weight.type};

@@ -15,7 +15,7 @@ bool suits_gemm(const Projection& job);
 int64_t gemm_workspace(const Matrices& matrices, int64_t tokens);
 
 // Of the surrounding projections, only those that are GEMMs too may be given.
-void launch_gemm(Launcher launcher, const Projection& job, float* room, const Surroundings& surroundings);
+void launch_gemm(const Launcher& launcher, const Projection& job, float* room, const Surroundings& surroundings);
 
 // The grouped GEMM, for many slots an expert. It needs what suits_gemm does, of every expert.
 bool suits_grouped_gemm(const GroupedProjection& job);
@@ -24,6 +24,6 @@ bool suits_grouped_gemm(const GroupedProjection& job);
 int64_t grouped_gemm_workspace(const ExpertMatrices& matrices, int64_t slots);
 
 // `room` is aligned to 16 bytes. `model_type` is as in Surroundings; beside 16-bit weights their own type serves too.
-void launch_grouped_gemm(Launcher launcher, const GroupedProjection& job, float* room, Type model_type);
+void launch_grouped_gemm(const Launcher& launcher, const GroupedProjection& job, float* room, Type model_type);
 
 }  // namespace opsmith::inference

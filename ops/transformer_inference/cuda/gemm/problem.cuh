@@ -28,7 +28,7 @@ enum class Ending : uint8_t {
 
 // What a grouped GEMM has beside a Projection of the first expert's matrices, with a token for each slot.
 struct Grouping {
-  ExpertMatrices matrices{};
+  ExpertMatrices matrices{};  // NOLINT(bugprone-invalid-enum-default-initialization): Floats has a default
   const int64_t* ends = nullptr;
   const int32_t* slot_tokens = nullptr;
   int x_rows = 0;
