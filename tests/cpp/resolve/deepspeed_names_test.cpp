@@ -45,6 +45,18 @@ TEST(BuildSwitches, FastGensOpsAreTheInferenceOp) {
             Names{"transformer_inference"});
 }
 
+TEST(BuildSwitches, FastGensOnlyAddTheInferenceOp) {
+  const Names both{"optimizer", "transformer_inference"};
+  for (const char* name :
+       {"DS_BUILD_INFERENCE_CORE_OPS", "DS_BUILD_RAGGED_DEVICE_OPS", "DS_BUILD_RAGGED_OPS", "DS_BUILD_CUTLASS_OPS"}) {
+    EXPECT_EQ(select_ops(both, {{name, "0"}}).ops, both);
+    EXPECT_EQ(select_ops(both, {{name, "0"}, {"DS_BUILD_OPS", "1"}}).ops, both);
+    EXPECT_EQ(select_ops(both, {{name, "0"}, {"DS_BUILD_OPS", "0"}}).ops, Names{});
+    EXPECT_EQ(select_ops(both, {{name, "1"}, {"DS_BUILD_OPS", "0"}}).ops, Names{"transformer_inference"});
+    EXPECT_EQ(select_ops(both, {{name, "1"}, {"DS_BUILD_TRANSFORMER_INFERENCE", "0"}}).ops, Names{});
+  }
+}
+
 TEST(BuildSwitches, NotesSayWhatIsNotBuilt) {
   EXPECT_EQ(with({{"DS_BUILD_CPU_ADAM", "1"}, {"DS_BUILD_GDS", "1"}}).notes,
             (Names{"DS_BUILD_GDS is for gds, which opsmith does not have",
