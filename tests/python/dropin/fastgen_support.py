@@ -17,11 +17,20 @@ def assert_rounded(actual, expected, noise=1e-5):
     torch.testing.assert_close(actual.double(), expected, rtol=0.51 * torch.finfo(actual.dtype).eps, atol=noise)
 
 
-def assert_product(actual, expected):
-    """A GPU's 16-bit GEMM also rounds its partial sums, which may be as large as the largest result."""
-    is_staged = actual.is_cuda and actual.element_size() == 2
-    noise = torch.finfo(actual.dtype).eps / 2 * float(expected.abs().max())
-    assert_rounded(actual, expected, noise if is_staged else 1e-4)
+def assert_product(actual, expected, x, weight, roundings=3):
+    """`expected` comes from `x @ weight.T`, by a function with a slope of at most 1.13, which is GELU's.
+
+    A GPU's 16-bit GEMM rounds sums of whole tiles of 64 columns, each by at most eps / 2 of itself. A tile is in at
+    most three such sums: a stream-K helper's, its split's, and the whole. So each of them costs at most eps / 2 of the
+    magnitudes of the tiles' sums. A grouped GEMM rounds only the whole.
+    """
+    eps, noise = torch.finfo(actual.dtype).eps, 1e-4
+    if actual.is_cuda and actual.element_size() == 2:
+        tiles = zip(x.double().split(64, -1), weight.double().split(64, -1), strict=True)
+        noise += 1.13 * roundings * eps / 2 * sum((inputs @ weights.T).abs() for inputs, weights in tiles)
+    assert actual.shape == expected.shape and expected.dtype == torch.float64
+    excess = (actual.double() - expected).abs() - (0.51 * eps * expected.abs() + noise)
+    assert (excess <= 0).all(), f"beyond the bound by up to {float(excess.max()):.1e}"
 
 
 def unwritten(*shape, dtype, device):

@@ -66,7 +66,7 @@ def test_linear_in_every_layout(device, dtype, rows, columns, tokens):
     for inputs in (x, x.T.contiguous().T):
         for matrix in (weight, weight.T.contiguous().T):
             core.blas_linear(out := unwritten(tokens, rows, dtype=dtype, device=device), inputs, matrix)
-            assert_product(out, x.double() @ weight.double().T)
+            assert_product(out, x.double() @ weight.double().T, x, weight)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(37, 45), (203, 320)])
@@ -82,7 +82,8 @@ def test_fp6_pair(device, rows, columns, tokens):
     x = torch.randn(tokens, columns, device=device).half()
     out = unwritten(tokens, rows, dtype=torch.float16, device=device)
     core.cuda_wf6af16_linear(out, x, *parts, scales, torch.empty(0), rows, tokens, columns, 3)
-    assert_product(out, x.double() @ (values.to(device).double() * scales.double()).T)
+    weight = values.to(device).double() * scales.double()
+    assert_product(out, x.double() @ weight.T, x, weight)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -67,11 +67,12 @@ def test_moe_gemm_with_empty_experts(device, dtype, inputs, outputs, counts):
     biases = torch.randn(len(counts), outputs, device=device).to(dtype)
     # Two rows of padding belong to no expert.
     x = torch.randn(sum(counts) + 2, inputs, device=device).to(dtype)
-    products = torch.cat([rows.double() @ weights[index].double() for index, rows in enumerate(x[:-2].split(counts))])
     sizes = integers(counts, device, torch.int64)
     for code, function in ACTIVATIONS.items():
         bias = biases if code % 4 < 2 else None
         out = unwritten(len(x), outputs, dtype=dtype, device=device)
         cutlass.moe_gemm(out, x, weights, bias, sizes.cumsum(0), code)
-        assert_product(out[:-2], function(products + (0 if bias is None else bias.repeat_interleave(sizes, 0))))
+        for expert, (rows, results) in enumerate(zip(x[:-2].split(counts), out[:-2].split(counts), strict=True)):
+            expected = function(rows.double() @ weights[expert].double() + (0 if bias is None else bias[expert]))
+            assert_product(results, expected, rows, weights[expert].T, roundings=1)
         assert out[-2:].isnan().all()
