@@ -23,16 +23,22 @@ SIZES = {"vocab_size": 203, "hidden_size": 96, "num_hidden_layers": 2, "num_atte
 SIZES |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 1}
 # DeepSpeed's Python refuses this vocabulary, this size of head, this group and this MLP.
 GATED = SIZES | {"num_key_value_heads": 2, "intermediate_size": 168}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+EXPERTS |= {"shared_expert_intermediate_size": 72}
 MODELS = {
     "llama": GATED | {"tie_word_embeddings": True, "rms_norm_eps": 0.01},
-    "qwen2": GATED | {"num_attention_heads": 4},
+    "qwen2": GATED | {"num_attention_heads": 4, "tie_word_embeddings": True},
     "opt": SIZES | {"ffn_dim": 160, "word_embed_proj_dim": 96},
     "mixtral": GATED | {"num_local_experts": 5, "num_experts_per_tok": 3},
     "falcon": SIZES | {"rope_theta": 300.0},
     "phi": GATED | {"num_key_value_heads": 6, "partial_rotary_factor": 0.5},
     "phi3": GATED | {"partial_rotary_factor": 0.75, "num_key_value_heads": 6},
     "mistral": GATED | {"sliding_window": 200},
+    "qwen2_moe": GATED | EXPERTS,
+    "exaone4": GATED | {"sliding_window": None, "layer_types": ["full_attention"] * 2, "tie_word_embeddings": True},
 }
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def free_port():
@@ -42,15 +48,27 @@ def free_port():
 
 
 def saved(family, dtype=torch.float16, **changes):
-    """The folder of a model, and the same weights in float32."""
-    torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **MODELS[family] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    return randomized(transformers.AutoModelForCausalLM.from_config(config), dtype)
+
+
+def saved_exaone4_5(**changes):
+    text = GATED | {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"]}
+    text |= {"rope_parameters": dict(LLAMA3_ROPE)} | changes
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Exaone4_5_Config(text_config=text, vision_config=vision | {"out_hidden_size": 96})
+    return randomized(transformers.Exaone4_5_ForConditionalGeneration(config))
+
+
+def randomized(model, dtype=torch.float16):
+    """The folder of a model in several files, and the same weights in float32."""
+    torch.manual_seed(0)
+    model.eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.normal_(1.0 if weight.dim() == 1 and name.endswith("weight") else 0.0, 0.1).copy_(weight.to(dtype))
     folder = FOLDER / str(len(list(FOLDER.iterdir())))
-    model.save_pretrained(folder)
-    model.config.torch_dtype = dtype
+    model.save_pretrained(folder, max_shard_size="300KB")
+    model.config.torch_dtype = model.config.get_text_config().torch_dtype = dtype
     model.config.save_pretrained(folder)
     return str(folder), model
 
@@ -79,8 +97,12 @@ def compare(engine, model, tolerance=0.02):
 
 
 def check_families():
-    for family in MODELS:
-        folder, model = saved(family)
+    variants = [
+        saved("qwen2_moe", norm_topk_prob=True),
+        saved("falcon", new_decoder_architecture=True, num_kv_heads=2),
+        saved_exaone4_5(),
+    ]
+    for folder, model in [*map(saved, MODELS), *variants]:
         compare(engine_of(folder), model)
     folder, model = saved("llama", torch.bfloat16)
     compare(engine_of(folder), model, 0.15)
@@ -89,19 +111,21 @@ def check_families():
 def check_fp6():
     """Weights that six bits hold exactly, so that transformers gives the right logits."""
     assert not importlib.util.find_spec("qtorch")
-    folder, model = saved("llama")
-    for name, weight in model.named_parameters():
-        if name.endswith("_proj.weight"):
-            values = torch.tensor([0, 0.1875, 1.25, 7, 20])[torch.randint(5, weight.shape)]
-            values[:, 0] = 28
-            weight.copy_(values * torch.randn_like(weight).sign() * 2.0 ** torch.randint(-8, -6, (len(weight), 1)))
-    model.half().save_pretrained(folder)
-    engine = engine_of(folder, quantization={"quantization_mode": "wf6af16"})
-    assert engine._model._transformer[0].mlp_2_w.nbytes == 96 * 168 * 6 // 8
-    compare(engine, model.float())
-    (packed := FOLDER / "packed").mkdir()
-    engine.serialize(str(packed))
-    compare(engine_of(str(packed), quantization={"quantization_mode": "wf6af16"}), model)
+    # Every expert is chosen, so that no near tie decides the logits.
+    for family, changes in [("llama", {}), ("qwen2_moe", {"num_experts": 3})]:
+        _, model = saved(family, **changes)
+        for name, weight in model.named_parameters():
+            if name.endswith("_proj.weight"):
+                values = torch.tensor([0, 0.1875, 1.25, 7, 20])[torch.randint(5, weight.shape)]
+                values[:, 0] = 28
+                weight.copy_(values * torch.randn_like(weight).sign() * 2.0 ** torch.randint(-8, -6, (len(weight), 1)))
+        model.half().save_pretrained(FOLDER / family)
+        engine = engine_of(str(FOLDER / family), quantization={"quantization_mode": "wf6af16"})
+        assert engine._model._transformer[0].attn_out_w.nbytes == 96 * 96 * 6 // 8
+        compare(engine, model.float())
+        (packed := FOLDER / f"packed {family}").mkdir()
+        engine.serialize(str(packed))
+        compare(engine_of(str(packed), quantization={"quantization_mode": "wf6af16"}), model)
 
 
 def check_errors():
@@ -113,9 +137,15 @@ def check_errors():
         ("opt", {"activation_function": "gelu"}, "activation_function='relu', but it is 'gelu'"),
         ("opt", {"tie_word_embeddings": False}, "tie_word_embeddings=True"),
         ("falcon", {"alibi": True}, "alibi=False"),
+        ("falcon", {"multi_query": False}, "only with multi_query or new_decoder_architecture"),
+        ("qwen2_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step=1, but it is 2"),
+        ("qwen2_moe", {"mlp_only_layers": [1]}, r"mlp_only_layers=\[\], but it is \[1\]"),
+        ("exaone4", {"sliding_window": 200}, "sliding_window=None, but it is 200"),
     ]:
         with pytest.raises(ValueError, match=message):
             engine_of(saved(family, **changes)[0])
+    with pytest.raises(ValueError, match="only with a sliding_window"):
+        engine_of(saved_exaone4_5(sliding_window=None, layer_types=["full_attention"] * 2)[0])
     with pytest.raises(NotImplementedError, match="mixed_gemm"):
         MixedGEMM(torch.float16, 0, 8)
 
@@ -123,6 +153,7 @@ def check_errors():
     for family, changes, most, message in [
         ("mistral", {}, 200, "no sliding window, and the model's is 200"),
         ("qwen2", window, 200, "no sliding window, and the model's is 200"),
+        ("qwen2_moe", window, 200, "no sliding window, and the model's is 200"),
         ("opt", {}, 256, "the model's limit is 256"),
     ]:
         folder, model = saved(family, **changes)

@@ -1,75 +1,24 @@
 """Where FastGen's Python would be silently wrong, it gets the right value or an error. Some crashes go too."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from opsmith.deepspeed.fastgen.configs import check_config, length_limit, settings_for_kernels
 from opsmith.deepspeed.fastgen.native import left_out
 from opsmith.deepspeed.fastgen.patching import Except, Package, wrap
 
 Call = Callable[..., Any]
 
-# What FastGen's models compute, whatever the config says.
-_ASSUMED: dict[str, dict[str, tuple[object, ...]]] = {
-    # With a window, its other layers have no RoPE.
-    "exaone4": {"sliding_window": (None,)},
-    "falcon": {"alibi": (False,), "activation": ("gelu",)},
-    "opt": {"activation_function": ("relu",), "tie_word_embeddings": (True,)},
-    "phi": {"hidden_act": ("gelu_new", "gelu_pytorch_tanh", "gelu")},
-    "qwen2": {"hidden_act": ("silu",)},
-    "qwen2_moe": {"hidden_act": ("silu",)},
-}
-_SCALES_ITS_OWN_ROPE = ("exaone4_5",)
-_NEEDS_A_HEAD = ("falcon", "llama", "mistral", "mixtral", "phi", "phi3", "qwen2_moe")
-
-
-def _first_of(config: Any, *names: str) -> Any:
-    return next((getattr(config, name) for name in names if getattr(config, name, None) is not None), None)
-
-
-def _text_config(config: Any) -> Any:
-    return _first_of(config, "text_config") or config
-
-
-def _check_config(config: Any) -> None:
-    rope = _first_of(config, "rope_parameters", "rope_scaling") or {}
-    kind = rope.get("rope_type", rope.get("type"))
-    fix = "\n  fix: use opsmith.LLM or transformers for this model"
-    if kind not in (None, "default") and config.model_type not in _SCALES_ITS_OWN_ROPE:
-        raise ValueError(f"FastGen has only plain RoPE, and would drop this model's {kind!r} scaling{fix}")
-    for name, assumed in _ASSUMED.get(config.model_type, {}).items():
-        if (value := getattr(config, name, assumed[0])) not in assumed:
-            raise ValueError(f"FastGen runs {config.model_type} with {name}={assumed[0]!r}, but it is {value!r}{fix}")
-    # transformers 5 moved these, and FastGen looks in their old place.
-    for name in rope.keys() & {"rope_theta", "partial_rotary_factor"}:
-        setattr(config, name, rope[name])
-
-
-def _settings_for_kernels(config: Any, head_size: int) -> dict[str, float]:
-    """FastGen leaves most norms at an epsilon of 1e-5, Falcon's RoPE at a base of 10000, and all of Phi-3's turning."""
-    settings = {
-        "epsilon": _first_of(config, "rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"),
-        "theta_base": _first_of(config, "rope_theta"),
-    }
-    if config.model_type == "phi3":
-        settings["rotary_dim"] = int(head_size * (_first_of(config, "partial_rotary_factor") or 1))
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def _window_of(config: Any) -> int:
-    layers = _first_of(config, "layer_types") or ["sliding_attention"]
-    has_window = getattr(config, "use_sliding_window", True) and "sliding_attention" in layers
-    return int((has_window and _first_of(config, "sliding_window")) or sys.maxsize)
-
 
 def _with_tied_head(original: Call, checkpoint: Any) -> Iterator[tuple[str, Any]]:
     config, names, embedding = checkpoint.model_config, set(), None
-    for name, tensor in original(checkpoint):
+    # FastGen's own tying, of Qwen2 alone, looks for the embedding in every file.
+    for name, tensor in original(Except(checkpoint, model_config=Except(config, tie_word_embeddings=False))):
         names.add(name)
         if name.endswith((".embed_tokens.weight", ".word_embeddings.weight")):
             embedding = tensor
         yield name, tensor
-    if config.model_type in _NEEDS_A_HEAD and config.tie_word_embeddings and "lm_head.weight" not in names:
+    if embedding is not None and getattr(config, "tie_word_embeddings", False) and "lm_head.weight" not in names:
         yield "lm_head.weight", embedding
 
 
@@ -84,21 +33,27 @@ def _can_schedule(original: Call, engine: Any, uids: Any, lengths: Any) -> Any:
 def _new_blocks(engine: Any, uids: list[int], counts: list[int]) -> int:
     """How many a batch takes. It raises for a sequence that would come out wrong."""
     model = engine._model
-    window, most, block = _window_of(_text_config(model._config)), model.max_sequence_length, model.attn.kv_block_size
+    (most, cause), block = length_limit(model._config, model.max_sequence_length), model.attn.kv_block_size
     if len(set(uids)) != len(uids) or len(counts) != len(uids) or 0 in counts:
         raise ValueError("a batch must name each sequence once, and give it one or more tokens")
     blocks = 0
     for uid, count in zip(uids, counts, strict=True):
         sequence = engine._state_manager.get_sequence(uid)
         seen = 0 if sequence is None else sequence.seen_tokens
-        if seen + count > min(window, most):
-            cause = "FastGen has no sliding window, and the model's is" if window < most else "the model's limit is"
+        if seen + count > most:
             raise ValueError(
-                f"sequence {uid} would have {seen + count} tokens, but {cause} {min(window, most)}\n"
-                f"  fix: keep sequences within that; MII takes max_length={min(window, most)}"
+                f"sequence {uid} would have {seen + count} tokens, but {cause} {most}\n"
+                f"  fix: keep sequences within that; MII takes max_length={most}"
             )
         blocks += (seen + count - 1) // block - (seen - 1) // block
     return blocks
+
+
+def _narrow_gate(package: Package, gate: Any) -> Any:
+    """Qwen2-MoE's shared expert has a gate of one row, never quantized. FastGen makes a layer of eight for it."""
+    gate._config.out_channels = 1
+    bundle = package["ConfigBundle"](name="blas_fp_linear", config=gate._config)
+    return package["DSLinearRegistry"].instantiate_config(bundle)
 
 
 def mend(package: Package) -> None:
@@ -106,9 +61,11 @@ def mend(package: Package) -> None:
     cache_is_full = package["SchedulingResult"].KVCacheLimitExceeded
 
     def build_model(original: Call, policy: Any, *arguments: Any, **options: Any) -> Any:
-        _check_config(policy._model_config)
+        check_config(policy._model_config)
         model = original(policy, *arguments, **options)
-        settings = _settings_for_kernels(_text_config(policy._model_config), model.head_size)
+        if hasattr(model, "shared_expert_gate"):
+            model.shared_expert_gate = _narrow_gate(package, model.shared_expert_gate)
+        settings = settings_for_kernels(policy._model_config, model.head_size)
         for part in (part for module in model.modules() for part in vars(module).values()):
             if isinstance(part, kernel_base):
                 vars(part).update({name: value for name, value in settings.items() if name in vars(part)})
