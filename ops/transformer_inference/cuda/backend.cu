@@ -75,11 +75,12 @@ class JobLauncher : public StepTypes {
               launch_projection(launcher, job, room_,
                                 {step_.type, std::exchange(before, &job), first_projection(jobs.subspan(1))});
             } else if constexpr (std::is_same_v<Kind, Routing>) {
+              // It takes the layer's other jobs with it.
               const moe::RoutedMlp mlp{job, std::get<GroupedProjection>(jobs[1]), std::get<GroupedProjection>(jobs[2]),
-                                       first_projection(jobs.subspan(3))};
+                                       std::get<WeightedSum>(jobs[3]), first_projection(jobs.subspan(4))};
               moe::launch_routed_mlp(launcher, mlp, room_, step_.type);
               before = nullptr;
-            } else if constexpr (!std::is_same_v<Kind, GroupedProjection>) {  // which went with its Routing
+            } else if constexpr (!std::is_same_v<Kind, GroupedProjection> && !std::is_same_v<Kind, WeightedSum>) {
               launch(launcher, job);
             }
           },
@@ -108,7 +109,6 @@ class JobLauncher : public StepTypes {
   void launch(const Launcher& launcher, const Conversion& job) const { launch_conversion(launcher, job); }
   void launch(const Launcher& launcher, const RowGather& job) const { launch_row_gather(launcher, job); }
   void launch(const Launcher& launcher, const Sampling& job) const { launch_sampling(launcher, job); }
-  void launch(const Launcher& launcher, const WeightedSum& job) const { moe::launch_weighted_sum(launcher, job); }
 
   void launch(const Launcher& launcher, const Attention& job) const {
     launch_attention(launcher, job, step_.batches[job.batch], plan_, state());

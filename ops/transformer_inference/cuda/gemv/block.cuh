@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/gemv/problem.cuh"
-#include "experts.hpp"
 
 namespace opsmith::inference::gemv {
 
@@ -20,12 +19,12 @@ struct Group {
   int first_token = 0;
   const ExpertStrides* strides = nullptr;
   RowChoice input_rows{};
-
-  // From the first expert's weights.
-  __device__ __forceinline__ int64_t offset_by(const ExpertStrides& apart) const {
-    return apart.weight_offsets == nullptr ? expert * apart.weight : apart.weight_offsets[expert];
-  }
 };
+
+// From the first expert's weights.
+__device__ __forceinline__ int64_t offset_of(int expert, const ExpertStrides& apart) {
+  return apart.weight_offsets == nullptr ? expert * apart.weight : apart.weight_offsets[expert];
+}
 
 // A block's share of the product. A gated block has the gate's rows in its first half.
 struct Block : Group {
@@ -64,7 +63,7 @@ struct Block : Group {
   __device__ __forceinline__ Part matrix(const Problem& problem, int half) const {
     Part own = problem.parts[part + half];
     if (!is_of_expert) return own;
-    own.weights += offset_by(strides[half]);
+    own.weights += offset_of(expert, strides[half]);
     own.scales += expert * strides[half].scales;
     if (own.bias) own.bias.data = own.bias.as<char>() + expert * strides[half].bias;
     return own;

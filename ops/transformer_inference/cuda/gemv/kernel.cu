@@ -4,15 +4,21 @@
 namespace opsmith::inference::gemv {
 namespace {
 
+struct DenseHooks : Hooks {
+  const Problem& problem;
+
+  __device__ __forceinline__ void prefetch() const {
+    prefetch_upcoming(problem, gridDim.x * (gridDim.y - blockIdx.y) - 1 - blockIdx.x);
+  }
+};
+
 template <int LineTiles, bool Converts>
 __global__ void __launch_bounds__(max_warps(LineTiles, kArchitecture) * kWarpSize, 1)
     gemv(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) char gemv_room[];
   // With split-K, the next kernel counts on all earlier ones being done.
   if (problem.tiling.splits == 1) let_next_kernel_start();
-  run_block<LineTiles, Converts>(problem, {problem.tokens}, gemv_room, [&] {
-    prefetch_upcoming(problem, gridDim.x * (gridDim.y - blockIdx.y) - 1 - blockIdx.x);
-  });
+  run_block<LineTiles, Converts>(problem, {problem.tokens}, gemv_room, DenseHooks{{}, problem});
 }
 
 }  // namespace

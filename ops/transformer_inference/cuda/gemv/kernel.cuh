@@ -40,14 +40,16 @@ class Finisher {
   }
 
   // The usual epilogues each have a loop of their own, whose branches the compiler settles.
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(float scale) {
     const Epilogue& any = problem_.epilogue;
     if (token_ >= block_.tokens) return;
     if (any.vectorised && !any.gated && any.activation == Activation::kIdentity && any.out.type == Type::kFloat32)
-      return run({{any.out.data}, any.residual, any.count, Activation::kIdentity, false, true, any.scale});
+      return run({{any.out.data}, any.residual, any.count, Activation::kIdentity, false, true, any.scale * scale});
     if (any.vectorised && any.gated && any.activation == Activation::kSilu)
-      return run({any.out, nullptr, any.count, Activation::kSilu, true, true});
-    run(any);
+      return run({any.out, nullptr, any.count, Activation::kSilu, true, true, scale});
+    Epilogue scaled = any;
+    scaled.scale *= scale;
+    run(scaled);
   }
 
  private:
@@ -121,15 +123,14 @@ __device__ __forceinline__ void consume(const Problem& problem, const Block& blo
   consumer.store_sums(block.warp_sums());
 }
 
-// The producers call prefetch() once they have asked for all their weights.
-template <int LineTiles, bool Converts, class Prefetch>
-__device__ __forceinline__ void run_block(const Problem& problem, const Group& group, char* room, Prefetch prefetch) {
+template <int LineTiles, bool Converts, class OwnHooks>
+__device__ __forceinline__ void run_block(const Problem& problem, const Group& group, char* room, OwnHooks hooks) {
   // The shuffle tells the compiler that a whole warp takes one branch, so that it may use the uniform registers.
   const int consumer = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) - problem.tiling.producer_threads, 0) >> 5;
   if (consumer < 0) {
     const Block block(problem, group, room);
-    produce<Converts>(problem, block);
-    prefetch();
+    produce<Converts>(problem, block, hooks);
+    hooks.prefetch();
     if (Converts && threadIdx.x < block.tokens)
       set_factor(problem, block, threadIdx.x, block.header().squares, 1 << block.token_shift);
   } else {
@@ -144,7 +145,7 @@ __device__ __forceinline__ void run_block(const Problem& problem, const Group& g
   } else {
     barrier.sync();
   }
-  finisher.run();
+  finisher.run(hooks.scale());
 }
 
 inline Grid grid_of(const Tiling& tiling, int groups = 1) {

@@ -6,6 +6,23 @@
 
 namespace opsmith::inference::gemv {
 
+// In bytes, from where the problem's matrices would have a stage to where it lies.
+struct Displacement {
+  int64_t weights = 0;
+  int64_t scales = 0;
+};
+
+// What a kernel may change of its producers' work. Each is called by whole warps.
+struct Hooks {
+  // Before the first copy, when all else is worked out.
+  __device__ __forceinline__ void start() {}
+  __device__ __forceinline__ Displacement displacement(int /*stage*/) const { return {}; }
+  // Once the last weights have arrived.
+  __device__ __forceinline__ void prefetch() const {}
+  // Of the outputs. Only the producers finish a single token, so it may come from start().
+  __device__ __forceinline__ float scale() const { return 1; }
+};
+
 // A thread's share of a CopyPattern, for one stage after another.
 class Copier {
  public:
@@ -30,9 +47,9 @@ class Copier {
 #if __CUDA_ARCH__ >= 800
   // `offset` is that of the slot. Several copies at a time have their own registers, which each holds for a while.
   template <int Bytes>
-  __device__ __forceinline__ void copy_next(int offset) {
+  __device__ __forceinline__ void copy_next(int offset, int64_t displacement = 0) {
     constexpr int kTogether = 4;
-    const char* from = from_;
+    const char* from = from_ + displacement;
     uint32_t to = to_ + offset;
 #pragma unroll 1
     for (int passes = passes_, left = left_; passes > 0; passes -= kTogether) {
@@ -48,8 +65,8 @@ class Copier {
   }
 #else
   template <class Piece, int Count>
-  __device__ __forceinline__ void load(Piece (&pieces)[Count]) const {
-    const char* from = from_;
+  __device__ __forceinline__ void load(Piece (&pieces)[Count], int64_t displacement = 0) const {
+    const char* from = from_ + displacement;
 #pragma unroll
     for (int pass = 0; pass < Count; ++pass, from += pattern_.pass_step) {
       const bool valid = pass < passes_ && pass * pattern_.pass_extent < left_;
@@ -171,19 +188,21 @@ __device__ __forceinline__ void wait_for_all_but(int pending) {
 
 // The first stages' weights are on their way before the inputs are waited for. The rest of the ring fills two stages at
 // a time, since whatever is asked for after a whole ring's weights waits for them all.
-template <bool Converts>
-__device__ __forceinline__ void produce(const Problem& problem, const Block& block) {
+template <bool Converts, class OwnHooks>
+__device__ __forceinline__ void produce(const Problem& problem, const Block& block, OwnHooks& hooks) {
   const Tiling& tiling = problem.tiling;
   WeightCopiers copiers = WeightCopiers::of(problem, block, threadIdx.x);
-  const auto copy_weights = [&](int slot) {
-    copiers.weights.copy_next<16>(slot * tiling.slot_bytes);
-    if (problem.scale_copies.piece_bytes == 16) copiers.scales.copy_next<16>(slot * tiling.slot_bytes);
-    if (problem.scale_copies.piece_bytes == 4) copiers.scales.copy_next<4>(slot * tiling.slot_bytes);
+  const auto copy_weights = [&](int stage, int slot) {
+    const Displacement by = hooks.displacement(stage);
+    copiers.weights.copy_next<16>(slot * tiling.slot_bytes, by.weights);
+    if (problem.scale_copies.piece_bytes == 16) copiers.scales.copy_next<16>(slot * tiling.slot_bytes, by.scales);
+    if (problem.scale_copies.piece_bytes == 4) copiers.scales.copy_next<4>(slot * tiling.slot_bytes, by.scales);
   };
   int started = min(tiling.early_stages, block.stages);
+  hooks.start();
 #pragma unroll 1
   for (int slot = 0; slot < started; ++slot) {
-    copy_weights(slot);
+    copy_weights(slot, slot);
     commit_copies();
   }
   prefetch_biases(problem, block);
@@ -204,7 +223,7 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
     sync_ring();
 #pragma unroll 1
     for (const int end = min(started + 2, min(stage + tiling.slots, block.stages)); started < end; ++started) {
-      copy_weights(slot);
+      copy_weights(started, slot);
       if constexpr (!Converts) inputs.copy_next<16>(slot * tiling.stage_input_bytes);
       commit_copies();
       slot = slot + 1 < tiling.slots ? slot + 1 : 0;
@@ -215,8 +234,8 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
 #else
 
 // Each team has every other stage, and one of the two slots.
-template <bool Converts>
-__device__ __forceinline__ void produce(const Problem& problem, const Block& block) {
+template <bool Converts, class OwnHooks>
+__device__ __forceinline__ void produce(const Problem& problem, const Block& block, OwnHooks& hooks) {
   const Tiling& tiling = problem.tiling;
   const int team = threadIdx.x >= tiling.team_threads;
   const int member = threadIdx.x & (tiling.team_threads - 1);
@@ -230,6 +249,7 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
   };
   advance(team);
   prefetch_biases(problem, block);
+  hooks.start();
   int passed = 0;  // stages
   const auto pass_until = [&](int end) {
 #pragma unroll 1
@@ -243,8 +263,9 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
     uint4 staged_weights[staged_weight_pieces(Converts)];
     uint32_t staged_scales[kStagedPieces];
     uint4 staged_inputs[kStagedPieces];
-    copiers.weights.load(staged_weights);
-    if (coded) copiers.scales.load(staged_scales);
+    const Displacement by = hooks.displacement(stage);
+    copiers.weights.load(staged_weights, by.weights);
+    if (coded) copiers.scales.load(staged_scales, by.scales);
     if constexpr (!Converts) inputs.load(staged_inputs);
     advance(2);
     pass_until(stage);

@@ -100,7 +100,7 @@ struct Choice {
   int splits;
   int producers;      // warps of a team: 2 or 4
   int consumers;      // at most
-  int stage_columns;  // a power of two
+  int stage_columns;  // whole spans, and whole groups
   int shared_bytes;   // at most
 };
 
@@ -152,7 +152,7 @@ inline Tiling lay_out(const Shape& shape, const Choice& choice, const GpuLimits&
   const int consumers =
       std::min(choice.consumers, max_warps(tiling.line_tiles, gpu.architecture) - tiling.producer_threads / 32);
   tiling.row_warps = ceil_div(choice.block_rows, warp_rows);
-  tiling.column_warps = std::clamp(power_below(consumers / tiling.row_warps), 1, choice.stage_columns / kSpanColumns);
+  tiling.column_warps = power_below(std::clamp(consumers / tiling.row_warps, 1, choice.stage_columns / kSpanColumns));
   tiling.sum_pitch = tiling.row_warps * warp_rows + 4;
 
   tiling.line_bytes = (shape.column_major ? choice.block_rows : choice.stage_columns) * shape.bits / 8;
@@ -275,16 +275,25 @@ inline int consumers_for(const Shape& shape, const GpuLimits& gpu) {
   return std::min(16 - 4 * shift_of(shape.line_tiles()), max_warps(shape.line_tiles(), gpu.architecture) - 4);
 }
 
+// The rest is for the small kernels on either side.
+inline int max_shared_bytes(const GpuLimits& gpu) {
+  return gpu.block_shared_bytes - (gpu.architecture >= 90 ? 11 << 10 : 0);
+}
+
 // A block has its multiprocessor to itself: were there room for two, PDL would put some of the next kernel's in pairs
-// and leave other multiprocessors idle. The launch has that many products of this shape.
+// and leave other multiprocessors idle.
+inline int min_shared_bytes(const GpuLimits& gpu) {
+  return gpu.architecture >= 90 ? gpu.multiprocessor_shared_bytes / 2 : 0;
+}
+
+// The launch has that many products of this shape.
 inline Tiling tile(const Shape& shape, const GpuLimits& gpu, int products = 1) {
   const bool coded = shape.group_columns > 0;
   const int consumers = consumers_for(shape, gpu);
   const int max_rows =
       std::min(consumers * warp_tiles(shape.line_tiles()) * kTileRows, shape.bits == 32 ? 128 : kMaxBlockRows);
   const int splits = splits_for(shape, max_rows, consumers, gpu);
-  // The rest is for the small kernels on either side.
-  const int shared_bytes = gpu.block_shared_bytes - (gpu.architecture >= 90 ? 11 << 10 : 0);
+  const int shared_bytes = max_shared_bytes(gpu);
   const Choice choice{.block_rows = block_rows_for(shape, splits * products, gpu.multiprocessors, max_rows),
                       .splits = splits,
                       .producers = shape.converts_inputs && gpu.has_async_copy() ? 2 : 4,
@@ -295,7 +304,7 @@ inline Tiling tile(const Shape& shape, const GpuLimits& gpu, int products = 1) {
   const int stage_bytes =
       coded || !gpu.has_async_copy() ? std::min(shared_bytes * 2 / 5, 72 << 10) : std::min(shared_bytes / 4, 48 << 10);
   Tiling tiling = fit(shape, choice, stage_bytes, gpu);
-  if (gpu.architecture >= 90) tiling.shared_bytes = std::max(tiling.shared_bytes, gpu.multiprocessor_shared_bytes / 2);
+  tiling.shared_bytes = std::max(tiling.shared_bytes, min_shared_bytes(gpu));
   return tiling;
 }
 

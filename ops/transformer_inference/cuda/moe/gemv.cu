@@ -18,7 +18,7 @@ struct Found {
 };
 static_assert(sizeof(gemv::Header) + sizeof(Found) <= gemv::kHeaderBytes);
 
-__device__ __forceinline__ void find_in_ends(const Groups& groups, int group_slots, Found& found) {
+__device__ __forceinline__ void find_group(const Groups& groups, int group_slots, Found& found) {
   constexpr int kTogether = 4;
   const int lane = threadIdx.x;
   if (lane == 0) found = {};
@@ -50,60 +50,19 @@ __device__ __forceinline__ void find_in_ends(const Groups& groups, int group_slo
   }
 }
 
-// Each pick of a single token is a group, and its slot is the number of picks with a lower expert.
-__device__ __forceinline__ void find_in_logits(const Groups& groups, Found& found) {
-  const Routes& routes = groups.routing.routes;
-  const int lane = threadIdx.x;
-  const Pick pick = pick_experts<kFewExperts / kWarpSize>(groups.routing, 0);
-  const auto picks_below = [&](int expert) {
-    int count = 0;
-#pragma unroll 4
-    for (int place = 0; place < routes.top_k; ++place) count += __shfl_sync(kAllLanes, pick.expert, place) < expert;
-    return count;
-  };
-  const int slot = picks_below(pick.expert);
-  if (slot == blockIdx.z) found = {pick.expert, slot, 1};
-  if (groups.are_settled || blockIdx.x > 0 || blockIdx.z > 0) return;
-  if (lane < routes.top_k) {
-    routes.weights[lane] = pick.weight;
-    routes.slots[lane] = slot;
-    routes.slot_tokens[lane] = 0;
-  }
-#pragma unroll 1
-  for (int first = 0; first < routes.experts; first += kWarpSize) {
-    const int end = picks_below(first + lane + 1);
-    if (first + lane < routes.experts) routes.ends[first + lane] = end;
-  }
-}
-
 // It lets the next kernel start only after its own wait, so that one finds the routes settled.
 template <int LineTiles, bool Converts>
 __global__ void __launch_bounds__(gemv::max_warps(LineTiles, gemv::kArchitecture) * kWarpSize, 1)
     grouped_gemv(const __grid_constant__ gemv::Problem problem, const __grid_constant__ Groups groups) {
   extern __shared__ __align__(128) char grouped_room[];
   auto& found = *reinterpret_cast<Found*>(grouped_room + sizeof(gemv::Header));
-  // These are read once a step, so they are not in the cache.
-  const int64_t* offsets = groups.strides[threadIdx.x % 2].weight_offsets;
-  if (offsets != nullptr && blockIdx.x == 0 && threadIdx.x / 2 * 16 < groups.experts)
-    prefetch_to_l2(offsets + threadIdx.x / 2 * 16);
+  if (blockIdx.x == 0) prefetch_offsets(groups.strides, groups.experts);
   if (!groups.are_settled) wait_for_earlier_kernels();
-  if (threadIdx.x < kWarpSize) {
-    if (Converts && groups.routing.logits != nullptr) {
-      find_in_logits(groups, found);
-    } else {
-      find_in_ends(groups, problem.tokens, found);
-    }
-  }
+  if (threadIdx.x < kWarpSize) find_group(groups, problem.tokens, found);
   __syncthreads();
   if (found.slots == 0) return wait_for_earlier_kernels();
   const gemv::Group group{found.slots, true, found.expert, found.first_slot, groups.strides, groups.input_rows};
-  gemv::run_block<LineTiles, Converts>(problem, group, grouped_room, [&] {
-    if (groups.prefetches_experts) {
-      gemv::prefetch_upcoming(problem, blockIdx.x, group.offset_by(groups.upcoming_strides));
-    } else {
-      gemv::prefetch_upcoming(problem, blockIdx.z * gridDim.x + blockIdx.x);
-    }
-  });
+  gemv::run_block<LineTiles, Converts>(problem, group, grouped_room, gemv::Hooks{});
 }
 
 }  // namespace

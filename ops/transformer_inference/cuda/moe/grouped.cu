@@ -53,102 +53,98 @@ bool takes_gemv(const Launcher& launcher, const GroupedProjection& job) {
                                        has_few_slots(job.slots, job.matrices.experts, is_rounded(job)));
 }
 
-// A grouped GEMV's launch, which can still be told of the jobs around it.
-class GroupedGemv {
- public:
-  GroupedGemv(const Launcher& launcher, const GroupedProjection& job, Type model_type)
-      : gpu_(launcher.gpu), group_(first_group(job)), plan_(gemv::plan(launcher, group_, true, model_type)) {
-    groups_ = {.ends = job.ends,
-               .experts = job.matrices.experts,
-               .slots = static_cast<int>(job.slots),
-               .input_rows = input_rows_of(job),
-               .strides = {job.matrices.strides[0], job.matrices.strides[1]}};
-    plan_.shape.may_split = false;
-    if (!plan_.shape.converts_inputs) plan_.shape.lines = kGroupLines;
-    plan_.tiling = tile(plan_.shape, chosen(), gpu_);
-    problem_ = gemv::problem_of(plan_, gpu_);
+// Of one group, among about so many. It points to `group`.
+gemv::Plan plan_of(const Launcher& launcher, const Projection& group, int groups, Type model_type) {
+  gemv::Plan plan = gemv::plan(launcher, group, true, model_type);
+  plan.shape.may_split = false;
+  if (!plan.shape.converts_inputs) plan.shape.lines = kGroupLines;
+  plan.tiling = tile(plan.shape, groups, launcher.gpu);
+  return plan;
+}
+
+void launch_grouped_gemv(Launcher launcher, const GroupedProjection& job, float* room, Type model_type,
+                         bool are_routes_settled = false) {
+  const Groups groups{.ends = job.ends,
+                      .experts = job.matrices.experts,
+                      .slots = static_cast<int>(job.slots),
+                      .input_rows = input_rows_of(job),
+                      .strides = {job.matrices.strides[0], job.matrices.strides[1]},
+                      .are_settled = are_routes_settled};
+  const Projection group = first_group(job);
+  const gemv::Plan plan = plan_of(launcher, group, std::min(groups.experts, groups.slots), model_type);
+  gemv::Problem problem = gemv::problem_of(plan, launcher.gpu);
+  if (plan.source == gemv::Source::kPrologueKernel) {
+    gemv::launch_prologue(launcher, plan, job.slots, groups.input_rows, room, problem);
+    launcher.may_overlap = true;
   }
-  GroupedGemv(const GroupedGemv&) = delete;
-  GroupedGemv& operator=(const GroupedGemv&) = delete;
+  launch_gemv(launcher, problem, groups, max_groups(groups.experts, groups.slots, problem.tokens));
+}
 
-  bool can_route(const Routing& job) const {
-    return plan_.shape.converts_inputs && job.routes.tokens == 1 && job.routes.experts <= kFewExperts;
-  }
-  void route(const Routing& job) { groups_.routing = job; }
+// Whether the weights may scale the inner values, and the residual is all that is added.
+bool is_plain_token(const RoutedMlp& jobs) {
+  const auto has_bias = [](const GroupedProjection& job) {
+    return job.matrices.first.parts[0].bias || job.matrices.first.parts[1].bias;
+  };
+  const Routes& routes = jobs.routing.routes;
+  return routes.tokens == 1 && routes.experts <= kFewExperts && jobs.sum.shared == nullptr && !has_bias(jobs.up) &&
+         !has_bias(jobs.down);
+}
 
-  // The kernel before it is a grouped GEMV of the same routes.
-  void follow() { groups_.are_settled = true; }
+// single_token.cu says how. Returns false if the down matrices cannot be cut into stages.
+bool try_for_token(Launcher launcher, const RoutedMlp& jobs, Type model_type) {
+  const GpuLimits& gpu = launcher.gpu;
+  const int top_k = jobs.routing.routes.top_k;
+  const auto inner = static_cast<int>(jobs.down.matrices.first.columns());
+  Projection summed = first_group(jobs.down);
+  summed.residual = jobs.sum.residual;
+  summed.out = jobs.sum.out;
+  gemv::Plan down_plan = gemv::plan(launcher, summed, false, model_type);
+  down_plan.shape.columns = top_k * inner;
+  down_plan.tiling = tile_side_by_side(down_plan.shape, inner, gpu);
+  if (down_plan.tiling.slots == 0) return false;
 
-  void prefetch(const ExpertMatrices& next) {
-    if (!is_one_wave()) return;
-    problem_.upcoming =
-        gemv::upcoming_of(next.first, gemv::prefetch_bytes(gpu_) / chosen(), plan_.tiling.row_blocks, plan_.tiling);
-    groups_.prefetches_experts = true;
-    groups_.upcoming_strides = next.strides[0];
-  }
+  const Projection group = first_group(jobs.up);
+  const gemv::Plan up_plan = plan_of(launcher, group, top_k, model_type);
+  gemv::Problem up = gemv::problem_of(up_plan, gpu);
+  up.upcoming = gemv::upcoming_of(summed.matrices, gemv::prefetch_bytes(gpu) / top_k, up.tiling.row_blocks, up.tiling);
+  const ExpertStrides* up_strides = jobs.up.matrices.strides;
+  TokenRoutes routes{jobs.routing, {up_strides[0], up_strides[1], jobs.down.matrices.strides[0]}};
+  launch_for_token(launcher, up, routes);
 
-  void prefetch(const Projection& next) {
-    if (!is_one_wave() || !gemv::is_fast_for(next)) return;
-    problem_.upcoming =
-        gemv::upcoming_of(next.matrices, gemv::prefetch_bytes(gpu_), chosen() * plan_.tiling.row_blocks, plan_.tiling);
-  }
-
-  void launch(Launcher launcher, float* room) {
-    if (plan_.source == gemv::Source::kPrologueKernel) {
-      gemv::launch_prologue(launcher, plan_, groups_.slots, groups_.input_rows, room, problem_);
-      launcher.may_overlap = true;
-    }
-    launch_gemv(launcher, problem_, groups_, max_groups(groups_.experts, groups_.slots, problem_.tokens));
-  }
-
- private:
-  // The most experts that can have a slot.
-  int chosen() const { return std::min(groups_.experts, groups_.slots); }
-
-  // With more waves, the memory has work until the end anyway, and what the first blocks prefetch would be evicted.
-  bool is_one_wave() const {
-    const gemv::Tiling& tiling = plan_.tiling;
-    return chosen() * tiling.row_blocks <=
-           gpu_.multiprocessors * gpu_.resident_blocks(tiling.threads(), tiling.shared_bytes);
-  }
-
-  const GpuLimits& gpu_;
-  Projection group_;
-  gemv::Plan plan_;
-  Groups groups_;
-  gemv::Problem problem_{};
-};
+  gemv::Problem down = gemv::problem_of(down_plan, gpu);
+  down.prologue.columns = down_plan.shape.columns;
+  // Whole stages need no zeros at the end.
+  down.weight_copies.extent = down.scale_copies.extent = INT32_MAX;
+  if (jobs.next != nullptr && gemv::is_fast_for(*jobs.next))
+    down.upcoming =
+        gemv::upcoming_of(jobs.next->matrices, gemv::prefetch_bytes(gpu), down.tiling.row_blocks, down.tiling);
+  routes.is_down = true;
+  routes.expert_stages = inner / down.tiling.stage_columns;
+  launcher.may_overlap = true;
+  launch_for_token(launcher, down, routes);
+  return true;
+}
 
 }  // namespace
 
 void launch_grouped(const Launcher& launcher, const GroupedProjection& job, float* room, Type model_type) {
-  if (takes_gemv(launcher, job)) return GroupedGemv(launcher, job, model_type).launch(launcher, room);
+  if (takes_gemv(launcher, job)) return launch_grouped_gemv(launcher, job, room, model_type);
   if (suits_grouped_gemm(job)) return launch_grouped_gemm(launcher, job, room, model_type);
   launch_fallback(launcher, job);
 }
 
 void launch_routed_mlp(Launcher launcher, const RoutedMlp& jobs, float* room, Type model_type) {
-  if (!takes_gemv(launcher, jobs.up) || !takes_gemv(launcher, jobs.down)) {
-    launch_routing(launcher, jobs.routing, room);
-    launcher.may_overlap = true;
-    launch_grouped(launcher, jobs.up, room, model_type);
-    return launch_grouped(launcher, jobs.down, room, model_type);
-  }
-  GroupedGemv up(launcher, jobs.up, model_type);
-  GroupedGemv down(launcher, jobs.down, model_type);
-  if (up.can_route(jobs.routing) && down.can_route(jobs.routing)) {
-    up.route(jobs.routing);
-    down.route(jobs.routing);
-  } else {
-    launch_routing(launcher, jobs.routing, room);
-    launcher.may_overlap = true;
-  }
-  up.prefetch(jobs.down.matrices);
-  up.launch(launcher, room);
+  const bool are_gemvs = takes_gemv(launcher, jobs.up) && takes_gemv(launcher, jobs.down);
+  if (are_gemvs && is_plain_token(jobs) && try_for_token(launcher, jobs, model_type)) return;
+  launch_routing(launcher, jobs.routing, room);
   launcher.may_overlap = true;
-  down.follow();
-  if (jobs.next != nullptr) down.prefetch(*jobs.next);
-  down.launch(launcher, room);
+  launch_grouped(launcher, jobs.up, room, model_type);
+  if (are_gemvs) {
+    launch_grouped_gemv(launcher, jobs.down, room, model_type, true);
+  } else {
+    launch_grouped(launcher, jobs.down, room, model_type);
+  }
+  launch_weighted_sum(launcher, jobs.sum);
 }
 
 ExpertTypes output_types(const Launcher& launcher, const Experts& experts, int64_t tokens, Type model_type) {

@@ -13,15 +13,25 @@ struct Groups {
   int slots = 0;
   gemv::RowChoice input_rows;
   ExpertStrides strides[2];
-  // Whether the routes, or the logits below, are known to be written when the kernel starts.
-  bool are_settled = false;
-  // Optional, of one token and up to kFewExperts. Blocks then find their expert in the logits, and not in `ends`.
-  // Unless those are settled, the first block also writes the routes.
-  Routing routing;
-  // Whether Problem::upcoming is the first of the experts' next matrices, and each group brings its own expert's.
-  bool prefetches_experts = false;
-  ExpertStrides upcoming_strides;
+  bool are_settled = false;  // whether `ends` is known to be written when the kernel starts
 };
+
+// What each of a single token's two kernels needs beside its Problem.
+struct TokenRoutes {
+  Routing routing;           // `slots` receives the chosen experts, and the other routes are not written
+  ExpertStrides strides[3];  // the up product's two, and the down product's
+  bool is_down = false;
+  int expert_stages = 0;  // of the down product
+};
+
+// The tables are read once a step, so they are not in the cache.
+template <int Count>
+__device__ __forceinline__ void prefetch_offsets(const ExpertStrides (&strides)[Count], int experts) {
+  constexpr int kLineOffsets = 16;
+  const int64_t* table = strides[threadIdx.x % Count].weight_offsets;
+  const int expert = threadIdx.x / Count * kLineOffsets;
+  if (table != nullptr && expert < experts) prefetch_to_l2(table + expert);
+}
 
 OPSMITH_INLINE gemv::RowChoice input_rows_of(const GroupedProjection& job) {
   return {job.x_rows == 1 ? nullptr : job.slot_tokens, static_cast<uint32_t>(job.x_rows - 1)};
@@ -29,6 +39,8 @@ OPSMITH_INLINE gemv::RowChoice input_rows_of(const GroupedProjection& job) {
 
 // For at most `count` groups.
 void launch_gemv(const Launcher& launcher, const gemv::Problem& problem, const Groups& groups, int count);
+
+void launch_for_token(const Launcher& launcher, const gemv::Problem& problem, const TokenRoutes& routes);
 
 void launch_fallback(const Launcher& launcher, const GroupedProjection& job);
 

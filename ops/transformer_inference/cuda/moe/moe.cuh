@@ -14,11 +14,12 @@ void launch_grouped(const Launcher& launcher, const GroupedProjection& job, floa
 
 void launch_weighted_sum(const Launcher& launcher, const WeightedSum& job);
 
-// A layer's three jobs in a row. `next` is optional: the first projection after them.
+// A layer's four jobs in a row. `next` is optional: the first projection after them.
 struct RoutedMlp {
   const Routing& routing;
   const GroupedProjection& up;
   const GroupedProjection& down;
+  const WeightedSum& sum;
   const Projection* next;
 };
 

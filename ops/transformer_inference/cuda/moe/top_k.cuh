@@ -53,7 +53,7 @@ __device__ __forceinline__ Pick pick_experts(const Routing& job, int64_t token) 
   uint32_t keys[LaneExperts];
 #pragma unroll
   for (int index = 0; index < LaneExperts; ++index)
-    keys[index] = __float_as_uint(exists(index) ? __ldcg(logits + index * kWarpSize) : 0.0F);
+    keys[index] = __float_as_uint(exists(index) ? logits[index * kWarpSize] : 0.0F);
 #pragma unroll
   for (int index = 0; index < LaneExperts; ++index)
     keys[index] = exists(index) ? key_of(__uint_as_float(keys[index])) : 0;
