@@ -1,34 +1,18 @@
 """The GPU's kernels for experts, on either side of each point where they change their tiling or their method."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from matrices import GROUPED, STORAGES, TYPES, only_on_gpu, random_matrix
+from mixtures import best_experts, random_experts
+from test_experts import grouped_gemm, route
 from torch.nn import functional
 from transformer import GENERAL_PATH, Model
 
 pytestmark = only_on_gpu
 
 
-def random_experts(backend, storage, experts, rows, columns, bias_type=None):
-    """One tall matrix, cut into experts."""
-    op = backend.op
-
-    def cut(*tensors):
-        return [None if each is None else each.unflatten(0, (experts, rows)) for each in tensors]
-
-    def quantized(name, codes, scales, columns, bias):
-        return op.quantized_expert_matrices(name, *cut(codes, scales), columns, *cut(bias))
-
-    cutting = SimpleNamespace(matrix=lambda *both: op.expert_matrices(*cut(*both)), quantized_matrix=quantized)
-    tall = random_matrix(
-        SimpleNamespace(op=cutting, device="cuda"), storage, experts * rows, columns, bias_type, centred=True
-    )
-    weight, bias = cut(tall.weight, tall.bias)
-    return SimpleNamespace(
-        handle=tall.handle, of=lambda e, x: functional.linear(x, weight[e], None if bias is None else bias[e].double())
-    )
+def gated(gate, up, expert, x):
+    return functional.silu(gate.matrices[expert](x)) * up.matrices[expert](x)
 
 
 def assert_rows_near(found, expected, tolerance):
@@ -40,18 +24,10 @@ def assert_rows_near(found, expected, tolerance):
 def test_routing_in_one_tile_and_in_several(backend, experts, top_k):
     for tokens in (1, 32, 33, 64, 65, 1025):
         logits = torch.randn(tokens, experts, device="cuda").mul(4).round() / 4
-        weights = logits.new_empty(tokens, top_k)
-        slots, slot_tokens = (torch.full_like(weights, -1, dtype=torch.int32) for _ in range(2))
-        ends = torch.full((experts,), -1, device="cuda")
-        room = logits.new_full((backend.op.route_workspace_size(logits, top_k),), torch.nan)
-        backend.op.route(logits, False, weights, slots, slot_tokens.view(-1), ends, room)
-
-        picks = logits.sort(dim=1, descending=True, stable=True).indices[:, :top_k]
-        order = picks.flatten().sort(stable=True).indices
-        torch.testing.assert_close(weights.double(), logits.double().softmax(1).gather(1, picks), rtol=1e-5, atol=0)
-        assert slots.flatten().tolist() == order.argsort().tolist()
-        assert slot_tokens.flatten().tolist() == (order // top_k).tolist()
-        assert ends.tolist() == picks.flatten().bincount(minlength=experts).cumsum(0).tolist()
+        weights, picks = route(backend, logits, top_k, False)
+        expected_weights, expected_picks = best_experts(logits, top_k, False)
+        assert torch.equal(picks, expected_picks)
+        torch.testing.assert_close(weights.double(), expected_weights, rtol=1e-5, atol=0)
 
 
 # Slots of each expert. Blocks convert up to 4 inputs themselves, and a group has up to 8, or 16 rounded ones.
@@ -71,65 +47,83 @@ COUNTS = [
 @pytest.mark.parametrize("storage", [*STORAGES, *GROUPED[:2]])
 @pytest.mark.parametrize("out_type", TYPES, ids=str)
 def test_groups_of_every_size(backend, storage, out_type):
-    op, rows, columns = backend.op, 72, 640
+    rows, columns = 72, 640
     norm = Model(backend, 1, 8, layers=1).norm(columns, rms=out_type != torch.float16)
     made = {
-        experts: [random_experts(backend, storage, experts, rows, columns, out_type) for _ in range(2)]
+        experts: [random_experts(backend, storage, experts, rows, columns, out_type, centred=True) for _ in range(2)]
         for experts in {len(counts) for counts in COUNTS}
     }
     for counts in COUNTS:
         gate, up = made[len(counts)]
         x = torch.randn(max(counts), columns, device="cuda")
         tokens = [torch.randperm(len(x), device="cuda")[:count] for count in counts]
-        normed = [(e, norm(x[own].double())) for e, own in enumerate(tokens) if len(own)]
-        expected = torch.cat([functional.silu(gate.of(e, own)) * up.of(e, own) for e, own in normed])
-        out = x.new_full((sum(counts) + 1, rows), torch.nan, dtype=out_type)
-        matrices, ends = [gate.handle, up.handle], torch.tensor(counts, device="cuda").cumsum(0)
-        room = x.new_full((op.grouped_gemm_workspace_size(matrices, len(x), sum(counts)),), torch.nan)
-        op.grouped_gemm(x, [norm.handle], matrices, "silu", torch.cat(tokens).int(), ends, out[:-1], room)
-        assert_rows_near(out[:-1], expected, max(3 * torch.finfo(out_type).eps, 1e-4))
-        assert out[-1].isnan().all()
+        expected = [gated(gate, up, expert, norm(x[own].double())) for expert, own in enumerate(tokens) if len(own)]
+        found = grouped_gemm(backend, x, [gate, up], counts, torch.cat(tokens).int(), out_type, norm, "silu")
+        assert_rows_near(torch.cat(found), torch.cat(expected), max(3 * torch.finfo(out_type).eps, 1e-4))
+
+
+class Layer:
+    """Attention adds zeros, and the router has float32 weights, so that no rounding changes a token's experts."""
+
+    def __init__(self, backend, storage, experts, top_k, width, inner, layout="rows"):
+        op, self.model = backend.op, Model(backend, 2, 32, layers=1, width=width, rms=True)
+        block, self.norm, self.choice = self.model.blocks[0], self.model.norm(width, rms=True), (top_k, experts > 60)
+        nothing = op.matrix(torch.zeros(width, 64, device="cuda"), None)
+        attention = op.attention_of(block.attention_norm.handle, [block.qkv[0].handle], nothing, [], 2, 2, 1.0, 0)
+        self.router = random_matrix(backend, torch.float32, experts, width)
+        self.gate, self.up, self.down = (
+            random_experts(backend, storage, experts, *shape, layout=layout, centred=True)
+            for shape in ((inner, width), (inner, width), (width, inner))
+        )
+        matrices = [self.gate.handle, self.up.handle], self.down.handle
+        layer = op.experts_of(self.norm.handle, self.router.handle, *matrices, "silu", *self.choice)
+        self.stack = op.stack_without_norm([attention], [layer])
+
+    def expected(self, x):
+        normed = self.norm(x.double())
+        weights, picks = best_experts(self.router(normed), *self.choice)
+        return sum(
+            (weights * (picks == e)).sum(1, keepdim=True) * self.down.matrices[e](gated(self.gate, self.up, e, normed))
+            for e in picks.unique().tolist()
+        )
+
+    def check(self, tokens, dtype):
+        """The last of its steps replay a graph, each with routes of its own."""
+        op, width = self.model.backend.op, self.model.width
+        room = torch.full((op.workspace_size(self.stack, tokens),), torch.nan, device="cuda")
+        cache, xs = self.model.cache(tokens, 0, 1, dtype), torch.randn(6, tokens, 1, width, device="cuda")
+        outs = torch.full_like(xs, torch.nan)
+        for x, out in zip(xs, outs, strict=True):
+            assert op.step(self.stack, x, cache, 0, None, room, out, None) == GENERAL_PATH
+        tolerance = max(3 * torch.finfo(dtype).eps, 1e-4) if tokens > 4 else 1e-4
+        assert_rows_near((outs - xs).view(-1, width), self.expected(xs.view(-1, width)), tolerance)
 
 
 @pytest.mark.parametrize(
-    ("storage", "dtype", "experts", "top_k", "width", "inner"),
+    ("storage", "dtype", "shape"),
     [
-        (torch.bfloat16, torch.bfloat16, 128, 8, 512, 192),
-        (torch.float16, torch.float16, 8, 2, 1024, 5120),
-        (torch.float32, torch.float32, 129, 32, 64, 40),
-        (torch.float16, torch.float32, 60, 4, 256, 264),
-        ("int4_zero_point/64", torch.bfloat16, 128, 8, 256, 192),
-        ("int8", torch.bfloat16, 5, 5, 2048, 384),
+        (torch.bfloat16, torch.bfloat16, (128, 8, 512, 192)),
+        (torch.float16, torch.float16, (8, 2, 1024, 5120)),
+        (torch.float32, torch.float32, (129, 32, 64, 40)),
+        (torch.float16, torch.float32, (60, 4, 256, 264)),
+        ("int4_zero_point/64", torch.bfloat16, (128, 8, 256, 192)),
+        ("int8", torch.bfloat16, (5, 5, 2048, 384)),
     ],
+    ids=str,
 )
-def test_a_layer_replays_its_graph_for_other_routes(backend, storage, dtype, experts, top_k, width, inner):
-    """Attention adds zeros, and the router has float32 weights, so that no rounding changes a token's experts."""
-    op, model = backend.op, Model(backend, 2, 32, torch.float32, layers=1, width=width, rms=True)
-    block, norm = model.blocks[0], model.norm(width, rms=True)
-    nothing = op.matrix(torch.zeros(width, 64, device="cuda"), None)
-    attention = op.attention_of(block.attention_norm.handle, [block.qkv[0].handle], nothing, [], 2, 2, 1.0, 0)
-    router = random_matrix(backend, torch.float32, experts, width)
-    gate, up = (random_experts(backend, storage, experts, inner, width) for _ in range(2))
-    down = random_experts(backend, storage, experts, width, inner)
-    layer = op.experts_of(
-        norm.handle, router.handle, [gate.handle, up.handle], down.handle, "silu", top_k, experts > 60
-    )
-    stack = op.stack_without_norm([attention], [layer])
-
-    def expected(x):
-        normed, total = norm(x.double()), torch.zeros_like(x, dtype=torch.float64)
-        weights, picks = router(normed).softmax(1).topk(top_k)
-        weights = weights / weights.sum(1, keepdim=True) if experts > 60 else weights
-        for e in picks.unique().tolist():
-            outputs = down.of(e, functional.silu(gate.of(e, normed)) * up.of(e, normed))
-            total += (weights * (picks == e)).sum(1, keepdim=True) * outputs
-        return total
-
+def test_a_layer_at_every_batch_size(backend, storage, dtype, shape):
+    layer = Layer(backend, storage, *shape)
     for tokens in (1, 2, 4, 5, 17, 65):
-        room = torch.full((op.workspace_size(stack, tokens),), torch.nan, device="cuda")
-        cache, xs = model.cache(tokens, 0, 1, dtype), torch.randn(6, tokens, 1, width, device="cuda")
-        outs = torch.full_like(xs, torch.nan)
-        for x, out in zip(xs, outs, strict=True):
-            assert op.step(stack, x, cache, 0, None, room, out, None) == GENERAL_PATH
-        tolerance = max(3 * torch.finfo(dtype).eps, 1e-4) if tokens > 4 else 1e-4
-        assert_rows_near((outs - xs).view(-1, width), expected(xs.view(-1, width)), tolerance)
+        layer.check(tokens, dtype)
+
+
+@pytest.mark.parametrize(
+    ("storage", "layout"),
+    [(storage, "rows") for storage in (*STORAGES, *GROUPED[:2])]
+    + [(torch.float32, "columns"), (torch.bfloat16, "columns"), (torch.float16, "separate")],
+    ids=str,
+)
+def test_a_single_token(backend, storage, layout):
+    """Its down matrices are one product, with one stage to an expert or several, and with inputs in several rounds."""
+    for shape in ((70, 8, 256, 768), (33, 32, 64, 1408), (1, 1, 2176, 128)):
+        Layer(backend, storage, *shape, layout).check(1, torch.bfloat16)

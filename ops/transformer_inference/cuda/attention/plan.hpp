@@ -172,8 +172,10 @@ inline AttentionPlan plan_attention(const Stack& stack, const Step& step, const 
   }
   const int64_t tokens = plan.flash_sequences > 0 ? std::max(batch.decodes, 1) : step.tokens();
   const int64_t visible = max_visible(stack, step);
-  // With a multiprocessor for each query head and few keys, only latency counts, and the FMAs have less of it.
-  const bool is_small = tokens * heads.queries <= gpu.multiprocessors && visible <= kMaxSmallKeys;
+  // With a multiprocessor for each query head and few keys, only latency counts, and the FMAs have less of it. But
+  // for a full team they would take eight multiprocessors in place of one, on which the next GEMV could be loading.
+  const bool is_small =
+      heads.group() < kMaxMmaTeam && tokens * heads.queries <= gpu.multiprocessors && visible <= kMaxSmallKeys;
   plan.decode = has_mma && heads.size <= kMaxMmaHead && !is_small
                     ? plan_mma_decode(type, heads, tokens, visible, gpu)
                     : plan_simt_decode(type, heads, tokens, visible, 2 * gpu.multiprocessors);

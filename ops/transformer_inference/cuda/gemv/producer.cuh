@@ -16,10 +16,12 @@ struct Displacement {
 struct Hooks {
   // Before the first copy, when all else is worked out.
   __device__ __forceinline__ void start() {}
+  // While the first copies are on their way.
+  __device__ __forceinline__ void after_start() {}
   __device__ __forceinline__ Displacement displacement(int /*stage*/) const { return {}; }
   // Once the last weights have arrived.
   __device__ __forceinline__ void prefetch() const {}
-  // Of the outputs. Only the producers finish a single token, so it may come from start().
+  // Of the outputs. Only the producers finish a single token, so the calls above may work it out.
   __device__ __forceinline__ float scale() const { return 1; }
 };
 
@@ -205,6 +207,7 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
     copy_weights(slot, slot);
     commit_copies();
   }
+  hooks.after_start();
   prefetch_biases(problem, block);
   Copier inputs = input_copier(problem, block, threadIdx.x);
   wait_for_earlier_kernels();
@@ -250,6 +253,7 @@ __device__ __forceinline__ void produce(const Problem& problem, const Block& blo
   advance(team);
   prefetch_biases(problem, block);
   hooks.start();
+  hooks.after_start();
   int passed = 0;  // stages
   const auto pass_until = [&](int end) {
 #pragma unroll 1

@@ -152,7 +152,8 @@ inline Tiling lay_out(const Shape& shape, const Choice& choice, const GpuLimits&
   const int consumers =
       std::min(choice.consumers, max_warps(tiling.line_tiles, gpu.architecture) - tiling.producer_threads / 32);
   tiling.row_warps = ceil_div(choice.block_rows, warp_rows);
-  tiling.column_warps = power_below(std::clamp(consumers / tiling.row_warps, 1, choice.stage_columns / kSpanColumns));
+  tiling.column_warps =
+      std::clamp(power_below(consumers / tiling.row_warps), 1, power_above(choice.stage_columns / kSpanColumns));
   tiling.sum_pitch = tiling.row_warps * warp_rows + 4;
 
   tiling.line_bytes = (shape.column_major ? choice.block_rows : choice.stage_columns) * shape.bits / 8;
@@ -275,6 +276,12 @@ inline int consumers_for(const Shape& shape, const GpuLimits& gpu) {
   return std::min(16 - 4 * shift_of(shape.line_tiles()), max_warps(shape.line_tiles(), gpu.architecture) - 4);
 }
 
+// Hopper's memory delivers a few rows faster than eight warps convert a single token and multiply them.
+inline int consumers_for(const Shape& shape, int block_rows, const GpuLimits& gpu) {
+  const bool is_small = shape.converts_inputs && shape.lines == 2 && block_rows <= 64 && gpu.architecture == 90;
+  return is_small ? 16 : consumers_for(shape, gpu);
+}
+
 // The rest is for the small kernels on either side.
 inline int max_shared_bytes(const GpuLimits& gpu) {
   return gpu.block_shared_bytes - (gpu.architecture >= 90 ? 11 << 10 : 0);
@@ -294,10 +301,11 @@ inline Tiling tile(const Shape& shape, const GpuLimits& gpu, int products = 1) {
       std::min(consumers * warp_tiles(shape.line_tiles()) * kTileRows, shape.bits == 32 ? 128 : kMaxBlockRows);
   const int splits = splits_for(shape, max_rows, consumers, gpu);
   const int shared_bytes = max_shared_bytes(gpu);
-  const Choice choice{.block_rows = block_rows_for(shape, splits * products, gpu.multiprocessors, max_rows),
+  const int block_rows = block_rows_for(shape, splits * products, gpu.multiprocessors, max_rows);
+  const Choice choice{.block_rows = block_rows,
                       .splits = splits,
                       .producers = shape.converts_inputs && gpu.has_async_copy() ? 2 : 4,
-                      .consumers = consumers,
+                      .consumers = consumers_for(shape, block_rows, gpu),
                       .stage_columns = 0,
                       .shared_bytes = shared_bytes};
   // Each stage costs a barrier, and for codes a refill of the pipeline that decodes them.

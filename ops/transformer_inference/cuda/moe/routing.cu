@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kWarpSize* kWarpSize) route_tile(const Routing
   int experts[kWarpTokens] = {kMaxExperts, kMaxExperts};
 #pragma unroll 1
   for (int turn = 0; turn < kWarpTokens && token_of(turn) < routes.tokens; ++turn) {
-    const Pick pick = pick_experts<LaneExperts>(job, token_of(turn));
+    const Pick pick = pick_experts<LaneExperts>(job, token_of(turn), routes.top_k);
     if (lane >= routes.top_k) continue;
     (turn == 0 ? experts[0] : experts[1]) = pick.expert;
     routes.weights[token_of(turn) * routes.top_k + lane] = pick.weight;

@@ -13,9 +13,9 @@
 namespace opsmith::inference::moe {
 namespace {
 
-__device__ __forceinline__ Pick wait_and_pick(const Routing& routing) {
+__device__ __forceinline__ Pick wait_and_pick(const Routing& routing, int count) {
   wait_for_earlier_kernels();
-  return pick_experts<kFewExperts / kWarpSize>(routing, 0);
+  return pick_experts<kFewExperts / kWarpSize>(routing, 0, count);
 }
 
 class TokenHooks {
@@ -35,12 +35,17 @@ class TokenHooks {
       expert_ = __ldcg(routes.slots + pick);
       skipped = pick * routes_.expert_stages;
     } else {
-      const Pick pick = wait_and_pick(routes_.routing);
-      expert_ = __shfl_sync(kAllLanes, pick.expert, blockIdx.z - 1);
-      scale_ = __shfl_sync(kAllLanes, pick.weight, blockIdx.z - 1);
+      // The memory is idle until some blocks know their expert, so none looks further than its own.
+      expert_ = __shfl_sync(kAllLanes, wait_and_pick(routes_.routing, blockIdx.z).expert, blockIdx.z - 1);
     }
     own_ = {gemv::offset_of(expert_, apart) - skipped * problem_.weight_copies.stage_step,
             expert_ * apart.scales - skipped * problem_.scale_copies.stage_step};
+  }
+
+  __device__ __forceinline__ void after_start() {
+    if (routes_.is_down) return;
+    const Routing& routing = routes_.routing;
+    scale_ = __shfl_sync(kAllLanes, wait_and_pick(routing, routing.routes.top_k).weight, blockIdx.z - 1);
   }
 
   __device__ __forceinline__ gemv::Displacement displacement(int stage) const {
@@ -69,7 +74,7 @@ __device__ __forceinline__ void leave_picks(const TokenRoutes& routes) {
   const Routes& to = routes.routing.routes;
   prefetch_offsets(routes.strides, to.experts);
   if (threadIdx.x >= kWarpSize) return;
-  const Pick pick = wait_and_pick(routes.routing);
+  const Pick pick = wait_and_pick(routes.routing, to.top_k);
   if (threadIdx.x < to.top_k) to.slots[threadIdx.x] = pick.expert;
   __threadfence();
 }

@@ -38,14 +38,15 @@ __device__ __forceinline__ float logit_of(uint32_t key) {
   return __uint_as_float(key ^ (~static_cast<int>(key) >> 31 | 0x80000000U));
 }
 
-// Lane k has the kth best. Those from top_k on have an expert past the last.
+// Lane k has the kth best. Those from `count` on have an expert past the last.
 struct Pick {
   int expert = kMaxExperts;
   float weight = 0;
 };
 
+// The weights are right if `count` is top_k.
 template <int LaneExperts>
-__device__ __forceinline__ Pick pick_experts(const Routing& job, int64_t token) {
+__device__ __forceinline__ Pick pick_experts(const Routing& job, int64_t token, int count) {
   const Routes& routes = job.routes;
   const int lane = threadIdx.x % kWarpSize;
   const float* logits = job.logits + token * routes.experts + lane;
@@ -61,7 +62,7 @@ __device__ __forceinline__ Pick pick_experts(const Routing& job, int64_t token) 
   Pick pick;
   uint32_t own_key = 0;
 #pragma unroll 1
-  for (int place = 0; place < routes.top_k; ++place) {
+  for (int place = 0; place < count; ++place) {
     uint32_t best = 0;
     int best_index = 0;
 #pragma unroll
