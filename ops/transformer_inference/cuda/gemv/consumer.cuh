@@ -9,7 +9,7 @@
 
 namespace opsmith::inference::gemv {
 
-template <int LineTiles>
+template <int LineTiles, Formats Which>
 class Consumer {
  public:
   static constexpr int kTiles = warp_tiles(LineTiles);
@@ -63,7 +63,7 @@ class Consumer {
 
   // `count` stages from `first` on, whose inputs start at the lines' start.
   __device__ __forceinline__ void multiply(int first, int count) {
-    with_format(problem_, [&]<class Format>(Format) {
+    with_format<Which>(problem_, [&]<class Format>(Format) {
       if constexpr (LineTiles * kTileLines <= max_lines(kRescales<Format>)) multiply<Format>(first, count);
     });
   }

@@ -205,9 +205,23 @@ class CodedFormat {
   int lines_[2];
 };
 
+// Which formats a kernel is compiled for. Where launches are short and several kernels take turns, code that is never
+// run still costs each launch microseconds, so the native formats may have a kernel of their own.
+enum class Formats { kAll, kNative, kOthers };
+
+OPSMITH_INLINE bool is_native(const Problem& problem) {
+  return problem.coding == Coding::kFloats && problem.weight_type == problem.prologue.operand;
+}
+
 // Calls body(Format{}).
-template <class Body>
+template <Formats Which, class Body>
 __device__ __forceinline__ void with_format(const Problem& problem, Body body) {
+  if (Which == Formats::kNative || (Which == Formats::kAll && is_native(problem))) {
+#if __CUDA_ARCH__ >= 800
+    if (problem.weight_type == Type::kBfloat16) return body(NativeFormat<Bfloat16>{});
+#endif
+    return body(NativeFormat<Float16>{});
+  }
   const auto with_groups = [&]<class Stored>(Stored) {
     if (problem.group_shift == 5) return body(CodedFormat<Stored, 32>{});
     if constexpr (Stored::kBits == 4) {
@@ -217,13 +231,11 @@ __device__ __forceinline__ void with_format(const Problem& problem, Body body) {
   };
   const Coding coding = problem.coding;
 #if __CUDA_ARCH__ >= 800
-  if (problem.prologue.operand == Type::kBfloat16)
-    return coding == Coding::kInt4 ? with_groups(Codec<Coding::kInt4, Bfloat16>{}) : body(NativeFormat<Bfloat16>{});
+  if (problem.prologue.operand == Type::kBfloat16) return with_groups(Codec<Coding::kInt4, Bfloat16>{});
 #else
   if (coding == Coding::kFloats && problem.weight_type == Type::kBfloat16) return body(ConvertedFormat{});
 #endif
-  if (coding == Coding::kFloats)
-    return problem.weight_type == Type::kFloat16 ? body(NativeFormat<Float16>{}) : body(Float32Format{});
+  if (coding == Coding::kFloats) return body(Float32Format{});
   if (coding == Coding::kInt4) return with_groups(Codec<Coding::kInt4>{});
   if (coding == Coding::kInt8) return with_groups(Codec<Coding::kInt8>{});
   if (coding == Coding::kFp8) return body(CodedFormat<Codec<Coding::kFp8>, 64>{});

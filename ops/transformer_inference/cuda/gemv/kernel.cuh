@@ -94,12 +94,12 @@ class Finisher {
   Quad biases_[2] = {};
 };
 
-template <int LineTiles, bool Converts>
+template <int LineTiles, bool Converts, Formats Which>
 __device__ __forceinline__ void consume(const Problem& problem, const Block& block, int warp) {
   const Tiling& tiling = problem.tiling;
   const int thread = threadIdx.x - tiling.producer_threads;
   const int threads = blockDim.x - tiling.producer_threads;
-  Consumer<LineTiles> consumer(problem, block, warp);
+  Consumer<LineTiles, Which> consumer(problem, block, warp);
   if constexpr (Converts) problem.prologue.prefetch_constants(thread, threads);
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -123,7 +123,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Block& blo
   consumer.store_sums(block.warp_sums());
 }
 
-template <int LineTiles, bool Converts, class OwnHooks>
+template <int LineTiles, bool Converts, Formats Which = Formats::kAll, class OwnHooks>
 __device__ __forceinline__ void run_block(const Problem& problem, const Group& group, char* room, OwnHooks hooks) {
   // The shuffle tells the compiler that a whole warp takes one branch, so that it may use the uniform registers.
   const int consumer = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) - problem.tiling.producer_threads, 0) >> 5;
@@ -134,7 +134,7 @@ __device__ __forceinline__ void run_block(const Problem& problem, const Group& g
     if (Converts && threadIdx.x < block.tokens)
       set_factor(problem, block, threadIdx.x, block.header().squares, 1 << block.token_shift);
   } else {
-    consume<LineTiles, Converts>(problem, Block(problem, group, room), consumer);
+    consume<LineTiles, Converts, Which>(problem, Block(problem, group, room), consumer);
   }
   const Block block(problem, group, room);
   Finisher finisher(problem, block);

@@ -302,16 +302,23 @@ inline Tiling tile(const Shape& shape, const GpuLimits& gpu, int products = 1) {
   const int splits = splits_for(shape, max_rows, consumers, gpu);
   const int shared_bytes = max_shared_bytes(gpu);
   const int block_rows = block_rows_for(shape, splits * products, gpu.multiprocessors, max_rows);
-  const Choice choice{.block_rows = block_rows,
-                      .splits = splits,
-                      .producers = shape.converts_inputs && gpu.has_async_copy() ? 2 : 4,
-                      .consumers = consumers_for(shape, block_rows, gpu),
-                      .stage_columns = 0,
-                      .shared_bytes = shared_bytes};
+  Choice choice{.block_rows = block_rows,
+                .splits = splits,
+                .producers = shape.converts_inputs && gpu.has_async_copy() ? 2 : 4,
+                .consumers = consumers_for(shape, block_rows, gpu),
+                .stage_columns = 0,
+                .shared_bytes = shared_bytes};
   // Each stage costs a barrier, and for codes a refill of the pipeline that decodes them.
   const int stage_bytes =
       coded || !gpu.has_async_copy() ? std::min(shared_bytes * 2 / 5, 72 << 10) : std::min(shared_bytes / 4, 48 << 10);
-  Tiling tiling = fit(shape, choice, stage_bytes, gpu);
+  // With that many consumers, a block that holds all its weights takes them in two stages. Its inputs would wait behind
+  // more than kEarlyBytes, and a stage's padding does not count.
+  constexpr int kMaxHeldBytes = 160 << 10;
+  const bool holds_all = choice.consumers > consumers && int64_t{block_rows} * shape.columns * 2 <= kMaxHeldBytes;
+  if (holds_all) choice.producers = 4;
+  Tiling tiling = fit(shape, choice, holds_all ? kMaxHeldBytes / 2 : stage_bytes, gpu);
+  if (holds_all)
+    tiling.early_stages = std::min(tiling.slots, kEarlyBytes / (tiling.block_rows * tiling.stage_columns * 2));
   tiling.shared_bytes = std::max(tiling.shared_bytes, min_shared_bytes(gpu));
   return tiling;
 }

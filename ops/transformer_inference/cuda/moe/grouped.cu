@@ -8,6 +8,7 @@
 #include "cuda/moe/moe.cuh"
 #include "cuda/moe/tiling.hpp"
 #include "cuda/moe/top_k.cuh"
+#include "cuda/sm90/gemm/kernel.cuh"
 
 namespace opsmith::inference {
 namespace moe {
@@ -18,8 +19,15 @@ int group_slots(bool is_rounded) { return is_rounded ? kGroupLines : kGroupLines
 
 bool is_rounded(const GroupedProjection& job) { return job.may_round_inputs || job.x.type != Type::kFloat32; }
 
-// With more, too many experts would need a second group.
-bool has_few_slots(int64_t slots, int experts, bool rounded) { return 4 * slots <= 3 * experts * group_slots(rounded); }
+// Hopper's GEMM reads 16-bit weights at the memory's speed however few slots they have. Otherwise the GEMV is faster
+// until many experts need a second group.
+bool wants_gemm(const Launcher& launcher, const ExpertMatrices& matrices, int64_t slots, int64_t max_group,
+                bool rounded) {
+  if (rounded && max_group > gemv::kMaxUnroundedTokens && matrices.first.parts[0].bits() == 16 &&
+      gemm::sm90::is_available(launcher))
+    return true;
+  return max_group > group_slots(rounded) && 4 * slots > int64_t{3} * matrices.experts * group_slots(rounded);
+}
 
 // The most that the GEMV takes. Offsets in its lines have 32 bits.
 int64_t max_gemv_slots(const ExpertMatrices& matrices) {
@@ -49,8 +57,7 @@ bool suits_gemv(const Launcher& launcher, const GroupedProjection& job) {
 }
 
 bool takes_gemv(const Launcher& launcher, const GroupedProjection& job) {
-  return suits_gemv(launcher, job) && (job.max_group <= group_slots(is_rounded(job)) ||
-                                       has_few_slots(job.slots, job.matrices.experts, is_rounded(job)));
+  return suits_gemv(launcher, job) && !wants_gemm(launcher, job.matrices, job.slots, job.max_group, is_rounded(job));
 }
 
 // Of one group, among about so many. It points to `group`.
@@ -106,7 +113,8 @@ bool try_for_token(Launcher launcher, const RoutedMlp& jobs, Type model_type) {
   const Projection group = first_group(jobs.up);
   const gemv::Plan up_plan = plan_of(launcher, group, top_k, model_type);
   gemv::Problem up = gemv::problem_of(up_plan, gpu);
-  up.upcoming = gemv::upcoming_of(summed.matrices, gemv::prefetch_bytes(gpu) / top_k, up.tiling.row_blocks, up.tiling);
+  up.upcoming =
+      gemv::upcoming_of(summed.matrices, gemv::prefetch_bytes(gpu) / (2 * top_k), up.tiling.row_blocks, up.tiling);
   const ExpertStrides* up_strides = jobs.up.matrices.strides;
   TokenRoutes routes{jobs.routing, {up_strides[0], up_strides[1], jobs.down.matrices.strides[0]}};
   launch_for_token(launcher, up, routes);
@@ -152,8 +160,7 @@ ExpertTypes output_types(const Launcher& launcher, const Experts& experts, int64
   if (tokens <= gemv::kMaxUnroundedTokens || !is_as_precise(experts.up.first.parts[0], model_type) ||
       !is_as_precise(down, model_type))
     return {};
-  if (tokens > kGroupLines && !has_few_slots(tokens * experts.top_k, experts.up.experts, true))
-    return {model_type, model_type};
+  if (wants_gemm(launcher, experts.down, tokens * experts.top_k, tokens, true)) return {model_type, model_type};
   return {gemv::takes_inputs(launcher, down, model_type) ? model_type : Type::kFloat32};
 }
 

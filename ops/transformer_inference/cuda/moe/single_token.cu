@@ -79,6 +79,7 @@ __device__ __forceinline__ void leave_picks(const TokenRoutes& routes) {
   __threadfence();
 }
 
+template <gemv::Formats Which>
 __global__ void __launch_bounds__(gemv::max_warps(1, gemv::kArchitecture) * kWarpSize, 1)
     token_gemv(const __grid_constant__ gemv::Problem problem, const __grid_constant__ TokenRoutes routes) {
   extern __shared__ __align__(128) char token_room[];
@@ -89,14 +90,16 @@ __global__ void __launch_bounds__(gemv::max_warps(1, gemv::kArchitecture) * kWar
   let_next_kernel_start();
   // Only the outputs are the pick's own.
   const gemv::Group group{.tokens = 1, .first_token = routes.is_down ? 0 : static_cast<int>(blockIdx.z) - 1};
-  gemv::run_block<1, true>(problem, group, token_room, TokenHooks(problem, routes));
+  gemv::run_block<1, true, Which>(problem, group, token_room, TokenHooks(problem, routes));
 }
 
 }  // namespace
 
 void launch_for_token(const Launcher& launcher, const gemv::Problem& problem, const TokenRoutes& routes) {
   const int depth = routes.is_down ? 1 : 1 + routes.routing.routes.top_k;
-  launcher.overlapped(token_gemv, gemv::grid_of(problem.tiling, depth), problem, routes);
+  const auto kernel =
+      gemv::is_native(problem) ? token_gemv<gemv::Formats::kNative> : token_gemv<gemv::Formats::kOthers>;
+  launcher.overlapped(kernel, gemv::grid_of(problem.tiling, depth), problem, routes);
 }
 
 }  // namespace opsmith::inference::moe
