@@ -11,9 +11,11 @@ namespace opsmith::inference {
 namespace moe {
 namespace {
 
-constexpr int kWarpTokens = 2;
-constexpr int kTileTokens = kWarpTokens * kWarpSize;
+constexpr int kTileTokens = 64;
 constexpr int kPlaceThreads = 256;
+
+// Of a tile. Many experts need the registers that fewer warps leave.
+constexpr int warps_for(int experts) { return experts <= kFewExperts ? 32 : 16; }
 
 // By one warp. It turns each expert's count into its first slot.
 __device__ __forceinline__ void add_up_experts(int* counts, const Routes& routes) {
@@ -32,26 +34,32 @@ __device__ __forceinline__ void add_up_experts(int* counts, const Routes& routes
 }
 
 // `tile_counts` is [tiles, experts]. With several tiles, a pick's slot stands for expert * kTileTokens + rank.
-template <int LaneExperts>
-__global__ void __launch_bounds__(kWarpSize* kWarpSize) route_tile(const Routing job, int* tile_counts) {
+template <int Experts>
+__global__ void __launch_bounds__(warps_for(Experts) * kWarpSize, 1) route_tile(const Routing job, int* tile_counts) {
+  constexpr int kWarps = warps_for(Experts);
+  constexpr int kWarpTokens = kTileTokens / kWarps;
   extern __shared__ uint2 routing_masks[];
   let_next_kernel_start();
   const Routes& routes = job.routes;
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
-  const auto token_of = [&](int turn) { return int64_t{blockIdx.x} * kTileTokens + turn * kWarpSize + warp; };
+  const auto bit_of = [&](int turn) { return turn * kWarps + warp; };
+  const auto token_of = [&](int turn) { return int64_t{blockIdx.x} * kTileTokens + bit_of(turn); };
   for (int expert = threadIdx.x; expert < routes.experts; expert += blockDim.x) routing_masks[expert] = {};
   __syncthreads();
   wait_for_earlier_kernels();
 
-  int experts[kWarpTokens] = {kMaxExperts, kMaxExperts};
+  int experts[kWarpTokens];
+#pragma unroll
+  for (int& expert : experts) expert = kMaxExperts;
 #pragma unroll 1
   for (int turn = 0; turn < kWarpTokens && token_of(turn) < routes.tokens; ++turn) {
-    const Pick pick = pick_experts<LaneExperts>(job, token_of(turn), routes.top_k);
+    const Pick pick = pick_experts<Experts / kWarpSize>(job, token_of(turn), routes.top_k);
     if (lane >= routes.top_k) continue;
-    (turn == 0 ? experts[0] : experts[1]) = pick.expert;
+#pragma unroll
+    for (int index = 0; index < kWarpTokens; ++index) experts[index] = index == turn ? pick.expert : experts[index];
     routes.weights[token_of(turn) * routes.top_k + lane] = pick.weight;
-    atomicOr(&routing_masks[pick.expert].x + turn, 1U << warp);
+    atomicOr(&routing_masks[pick.expert].x + bit_of(turn) / 32, 1U << bit_of(turn) % 32);
   }
   __syncthreads();
 
@@ -66,7 +74,7 @@ __global__ void __launch_bounds__(kWarpSize* kWarpSize) route_tile(const Routing
 #pragma unroll
   for (int turn = 0; turn < kWarpTokens; ++turn) {
     if (experts[turn] == kMaxExperts) continue;
-    const uint64_t below = (uint64_t{1} << (turn * kWarpSize + warp)) - 1;
+    const uint64_t below = (uint64_t{1} << bit_of(turn)) - 1;
     const int rank = __popcll(reinterpret_bits<uint64_t>(routing_masks[experts[turn]]) & below);
     const int slot = rank + (is_alone ? counts[experts[turn]] : experts[turn] * kTileTokens);
     routes.slots[token_of(turn) * routes.top_k + lane] = slot;
@@ -126,11 +134,10 @@ void launch_routing(const Launcher& launcher, const Routing& job, float* room) {
                 .shared_bytes = static_cast<unsigned>(shared_bytes),
                 .shared_percent = 100};
   };
-  launcher.overlapped(
-      routes.experts <= kFewExperts ? route_tile<kFewExperts / kWarpSize> : route_tile<kMaxExperts / kWarpSize>,
-      grid(tiles, std::min<int64_t>(routes.tokens, kWarpSize) * kWarpSize,
-           routes.experts * (sizeof(uint2) + sizeof(int))),
-      job, tile_counts);
+  launcher.overlapped(routes.experts <= kFewExperts ? route_tile<kFewExperts> : route_tile<kMaxExperts>,
+                      grid(tiles, std::min<int64_t>(routes.tokens, warps_for(routes.experts)) * kWarpSize,
+                           routes.experts * (sizeof(uint2) + sizeof(int))),
+                      job, tile_counts);
   if (tiles == 1) return;
   Launcher next = launcher;
   next.may_overlap = true;
