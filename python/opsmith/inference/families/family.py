@@ -36,9 +36,12 @@ class Family:
         self.row, self.stack_class = row_of(stack_class), stack_class
         # The oldest transformers whose code the kernels stand in for.
         self.since = (4, 39) if self.row.position_table else (4, 46)
-        self.is_supported = self.since <= versions.TRANSFORMERS
         self.package: str | None = None  # whose code counts as shipped, beside transformers'
         self._projection_class = Conv1D if self.row.transposed else nn.Linear
+
+    @property
+    def is_supported(self) -> bool:
+        return self.since <= versions.TRANSFORMERS
 
     @functools.cached_property
     def dialect(self) -> Dialect:
