@@ -136,6 +136,18 @@ def random_slots(backend, tokens, counts):
     return torch.cat([torch.randperm(tokens)[:count].sort().values for count in counts]).int().to(backend.device)
 
 
+@pytest.mark.parametrize("storage", [torch.float16, "int4_zero_point/64"], ids=str)
+def test_gathered_rows_of_16_bits(backend, storage):
+    experts = random_experts(backend, storage, len(DECODING), 48, 256)
+    x = torch.randn(max(DECODING), 256, device=backend.device).half()
+    slot_tokens = random_slots(backend, len(x), DECODING)
+    found = grouped_gemm(backend, x, [experts], DECODING, slot_tokens, x.dtype)
+    tolerance = max(tolerance_for(backend, storage), 2 * torch.finfo(x.dtype).eps)
+    for out, rows, matrix in zip(found, x[slot_tokens.long()].split(DECODING), experts.matrices, strict=True):
+        if len(rows):
+            assert_product_with(out, rows, matrix, tolerance)
+
+
 @pytest.mark.parametrize("counts", [DECODING, PREFILL], ids=["decoding", "prefill"])
 @pytest.mark.parametrize(
     ("storage", "dtype", "columns"),

@@ -51,9 +51,11 @@ bool suits_gemv(const Launcher& launcher, const GroupedProjection& job) {
   const auto is_regular = [&](const ExpertStrides& apart) {
     return apart.weight % 16 == 0 && (apart.scales % 16 == 0 || first.groups() % 4 != 0);
   };
+  // Only a prologue gathers rows, and 16-bit inputs have none.
+  const bool lie_in_order = job.slot_tokens == nullptr && !job.norm.weight;
   return job.slots <= max_gemv_slots(job.matrices) && std::ranges::all_of(job.matrices.strides, is_regular) &&
          gemv::is_fast_for(first_group(job)) &&
-         (job.x.type == Type::kFloat32 || (!job.norm.weight && gemv::takes_inputs(launcher, first, job.x.type)));
+         (job.x.type == Type::kFloat32 || (lie_in_order && gemv::takes_inputs(launcher, first, job.x.type)));
 }
 
 bool takes_gemv(const Launcher& launcher, const GroupedProjection& job) {
