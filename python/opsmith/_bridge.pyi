@@ -36,11 +36,10 @@ def signature(
     Loads the back end for the device, building it if need be.
     """
 
-def fingerprint(objects: tuple[object, ...], by_versions: bool = False, /) -> int:
+def fingerprint(objects: tuple[object, ...], /) -> int:
     """A hash of each object's type and, by identity, of a dict's or list's contents or another object's `__dict__`.
 
-    For a plain tensor it covers the address, type, device, shape and strides. `by_versions` is faster, and may change
-    when a dict's contents end up as they were.
+    For a plain tensor it covers the address, type, device, shape and strides.
     """
 
 def generation_memory(allocate: Callable[[int, bool], tuple[object, int]], device: str, /) -> GenerationMemory:

@@ -1,9 +1,7 @@
 #include "bridge/fingerprint.hpp"
 
 #include <bit>
-#include <cstring>
 #include <memory_resource>
-#include <string_view>
 
 #include "bridge/scratch.hpp"
 #include "runtime/call_error.hpp"
@@ -21,22 +19,6 @@ class WordHash {
  private:
   uint64_t state_ = 1;
 };
-
-// Up to Python 3.12, each change of a dict gives it a new version (PEP 509). The limited API has no way to read it.
-bool dicts_have_versions() {
-  static const bool have = [] {
-    const std::string_view release = Py_GetVersion();
-    return release.starts_with("3.10.") || release.starts_with("3.11.") || release.starts_with("3.12.");
-  }();
-  return have;
-}
-
-// In those releases a dict starts with its header, its size and its version.
-uint64_t version_of(const PyObject* dict) {
-  uint64_t version = 0;
-  std::memcpy(&version, reinterpret_cast<const char*>(dict) + sizeof(PyObject) + sizeof(Py_ssize_t), sizeof(version));
-  return version;
-}
 
 void add_tensor(WordHash& hash, PyObject* object, const TorchTensors& tensors) {
   Scratch scratch(*std::pmr::new_delete_resource());
@@ -59,17 +41,13 @@ void add_tensor(WordHash& hash, PyObject* object, const TorchTensors& tensors) {
 
 }  // namespace
 
-uint64_t fingerprint(PyObject* tuple, const TorchTensors& tensors, bool by_versions) {
+uint64_t fingerprint(PyObject* tuple, const TorchTensors& tensors) {
   WordHash hash;
-  by_versions = by_versions && dicts_have_versions();
   const Py_ssize_t count = PyTuple_Size(tuple);
   for (Py_ssize_t index = 0; index < count; ++index) {
     PyObject* object = PyTuple_GetItem(tuple, index);
     hash.add(Py_TYPE(object));
-    const bool is_dict = PyDict_Check(object);
-    if (is_dict && by_versions) {
-      hash.add(version_of(object));
-    } else if (is_dict) {
+    if (PyDict_Check(object)) {
       PyObject* key = nullptr;
       PyObject* value = nullptr;
       for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value) != 0;) {

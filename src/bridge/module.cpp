@@ -87,11 +87,10 @@ Ref signature(PyObject* /*module*/, PyObject* arguments) {
 
 Ref fingerprint_of(PyObject* module, PyObject* arguments) {
   PyObject* objects = nullptr;
-  int by_versions = 0;
-  if (PyArg_ParseTuple(arguments, "O!|p", &PyTuple_Type, &objects, &by_versions) == 0) throw PythonError();
+  if (PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &objects) == 0) throw PythonError();
   const Torch* torch = (*state_of(module))->torch();
   if (torch == nullptr) raise(PyExc_RuntimeError, "a fingerprint needs torch to be imported");
-  return Ref::take(PyLong_FromUnsignedLongLong(fingerprint(objects, torch->tensors(), by_versions != 0)));
+  return Ref::take(PyLong_FromUnsignedLongLong(fingerprint(objects, torch->tensors())));
 }
 
 Ref release_memory(PyObject* /*module*/, PyObject* /*arguments*/) {

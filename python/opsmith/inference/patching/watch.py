@@ -37,8 +37,9 @@ class Watch:
 
     It need not cover a parameter's values, which the kernels read in place. Of the root, which owns the watch, and of
     RoPE modules, which update themselves and are read in each call, it covers the attributes' names, the methods and
-    the amplitudes. With the `code` that the modules run, it covers that and the root's public scalars. Without, the
-    root may get new attributes that are not methods.
+    the amplitudes.
+    With the `code` that the modules run, it covers that and the root's public scalars. Without, the root may get new
+    attributes that are not methods.
     """
 
     def __init__(self, root: nn.Module, code: Provenance | None = None) -> None:
@@ -51,7 +52,7 @@ class Watch:
         buffers = [each for module in steady for each in module._buffers.values() if each is not None]
         self._counted = [each for each in buffers if not each.is_inference()]
         self._tensors = [*root.parameters(), *buffers]
-        objects = (
+        self._objects = (
             nn.modules.module._global_forward_hooks,
             nn.modules.module._global_forward_pre_hooks,
             root._modules,
@@ -63,16 +64,14 @@ class Watch:
             *(value for table in settings for value in table.values() if isinstance(value, dict | list)),
             *(held for tensor in self._tensors for held in held_by(tensor)),
         )
-        # In the order of memory, which is faster to read.
-        self._objects = tuple(sorted(objects, key=id))
         # The fingerprint holds addresses, which no other object may take.
         self._pinned = [configs, *(each.copy() for each in self._objects if isinstance(each, dict | list))]
-        self._versions, self._contents = _bridge.fingerprint(self._objects, True), _bridge.fingerprint(self._objects)
         self._state = self._current(root)
 
     def _current(self, root: nn.Module) -> list[object]:
         own = vars(root)
         return [
+            _bridge.fingerprint(self._objects),
             type(root),
             *map(id, map(own.get, ("_modules", "_parameters", "config"))),
             *map(tuple, (own if self._code else (), *map(vars, self._ropes))),
@@ -83,10 +82,6 @@ class Watch:
         ]
 
     def unchanged(self, root: nn.Module) -> bool:
-        if (versions := _bridge.fingerprint(self._objects, True)) != self._versions:
-            if _bridge.fingerprint(self._objects) != self._contents:
-                return False
-            self._versions = versions
         return self._current(root) == self._state and (self._code is None or self._code.unchanged())
 
     def tensors(self) -> Iterator[Tensor]:
