@@ -59,8 +59,10 @@ def test_a_saved_model_has_the_same_weights_in_transformers_and_here(tmp_path, d
     assert sorted(contents_of(folder)) == ["config.json", "generation_config.json", "model.safetensors"]
     assert_close(in_transformers(folder)(IDS).logits, expected(IDS).logits)
     decoded = in_transformers(folder, quantization_config=transformers.CompressedTensorsConfig(dequantize=True))
-    for model in (decoded, opsmith.from_pretrained(folder)):
-        torch.testing.assert_close(dict(model.state_dict()), dict(expected.state_dict()), rtol=0, atol=0)
+    # Some releases of transformers keep the scales beside the decoded weights.
+    theirs = {name: decoded.state_dict()[name] for name in expected.state_dict()}
+    for state in (theirs, opsmith.from_pretrained(folder, device=device).state_dict()):
+        torch.testing.assert_close(dict(state), dict(expected.state_dict()), rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -117,7 +119,7 @@ def test_the_command_saves_what_init_inference_makes_of_the_same_text(tmp_path, 
     ids = source.tokenizer(PROSE + "\n" + PROSE, return_tensors="pt").input_ids
     expected = opsmith.init_inference(copy.deepcopy(source.stock).to(device), weights="int4", calibration=ids).module
     theirs = in_transformers(out)
-    assert_close(theirs(IDS).logits, opsmith.restore(opsmith.from_pretrained(out))(IDS).logits)
+    assert_close(theirs(IDS).logits, opsmith.restore(opsmith.from_pretrained(out, device="cpu"))(IDS).logits)
     for loaded, ours in zip(matrices_of(theirs), matrices_of(expected), strict=True):
         assert (loaded.weight == ours.weight.cpu()).all(1).float().mean() > 0.8
     assert torch.equal(theirs.lm_head.weight, source.stock.lm_head.weight)
