@@ -64,12 +64,19 @@ int64_t checked_max_length(const Request& request, int64_t prompt_length, const 
          "; shorten the prompt, lower max_tokens or raise the limit");
 }
 
+// 0 for a prompt with RoPE's first frequencies, and otherwise a length that has the same ones as the prompt.
+int64_t rope_stage(const std::optional<model::Rope>& rope, int64_t prompt_length) {
+  if (!rope || prompt_length < rope->steady_below()) return 0;
+  // LongRoPE's change only once.
+  const int64_t first = rope->steady_below();
+  return rope->frequencies(prompt_length) == rope->frequencies(first) ? first : prompt_length;
+}
+
 // A root stands for all that the keys and values depend on besides the tokens. Odd ones are common to requests, and
 // even ones belong to one.
 std::optional<PrefixId> common_root(const Request& request, int64_t prompt_length, const Intake& intake) {
   if (!intake.options.shares_prefixes || !request.embeddings.empty()) return std::nullopt;
-  const bool scales_rope = intake.model.rope && prompt_length >= intake.model.rope->steady_below();
-  return -1 - 2 * (scales_rope ? prompt_length : 0);
+  return -1 - 2 * rope_stage(intake.model.rope, prompt_length);
 }
 
 std::optional<PrefixId> root_of(const Request& request, RequestId id, const Intake& intake) {

@@ -124,6 +124,18 @@ def test_phi3_makes_its_keys_again_when_it_outgrows_the_short_factors(tmp_path, 
         assert tokens_of(saved.open(device, **options), prompts, greedy(8)) == expected
 
 
+def test_phi3_reuses_the_last_turn_beyond_its_original_length(tmp_path, device):
+    """But never the pages of a turn that ended with the short factors."""
+    scaling = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 5.0, 9.0]}
+    options = {"rope_scaling": scaling, "original_max_position_embeddings": 40, "rope_theta": 100.0}
+    saved = save(tmp_path, "Phi3", **options, sliding_window=None)
+    llm, (ids,) = saved.open(device), token_lists(90)
+    for length, cached in ((34, 0), (50, 0), (70, 48), (90, 64)):
+        (result,) = llm.generate({"prompt_token_ids": ids[:length]}, greedy(3))
+        assert result.num_cached_tokens == cached
+        assert result.outputs[0].token_ids == saved.greedy(ids[:length], 3, use_cache=False)
+
+
 @pytest.fixture(scope="module")
 def multimodal(tmp_path_factory):
     """A Gemma 3 with the config and the names of those from 4B up."""
