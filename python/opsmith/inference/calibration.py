@@ -177,7 +177,11 @@ def _first_inputs(stack: Any, args: Any, kwargs: Any) -> list[Tensor]:
     x, _ = call.first_input(0)
     mask = call.masks(0, [0], x.device, sliding_cache=False)
     rows = list(x)
-    if isinstance(mask, Tensor) and mask.dim() == 2:
+    if isinstance(mask, Tensor) and mask.dim() == 4:
+        # As a model of text and images makes it. Only padding does not see itself.
+        own = mask[:, 0].expand(-1, x.shape[1], -1).diagonal(dim1=1, dim2=2)
+        mask = own > torch.finfo(own.dtype).min if own.is_floating_point() else own
+    if isinstance(mask, Tensor):
         rows = [row[kept[: len(row)].bool()] for row, kept in zip(rows, mask, strict=True)]
     pieces = (piece for row in rows if len(row) for piece in row.split(MAX_SAMPLE_LENGTH))
     return [piece[None].to(torch.float32, memory_format=torch.contiguous_format, copy=True) for piece in pieces]

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from opsmith.inference import versions
 from opsmith.inference.caches import forms
 from opsmith.inference.caches.kv_cache import KvCache
 from opsmith.inference.description import Ends, UnsupportedError
@@ -147,14 +148,35 @@ def _forward_in(model: Any) -> StackForward | None:
     return None
 
 
+def _has_stack_for_images(model: Any) -> bool:
+    """Whether it is a family's own model of text and images."""
+    for forward in map(override_of, model.modules()):
+        if isinstance(forward, StackForward) and (whole := forward.family.row.multimodal):
+            return any(forward.family.is_stock(kind, whole["generator"]) for kind in type(model).__mro__)
+    return False
+
+
+def _without_hybrid_cache(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Gemma 3's published configs ask for one, which would leave every step to the stock code."""
+    if not versions.OBEYS_HYBRID_DEFAULT or type(model).generate is not transformers.GenerationMixin.generate:
+        return kwargs
+    if any(kwargs.get(name) is not None for name in ("cache_implementation", *CACHE_NAMES)):
+        return kwargs
+    configs = (*args[1:2], kwargs.get("generation_config"), model.generation_config, model.config.get_text_config())
+    asked = next(filter(None, (getattr(each, "cache_implementation", None) for each in configs)), None)
+    return kwargs | {"cache_implementation": "dynamic"} if asked == "hybrid" else kwargs
+
+
 class ModelGenerate(Override):
     method = "generate"
     label = "generate"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.__self__
-        forward = _forward_in(model)
-        if not self.active or forward is None:
+        if not self.active:
+            return self.stock(*args, **kwargs)
+        forward, kwargs = _forward_in(model), _without_hybrid_cache(model, args, kwargs)
+        if forward is None:
             return self.stock(*args, **kwargs)
         try:
             # Other code might hand the loop positions, a cache or rows that differ from those that the engine assumes.
@@ -175,5 +197,7 @@ class ModelGenerate(Override):
 
 def accelerate_generate(model: nn.Module) -> None:
     """Does nothing unless `model` is a family's own language model."""
-    if isinstance(model, transformers.GenerationMixin) and _forward_in(model) and not has_own_method(model, "generate"):
+    if not isinstance(model, transformers.GenerationMixin) or has_own_method(model, "generate"):
+        return
+    if _forward_in(model) or (versions.OBEYS_HYBRID_DEFAULT and _has_stack_for_images(model)):
         ModelGenerate.on(model)

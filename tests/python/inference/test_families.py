@@ -198,17 +198,45 @@ def test_float16_is_right_where_stock_overflows(family, device):
     assert relative_error(first, expected.logits[:, -1]) < 0.01
 
 
+def gemma_that_sees_images(device, **options):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=tiny_config("Gemma3", intermediate_size=32),
+        vision_config=transformers.SiglipVisionConfig(**sizes, image_size=8, patch_size=2),
+        mm_tokens_per_image=4,
+        image_token_index=VOCABULARY - 1,
+        **options,
+    )
+    return randomize(transformers.Gemma3ForConditionalGeneration(config)).to(device)
+
+
+@for_existing("Gemma3")
+def test_the_published_hybrid_cache_leaves_generate_on_the_kernels(family, device):
+    ids, mask = left_padded([0, 2], 2 * WINDOW, device)
+    options = {"input_ids": ids.clamp(max=VOCABULARY - 2), "attention_mask": mask, "max_new_tokens": 4}
+    for model in (tiny_model(device, family=family), gemma_that_sees_images(device)):
+        model.generation_config.update(cache_implementation="hybrid", pad_token_id=0, disable_compile=True)
+        pair = accelerate(model)
+        pair.assert_agree(lambda model: generate(model, **options))
+        assert pair.engine.stats()["blocks"].keys() <= {device, "cuda_persistent"}
+        assert "stock" not in pair.engine.stats()["generate"]
+        assert model.generation_config.cache_implementation == "hybrid"
+
+
+@for_existing("Gemma3")
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_calibration_leaves_out_padding_under_the_masks_for_images(family, device, attention):
+    ids, mask = left_padded([0, 5], 2 * WINDOW, device)
+    ids, models = ids.clamp(max=VOCABULARY - 2), []
+    for batches in ([{"input_ids": ids, "attention_mask": mask}], [ids[:1], ids[1:, 5:]]):
+        models.append(gemma_that_sees_images(device, attn_implementation=attention))
+        opsmith.init_inference(models[-1], weights="int4", calibration=batches)
+    assert_same_state(*models)
+
+
 @for_existing("Gemma3")
 def test_the_text_stack_of_a_model_that_sees_images(family, device, tmp_path, float_products):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    vision, image = transformers.SiglipVisionConfig(**sizes, image_size=8, patch_size=2), VOCABULARY - 1
-    config = transformers.Gemma3Config(
-        text_config=tiny_config(family, intermediate_size=32),
-        vision_config=vision,
-        mm_tokens_per_image=4,
-        image_token_index=image,
-    )
-    pair = accelerate(randomize(transformers.Gemma3ForConditionalGeneration(config)).to(device))
+    pair, image = accelerate(gemma_that_sees_images(device)), VOCABULARY - 1
     ids, mask = left_padded([0, 2], 2 * WINDOW, device)
     ids = ids.clamp(max=image - 1)
     pair.assert_agree(lambda model: generate(model, ids, attention_mask=mask, max_new_tokens=4, pad_token_id=0))
