@@ -193,5 +193,6 @@ def test_the_first_checkpoint_that_was_saved_opens_with_its_values():
     """Users have such files, so never make it anew."""
     folder = Path(__file__).parents[2] / "data" / "version1" / "saved_int4"
     assert json.loads((folder / "config.json").read_bytes())["quantization_config"]["version"] == "0.21.0"
-    state, expected = opsmith.from_pretrained(folder).state_dict(), load_file(folder.with_suffix(".safetensors"))
+    state = opsmith.from_pretrained(folder, device="cpu").state_dict()
+    expected = load_file(folder.with_suffix(".safetensors"))
     torch.testing.assert_close({name: state[name] for name in expected}, expected, rtol=0, atol=0)
