@@ -61,45 +61,50 @@ class Transfers:
         self._queue = self._op.make_queue(block_size, depth)
         self._process = os.getpid()
         self._calls = 0
-        self._failure: str | None = None
+        self._failures: list[str] = []
         self._in_place: list[Tensor] = []
         self._staged: deque[_Piece] = deque()
         self._ring: Tensor | None = None
         self._ring_is_for_gpu = False
-        # By the address of each storage that a read is filling: the last such ticket, and whether that read is staged.
-        self._filling: dict[int, tuple[int, bool]] = {}
+        # By the addresses of each storage that reads are filling, the last such ticket. Storages may overlap, as those
+        # of two slices of a NumPy array do.
+        self._filling_in_place: dict[range, int] = {}
+        self._filling_staged: dict[range, int] = {}
 
     def submit(self, tensor: Tensor, file: str | int, offset: int, writes: bool) -> None:
         tensor = tensor.detach()
         in_place = _is_plain_memory(tensor)
-        storage = tensor.untyped_storage().data_ptr()
+        storage = tensor.untyped_storage()
+        addresses = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
         # The op orders what it moves in place, and staged reads land in order. Any other pair must be ordered here.
-        ticket, was_staged = self._filling.get(storage, (0, False))
-        if ticket and (was_staged if in_place else writes):
-            self._finish(ticket)
+        if in_place or writes:
+            self._finish_reads(self._filling_staged, addresses)
+        if writes and not in_place:
+            self._finish_reads(self._filling_in_place, addresses)
         try:
             if in_place:
                 self._in_place.append(tensor)
                 ticket = self._enqueue(tensor, file, offset, writes)
             else:
                 ticket = self._stage(tensor, file, offset, writes)
-        except KeyboardInterrupt:
-            # It may have come between the start of a transfer and its record here.
+            if not writes:
+                (self._filling_in_place if in_place else self._filling_staged)[addresses] = ticket
+        except BaseException:
+            # A signal's handler may raise anything, between the start of a transfer and its record here.
             self._finish(_ALL)
             raise
-        if not writes:
-            self._filling[storage] = ticket, not in_place
         self._calls += 1
 
     def wait(self) -> int:
         """Finishes everything, then raises the first failure or returns the number of calls."""
         self._finish(_ALL)
         self._in_place.clear()
-        self._filling.clear()
-        calls, failure = self._calls, self._failure
-        self._calls, self._failure = 0, None
-        if failure is not None:
-            raise RuntimeError(failure)
+        self._filling_in_place.clear()
+        self._filling_staged.clear()
+        calls, failures = self._calls, self._failures
+        self._calls, self._failures = 0, []
+        if failures:
+            raise RuntimeError(failures[0])
         return calls
 
     def validate(self, tensor: Tensor, path: str, offset: int) -> None:
@@ -110,7 +115,7 @@ class Transfers:
             for piece in _pieces(tensor.detach()):
                 expected = byte_view(torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece))
                 if file.read(piece.nbytes) != ctypes.string_at(expected.data_ptr(), piece.nbytes):
-                    self._failure = self._failure or f"the tensor differs from the bytes at offset {offset} of {path}"
+                    self._failures.append(f"the tensor differs from the bytes at offset {offset} of {path}")
 
     def close(self) -> None:
         if os.getpid() == self._process:
@@ -168,6 +173,11 @@ class Transfers:
         while self._staged and begin <= self._staged[0].begin < end:
             self._finish(self._staged[0].ticket)
 
+    def _finish_reads(self, filling: dict[range, int], addresses: range) -> None:
+        for filled in [each for each in filling if each.start < addresses.stop and addresses.start < each.stop]:
+            self._finish(filling[filled])
+            del filling[filled]
+
     def _finish(self, ticket: int) -> None:
         """Finishes the transfers up to this one. Their first failure is kept for `wait`."""
         while self._staged and (piece := self._staged[0]).ticket <= ticket:
@@ -185,13 +195,19 @@ class Transfers:
             with torch.inference_mode(destination.is_inference()):
                 destination.copy_(staged)
         except RuntimeError as error:
-            self._failure = self._failure or f"cannot fill the tensor with what was read: {error}"
+            self._failures.append(f"cannot fill the tensor with what was read: {error}")
 
     def _succeeds(self, ticket: int) -> bool:
+        known = len(self._failures)
         try:
             while not self._op.wait(self._queue, ticket, _WAIT_SECONDS):
                 pass
         except RuntimeError as error:
-            self._failure = self._failure or str(error)
-            return False
+            # Kept before any call, in which a pending signal's handler could raise: the op tells a failure only once.
+            self._failures += error.args
+            if str(error).startswith("wait: "):
+                return False
+            # It is from a handler, such as DataLoader's for a dead worker, and the transfers are still in flight.
+            del self._failures[known:]
+            raise
         return True

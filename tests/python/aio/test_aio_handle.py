@@ -1,5 +1,6 @@
 """DeepSpeed's aio_handle, against plain reads and writes of the same files."""
 
+import _thread
 import gc
 import os
 import random
@@ -7,6 +8,8 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import methodcaller
 
 import pytest
 import torch
@@ -118,6 +121,68 @@ def test_a_failure_names_the_file_and_spares_the_rest(handle, place, tmp_path):
         handle.wait()
     assert torch.equal(target.cpu(), values)
     assert handle.sync_pwrite(target, tmp_path / "next") == 1
+
+
+def test_tensors_that_share_memory_but_no_storage_go_in_order(handle, tmp_path):
+    memory = noise(16).numpy()
+    (tmp_path / "ones").write_bytes(b"\1" * 16)
+    handle.async_pread(torch.from_numpy(memory), tmp_path / "ones")
+    handle.sync_pwrite(torch.from_numpy(memory[8:]), tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == b"\1" * 8
+
+
+def test_ctrl_c_while_a_transfer_fails_does_not_hide_the_failure(handle, place, tmp_path, monkeypatch):
+    op = aio_transfers.load_op()
+    wait = op.wait
+
+    def interrupted(queue, ticket, seconds):
+        try:
+            return wait(queue, ticket, seconds)
+        except RuntimeError as error:
+            # Both run in C, so the signal is still pending when the failure arrives, as after a real wait.
+            finished = (_ for _ in ())
+            finished.close()
+            return list(map(methodcaller("__call__"), [_thread.interrupt_main, partial(finished.throw, error)]))
+
+    (tmp_path / "short").write_bytes(b"1")
+    handle.async_pread(place(noise(2)), tmp_path / "short")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(op, "wait", interrupted)
+        handle.wait()
+    with pytest.raises(RuntimeError, match="too short"):
+        handle.wait()
+
+
+def test_an_error_from_a_signal_handler_leaves_the_transfers_pending(handle, place, tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        raise RuntimeError("DataLoader worker is killed")
+
+    target = place(noise(999, seed=1))
+    (tmp_path / "file").write_bytes(bytes_of(noise(999)))
+    handle.async_pread(target, tmp_path / "file")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="DataLoader"):
+        patch.setattr(aio_transfers.load_op(), "wait", interrupted)
+        handle.wait()
+    assert handle.wait() == 1 and torch.equal(target.cpu(), noise(999))
+
+
+def test_an_interrupted_call_leaves_no_transfer_in_flight(handle, tmp_path, monkeypatch):
+    """Else it would land in staging memory that the next call uses."""
+    op = aio_transfers.load_op()
+    read = op.read
+
+    def interrupted(*arguments):
+        read(*arguments)
+        raise TimeoutError
+
+    (tmp_path / "empty").touch()
+    monkeypatch.setattr(op, "read", interrupted)
+    with pytest.raises(TimeoutError):
+        handle.async_pread(noise(9), tmp_path / "empty")
+    # The op has told of the read's failure, so the read is over.
+    assert op.wait(handle._transfers._queue, 1, 60.0)
+    with pytest.raises(RuntimeError, match="too short"):
+        handle.wait()
 
 
 def test_bad_arguments(handle, tmp_path):
