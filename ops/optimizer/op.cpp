@@ -72,6 +72,9 @@ void lamb(const Context& context, const Tensor& param, const Tensor& grad, const
   require(step_number >= 1, "step must be 1 or more, but is ", step_number);
   require(min_ratio <= max_ratio, "min_ratio must not be above max_ratio, but they are ", min_ratio, " and ",
           max_ratio);
+  // The second pass reads it back, and would divide by eps alone.
+  require(second.type() != Type::kFloat16, "second must not be float16, in which squared gradients underflow\n",
+          "  fix: keep the weights and their moments in float32 or bfloat16");
   sums.has_type(Type::kFloat64).has_shape({2, kSumCount}).is_contiguous();
   const auto bias = [&](double beta) {
     return bias_correction ? 1 - std::pow(beta, static_cast<double>(step_number)) : 1;

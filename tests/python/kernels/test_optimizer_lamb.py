@@ -84,7 +84,8 @@ def test_a_refused_call_changes_nothing(backend):
     call = make_call(9, backend.device)
     before = [call[role].clone() for role in ROLES]
     faults = [{"step": 0}, {"beta2": 1.0}, {"min_ratio": 11.0}, {"grad": call["grad"][:8]}, {"second": call["first"]}]
-    for fault in [*faults, {"sums": call["sums"][0]}, {"param": call["param"].double()}]:
+    faults += [{"sums": call["sums"][0]}, {"param": call["param"].double()}, {"second": call["second"].half()}]
+    for fault in faults:
         with pytest.raises(ValueError, match=next(iter(fault))):
             backend.op.lamb(**call | fault)
     assert all(map(torch.equal, before, (call[role] for role in ROLES)))
