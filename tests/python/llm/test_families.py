@@ -130,7 +130,8 @@ def test_phi3_reuses_the_last_turn_beyond_its_original_length(tmp_path, device):
     options = {"rope_scaling": scaling, "original_max_position_embeddings": 40, "rope_theta": 100.0}
     saved = save(tmp_path, "Phi3", **options, sliding_window=None)
     llm, (ids,) = saved.open(device), token_lists(90)
-    for length, cached in ((34, 0), (50, 0), (70, 48), (90, 64)):
+    # Only whole pages are shared: 16 tokens on the CPU, and 32 on a GPU.
+    for length, cached in ((34, 0), (50, 0), (70, 48 if device == "cpu" else 32), (90, 64)):
         (result,) = llm.generate({"prompt_token_ids": ids[:length]}, greedy(3))
         assert result.num_cached_tokens == cached
         assert result.outputs[0].token_ids == saved.greedy(ids[:length], 3, use_cache=False)
