@@ -1,5 +1,7 @@
 """The op, and what it can take."""
 
+import functools
+import os
 from typing import Any
 
 import torch
@@ -16,8 +18,14 @@ DEVICES = ("cpu", "cuda")
 PATHS = ("cpu", "cuda", "cuda_persistent")
 
 
-def load_op() -> Any:
+@functools.lru_cache(maxsize=1)
+def _op_under(*_settings: str | None) -> Any:
     return load("transformer_inference")
+
+
+def load_op() -> Any:
+    """Opening it reads its files, which takes longer than binding a matrix, so it is shared while its settings stay."""
+    return _op_under(*map(os.environ.get, ("OPSMITH_CPU", "OPSMITH_CUDA", "OPSMITH_CACHE")))
 
 
 def prepare(device: torch.device) -> None:

@@ -1,11 +1,14 @@
 """What `init_inference` takes and returns, and that it moves the work to the kernels."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 from transformers import GPT2DoubleHeadsModel, GPT2ForSequenceClassification, GPT2ForTokenClassification, GPT2Model
 
 import opsmith
+from opsmith import _bridge
 
 from .families import SHAPED_LIKE_LLAMA, also_for, for_families
 from .helpers import (
@@ -94,6 +97,13 @@ def test_every_stack_in_a_container_is_accelerated(device, family):
     )
     ids = tokens(2, 8, device)
     pair.assert_agree(lambda models: [decode(model, ids) for model in models])
+
+
+def test_the_op_is_not_opened_for_each_matrix(device):
+    model = tiny_model(device)
+    with mock.patch.object(_bridge, "open_op", wraps=_bridge.open_op) as open_op:
+        accelerate(model).assert_decodes_like_stock()
+    assert open_op.call_count <= 1
 
 
 def test_a_bare_gpt2_model(device):
