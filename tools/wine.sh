@@ -5,6 +5,7 @@ readonly WINE_WORK=$PWD/build/wine
 readonly WINE_PYTHON="$WINE_WORK/Zoë's Python (x64)" WINE_SITE=$WINE_WORK/python/Lib/site-packages
 # The part of the Python tests that CI has time for. `./dev wine-python PATH ...` runs any.
 readonly WINE_QUICK_TESTS=(
+  tests/python/aio
   tests/python/optim/test_checkpoints.py
   tests/python/quant/{test_quant_files.py,test_deepspeed_int.py::test_quantize_and_dequantize}
   tests/python/inference/test_init_inference.py

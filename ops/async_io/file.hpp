@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -39,6 +40,9 @@ class File {
   FileId id() const { return id_; }
 
   virtual bool allows_direct() const = 0;
+
+  // The same file, whatever has become of its name, to be closed apart from this one. Throws OpError.
+  virtual std::unique_ptr<File> duplicate() const = 0;
 
   // One system call, which may move fewer bytes than `size`. Several threads call it at once.
   virtual IoResult transfer(Direction direction, Mode mode, std::byte* data, int64_t size, int64_t offset) = 0;

@@ -29,6 +29,13 @@ class QueueHandle : public Handle {
   int64_t owner_ = process_id();
 };
 
+struct FileHandle : Handle {
+  FileHandle(const char* path, Direction chosen) : file(open_file(path, chosen)), direction(chosen) {}
+
+  std::unique_ptr<File> file;
+  Direction direction;
+};
+
 Extent extent_of(const Tensor& buffer, int64_t offset) {
   // Far beyond any file, and far enough from 2^63 that no sum overflows.
   require(offset >= 0 && offset <= int64_t{1} << 62, "offset must be from 0 to 2^62, but is ", offset);
@@ -48,6 +55,15 @@ int64_t submit(const Context& /*context*/, const QueueHandle& handle, const Tens
   Queue& queue = handle.queue();
   const Extent extent = extent_of(buffer, offset);
   return queue.submit(open_file(path, Chosen, (extent.size | offset) % direct_alignment() == 0), Chosen, extent);
+}
+
+FileHandle* open(const Context& /*context*/, const char* path, bool writes) {
+  return new FileHandle(path, writes ? Direction::kWrite : Direction::kRead);
+}
+
+int64_t transfer(const Context& /*context*/, const QueueHandle& handle, const Tensor& buffer, const FileHandle& opened,
+                 int64_t offset) {
+  return handle.queue().submit(opened.file->duplicate(), opened.direction, extent_of(buffer, offset));
 }
 
 int64_t write_descriptor(const Context& /*context*/, const QueueHandle& handle, const Tensor& buffer,
@@ -81,6 +97,9 @@ OPSMITH_OP(opsmith::function<aio::make_queue>("make_queue", "(int block_size, in
                "read", "(Handle queue, Tensor! buffer, str path, int offset) -> int"),
            opsmith::function<aio::submit<aio::Direction::kWrite>>(
                "write", "(Handle queue, Tensor buffer, str path, int offset) -> int"),
+           opsmith::function<aio::open>("open", "(str path, bool writes) -> Handle"),
+           opsmith::function<aio::transfer>("transfer",
+                                            "(Handle queue, Tensor! buffer, Handle file, int offset) -> int"),
            opsmith::function<aio::write_descriptor>("write_descriptor",
                                                     "(Handle queue, Tensor buffer, int descriptor, int offset) -> int"),
            opsmith::function<aio::wait>("wait", "(Handle queue, int ticket, float seconds) -> bool"),

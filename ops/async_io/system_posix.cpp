@@ -30,6 +30,14 @@ class Descriptor {
   explicit operator bool() const { return number_ >= 0; }
   int get() const { return number_; }
 
+  Descriptor duplicate(const std::string& name) const {
+    if (!*this) return Descriptor();
+    Descriptor copy(fcntl(number_, F_DUPFD_CLOEXEC, 0));
+    if (copy) return copy;
+    const std::string reason = last_error().message();
+    throw OpError(OPSMITH_FAILED, reason.c_str(), ", when using ", name.c_str());
+  }
+
   std::error_code close() {
     return *this && ::close(std::exchange(number_, -1)) != 0 ? last_error() : std::error_code();
   }
@@ -64,7 +72,15 @@ class PosixFile : public File {
         buffered_(std::move(buffered)),
         direct_(std::move(direct)) {}
 
+  PosixFile(const PosixFile& other)
+      : File(other.name(), other.id()),
+        must_stay_linked_(other.must_stay_linked_),
+        buffered_(other.buffered_.duplicate(name())),
+        direct_(other.direct_.duplicate(name())) {}
+
   bool allows_direct() const override { return static_cast<bool>(direct_); }
+
+  std::unique_ptr<File> duplicate() const override { return std::make_unique<PosixFile>(*this); }
 
   IoResult transfer(Direction direction, Mode mode, std::byte* data, int64_t size, int64_t offset) override {
     const int file = (mode == Mode::kDirect ? direct_ : preferably_buffered()).get();

@@ -10,7 +10,8 @@
 namespace opsmith::async_io {
 namespace {
 
-constexpr DWORD kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+constexpr DWORD kShareAllButDelete = FILE_SHARE_READ | FILE_SHARE_WRITE;
+constexpr DWORD kShareAll = kShareAllButDelete | FILE_SHARE_DELETE;
 // Windows runs the calls on a handle one at a time, unless it is overlapped.
 constexpr DWORD kBufferedFlags = FILE_FLAG_OVERLAPPED;
 constexpr DWORD kDirectFlags = FILE_FLAG_OVERLAPPED | FILE_FLAG_NO_BUFFERING;
@@ -35,14 +36,28 @@ DWORD access_for(Direction direction) {
   return direction == Direction::kWrite ? GENERIC_WRITE | FILE_READ_ATTRIBUTES : GENERIC_READ;
 }
 
+// A write to a file that was deleted meanwhile would be lost, so nobody may delete it, unless it is temporary anyway.
+OwnedHandle reopen(HANDLE file, Direction direction, const std::string& name) {
+  for (const DWORD sharing : {kShareAllButDelete, kShareAll}) {
+    if (OwnedHandle copy = own(ReOpenFile(file, access_for(direction), sharing, kBufferedFlags))) return copy;
+  }
+  const std::string reason = last_error().message();
+  throw OpError(OPSMITH_FAILED, reason.c_str(), ", when using ", name.c_str());
+}
+
 class WindowsFile : public File {
  public:
   WindowsFile(std::string name, Direction direction, OwnedHandle buffered)
       : File(std::move(name), id_of(buffered.get())),
+        direction_(direction),
         buffered_(std::move(buffered)),
         direct_(own(ReOpenFile(buffered_.get(), access_for(direction), kShareAll, kDirectFlags))) {}
 
   bool allows_direct() const override { return direct_ != nullptr; }
+
+  std::unique_ptr<File> duplicate() const override {
+    return std::make_unique<WindowsFile>(name(), direction_, reopen(buffered_.get(), direction_, name()));
+  }
 
   IoResult transfer(Direction direction, Mode mode, std::byte* data, int64_t size, int64_t offset) override {
     const OwnedHandle event = own(CreateEventW(nullptr, TRUE, FALSE, nullptr));
@@ -70,6 +85,7 @@ class WindowsFile : public File {
   }
 
  private:
+  Direction direction_;
   OwnedHandle buffered_;
   OwnedHandle direct_;
 };
@@ -86,8 +102,7 @@ std::string name_of(HANDLE file) {
 std::unique_ptr<File> open_file(const char* path, Direction direction, bool /*whole_pages*/) {
   const bool writes = direction == Direction::kWrite;
   const std::filesystem::path wide(reinterpret_cast<const char8_t*>(path));
-  // A write to a file that was deleted meanwhile would be lost, so nobody may delete it.
-  OwnedHandle file = own(CreateFileW(wide.c_str(), access_for(direction), FILE_SHARE_READ | FILE_SHARE_WRITE, nullptr,
+  OwnedHandle file = own(CreateFileW(wide.c_str(), access_for(direction), kShareAllButDelete, nullptr,
                                      writes ? OPEN_ALWAYS : OPEN_EXISTING, kBufferedFlags, nullptr));
   if (!file) {
     const std::string reason = last_error().message();
@@ -98,11 +113,7 @@ std::unique_ptr<File> open_file(const char* path, Direction direction, bool /*wh
 
 std::unique_ptr<File> borrow_file(int64_t descriptor) {
   const auto given = reinterpret_cast<HANDLE>(descriptor);
-  OwnedHandle file = own(ReOpenFile(given, access_for(Direction::kWrite), kShareAll, kBufferedFlags));
-  if (!file) {
-    const std::string reason = last_error().message();
-    throw OpError(OPSMITH_FAILED, reason.c_str(), ", when using handle ", descriptor);
-  }
+  OwnedHandle file = reopen(given, Direction::kWrite, "handle " + std::to_string(descriptor));
   const std::string name = name_of(given);
   // Opening it again would also succeed for a handle that may only read.
   DWORD written = 0;

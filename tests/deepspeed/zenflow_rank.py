@@ -1,12 +1,16 @@
 """One rank: trains with ZenFlow's overlapped step in the folder argv[1], then kills the worker."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 import zero_rank
+
+if "WORKER_DIES_AT_IMPORT" in os.environ:
+    sys.exit(3)
 
 
 def adamw(p, g, m, v, step):
@@ -75,6 +79,9 @@ def main():
         engine.optimizer.process.kill()
         with pytest.raises(RuntimeError, match="ended before it finished the step"):
             train(engine)
+        os.environ["WORKER_DIES_AT_IMPORT"] = "1"
+        with pytest.raises(RuntimeError, match="ended as it started, with status 3"):
+            deepspeed.runtime.zenflow.zenflow_utils.start_optimizer_process(engine.optimizer)
 
 
 if __name__ == "__main__":

@@ -137,12 +137,17 @@ class Transfers:
         if not tensor.is_cpu and not tensor.is_cuda:
             raise ValueError(f"the tensor is on {tensor.device}\n  fix: move it to the CPU or a CUDA GPU")
         ring = self._ring_for(tensor)
+        # All the pieces must meet one file, even if its name is deleted or given to another meanwhile.
+        opened = self._op.open(file, writes) if isinstance(file, str) and tensor.nbytes > PIECE_BYTES else None
         for piece in _pieces(tensor):
             begin, end = self._reserve(piece.nbytes)
             staged = ring[begin:end].view(piece.dtype)[: piece.numel()].view(piece.shape)
             if writes:
                 staged.copy_(piece)
-            ticket = self._enqueue(byte_view(staged), file, offset, writes)
+            if opened is None:
+                ticket = self._enqueue(byte_view(staged), file, offset, writes)
+            else:
+                ticket = self._op.transfer(self._queue, byte_view(staged), opened, offset)
             self._staged.append(_Piece(ticket, begin, end, staged, None if writes else piece))
             offset += piece.nbytes
         return ticket

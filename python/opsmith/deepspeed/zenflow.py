@@ -9,13 +9,13 @@ import ctypes
 import functools
 import importlib
 import itertools
-import math
 import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from multiprocessing.context import SpawnProcess
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,7 @@ class _Control(ctypes.Structure):
         # The trainer's.
         *((name, ctypes.c_int64) for name in ("groups", "submitted", "collected", "exit")),
         # The worker's.
-        *((name, ctypes.c_int64) for name in ("started", "completed", "failed", "worker_id", "parent_id")),
+        *((name, ctypes.c_int64) for name in ("completed", "failed", "worker_id", "parent_id")),
         ("commands", _Command * _RING),
     )
 
@@ -103,11 +103,37 @@ class _Worker:
 def _run_worker_process(groups: Any, control: Tensor, ready: Any, *arguments: Any) -> None:
     """Takes the place of DeepSpeed's function. A spawned process starts afresh, and may not have the drop-in on."""
     _announce(_Control.from_address(control.data_ptr()))
-    # The trainer then waits in its first `submit`, which notices if this process dies. DeepSpeed takes ten minutes to.
-    ready.set()
     # By name, as the drop-in imports this module.
     importlib.import_module("opsmith.deepspeed").enable()
     importlib.import_module(_UTILS).zenflow_optimizer_process(groups, control, ready, *arguments)
+
+
+class _WorkerProcess(SpawnProcess):
+    def __init__(self, groups: Any, control: Tensor, ready: Any, *arguments: Any) -> None:
+        super().__init__(target=_run_worker_process, args=(groups, control, ready, *arguments))
+        self._ready = ready
+
+    def start(self) -> None:
+        """Returns once the worker is ready. DeepSpeed would take ten minutes to notice that it has died."""
+        super().start()
+        while not self._ready.wait(_POLL_SECONDS):
+            if not self.is_alive():
+                raise RuntimeError(
+                    f"ZenFlow's optimizer process ended as it started, with status {self.exitcode}\n"
+                    '  fix: see its traceback above. It imports your script, which needs `if __name__ == "__main__":`'
+                )
+
+
+def _take_over_next_worker(target: object) -> None:
+    """DeepSpeed makes the worker's process itself, right after the control block."""
+    context = multiprocessing.get_context("spawn")
+
+    def make_process(*arguments: Any, **options: Any) -> SpawnProcess:
+        del vars(context)["Process"]
+        is_worker = options.get("target") is target
+        return _WorkerProcess(*options["args"]) if is_worker else SpawnProcess(*arguments, **options)
+
+    vars(context)["Process"] = make_process
 
 
 def _announce(control: _Control) -> None:
@@ -134,9 +160,8 @@ class ZenFlow(abc.ABC):
             raise ValueError(f"ZenFlow takes up to {MAX_GROUPS} groups, but got {groups}\n  fix: raise sub_group_size")
         ctypes.memset(ctrl, 0, ctypes.sizeof(_Control))
         _Control.from_address(ctrl).groups = groups
-        # DeepSpeed starts the worker next.
         if _UTILS in sys.modules:
-            vars(sys.modules[_UTILS])["zenflow_optimizer_process"] = _run_worker_process
+            _take_over_next_worker(sys.modules[_UTILS].zenflow_optimizer_process)
 
     def zenflow_adam_submit(self, ctrl: int, slot: int, step: int, *settings: Sequence[float]) -> None:
         """`settings` are lr, beta1, beta2, eps, weight_decay and bias_correction, each with an item for every group."""
@@ -145,8 +170,6 @@ class ZenFlow(abc.ABC):
             raise ValueError(f"a ZenFlow step needs a slot of 0 or 1, and six lists of {control.groups} settings")
         if not load_op().await_counter(control.counter("completed"), control.submitted - _RING + 1, 0.0):
             raise RuntimeError(f"ZenFlow's worker is {_RING} steps behind\n  fix: wait for a step before the next")
-        if control.worker_id:
-            control.await_worker("started", 1, math.inf)
         command = control.commands[control.submitted % _RING]
         command.slot, command.step = slot, step
         for index, numbers in enumerate(zip(*settings, strict=True)):
@@ -185,7 +208,6 @@ class ZenFlow(abc.ABC):
             if len(worker.groups) != control.groups:
                 raise ValueError(f"the worker has {len(worker.groups)} groups, but the trainer has {control.groups}")
             torch.set_num_threads(worker.threads)
-            load_op().raise_counter(control.counter("started"))
             while True:
                 is_last_look = control.exit or (parent is not None and not parent.is_alive())
                 if load_op().await_counter(control.counter("submitted"), control.completed + 1, _POLL_SECONDS):

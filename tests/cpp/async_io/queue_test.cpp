@@ -33,6 +33,8 @@ class FakeFile : public File {
 
   bool allows_direct() const override { return true; }
 
+  std::unique_ptr<File> duplicate() const override { return std::make_unique<FakeFile>(content_, fault_, lost_); }
+
   IoResult transfer(Direction direction, Mode mode, std::byte* data, int64_t size, int64_t offset) override {
     const int64_t bits = reinterpret_cast<intptr_t>(data) | size | offset;
     EXPECT_TRUE(mode == Mode::kBuffered || bits % direct_alignment() == 0);

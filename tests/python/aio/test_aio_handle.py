@@ -1,6 +1,7 @@
 """DeepSpeed's aio_handle, against plain reads and writes of the same files."""
 
 import _thread
+import contextlib
 import gc
 import os
 import random
@@ -18,6 +19,7 @@ from opsmith.deepspeed import aio_transfers, async_io, utils
 from opsmith.deepspeed.async_io import aio_handle
 
 BYTE = torch.empty(0, dtype=torch.uint8)
+ON_WINDOWS = sys.platform == "win32"
 
 
 @pytest.fixture
@@ -52,7 +54,7 @@ def test_a_file_holds_the_tensors_bytes(handle, place, tmp_path, size, offset):
     path, values = tmp_path / "é 1.swp", noise(size)
     assert handle.sync_pwrite(place(values), path, offset) == 1
     assert path.read_bytes() == bytes(offset) + bytes_of(values)
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert path.stat().st_mode & 0o777 == (0o666 if ON_WINDOWS else 0o600)
     target = place(noise(size + 2, seed=1))
     before = bytes_of(target)
     assert handle.sync_pread(target[1:-1], str(path), offset) == 1
@@ -115,12 +117,32 @@ def test_a_failure_names_the_file_and_spares_the_rest(handle, place, tmp_path):
     handle.async_pread(place(values), tmp_path / "short")
     handle.async_pread(target, tmp_path / "whole")
     for call in (handle.async_pread, handle.async_pwrite):
-        with pytest.raises(RuntimeError, match=f"No such file.*{re.escape(str(tmp_path / 'gone' / 'file'))}"):
+        with pytest.raises(RuntimeError, match=f"when opening.*{re.escape(str(tmp_path / 'gone' / 'file'))}"):
             call(target, tmp_path / "gone" / "file")
     with pytest.raises(RuntimeError, match=f"too short.*{re.escape(str(tmp_path / 'short'))}"):
         handle.wait()
     assert torch.equal(target.cpu(), values)
     assert handle.sync_pwrite(target, tmp_path / "next") == 1
+
+
+def test_a_file_deleted_between_two_pieces_is_not_begun_anew(handle, tmp_path, monkeypatch):
+    path, values, pieces = tmp_path / "file", noise(100_000), aio_transfers._pieces
+
+    def deleting(tensor):
+        first, *others = pieces(tensor)
+        yield first
+        handle._transfers._finish(1)
+        with pytest.raises(PermissionError) if ON_WINDOWS else contextlib.nullcontext():
+            path.unlink()
+        yield from others
+
+    monkeypatch.setattr(aio_transfers, "_pieces", deleting)
+    if ON_WINDOWS:
+        assert handle.sync_pwrite(values, path) == 1 and path.read_bytes() == bytes_of(values)
+    else:
+        with pytest.raises(RuntimeError, match="the file was deleted"):
+            handle.sync_pwrite(values, path)
+        assert not path.exists()
 
 
 def test_tensors_that_share_memory_but_no_storage_go_in_order(handle, tmp_path):
@@ -194,9 +216,10 @@ def test_bad_arguments(handle, tmp_path):
         handle.async_pwrite(torch.empty(1, device="meta"), tmp_path / "new")
     assert not (tmp_path / "new").exists()
     (tmp_path / "file").write_bytes(bytes(8))
-    with (tmp_path / "file").open("ab") as file, pytest.raises(ValueError, match="not for appending"):
-        handle.async_pwrite(noise(1), file.fileno())
-    with pytest.raises(RuntimeError, match="Is a directory"):
+    for mode in ("rb",) if ON_WINDOWS else ("rb", "ab"):
+        with (tmp_path / "file").open(mode) as file, pytest.raises(ValueError, match="must be open for writing"):
+            handle.async_pwrite(noise(1), file.fileno())
+    with pytest.raises(RuntimeError, match="when opening" if ON_WINDOWS else "Is a directory"):
         handle.sync_pread(noise(1), tmp_path)
     with pytest.raises(RuntimeError, match="cannot fill the tensor"):
         handle.sync_pread(noise(1).expand(8), tmp_path / "file")
@@ -204,7 +227,7 @@ def test_bad_arguments(handle, tmp_path):
         handle.new_cpu_locked_tensor(1 << 62, BYTE)
 
 
-@pytest.mark.parametrize("flags", [0, os.O_DIRECT])
+@pytest.mark.parametrize("flags", [0, os.O_BINARY if ON_WINDOWS else os.O_DIRECT])
 def test_a_descriptor_stays_the_callers(handle, place, tmp_path, flags):
     values = noise(30_001)
     descriptor = os.open(tmp_path / "file", os.O_WRONLY | os.O_CREAT | flags)
@@ -300,6 +323,7 @@ handle.async_pread(ones[-4096:], "many", 1 << 30)
 """
 
 
+@pytest.mark.skipif(ON_WINDOWS, reason="needs fork and resource limits")
 def test_limits_a_fork_and_an_exit_with_work_pending(tmp_path):
     done = subprocess.run([sys.executable, "-c", UNDER_LIMITS], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.splitlines() == [
