@@ -266,7 +266,8 @@ Upcoming upcoming_of(const Matrices& next, int bytes, int blocks, const Tiling& 
 
 void launch_prologue(const Launcher& launcher, const Plan& plan, int64_t tokens, const RowChoice& rows, float* room,
                      Problem& problem) {
-  ReduceConvert start{.rows = rows};
+  ReduceConvert start;
+  start.rows = rows;
   add_prologue(start, plan, tokens, room);
   take_lines(problem, start);
   launch_reduce_convert(launcher, start, tokens);
