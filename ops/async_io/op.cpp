@@ -77,6 +77,10 @@ bool wait(const Context& /*context*/, const QueueHandle& handle, int64_t ticket,
   return handle.queue().wait(ticket, std::chrono::duration<double>(std::min(seconds, kYear)));
 }
 
+void forget_failures(const Context& /*context*/, const QueueHandle& handle, int64_t ticket) {
+  handle.queue().forget_failures(ticket);
+}
+
 bool lock(const Context& /*context*/, const Tensor& buffer) {
   const Extent extent = extent_of(buffer, 0);
   return lock_memory(extent.data, extent.size);
@@ -103,5 +107,6 @@ OPSMITH_OP(opsmith::function<aio::make_queue>("make_queue", "(int block_size, in
            opsmith::function<aio::write_descriptor>("write_descriptor",
                                                     "(Handle queue, Tensor buffer, int descriptor, int offset) -> int"),
            opsmith::function<aio::wait>("wait", "(Handle queue, int ticket, float seconds) -> bool"),
+           opsmith::function<aio::forget_failures>("forget_failures", "(Handle queue, int ticket)"),
            opsmith::function<aio::lock>("lock", "(Tensor buffer) -> bool"),
            opsmith::function<aio::unlock>("unlock", "(Tensor buffer)"))

@@ -66,13 +66,16 @@ bool Queue::wait(int64_t ticket, std::chrono::duration<double> timeout) {
   ticket = std::min(ticket, last_ticket_);
   const auto are_finished = [&] { return transfers_.empty() || transfers_.front().ticket > ticket; };
   if (!transfer_finished_.wait_for(lock, timeout, are_finished)) return false;
-  const auto end = failures_.upper_bound(ticket);
-  const auto count = std::distance(failures_.begin(), end);
+  const auto count = std::distance(failures_.begin(), failures_.upper_bound(ticket));
   if (count == 0) return true;
-  const std::string first = std::move(failures_.begin()->second);
-  failures_.erase(failures_.begin(), end);
+  const std::string& first = failures_.begin()->second;
   if (count == 1) throw OpError(OPSMITH_FAILED, first.c_str());
   throw OpError(OPSMITH_FAILED, count, " transfers failed. The first: ", first.c_str());
+}
+
+void Queue::forget_failures(int64_t ticket) {
+  const Lock lock(mutex_);
+  failures_.erase(failures_.begin(), failures_.upper_bound(ticket));
 }
 
 bool Queue::conflict(const Transfer& earlier, const Transfer& later) {

@@ -34,8 +34,11 @@ class Queue {
   int64_t submit(std::unique_ptr<File> file, Direction direction, Extent extent);
 
   // False if some transfer up to `ticket` is unfinished after the timeout. Once all are finished, throws OpError for
-  // the first of them that failed, and forgets their failures. A later ticket than any stands for the last.
+  // the first of them that failed. A later ticket than any stands for the last.
   bool wait(int64_t ticket, std::chrono::duration<double> timeout);
+
+  // Of the transfers up to `ticket`. Until then `wait` repeats them, so a caller that is interrupted loses none.
+  void forget_failures(int64_t ticket);
 
  private:
   struct Transfer {

@@ -203,16 +203,14 @@ class Transfers:
             self._failures.append(f"cannot fill the tensor with what was read: {error}")
 
     def _succeeds(self, ticket: int) -> bool:
-        known = len(self._failures)
         try:
             while not self._op.wait(self._queue, ticket, _WAIT_SECONDS):
                 pass
         except RuntimeError as error:
-            # Kept before any call, in which a pending signal's handler could raise: the op tells a failure only once.
-            self._failures += error.args
-            if str(error).startswith("wait: "):
-                return False
-            # It is from a handler, such as DataLoader's for a dead worker, and the transfers are still in flight.
-            del self._failures[known:]
-            raise
+            if not str(error).startswith("wait: "):
+                # It is from a signal's handler, such as DataLoader's, and the transfers are still in flight.
+                raise
+            self._failures.append(str(error))
+            self._op.forget_failures(self._queue, ticket)
+            return False
         return True

@@ -51,7 +51,9 @@ std::string failure_of(Action action) {
 }
 
 inline std::string outcome(Queue& queue, int64_t ticket = std::numeric_limits<int64_t>::max()) {
-  return failure_of([&] { EXPECT_TRUE(queue.wait(ticket, std::chrono::minutes(5))); });
+  std::string failure = failure_of([&] { EXPECT_TRUE(queue.wait(ticket, std::chrono::minutes(5))); });
+  queue.forget_failures(ticket);
+  return failure;
 }
 
 }  // namespace opsmith::async_io

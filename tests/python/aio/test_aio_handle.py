@@ -1,6 +1,5 @@
 """DeepSpeed's aio_handle, against plain reads and writes of the same files."""
 
-import _thread
 import contextlib
 import gc
 import os
@@ -9,8 +8,6 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from operator import methodcaller
 
 import pytest
 import torch
@@ -160,11 +157,8 @@ def test_ctrl_c_while_a_transfer_fails_does_not_hide_the_failure(handle, place, 
     def interrupted(queue, ticket, seconds):
         try:
             return wait(queue, ticket, seconds)
-        except RuntimeError as error:
-            # Both run in C, so the signal is still pending when the failure arrives, as after a real wait.
-            finished = (_ for _ in ())
-            finished.close()
-            return list(map(methodcaller("__call__"), [_thread.interrupt_main, partial(finished.throw, error)]))
+        except RuntimeError:
+            raise KeyboardInterrupt from None
 
     (tmp_path / "short").write_bytes(b"1")
     handle.async_pread(place(noise(2)), tmp_path / "short")
