@@ -53,7 +53,7 @@ test_on_older_versions() {
   # Left out are the program, which uses neither torch nor transformers, and the long sweeps of the inference kernels'
   # shapes, where torch is only the reference.
   run_pytest build/oldest "${OP_TESTS[@]}" tests/python/dropin tests/python/test_{bridge_*,loader}.py \
-    --ignore=tests/python/kernels/test_{cpu_prompts,forward,gemm,layouts,llama_step,multiply,one_token}.py
+    --ignore=tests/python/kernels/test_{block_variants,cpu_prompts,experts,forward,gemm,grouped_gemm,integer_products,layouts,llama_step,multiply}.py
 }
 
 # Usage: test_without_torch FOLDER PYTHON   Installs the extra `llm` alone, as a user does.
